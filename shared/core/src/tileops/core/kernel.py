@@ -1,0 +1,90 @@
+"""The three classes that a family's kernels are written against."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+
+
+@dataclass(frozen=True, kw_only=True)
+class CallSpec:
+    """What a call is, for choosing and building its kernel. A family adds sizes, dtypes and params.
+
+    An op states ``device``. The dispatcher fills in the other facts before a kernel sees the call.
+
+    Attributes:
+        arch: Compute capability as one number, such as 90 for Hopper.
+        sm_count: Streaming multiprocessors.
+        smem_budget: Bytes of shared memory that one block may take.
+        calibration: The name under which this card's tuning is stored; None for a stated card.
+    """
+
+    device: torch.device
+    arch: int = 0
+    sm_count: int = 0
+    smem_budget: int = 0
+    calibration: str | None = None
+
+
+class KernelInterface(ABC):  # noqa: B024  (a subclass declares the abstract forward)
+    """One kernel call that an op makes.
+
+    A subclass names its `CallSpec` in ``request`` and declares an abstract ``forward``, whose docstring
+    is the contract of every implementation.
+    """
+
+    request: ClassVar[type[CallSpec]]
+
+
+class Kernel(ABC):
+    """One implementation of a `KernelInterface`, which a subclass inherits as well.
+
+    Attributes:
+        supported_archs: The architectures that it runs on; None for all.
+        general: Whether it is the last resort, which loses to every other kernel.
+        preferred_over: Keys of the kernels that it wins against, directly or through them.
+        config: Its tile sizes and the like, as a frozen dataclass; see `init_config`.
+    """
+
+    supported_archs: ClassVar[Collection[int] | None] = None
+    general: ClassVar[bool] = False
+    preferred_over: ClassVar[Collection[str]] = ()
+
+    config: Any = None
+
+    @classmethod
+    def refusal(cls, call: Any) -> str | None:
+        """Return why this kernel cannot serve ``call``, or None if it can."""
+        return None
+
+    @classmethod
+    def candidates(cls, call: Any) -> Sequence[Any]:
+        """Return the configs worth timing for ``call``, the default first. Empty if there is no choice."""
+        return ()
+
+    @classmethod
+    @abstractmethod
+    def entry_for(cls, call: Any, config: Any = None) -> tuple[Hashable, Callable[[], "Kernel"]]:
+        """Return the build identity of ``call`` and a function that constructs its kernel.
+
+        Calls of equal identity on one device share a kernel, so it holds only what the constructor
+        takes. ``config`` is one of `candidates`, or None for the default.
+        """
+
+    @property
+    def default_config(self) -> Any:
+        """The config of a kernel that was constructed without one."""
+        return None
+
+    def init_config(self, config: Any = None) -> None:
+        """Set ``self.config`` to ``config``, or to `default_config`."""
+        self.config = self.default_config if config is None else config
+
+    @abstractmethod
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Run on the tensors that the interface describes."""
+
+    def __call__(self, *args: Any) -> Any:
+        return self.forward(*args)

@@ -1,0 +1,123 @@
+"""A TileLang program that compiles on first use, once for each architecture and for all processes."""
+
+import hashlib
+import inspect
+import threading
+from collections.abc import Callable
+from functools import cache, wraps
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, ParamSpec
+
+from tileops.core import toolchain
+from tileops.core.cache import FORMAT_VERSION, Header, stored_kernel
+from tileops.core.device import DeviceFacts, facts_of
+
+P = ParamSpec("P")
+
+_TILES = Path(__file__).parent.parent / "tiles"
+_compiled: list[str] = []
+
+
+def compile_count() -> int:
+    """Return how many programs this process has compiled. One read from the cache does not count."""
+    return len(_compiled)
+
+
+class Program:
+    """A TileLang function at fixed compile-time arguments. Call it with a tensor first.
+
+    On meta tensors under `building_for` it compiles and does not launch.
+    """
+
+    def __init__(self, define: Callable[..., Any], arguments: dict[str, Any], passes: dict[str, Any]) -> None:
+        self._define = define
+        self._arguments = arguments
+        self._passes = passes
+        self._launchers: dict[int, Callable[..., None]] = {}
+        self._built: dict[int, tuple[Path, Header]] = {}
+        self._lock = threading.Lock()
+
+    def __repr__(self) -> str:
+        arguments = ", ".join(f"{name}={value!r}" for name, value in self._arguments.items())
+        return f"{self._define.__name__}({arguments})"
+
+    def __call__(self, *args: Any) -> None:
+        launch = self._launchers.get(args[0].get_device())
+        if launch is None:
+            device = args[0].device
+            path = self.build(facts_of(device))
+            if device.type == "meta":
+                return
+            launch = self._launchers[device.index] = toolchain.load(path)
+        launch(*args)
+
+    def build(self, facts: DeviceFacts) -> Path:
+        """Return the library for a GPU with these facts, compiling it unless it is stored."""
+        with self._lock:
+            if facts.arch not in self._built:
+                name = self._name(facts.arch)
+                self._built[facts.arch] = stored_kernel(name, lambda: self._compile(facts.arch))
+        path, header = self._built[facts.arch]
+        if header["shared_bytes"] > facts.smem_budget:
+            raise RuntimeError(
+                f"{self} takes {header['shared_bytes']} bytes of shared memory, "
+                f"and a block on sm_{facts.arch} may take {facts.smem_budget}"
+            )
+        return path
+
+    def source(self, arch: int) -> str:
+        """Return the CUDA C++ that TileLang generates for ``arch``."""
+        return toolchain.cuda_source(self._define(**self._arguments), arch, self._passes)
+
+    def _compile(self, arch: int) -> tuple[bytes, Header]:
+        library, shared_bytes = toolchain.compile_library(
+            lambda: self._define(**self._arguments), arch, self._passes
+        )
+        _compiled.append(repr(self))
+        return library, {"program": repr(self), "arch": arch, "shared_bytes": shared_bytes}
+
+    def _name(self, arch: int) -> str:
+        # The version of nvcc is left out, so that a machine without it finds what another has built.
+        folder = Path(inspect.getfile(self._define)).parent
+        parts = (FORMAT_VERSION, _versions(), _digest(folder), _digest(_TILES), self._define.__module__, self)
+        digest = hashlib.sha256(repr(parts).encode()).hexdigest()
+        return f"{self._define.__name__.strip('_')}-sm{arch}-{digest[:24]}"
+
+
+def program(passes: dict[str, Any] | None = None) -> Callable[[Callable[P, Any]], Callable[P, Program]]:
+    """Make a function that returns a ``T.prim_func`` return a `Program`, the same one for equal arguments.
+
+    The function runs only when the program has to be compiled. Its arguments must be hashable, with a
+    ``repr`` that states their value. It may use code from its own folder and from `tileops.tiles`: a
+    change to either compiles it anew.
+
+    Args:
+        passes: TileLang's pass configuration.
+    """
+
+    def decorate(define: Callable[P, Any]) -> Callable[P, Program]:
+        signature = inspect.signature(define)
+        programs: dict[tuple[Any, ...], Program] = {}
+
+        @wraps(define)
+        def lookup(*args: P.args, **kwargs: P.kwargs) -> Program:
+            bound = signature.bind(*args, **kwargs)
+            bound.apply_defaults()
+            fresh = Program(define, dict(bound.arguments), passes or {})
+            return programs.setdefault(tuple(bound.arguments.values()), fresh)
+
+        return lookup
+
+    return decorate
+
+
+@cache
+def _versions() -> tuple[str, ...]:
+    return version("tilelang"), version("apache-tvm-ffi")
+
+
+@cache
+def _digest(folder: Path) -> str:
+    sources = (path.read_bytes() for path in sorted(folder.glob("*.py")))
+    return hashlib.sha256(b"\0".join(sources)).hexdigest()

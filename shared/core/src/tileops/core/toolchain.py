@@ -1,0 +1,87 @@
+"""Everything that core asks of TileLang and nvcc. Loading a compiled kernel imports neither."""
+
+import ctypes
+import importlib.util
+import os
+import shutil
+import tempfile
+import threading
+from collections.abc import Callable
+from functools import cache
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+# Importing TileLang and tracing a program both change state that TileLang shares between threads.
+_tracing = threading.Lock()
+
+
+def has_nvcc() -> bool:
+    """Return whether there is a CUDA compiler where TileLang looks for one."""
+    if home := os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH"):
+        return Path(home, "bin", "nvcc").exists()
+    try:
+        return bool(version("nvidia-cuda-nvcc"))
+    except PackageNotFoundError:
+        return bool(shutil.which("nvcc")) or Path("/usr/local/cuda/bin/nvcc").exists()
+
+
+def compile_library(define: Callable[[], Any], arch: int, passes: dict[str, Any]) -> tuple[bytes, int]:
+    """Return a shared library that launches ``define()``, and the shared memory that a block takes."""
+    if not has_nvcc():
+        raise RuntimeError(
+            "compiling a kernel needs nvcc: install the CUDA toolkit, or `pip install 'tileops-core[nvcc]'`"
+        )
+    with _tracing:
+        import tilelang
+
+        function = define()
+    try:
+        artifact = _lower(function, arch, passes, binary=True)
+    except (OSError, ValueError):
+        # TileLang keeps cubins in a cache of its own, and fails if that is read-only or damaged.
+        tilelang.disable_cache()
+        artifact = _lower(function, arch, passes, binary=True)
+    with tempfile.TemporaryDirectory(prefix="tileops-") as folder:
+        library = Path(folder, "kernel.so")
+        artifact.rt_mod.export_library(str(library))
+        return library.read_bytes(), _shared_bytes(artifact)
+
+
+def cuda_source(function: Any, arch: int, passes: dict[str, Any]) -> str:
+    """Return the CUDA C++ of a ``T.prim_func``."""
+    return str(_lower(function, arch, passes, binary=False).kernel_source)
+
+
+def load(library: Path) -> Callable[..., None]:
+    """Return the launcher in a library from `compile_library`."""
+    launch: Callable[..., None] = _runtime().load_module(str(library))["main"]
+    return launch
+
+
+def _lower(function: Any, arch: int, passes: dict[str, Any], *, binary: bool) -> Any:
+    import tilelang
+    from tilelang import tvm
+
+    # From Hopper on, the suffix admits the instructions that only that architecture has.
+    target = tvm.target.Target({"kind": "cuda", "arch": f"sm_{arch}{'a' if arch >= 90 else ''}"})
+    function = function.with_attr("global_symbol", "main")
+    with tvm.transform.PassContext(opt_level=3, config=passes), target:
+        return tilelang.lower(function, target, enable_host_codegen=binary, enable_device_compile=binary)
+
+
+def _shared_bytes(artifact: Any) -> int:
+    kernels = artifact.device_mod.functions.values()
+    return max(int(kernel.attrs.get("dyn_shared_memory_buf", 0)) for kernel in kernels)
+
+
+@cache
+def _runtime() -> Any:
+    import tvm_ffi
+
+    for package, pattern in (("z3", "lib/libz3.so.*"), ("tilelang", "lib/libtilelang.so")):
+        found = importlib.util.find_spec(package)
+        if found is None or found.origin is None:
+            raise ImportError(f"launching a kernel needs the package {package}, which is not installed")
+        ctypes.CDLL(str(min(Path(found.origin).parent.glob(pattern))), os.RTLD_GLOBAL | os.RTLD_LAZY)
+    return tvm_ffi
