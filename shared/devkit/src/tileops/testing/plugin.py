@@ -1,0 +1,116 @@
+"""The pytest plugin: tiers, tests that need a GPU or nvcc, and the count of each.
+
+pytest loads this wherever the devkit is installed, so it imports torch only once a test needs it.
+What a run learns travels on the test reports, which is how it reaches the controller under xdist.
+"""
+
+import functools
+from collections import Counter, defaultdict
+from collections.abc import Generator
+
+import pytest
+
+from tileops.testing import host, ledger
+from tileops.testing.project import kernel_digest, project_of
+
+TIERS = ("smoke", "full", "nightly")
+
+_MARKERS = {
+    "gpu": "needs a CUDA GPU; skipped, and counted, without one",
+    "nvcc": "compiles a kernel; skipped, and counted, on a machine with neither nvcc nor a GPU",
+    "smoke": "runs at every tier, as a test with no tier does",
+    "full": "runs at --tier full (the default) and nightly",
+    "nightly": "runs only at --tier nightly",
+}
+_SKIPPED_FOR = pytest.StashKey[str]()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.getgroup("tileops").addoption(
+        "--tier", choices=TIERS, default="full", help="run the tests of this tier and below (default: full)"
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    for name, meaning in _MARKERS.items():
+        config.addinivalue_line("markers", f"{name}: {meaning}")
+    config.pluginmanager.register(_Tally(config))
+
+
+def is_benchmark(item: pytest.Item) -> bool:
+    return item.path.name.startswith("bench_") and project_of(item.path) is not None
+
+
+def pytest_itemcollected(item: pytest.Item) -> None:
+    if is_benchmark(item):
+        item.add_marker(pytest.mark.gpu)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    above = TIERS[TIERS.index(config.getoption("--tier")) + 1 :]
+    kept: list[pytest.Item] = []
+    dropped: list[pytest.Item] = []
+    for item in items:
+        (dropped if any(item.get_closest_marker(tier) for tier in above) else kept).append(item)
+    if dropped:
+        config.hook.pytest_deselected(items=dropped)
+        items[:] = kept
+    for item in kept:
+        if reason := _unmet_need(item):
+            item.stash[_SKIPPED_FOR] = reason
+            item.add_marker(pytest.mark.skip(reason=reason))
+
+
+def _unmet_need(item: pytest.Item) -> str | None:
+    if item.get_closest_marker("gpu") and host.card() is None:
+        return "no CUDA GPU"
+    # With a GPU, a missing compiler is a failure: skipping would hide every kernel.
+    if item.get_closest_marker("nvcc") and host.card() is None and not host.has_nvcc():
+        return "no nvcc"
+    return None
+
+
+class _Tally:
+    """Counts what was skipped for want of hardware, and records how each family's GPU tests went."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self.is_worker = hasattr(config, "workerinput")
+        self.digest = functools.cache(kernel_digest)
+        self.skipped: Counter[tuple[str, str]] = Counter()
+        self.outcomes: dict[tuple[str, str, str], dict[str, str]] = defaultdict(dict)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        if _SKIPPED_FOR in item.stash:
+            noun = "benchmark" if is_benchmark(item) else "test"
+            vars(report)["tileops_skipped"] = (noun, item.stash[_SKIPPED_FOR])
+        elif item.get_closest_marker("gpu") and not is_benchmark(item) and (home := project_of(item.path)):
+            # The id is relative to the family, so that it does not depend on where pytest was started.
+            test = f"{item.path.relative_to(home.root).as_posix()}::{item.nodeid.partition('::')[2]}"
+            vars(report)["tileops_gpu"] = (home.family, host.card(), self.digest(home.module), test)
+        return report
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if report.skipped and (skipped := getattr(report, "tileops_skipped", None)):
+            self.skipped[tuple(skipped)] += 1
+        if (ran := getattr(report, "tileops_gpu", None)) and (report.when == "call" or not report.passed):
+            family, card, digest, test = ran
+            self.outcomes[family, card, digest][test] = report.outcome
+
+    def pytest_sessionfinish(self) -> None:
+        if not self.is_worker:
+            for (family, card, digest), outcomes in self.outcomes.items():
+                ledger.record(family, card, digest, outcomes)
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        for (noun, reason), count in sorted(self.skipped.items()):
+            plural = "" if count == 1 else "s"
+            terminalreporter.write_line(f"tileops: skipped {count} {noun}{plural}: {reason}", yellow=True)
+        for (family, card, _), outcomes in sorted(self.outcomes.items()):
+            tally = Counter(outcomes.values())
+            text = ", ".join(f"{tally[outcome]} {outcome}" for outcome in ("passed", "failed", "skipped"))
+            terminalreporter.write_line(f"tileops: GPU tests of {family} on {card}: {text}")

@@ -1,0 +1,50 @@
+"""Which family a test file belongs to, and the state of that family's kernel sources."""
+
+import functools
+import hashlib
+import importlib.util
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Project:
+    """The source folder of one family's distribution."""
+
+    root: Path
+    distribution: str
+    family: str
+    module: str
+
+
+@functools.cache
+def project_of(path: Path) -> Project | None:
+    """The family that the nearest ``pyproject.toml`` above ``path`` declares, if it declares one."""
+    for folder in path.parents:
+        file = folder / "pyproject.toml"
+        if file.is_file():
+            project = tomllib.loads(file.read_text(encoding="utf-8")).get("project", {})
+            families = project.get("entry-points", {}).get("tileops.families", {})
+            if len(families) != 1:
+                return None
+            ((family, module),) = families.items()
+            return Project(folder, project["name"], family, module)
+    return None
+
+
+def kernel_digest(module: str) -> str:
+    """A digest of the family's ``kernels`` folder and of the shared tiles that kernels are made from."""
+    digest = hashlib.sha256()
+    for folder in (_folder(module) / "kernels", _folder("tileops.tiles")):
+        for file in sorted(folder.rglob("*.py")):
+            text = file.read_text(encoding="utf-8")  # read as text, so that line endings do not count
+            digest.update(f"{folder.name}/{file.relative_to(folder).as_posix()}\0{text}\0".encode())
+    return digest.hexdigest()[:16]
+
+
+def _folder(module: str) -> Path:
+    found = importlib.util.find_spec(module)
+    if found is None or found.origin is None:
+        raise ModuleNotFoundError(f"{module} is not installed", name=module)
+    return Path(found.origin).parent
