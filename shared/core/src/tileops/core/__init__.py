@@ -1,0 +1,37 @@
+"""The run time that every operator family shares."""
+
+import tileops
+
+if getattr(tileops, "__file__", None):
+    raise ImportError(
+        f"{tileops.__file__} belongs to another project that is also imported as `tileops`, such as the "
+        "distribution `tileops` on PyPI, and it hides parts of this one; run `pip uninstall tileops`"
+    )
+
+from tileops.core.cache import cache_dir
+from tileops.core.device import DeviceFacts, building_for, stated_facts
+from tileops.core.errors import AmbiguousKernelError, OpNotAvailableError
+from tileops.core.kernel import CallSpec, Kernel, KernelInterface
+from tileops.core.op import Op
+from tileops.core.program import Program, compile_count, program
+from tileops.core.targets import BUILTIN, set_default_target
+from tileops.core.timer import tensor_core_roof
+
+__all__ = [
+    "BUILTIN",
+    "AmbiguousKernelError",
+    "CallSpec",
+    "DeviceFacts",
+    "Kernel",
+    "KernelInterface",
+    "Op",
+    "OpNotAvailableError",
+    "Program",
+    "building_for",
+    "cache_dir",
+    "compile_count",
+    "program",
+    "set_default_target",
+    "stated_facts",
+    "tensor_core_roof",
+]

@@ -1,0 +1,224 @@
+"""Which kernel serves a call, the tables that remember it, and ways to watch or steer the choice."""
+
+import dataclasses
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from tileops.core import memo, targets, tuned
+from tileops.core.device import DeviceFacts, building_for, facts_of, stated_facts
+from tileops.core.errors import AmbiguousKernelError, OpNotAvailableError
+from tileops.core.kernel import CallSpec, Kernel, KernelInterface
+from tileops.core.tensors import replicas
+
+if TYPE_CHECKING:
+    from tileops.core.op import Op
+
+__all__ = ["Choice", "eager", "explain", "prefer", "recording", "select"]
+
+_NO_GPU = DeviceFacts(0, 0, 0)
+_kernels: dict[tuple[type[Kernel], Hashable, int, int, int], Kernel] = {}
+_preferred: list[str] = []
+_records: ContextVar[tuple[list["Choice"], ...]] = ContextVar("tileops_recording", default=())
+forced_eager: ContextVar[bool] = ContextVar("tileops_eager", default=False)
+listeners: list[None] = []
+"""An item for each open `recording` in any thread, so that a call can see at a glance that there is none."""
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Choice:
+    """The answer to one ``kernel_for``.
+
+    Attributes:
+        call: The op's call spec, with the device facts filled in.
+        reasons: For the key of each other implementation, why it does not serve the call.
+    """
+
+    op: str
+    interface: str
+    call: CallSpec
+    key: str
+    kernel_type: type[Kernel]
+    kernel: Kernel
+    reasons: Mapping[str, str]
+
+
+def select(kernel_types: Mapping[str, type[Kernel]], call: CallSpec) -> tuple[str, dict[str, str]]:
+    """Return the key of the kernel that serves ``call``, and why each other one does not.
+
+    ``call`` has its device facts filled in; nothing is read from a device, and nothing is built.
+    """
+    reasons = {}
+    for key, kernel in kernel_types.items():
+        if (reason := _unavailable(kernel, call) or kernel.refusal(call)) is not None:
+            reasons[key] = reason
+    able = [key for key in kernel_types if key not in reasons]
+    if not able:
+        listed = "".join(f"\n  {key}: {reason}" for key, reason in sorted(reasons.items()))
+        raise OpNotAvailableError(f"no kernel serves {call}{listed}")
+    if forced := next((key for key in reversed(_preferred) if key in able), None):
+        return forced, reasons | {key: f"prefer({forced!r}) is in force" for key in able if key != forced}
+    special = [key for key in able if not kernel_types[key].general] or able
+    beaten = {loser for key in special for loser in _beaten_by(key, kernel_types)}
+    winners = [key for key in special if key not in beaten]
+    if len(winners) != 1:
+        fault = "none is preferred over the rest" if winners else "their preferred_over form a cycle"
+        raise AmbiguousKernelError(f"{', '.join(sorted(winners or special))} can serve {call}, and {fault}")
+    return winners[0], reasons | {key: f"{winners[0]} takes precedence" for key in able if key != winners[0]}
+
+
+def _unavailable(kernel: type[Kernel], call: CallSpec) -> str | None:
+    device_type = "cuda" if call.device.type == "meta" else call.device.type
+    devices = getattr(kernel, "supported_devices", ("cuda",))
+    if device_type not in devices:
+        return f"runs on {' or '.join(devices)}, not on {device_type}"
+    if kernel.supported_archs is not None and call.arch not in kernel.supported_archs:
+        archs = ", ".join(f"sm_{arch}" for arch in sorted(kernel.supported_archs))
+        return f"runs on {archs}, not on sm_{call.arch}"
+    return None
+
+
+def _beaten_by(key: str, kernel_types: Mapping[str, type[Kernel]]) -> set[str]:
+    beaten: set[str] = set()
+    pending = list(kernel_types[key].preferred_over)
+    while pending:
+        if (loser := pending.pop()) in kernel_types and loser not in beaten:
+            beaten.add(loser)
+            pending += kernel_types[loser].preferred_over
+    return beaten
+
+
+class KernelTable:
+    """The choices made so far for one interface of one op class."""
+
+    def __init__(
+        self, op: str, name: str, interface: type[KernelInterface], kernel_types: Mapping[str, type[Kernel]]
+    ) -> None:
+        self._op = op
+        self._name = name
+        self._interface = interface
+        self._own = {key: kernel for key, kernel in kernel_types.items() if issubclass(kernel, interface)}
+        self._by_value: memo.Memo[CallSpec, Choice] = memo.Memo()
+        # Families memoise their call specs, and an id is far quicker to hash than a dataclass.
+        # An entry holds its call spec, so that no other object can take that id.
+        self.by_id: memo.Memo[int, tuple[Choice, CallSpec]] = memo.Memo()
+        targets.reserve_keys(interface, self._own)
+
+    def find(self, call: CallSpec) -> Choice:
+        """Return the choice for a call spec that is not in ``by_id``."""
+        if not isinstance(call, self._interface.request):
+            raise TypeError(
+                f"{self._op}: interface {self._name!r} takes a {self._interface.request.__name__}, "
+                f"got {type(call).__name__}"
+            )
+        choice = self._by_value.get(call)
+        if choice is None:
+            choice = self._choose(call)
+            if call.device.type == "meta":  # What it stands for changes with `building_for`.
+                return choice
+            self._by_value.put(call, choice)
+        self.by_id.put(id(call), (choice, call))
+        return choice
+
+    def _choose(self, call: CallSpec) -> Choice:
+        kernel_types = targets.added_kernel_types(self._interface) | self._own
+        call = _with_facts(call)
+        try:
+            key, reasons = select(kernel_types, call)
+        except (OpNotAvailableError, AmbiguousKernelError) as error:
+            raise type(error)(f"{self._op}: {error}") from None
+        kernel_type = kernel_types[key]
+        kernel = shared_kernel(kernel_type, call, tuned.config_for(kernel_type, call))
+        return Choice(self._op, self._name, call, key, kernel_type, kernel, reasons)
+
+
+def shared_kernel(kernel_type: type[Kernel], call: CallSpec, config: Any) -> Kernel:
+    """Return the process's one kernel of the build identity that ``call`` and ``config`` have."""
+    identity, build = kernel_type.entry_for(call) if config is None else kernel_type.entry_for(call, config)
+    key = kernel_type, identity, call.arch, call.sm_count, call.smem_budget
+    kernel = _kernels.get(key)
+    return _kernels.setdefault(key, build()) if kernel is None else kernel
+
+
+def _with_facts(call: CallSpec) -> CallSpec:
+    device = call.device
+    facts = facts_of(device) if device.type in ("cuda", "meta") else _NO_GPU
+    return dataclasses.replace(
+        call,
+        arch=facts.arch,
+        sm_count=facts.sm_count,
+        smem_budget=facts.smem_budget,
+        calibration=_card_name(device),
+    )
+
+
+@cache
+def _card_name(device: torch.device) -> str | None:
+    if device.type == "meta":
+        return None
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+
+
+def note(choice: Choice) -> None:
+    """Add ``choice`` to this thread's open recordings."""
+    for record in _records.get():
+        record.append(choice)
+
+
+@contextmanager
+def recording() -> Iterator[list[Choice]]:
+    """Collect the choices of the calls that this thread makes, those of sub-ops included."""
+    record: list[Choice] = []
+    token = _records.set((*_records.get(), record))
+    listeners.append(None)
+    try:
+        yield record
+    finally:
+        listeners.pop()
+        _records.reset(token)
+
+
+def explain(op: "Op", *inputs: torch.Tensor | None, arch: int | DeviceFacts = 90) -> list[Choice]:
+    """Return the choices that ``op(*inputs)`` would make on the stated GPU. Nothing compiles or runs."""
+    return rehearse(op, inputs, arch, compile=False)
+
+
+def rehearse(op: "Op", inputs: tuple[Any, ...], arch: int | DeviceFacts, *, compile: bool) -> list[Choice]:
+    """Call ``op`` on meta tensors, laid out like ``inputs``, that stand for the stated GPU."""
+    facts = arch if isinstance(arch, DeviceFacts) else stated_facts(arch)
+    stand_ins = [
+        replicas([tensor], "meta")[0] if isinstance(tensor, torch.Tensor) else tensor for tensor in inputs
+    ]
+    with building_for(facts) if compile else building_for(facts, compile=False), recording() as choices:
+        op(*stand_ins)
+    return choices
+
+
+@contextmanager
+def prefer(key: str) -> Iterator[None]:
+    """Have the kernel of that key serve each call that it can, whatever the precedence.
+
+    This is for tests and benchmarks. It holds in every thread, since autograd runs backward ops in its own.
+    """
+    _preferred.append(key)
+    memo.forget()
+    try:
+        yield
+    finally:
+        del _preferred[len(_preferred) - 1 - _preferred[::-1].index(key)]
+        memo.forget()
+
+
+@contextmanager
+def eager() -> Iterator[None]:
+    """Let this thread's dispatch modes see what an op does inside, in place of its operator."""
+    token = forced_eager.set(True)
+    try:
+        yield
+    finally:
+        forced_eager.reset(token)

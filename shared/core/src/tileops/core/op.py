@@ -1,0 +1,261 @@
+"""`Op`: what stands between a spec and the kernels."""
+
+import threading
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import is_grad_enabled
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+
+from tileops.core import boundary, catalog, dispatch, plan, targets, tuning
+from tileops.core.device import DeviceFacts
+from tileops.core.dispatch import Choice, KernelTable, listeners
+from tileops.core.kernel import CallSpec, Kernel, KernelInterface
+from tileops.core.plan import Plan, find, run
+from tileops.core.tensors import Inputs
+from tileops.manifest import Binding, OpSpec, TensorMeta, bind, check_params
+
+
+@dataclass(frozen=True)
+class CallRecord:
+    """A call that an op has made, and what served it."""
+
+    binding: Binding
+    target: str
+    choices: tuple[Choice, ...]
+
+    @property
+    def indices(self) -> Mapping[str, Any]:
+        """The value of each index of the spec."""
+        return self.binding.indices
+
+    @property
+    def kernels(self) -> tuple[str, ...]:
+        """The keys of the kernels, those of sub-ops included. Empty if a target served the call."""
+        return tuple(choice.key for choice in self.choices)
+
+
+class _Last(threading.local):
+    def __init__(self) -> None:
+        self.call: tuple[Plan | None, dict[Choice, None]] = None, {}
+
+
+class Op:
+    """An operator. A subclass says how a call reaches a kernel, and its spec says the rest.
+
+    The spec is the one of the class's name in the enclosing family, unless the class sets ``spec``.
+    ``__init__`` assigns each param to the attribute of its name and then calls this one. Ops of one class
+    with equal params and target are equal.
+
+    Attributes:
+        kernel_types: The kernels that can serve the op, by key.
+        interfaces: The interface of each kernel call that it makes, by the name that `kernel_for` takes.
+        strided_inputs: Inputs that `forward` gets as they are. Each other one arrives contiguous and
+            aligned to 16 bytes.
+    """
+
+    spec: ClassVar[OpSpec]
+    kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {}
+    interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {}
+    strided_inputs: ClassVar[Collection[str]] = ()
+
+    _input_names: ClassVar[tuple[str, ...]]
+    _param_names: ClassVar[tuple[str, ...]]
+    _tables: ClassVar[dict[str, KernelTable]]
+    _operator: ClassVar[Any]
+    _key: str = ""
+    _tune_requested = False
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "spec" not in vars(cls) and (spec := catalog.spec_beside(cls)):
+            cls.spec = spec
+        if not hasattr(cls, "spec"):
+            return  # A base class of several ops.
+        name = cls.spec.name
+        cls._input_names = tuple(declared.name for declared in cls.spec.inputs)
+        cls._param_names = tuple(declared.name for declared in cls.spec.params)
+        if unknown := sorted(set(cls.strided_inputs) - set(cls._input_names)):
+            raise TypeError(f"{name}: strided_inputs names {', '.join(unknown)}, which the spec does not")
+        if cls.spec.composition and cls.interfaces:
+            raise TypeError(f"{name} is a composition, so it calls ops and has no interfaces of its own")
+        cls._tables = {
+            key: KernelTable(name, key, interface, cls.kernel_types)
+            for key, interface in cls.interfaces.items()
+        }
+        cls._operator = boundary.define(cls)
+
+    def __init__(self, *, target: str | None = None) -> None:
+        if not hasattr(self, "spec"):
+            raise TypeError(
+                f"{type(self).__name__} has no spec: add one of that name to the family's spec.yaml, "
+                "or set the class attribute `spec`"
+            )
+        for name in self._param_names:
+            if not hasattr(self, name):
+                raise TypeError(f"{self.spec.name}: __init__ must set self.{name} before super().__init__()")
+        given = tuple([getattr(self, name) for name in self._param_names])
+        key, values = _identify(type(self), given, target)
+        for at, name in enumerate(self._param_names):
+            setattr(self, name, values[at])
+        self.target = target
+        if not is_dynamo_compiling():
+            self._last = _Last()
+        self._key = key
+
+    def __call__(self, *inputs: torch.Tensor | None, **named: torch.Tensor | None) -> Any:
+        """Check the inputs against the spec and compute the outputs: None, a tensor, or a tuple."""
+        if named:
+            inputs = self._padded(inputs, named)
+        if is_dynamo_compiling():
+            return self._operator(*self._padded(inputs), self._key)
+        known = find(self._key, inputs)
+        if (
+            known is not None
+            and known.plain
+            and not (known.requires_grad and is_grad_enabled())
+            and forward_ad._current_level < 0
+            and not self._tune_requested
+        ):
+            return run(self, known, inputs)
+        if boundary.is_needed(inputs):
+            return boundary.call(self, self._padded(inputs))
+        return self._run(inputs)
+
+    def forward(self, *inputs: Any, **named: Any) -> Any:
+        """Compute the outputs from inputs that have been checked. Call the op, never this."""
+        raise NotImplementedError(f"{type(self).__name__} does not define forward")
+
+    def kernel_for(self, interface: str, call: CallSpec) -> Kernel:
+        """Return the kernel that serves ``call``, built once for all ops of the process."""
+        try:
+            table = self._tables[interface]
+        except KeyError:
+            known = ", ".join(map(repr, self.interfaces))
+            raise ValueError(
+                f"{self.spec.name}: interface must be one of {known}, got {interface!r}"
+            ) from None
+        entry = table.by_id.get(id(call))
+        choice = table.find(call) if entry is None else entry[0]
+        self._last.call[1][choice] = None
+        if listeners:
+            dispatch.note(choice)
+        return choice.kernel
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """The spec's params, in its order."""
+        return {name: getattr(self, name) for name in self._param_names}
+
+    @property
+    def last_call(self) -> CallRecord:
+        """The latest call of this op in this thread. Calls from a compiled graph do not count."""
+        made, choices = self._last.call
+        if made is None:
+            raise RuntimeError(f"{self.spec.name} has no last call: this thread has not called it yet")
+        return CallRecord(made.binding, made.target, tuple(choices))
+
+    def roof_key(self) -> str:
+        """Return the unit whose peak prices the last call's FLOPs; see `tensor_core_roof`."""
+        return "fp32"
+
+    def eval_roofline(self) -> tuple[int, int]:
+        """Return the FLOPs of the last call, and the bytes that it had to move."""
+        binding = self.last_call.binding
+        return binding.flops(), binding.bytes()
+
+    def reference(self, *inputs: Any) -> Any:
+        """Compute the outputs with the family's plain torch code, in the dtype of ``inputs``, unchecked."""
+        return catalog.reference_of(type(self))(*inputs, **self.params)
+
+    def build(self, *inputs: torch.Tensor | None, arch: int | DeviceFacts = 90) -> list[Choice]:
+        """Compile the kernels that the call takes on the stated GPU, and return their choices.
+
+        It needs nvcc and no GPU, and reads only the inputs' metadata, so they may be meta tensors.
+        """
+        return dispatch.rehearse(self, inputs, arch, compile=True)
+
+    def request_tune(self) -> None:
+        """Tune the kernels of the next call that runs them outside a CUDA graph or a compiled one."""
+        if not self.spec.composition:
+            self._tune_requested = True
+        for held in vars(self).values():
+            group = (
+                held.values()
+                if isinstance(held, dict)
+                else held
+                if isinstance(held, list | tuple)
+                else [held]
+            )
+            for stage in group:
+                if isinstance(stage, Op):
+                    stage.request_tune()
+
+    def _infer_output_shapes(self, *inputs: Any, **named: Any) -> dict[str, tuple[int, ...] | None]:
+        """Return each output's shape, for inputs that are tensors or `TensorMeta`."""
+        given: dict[str, TensorMeta | None] = dict(
+            zip(self._input_names, self._padded(inputs, named), strict=True)
+        )
+        outputs = bind(self.spec, self.params, given).outputs
+        return {name: None if meta is None else tuple(meta.shape) for name, meta in outputs.items()}
+
+    def _run(self, inputs: Inputs) -> Any:
+        """Run a call that torch's dispatcher has no further part in."""
+        known = find(self._key, inputs) or plan.make(self, inputs)
+        if self._tune_requested and tuning.is_possible(known):
+            self._tune_requested = False
+            tuning.tune(self, known, inputs)
+        return run(self, known, inputs)
+
+    def _padded(self, inputs: Any, named: dict[str, Any] | None = None) -> tuple[Any, ...]:
+        """Return one item for each input of the spec, with None for those not given."""
+        names = self._input_names
+        if len(inputs) > len(names):
+            raise TypeError(
+                f"{self.spec.name} takes the inputs ({', '.join(names)}), got {len(inputs)} of them"
+            )
+        rest = names[len(inputs) :]
+        if not named:
+            return (*inputs, *(None,) * len(rest))
+        for name in named:
+            if name not in rest:
+                fault = "got two values for" if name in names else "has no input"
+                raise TypeError(f"{self.spec.name} {fault} {name}; it takes ({', '.join(names)})")
+        return (*inputs, *[named.get(name) for name in rest])
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._key and (name == "target" or name in self._param_names):
+            raise AttributeError(f"{self.spec.name}: {name} is frozen; construct another op")
+        object.__setattr__(self, name, value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Op) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __repr__(self) -> str:
+        shown = self.params if self.target is None else {**self.params, "target": self.target}
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("_key", "_last")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        Op.__init__(self, target=self.target)
+
+
+def _identify(cls: type[Op], given: tuple[Any, ...], target: str | None) -> tuple[str, tuple[Any, ...]]:
+    """Check an op's params and target, and return its key and the params in their normal form."""
+    params = check_params(cls.spec, dict(zip(cls._param_names, given, strict=True)))
+    targets.check_known(target)
+    return boundary.key_of(cls, params, target), tuple(params[name] for name in cls._param_names)
+
+
+# torch.compiler.assume_constant_result, without its import of Dynamo, which takes seconds. It lets a
+# compiled function construct an op.
+_identify._dynamo_marked_constant = True  # type: ignore[attr-defined]
