@@ -53,7 +53,7 @@ _plans: Memo[object, tuple[Plan, ...]] = Memo()
 
 def find(key: object, inputs: Inputs, new: Plan | None = None) -> Plan | None:
     """Return the plan of the op with that key for ``inputs``, or None. With ``new``, file that plan."""
-    # Each property of a tensor costs 0.1 us to read from Python. So the sizes only narrow the search,
+    # Each property of a tensor costs 0.1 us to read from Python. So the shapes narrow the search,
     # and a TensorGuards compares everything in one call.
     tensors = []
     try:
@@ -61,10 +61,10 @@ def find(key: object, inputs: Inputs, new: Plan | None = None) -> Plan | None:
             if tensor is None:
                 key = (key,)
             else:
-                key = key, tensor.numel()
+                key = key, tensor.shape
                 tensors.append(tensor)
         plans = _plans.get(key, ())
-    except (AttributeError, TypeError):  # Not a tensor, or one of symbolic size.
+    except (AttributeError, RuntimeError, TypeError):  # Not a tensor, a nested one, or of symbolic size.
         return None
     if new is not None:
         _plans.put(key, (new, *plans[: _PLANS_A_KEY - 1]))

@@ -9,6 +9,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, ParamSpec
 
+import torch
+
 from tileops.core import toolchain
 from tileops.core.cache import FORMAT_VERSION, Header, stored_kernel
 from tileops.core.device import DeviceFacts, facts_of
@@ -25,10 +27,7 @@ def compile_count() -> int:
 
 
 class Program:
-    """A TileLang function at fixed compile-time arguments. Call it with a tensor first.
-
-    On meta tensors under `building_for` it compiles and does not launch.
-    """
+    """A TileLang function at fixed compile-time arguments. Launch it as ``program.on(tensor)(*args)``."""
 
     def __init__(self, define: Callable[..., Any], arguments: dict[str, Any], passes: dict[str, Any]) -> None:
         self._define = define
@@ -42,15 +41,18 @@ class Program:
         arguments = ", ".join(f"{name}={value!r}" for name, value in self._arguments.items())
         return f"{self._define.__name__}({arguments})"
 
-    def __call__(self, *args: Any) -> None:
-        launch = self._launchers.get(args[0].get_device())
+    def on(self, tensor: torch.Tensor) -> Callable[..., None]:
+        """Return a function that launches the program on the current stream of the tensor's device.
+
+        For a meta tensor under `building_for`, the program is compiled and the function does nothing.
+        """
+        launch = self._launchers.get(tensor.get_device())
         if launch is None:
-            device = args[0].device
-            path = self.build(facts_of(device))
-            if device.type == "meta":
-                return
-            launch = self._launchers[device.index] = toolchain.load(path)
-        launch(*args)
+            path = self.build(facts_of(tensor.device))
+            if tensor.is_meta:
+                return lambda *args: None
+            launch = self._launchers[tensor.get_device()] = toolchain.load(path, tensor.device)
+        return launch
 
     def build(self, facts: DeviceFacts) -> Path:
         """Return the library for a GPU with these facts, compiling it unless it is stored."""

@@ -7,10 +7,12 @@ import shutil
 import tempfile
 import threading
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
+
+import torch
 
 # Importing TileLang and tracing a program both change state that TileLang shares between threads.
 _tracing = threading.Lock()
@@ -53,10 +55,26 @@ def cuda_source(function: Any, arch: int, passes: dict[str, Any]) -> str:
     return str(_lower(function, arch, passes, binary=False).kernel_source)
 
 
-def load(library: Path) -> Callable[..., None]:
-    """Return the launcher in a library from `compile_library`."""
-    launch: Callable[..., None] = _runtime().load_module(str(library))["main"]
-    return launch
+def load(library: Path, device: torch.device) -> Callable[..., None]:
+    """Return a function that launches a library from `compile_library` on the device's current stream."""
+    return partial(
+        _runtime().load_module(str(library))["main"], torch.empty(0, dtype=torch.uint8, device=device)
+    )
+
+
+def _anchored(function: Any) -> Any:
+    """Give a function an empty tensor as its first parameter, from which a launch takes device and stream.
+
+    The program's own parameters may then all be addresses and sizes, which are cheaper to pass.
+    """
+    from tvm import tirx
+
+    handle = tirx.Var("anchor_handle", "handle")
+    buffers = {handle: tirx.decl_buffer((0,), "uint8", name="anchor"), **function.buffer_map}
+    anchored = tirx.PrimFunc(
+        [handle, *function.params], function.body, buffer_map=buffers, attrs=function.attrs
+    )
+    return anchored.with_attr("global_symbol", "main")
 
 
 def _lower(function: Any, arch: int, passes: dict[str, Any], *, binary: bool) -> Any:
@@ -65,7 +83,7 @@ def _lower(function: Any, arch: int, passes: dict[str, Any], *, binary: bool) ->
 
     # From Hopper on, the suffix admits the instructions that only that architecture has.
     target = tvm.target.Target({"kind": "cuda", "arch": f"sm_{arch}{'a' if arch >= 90 else ''}"})
-    function = function.with_attr("global_symbol", "main")
+    function = _anchored(function)
     with tvm.transform.PassContext(opt_level=3, config=passes), target:
         return tilelang.lower(function, target, enable_host_codegen=binary, enable_device_compile=binary)
 

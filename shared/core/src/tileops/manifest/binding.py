@@ -50,10 +50,10 @@ class Binding(NamedTuple):
         moved = [*self.inputs.values(), *self.outputs.values(), *(self.inputs[n] for n in self.mutated)]
         return sum(math.prod(meta.shape) * meta.dtype.itemsize for meta in moved if meta is not None)
 
-    def _amount(self, expr: Expr) -> Any:
+    def _amount(self, expr: Expr) -> int:
         try:
-            amount = expr(environment(self))
-            if isinstance(amount, torch.SymInt | torch.SymFloat):
+            amount: int = expr(environment(self))
+            if type(amount) in (torch.SymInt, torch.SymFloat):
                 return amount
             if type(amount) not in (int, float) or not 0 <= amount < math.inf:
                 raise ValueError(f"`{expr}` must give a number of at least 0, got {amount!r:.80}")
@@ -166,12 +166,7 @@ def _bind(spec: OpSpec, params: Mapping[str, Any], inputs: Mapping[str, Any], en
     if not inputs.keys() <= metas.keys():
         _refuse_unknown(spec, "input", inputs, list(metas))
     if computed:
-        _solve(computed, env)
-        for tensor, term, size in computed:
-            if not term.expr.names <= env.keys() and term.inverses:
-                raise _size_error(spec, tensor, term, metas, env)
-            if not _same(_sizes(term, env) if term.splice else term.expr(env), size):
-                raise _size_error(spec, tensor, term, metas, env)
+        _solve(spec, computed, metas, env)
     for tensor, dtype in computed_dtypes:
         if tensor.dtype(env) != dtype:
             raise _dtype_error(spec, tensor, dtype_name(tensor.dtype(env)), dtype)
@@ -233,19 +228,24 @@ def _split(tensor: TensorSpec, pattern: Pattern, shape: tuple[Any, ...], env: En
     return parts
 
 
-def _solve(computed: list[tuple[TensorSpec, Term, Any]], env: Env) -> None:
-    """Bind the indices that appear only inside computed sizes, as ``N`` does in ``[M, 2 * N]``."""
-    progress = True
-    while progress:
-        progress = False
-        for _, term, size in computed:
+def _solve(
+    spec: OpSpec, computed: list[tuple[TensorSpec, Term, Any]], metas: Mapping[str, Any], env: Env
+) -> None:
+    """Check the computed sizes, after binding each index that appears only in one, as in ``[M, 2 * N]``."""
+    count = -1
+    while count < len(env):
+        count = len(env)
+        for tensor, term, size in computed:
             for name, inverse in term.inverses:
-                if name not in env and all(other in env for other in term.expr.names if other != name):
+                if name not in env and term.expr.names - env.keys() == {name}:
                     env["_size"] = size
                     value = inverse(env)
-                    if _is_size(value):
-                        env[name] = value
-                        progress = True
+                    if not _is_size(value):
+                        raise _size_error(spec, tensor, term, metas, env)
+                    env[name] = value
+    for tensor, term, size in computed:
+        if not _same(_sizes(term, env) if term.splice else term.expr(env), size):
+            raise _size_error(spec, tensor, term, metas, env)
 
 
 def _evaluate(tensor: TensorSpec, env: Env) -> TensorMeta:
@@ -294,8 +294,11 @@ def _refuse_unknown(
 
 
 def _origin(spec: OpSpec, metas: Mapping[str, Any], index: str, here: TensorSpec) -> str:
-    first = next((t for t in spec.inputs if metas.get(t.name) and index in t.names), here)
-    return "" if first is here else f" (from '{first.name}')"
+    """Name the input that gave ``index`` its value, unless that is the one at fault."""
+    users = [t for t in spec.inputs if metas.get(t.name) and index in t.names]
+    plain = [t for t in users if any(term.index == index for p in t.shape.patterns() for term in p.terms)]
+    first = (plain or users)[0]
+    return "" if first is here or all(i.name != index for i in spec.forall) else f" (from '{first.name}')"
 
 
 def _dtype_error(spec: OpSpec, tensor: TensorSpec, wanted: str, dtype: torch.dtype) -> TypeError:

@@ -74,7 +74,7 @@ def fill(meta: TensorMeta, values: Any, generator: torch.Generator) -> torch.Ten
     if kind == "uniform":
         if not inexact:
             raise ValueError(f"uniform() gives floats, not {dtype_name(dtype)}; use randint()")
-        return (torch.rand(shape, device=device, generator=generator) * (high - low) + low).to(dtype)
+        return torch.empty(shape, device=device).uniform_(low, high, generator=generator).to(dtype)
     if not (isinstance(low, int) and isinstance(high, int)):
         raise ValueError(f"{kind}() takes ints, got {low} and {high}")
     if not inexact:

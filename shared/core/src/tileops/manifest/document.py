@@ -142,7 +142,9 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, source: str) -> SpecEr
     message = f"{source}:{at + 1}: not valid YAML: {error.problem}"
     if error.context_mark and error.context_mark.line != at:
         message += f" ({error.context} from line {error.context_mark.line + 1})"
-    if re.match(r" *\t", lines[at]):
+    if "nesting depth" in message:  # libyaml reads ahead, and may meet its own limit first
+        message += f"; the limit is {MAX_DEPTH} levels"
+    elif re.match(r" *\t", lines[at]):
         message += "; indent with spaces, not tabs"
     elif re.search("[\u00a0\u2018\u2019\u201c\u201d]", lines[at]):
         message += "; replace the typographic quotes or no-break spaces on this line with plain ones"
