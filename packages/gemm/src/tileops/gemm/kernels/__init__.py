@@ -1,0 +1,1 @@
+"""The kernels of the gemm family, one schedule a file."""

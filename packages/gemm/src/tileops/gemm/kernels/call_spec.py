@@ -1,0 +1,80 @@
+"""What a matrix product is to the kernels that can serve it."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from math import gcd
+from typing import NamedTuple
+
+import torch
+
+from tileops.core.kernel import CallSpec, KernelInterface
+
+
+class Epilogue(NamedTuple):
+    """What becomes of the float32 product ``p`` before it is rounded and stored.
+
+    With ``f`` the activation, the result is ``f(p + bias) + extra``; or, if ``derivative`` is set,
+    ``f'(p + bias) * extra``. ``bias`` and ``extra`` say whether the call passes those tensors.
+    """
+
+    bias: bool = False
+    activation: str | None = None
+    extra: bool = False
+    derivative: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class GemmCall(CallSpec):
+    """``batch`` products of an ``m`` by ``k`` and a ``k`` by ``n`` matrix."""
+
+    m: int
+    n: int
+    k: int
+    dtype: torch.dtype
+    trans_a: bool
+    trans_b: bool
+    batch: int = 1
+    epilogue: Epilogue = Epilogue()  # noqa: RUF009  (immutable)
+
+    @property
+    def alignment(self) -> int:
+        """The largest of 8, 4, 2 and 1 that divides the length of a stored row of both operands."""
+        return gcd(8, self.m if self.trans_a else self.k, self.k if self.trans_b else self.n)
+
+
+class GemmFwdInterface(KernelInterface):
+    """A matrix product, or a batch of them, summed in float32."""
+
+    request = GemmCall
+
+    @abstractmethod
+    def forward(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        """Return the product as a new contiguous ``(m, n)`` tensor. The operands are only read.
+
+        All three are on ``call.device`` in ``call.dtype`` (float16 or bfloat16), and either all or none
+        have a leading ``batch`` axis. An operand starts on a 16-byte boundary and has a last stride of 1.
+        It is contiguous, or else its other strides are multiples of 8, of which that of the batch may be 0.
+
+        Args:
+            a: ``(m, k)``; with ``call.trans_a``, ``(k, m)``.
+            b: ``(k, n)``; with ``call.trans_b``, ``(n, k)``.
+        """
+
+
+class FusedGemmFwdInterface(GemmFwdInterface):
+    """A matrix product with ``call.epilogue`` applied before its one rounding."""
+
+    @abstractmethod
+    def forward(
+        self,
+        a: torch.Tensor,
+        b: torch.Tensor,
+        bias: torch.Tensor | None = None,
+        extra: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """Return the result as a new contiguous tensor, from operands as `GemmFwdInterface` has them.
+
+        Args:
+            bias: ``(n,)``, contiguous, 16-byte aligned and only read.
+            extra: As many elements as the result, in its order; contiguous, 16-byte aligned and only read.
+        """

@@ -1,0 +1,92 @@
+"""One row times a matrix stored as ``(n, k)``: a read of the matrix, with no use for tensor cores.
+
+A block owns a few rows of ``b``. Its threads stride along K with 16-byte loads, all of a round's issued
+before the first is used, and sum in float32 on the CUDA cores. Shuffles and one pass through shared memory
+then add up the threads. Blocks are small, so many share an SM and none waits for another.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tileops.core.program import program
+from tileops.gemm.kernels.operands import Operands, Variant, blocks_of, finish_at, gemm_function, item_of
+from tileops.tiles import T, macro, pin
+
+_WIDTH = 8
+
+
+@dataclass(frozen=True)
+class GemvConfig:
+    """A block of ``threads`` owns ``rows`` rows of ``b``; a thread has ``depth`` loads of each in flight.
+
+    With ``overlap``, which needs Hopper, a launch begins while the previous kernel ends.
+    """
+
+    threads: int
+    rows: int
+    depth: int
+    overlap: bool
+    early: bool = False
+
+
+@program({"tl.disable_safe_memory_legalize": True})
+def gemv(variant: Variant, config: GemvConfig) -> Any:
+    return gemm_function(_schedule, variant, config)
+
+
+@macro
+def _schedule(x: Operands, config: GemvConfig) -> None:
+    threads, rows, depth, dtype = config.threads, config.rows, config.depth, x.variant.dtype
+    with T.Kernel(x.batch * blocks_of(x.n, rows), threads=threads, name="gemv") as block:
+        vector = T.alloc_local((depth, _WIDTH), dtype)
+        matrix = T.alloc_local((depth, rows, _WIDTH), dtype)
+        sums = T.alloc_local((rows,), "float32")
+        warp_sums = T.alloc_shared((rows, threads // 32), "float32")
+        thread = T.get_thread_binding()
+        item = pin(T.truncdiv(block, blocks_of(x.n, rows)))
+        first = pin((block - item * blocks_of(x.n, rows)) * rows)
+        a_item, b_item = item_of(x.a, item), item_of(x.b, item)
+        if config.overlap:
+            for line in T.unroll(-(-rows * depth // 8)):
+                r, offset = (
+                    (line * threads + thread) // (depth * threads // 8),
+                    (line * threads + thread) % (depth * threads // 8) * 64,
+                )
+                if r < rows and first + r < x.n and offset < x.k:
+                    T.prefetch_l2(x.b[b_item, first + r, offset])
+            T.pdl_sync()
+            if config.early:
+                T.pdl_trigger()
+        for r in T.unroll(rows):
+            sums[r] = 0
+        for turn in T.serial(blocks_of(x.k, depth * threads * _WIDTH)):
+            for step in T.unroll(depth):
+                # Past the end a thread rereads the last values and leaves them out, so no load is conditional.
+                start = T.min((turn * depth + step) * threads + thread, (x.k >> 3) - 1)
+                for r in T.unroll(rows):
+                    for v in T.vectorized(_WIDTH):
+                        matrix[step, r, v] = x.b[b_item, T.min(first + r, x.n - 1), start * _WIDTH + v]
+                for v in T.vectorized(_WIDTH):
+                    vector[step, v] = x.a[a_item, 0, start * _WIDTH + v]
+            for step in T.unroll(depth):
+                for r in T.unroll(rows):
+                    dot = sum(
+                        [
+                            T.cast(matrix[step, r, v], "float32") * T.cast(vector[step, v], "float32")
+                            for v in tuple(range(_WIDTH))
+                        ]
+                    )
+                    sums[r] += T.Select(
+                        ((turn * depth + step) * threads + thread) * _WIDTH < x.k, dot, T.float32(0)
+                    )
+        if config.overlap and not config.early:
+            T.pdl_trigger()
+        for r in T.unroll(rows):
+            for distance in (16, 8, 4, 2, 1):
+                sums[r] += T.shfl_xor(sums[r], distance)
+            if thread % 32 == 0:
+                warp_sums[r, thread // 32] = sums[r]
+        T.sync_threads()
+        if thread < rows and first + thread < x.n:
+            total = sum([warp_sums[thread, warp] for warp in tuple(range(threads // 32))])
+            x.d[item, 0, first + thread] = finish_at(x, total, item, 0, first + thread)

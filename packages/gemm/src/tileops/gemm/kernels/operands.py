@@ -1,0 +1,149 @@
+"""What every schedule's program shares: its parameters, the order of its tiles, and the epilogue.
+
+Addresses, sizes and strides are all run-time arguments, so one program serves every shape and batch.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from tileops.gemm.kernels.call_spec import Epilogue
+from tileops.tiles import T, macro, pin
+from tileops.tiles.activations import activate, backpropagate
+
+
+class Variant(NamedTuple):
+    """The facts of a call that a program is compiled for.
+
+    Attributes:
+        load_width: Elements that divide the operands' row lengths and strides.
+        store_width: Elements that divide ``n``.
+    """
+
+    dtype: str
+    trans_a: bool
+    trans_b: bool
+    epilogue: Epilogue
+    load_width: int
+    store_width: int
+
+
+class Operands(NamedTuple):
+    """A program's view of one call. ``a``, ``b``, ``d`` and ``extra`` have a batch axis."""
+
+    variant: Variant
+    a: Any
+    b: Any
+    d: Any
+    bias: Any
+    extra: Any
+    batch: Any
+    m: Any
+    n: Any
+    k: Any
+    sm_count: Any
+
+
+def gemm_function(schedule: Callable[..., None], variant: Variant, config: Any, index: str = "int32") -> Any:
+    """Return the ``T.prim_func`` that runs the macro ``schedule(operands, config)``, with sizes of type ``index``."""
+    size = getattr(T, index)
+
+    @T.prim_func
+    def gemm(
+        a: T.ptr,
+        b: T.ptr,
+        d: T.ptr,
+        bias: T.ptr,
+        extra: T.ptr,
+        batch: size,
+        m: size,
+        n: size,
+        k: size,
+        a_batch_stride: T.int64,
+        a_row_stride: T.int64,
+        b_batch_stride: T.int64,
+        b_row_stride: T.int64,
+        sm_count: T.int32,
+    ):
+        schedule(
+            _operands(
+                variant,
+                (a, b, d, bias, extra),
+                (batch, m, n, k),
+                (a_batch_stride, a_row_stride, b_batch_stride, b_row_stride),
+                sm_count,
+            ),
+            config,
+        )
+
+    return gemm
+
+
+def _operands(variant: Variant, addresses: Any, sizes: Any, strides: Any, sm_count: Any) -> Operands:
+    batch, m, n, k = sizes
+
+    def multiple(value: Any, width: int) -> Any:
+        """Restate ``value`` so that TileLang can see that it is a multiple of ``width``, and vectorise."""
+        return (value >> (width.bit_length() - 1)) * width if width > 1 else value
+
+    def operand(address: Any, rows: Any, columns: Any, batch_stride: Any, row_stride: Any) -> Any:
+        # TMA takes no stride of 0, so a matrix that the batch shares becomes a batch of one: see `item_of`.
+        width = variant.load_width
+        shape = (T.Select(batch_stride == 0, T.cast(1, batch.dtype), batch), rows, multiple(columns, width))
+        strides = (multiple(T.max(batch_stride, width), width), multiple(row_stride, width), 1)
+        return T.make_tensor(address, shape, variant.dtype, strides)
+
+    a = operand(addresses[0], *((k, m) if variant.trans_a else (m, k)), *strides[:2])
+    b = operand(addresses[1], *((n, k) if variant.trans_b else (k, n)), *strides[2:])
+    n = multiple(n, variant.store_width)
+    row = T.cast(n, "int64")
+    result = ((batch, m, n), variant.dtype, (row * m, row, 1))
+    d = T.make_tensor(addresses[2], *result)
+    bias = T.make_tensor(addresses[3], (n,), variant.dtype) if variant.epilogue.bias else None
+    extra = T.make_tensor(addresses[4], *result) if variant.epilogue.extra else None
+    return Operands(variant, a, b, d, bias, extra, batch, m, n, k, sm_count)
+
+
+def item_of(operand: Any, item: Any) -> Any:
+    """Return where on its batch axis an operand keeps the matrix of product number ``item``."""
+    return pin(T.min(item, operand.shape[0] - 1))
+
+
+def blocks_of(size: Any, block: Any) -> Any:
+    """Return how many blocks cover ``size``, which is not negative."""
+    return T.truncdiv(size + (block - 1), block)
+
+
+@macro
+def locate_tile(index: Any, row_tiles: Any, column_tiles: Any, band: int) -> tuple[Any, Any, Any]:
+    """Return the batch item, tile row and tile column of tile number ``index``.
+
+    Tiles snake through bands of ``band`` rows, a column at a time. Tiles that run together thus read a
+    compact part of both operands, which stays in L2, and neighbours in a band share a row or a column.
+    """
+    item = pin(T.truncdiv(index, row_tiles * column_tiles))
+    in_item = pin(index - item * row_tiles * column_tiles)
+    first_row = pin(T.truncdiv(in_item, T.min(row_tiles, band) * column_tiles) * band)
+    in_band = pin(in_item - first_row * column_tiles)
+    height = pin(T.min(row_tiles - first_row, band))
+    column = pin(T.truncdiv(in_band, height))
+    down = pin(in_band - column * height)
+    return item, pin(first_row + T.Select((column & 1) == 0, down, height - 1 - down)), column
+
+
+def finish(operands: Operands, product: Any, bias: Any, extra: Any) -> Any:
+    """Return one element of the result, from its float32 product and its elements of the optional inputs."""
+    epilogue = operands.variant.epilogue
+    value = product + T.cast(bias, "float32") if epilogue.bias else product
+    if epilogue.activation and epilogue.derivative:
+        value = backpropagate(epilogue.activation, value, T.cast(extra, "float32"))
+    else:
+        value = activate(epilogue.activation, value) if epilogue.activation else value
+        value = value + T.cast(extra, "float32") if epilogue.extra else value
+    return T.cast(value, operands.variant.dtype)
+
+
+def finish_at(operands: Operands, product: Any, item: Any, row: Any, column: Any) -> Any:
+    """`finish`, reading the optional inputs at a place that lies inside the result."""
+    bias = None if operands.bias is None else operands.bias[column]
+    extra = None if operands.extra is None else operands.extra[item, row, column]
+    return finish(operands, product, bias, extra)
