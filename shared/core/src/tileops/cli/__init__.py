@@ -1,0 +1,65 @@
+"""The ``tileops`` command.
+
+Another distribution adds a subcommand by naming a ``main(argv) -> int`` in the entry-point group
+``tileops.commands``.
+"""
+
+import os
+import sys
+from collections.abc import Sequence
+from importlib.metadata import EntryPoint, entry_points, version
+
+__all__ = ["main"]
+
+_GROUP = "tileops.commands"
+_OWN = {
+    "run": ("tileops.cli.run:main", "check and time an op on its workload rows"),
+    "list": ("tileops.cli.listing:main", "list the installed ops"),
+    "explain": ("tileops.cli.explain:main", "say which kernel serves a call, and why no other does"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command, and return its exit status: 0, 1 for a failure, or 2 for bad arguments."""
+    name, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    commands = {entry.name: entry for entry in entry_points(group=_GROUP)}
+    commands |= {own: EntryPoint(own, value, _GROUP) for own, (value, _) in _OWN.items()}
+    if name in ("-h", "--help"):
+        print(_help(commands))
+        return 0
+    if name == "--version":
+        print(f"tileops-core {version('tileops-core')}")
+        return 0
+    if name not in commands:
+        print(f"tileops: no command {name!r}; choose from {', '.join(sorted(commands))}", file=sys.stderr)
+        return 2
+    try:
+        status: int = commands[name].load()(rest)
+        sys.stdout.flush()
+        return status
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Else Python complains at exit.
+        return 141
+    except (ImportError, LookupError, OSError, RuntimeError, TypeError, ValueError) as error:
+        if os.environ.get("TILEOPS_TRACEBACK"):
+            raise
+        print(f"tileops {name}: {error}", file=sys.stderr)
+        return 2 if isinstance(error, LookupError | TypeError | ValueError) else 1
+
+
+def _help(commands: dict[str, EntryPoint]) -> str:
+    lines = [f"  {name:<10} {summary}" for name, (_, summary) in _OWN.items()]
+    for name, entry in sorted(commands.items()):
+        if name not in _OWN:
+            lines.append(f"  {name:<10} (from {entry.dist.name if entry.dist else entry.module})")
+    return "\n".join(
+        [
+            "usage: tileops COMMAND ...",
+            "",
+            *lines,
+            "",
+            "`tileops COMMAND --help` gives a command's arguments.",
+        ]
+    )

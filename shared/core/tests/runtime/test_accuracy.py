@@ -1,0 +1,96 @@
+"""The accuracy check passes honest results and catches small faults."""
+
+import pytest
+import torch
+
+from tileops.core.accuracy import AccuracyError, check, expect
+
+DTYPES = [torch.float16, torch.bfloat16, torch.float32]
+
+
+def operands(m, n, k, dtype, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    return [torch.randn(shape, generator=generator).to(dtype) for shape in ((m, k), (k, n))]
+
+
+def in_steps(a, b, skip=None):
+    """A product as a kernel sums it: in fp32, 16 terms a step."""
+    total = torch.zeros(len(a), b.shape[1])
+    for k in range(0, len(b), 16):
+        if k != skip:
+            total += a[:, k : k + 16].float() @ b[k : k + 16].float()
+    return total.to(a.dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_long_sum_passes_and_one_dropped_step_does_not(dtype):
+    a, b = operands(16, 16, 16384, dtype)
+    expectation = expect(torch.matmul, [a, b])
+    assert 0 < expectation.check(in_steps(a, b)) <= 1
+    with pytest.raises(AccuracyError, match="elements are wrong"):
+        expectation.check(in_steps(a, b, skip=4096))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_one_slightly_wrong_edge_element_is_located(dtype):
+    a, b = operands(65, 33, 256, dtype)
+    result = in_steps(a, b)
+    result[64, 32] += 0.5
+    with pytest.raises(AccuracyError, match=r"1 of 2145 elements are wrong; the worst, at \(64, 32\)"):
+        expect(torch.matmul, [a, b]).check(result)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_single_element_is_neither_flaky_nor_unchecked(dtype):
+    for seed in range(150):
+        a, b = operands(1, 1, 512, dtype, seed)
+        expectation = expect(torch.matmul, [a, b])
+        expectation.check(in_steps(a, b))
+        with pytest.raises(AccuracyError):
+            expectation.check(in_steps(a, b) + 2)
+
+
+def test_nan_and_infinity_must_sit_where_the_truth_has_them():
+    truth = torch.tensor([1.0, torch.nan, torch.inf, -torch.inf, 1e6, 2.0])
+    right = truth.half()
+    assert check(right, truth, right) == 0
+    for at in range(len(truth)):
+        for value in (torch.nan, torch.inf, -torch.inf, 0.0):
+            wrong = right.clone()
+            wrong[at] = value
+            if str(wrong[at]) != str(right[at]):
+                with pytest.raises(AccuracyError):
+                    check(wrong, truth, right)
+
+
+def test_integers_are_exact_and_kinds_must_match():
+    x = torch.tensor([[1.0, 3.0, 2.0]])
+    expectation = expect(lambda x: (x.argmax(1), None, x[:0]), [x])
+    assert expectation.check((torch.tensor([1]), None, x[:0])) == 0
+    for wrong in (torch.tensor([2]), torch.tensor([1], dtype=torch.int32), torch.tensor(1), None):
+        with pytest.raises(AccuracyError, match="output 0"):
+            expectation.check((wrong, None, x[:0]))
+    with pytest.raises(AccuracyError, match="output 1"):
+        expectation.check((torch.tensor([1]), x, x[:0]))
+    with pytest.raises(AccuracyError, match="expected 3 outputs"):
+        expectation.check(x)
+
+
+def test_written_inputs_are_checked_and_left_alone():
+    def accumulate(total, x):
+        total += x
+
+    inputs = [torch.ones(100), torch.ones(100)]
+    expectation = expect(accumulate, inputs, mutated=[0])
+    with pytest.raises(AccuracyError, match="input 0"):
+        expectation.check(None, inputs)
+    accumulate(*inputs)
+    assert expectation.check(None, inputs) == 0
+
+
+def test_the_truth_is_computed_without_tf32(monkeypatch):
+    matmul = torch.backends.cuda.matmul
+    monkeypatch.setattr(matmul, "fp32_precision", "tf32")
+    seen = set()
+    expect(lambda x: seen.add(matmul.fp32_precision) or x, [torch.ones(2)])
+    assert (seen, matmul.fp32_precision) == ({"ieee"}, "tf32")

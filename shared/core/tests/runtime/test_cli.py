@@ -1,0 +1,123 @@
+"""The ``tileops`` command and ``tileops.ops``, over the toy family."""
+
+import pytest
+import torch
+import toy_family
+
+import tileops.ops
+from tileops.cli import main, run
+from tileops.core import stated_facts, timer
+
+ENTRY_POINTS = "[tileops.families]\ntoy = toy_family\n[tileops.commands]\necho = toy_echo:main\n"
+
+
+@pytest.fixture
+def tileops_command(install, capsys):
+    install(ENTRY_POINTS, toy_echo="def main(argv):\n    print(*argv)\n    return 3")
+
+    def command(line):
+        return main(line.split()), *capsys.readouterr()
+
+    return command
+
+
+@pytest.fixture
+def pretend_gpu(monkeypatch):
+    """Take the path for a GPU with the CPU in its place."""
+    on_gpu = run._on_gpu
+    monkeypatch.setattr(run, "_on_gpu", lambda cls, rows, device: on_gpu(cls, rows, torch.device("cpu")))
+    monkeypatch.setattr(run, "facts_of", lambda device: stated_facts(90))
+    monkeypatch.setattr(timer, "roofline_share", lambda *args: 0.5)
+    for name, value in (("is_available", True), ("current_device", 0), ("get_device_name", "Card")):
+        monkeypatch.setattr(torch.cuda, name, lambda *args, value=value: value)
+
+
+def test_ops_are_found_by_entry_point(tileops_command):
+    assert tileops.ops.TwiceFwdOp is toy_family.TwiceFwdOp
+    assert "ScaleFwdOp" in tileops.ops.__all__
+    assert "PlannedFwdOp" not in dir(tileops.ops)
+    with pytest.raises(AttributeError, match=r"ScaelFwdOp.*ScaleFwdOp"):
+        _ = tileops.ops.ScaelFwdOp
+
+
+def test_list(tileops_command):
+    status, out, _ = tileops_command("list toy")
+    assert status == 0
+    assert "  ScaleFwdOp(factor=2.0)(x, bias=None) -> y\n" in out
+    assert "PlannedFwdOp()(x) -> y  [spec-only]" in out
+
+
+def test_explain(tileops_command):
+    status, out, _ = tileops_command("explain ScaleFwdOp M=5 --arch 80 N=8 dtype=bfloat16 factor=3 bias=true")
+    assert status == 0
+    assert "M=5, N=8, T=bfloat16, factor=3.0" in out
+    assert "any     chosen: AnyKernel" in out
+    assert "hopper  runs on sm_90, not on sm_80" in out
+    assert "row     takes one row, got 5" in out
+    assert toy_family.launches[-1][2].shape == (8,)
+    assert "takes no kernel" in tileops_command("explain ScaleFwdOp M=0 N=8")[1]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("rnu", "no command 'rnu'"),
+        ("run ScaelFwdOp", "ScaleFwdOp"),
+        ("run PlannedFwdOp", "is spec-only"),
+        ("run ScaleFwdOp -k tall", "wide-float32"),
+        ("explain ScaleFwdOp M=1", "N"),
+        ("explain ScaleFwdOp M=-1 N=1", "M must be an int of at least 0"),
+        ("explain ScaleFwdOp M=1 N=1 K=1", "has no 'K'"),
+        ("explain ScaleFwdOp M=1 N", "expected NAME=VALUE"),
+        ("explain ScaleFwdOp M=1 N=1 dtype=int8", "float32 or bfloat16"),
+        ("explain ScaleFwdOp M=1 N=1 factor=big", "'factor' must be float"),
+        ("explain ScaleFwdOp M=1 N=1 bias=4", "true or false"),
+        ("explain ScaleFwdOp M=1 N=1 --arch 75", "arch must be one of"),
+    ],
+)
+def test_a_mistake_gets_one_line(tileops_command, line, message):
+    status, out, err = tileops_command(line)
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert message in err
+
+
+def test_other_distributions_add_commands(tileops_command):
+    assert tileops_command("echo a --b") == (3, "a --b\n", "")
+    assert "echo       (from toy)" in tileops_command("--help")[1]
+
+
+@pytest.mark.parametrize(
+    ("nvcc", "message"), [(True, "Built hopper for Hopper"), (False, "nvcc was not found")]
+)
+def test_run_without_a_gpu_says_what_it_did(tileops_command, monkeypatch, nvcc, message):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(run, "has_nvcc", lambda: nvcc)
+    status, out, _ = tileops_command("run ScaleFwdOp")
+    assert status == 0
+    assert "torch target (CPU): x [64, 128] float32, bias [128] float32 -> y [64, 128] float32" in out
+    assert message in out
+
+
+def test_run_checks_and_times_each_row(tileops_command, pretend_gpu):
+    status, out, _ = tileops_command("run ScaleFwdOp -k row -k bfloat16")
+    rows = [line.split() for line in out.splitlines()[2:-1]]
+    assert status == 0
+    assert [(row[0], row[1], row[-1]) for row in rows] == [
+        ("wide-bfloat16", "any", "50%"),
+        ("row-float32", "row", "50%"),
+    ]
+    assert "2 of 2 rows are right" in out
+
+
+def test_run_fails_on_a_wrong_result(tileops_command, pretend_gpu, monkeypatch):
+    monkeypatch.setattr(toy_family.AccumulateKernel, "configs", (toy_family.Config(error=0.1),))
+    status, out, _ = tileops_command("run AccumulateFwdOp")
+    assert status == 1
+    assert "small-float32  WRONG: input 0" in out
+
+
+@pytest.mark.gpu
+def test_run_on_a_gpu(tileops_command):
+    status, out, _ = tileops_command("run ScaleFwdOp -k wide-float32")
+    assert status == 0
+    assert "1 of 1 rows are right; speed-up" in out
