@@ -2,6 +2,10 @@
 
 import functools
 import re
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from tileops.core.device import DeviceFacts
 
 
 @functools.cache
@@ -12,11 +16,20 @@ def card() -> str | None:
     return torch.cuda.get_device_name() if torch.cuda.is_available() else None
 
 
+def facts() -> "DeviceFacts":
+    """The facts of the current GPU; without one, Hopper's."""
+    import torch
+
+    from tileops.core.device import facts_of, stated_facts
+
+    return facts_of(torch.device("cuda")) if torch.cuda.is_available() else stated_facts(90)
+
+
 @functools.cache
 def has_nvcc() -> bool:
-    import shutil
+    from tileops.core import toolchain
 
-    return shutil.which("nvcc") is not None
+    return toolchain.has_nvcc()
 
 
 def slug(name: str) -> str:

@@ -11,7 +11,7 @@ from collections.abc import Generator
 import pytest
 
 from tileops.testing import host, ledger
-from tileops.testing.project import kernel_digest, project_of
+from tileops.testing.project import benchmarked_project, kernel_digest, project_of
 
 TIERS = ("smoke", "full", "nightly")
 
@@ -35,15 +35,6 @@ def pytest_configure(config: pytest.Config) -> None:
     for name, meaning in _MARKERS.items():
         config.addinivalue_line("markers", f"{name}: {meaning}")
     config.pluginmanager.register(_Tally(config))
-
-
-def is_benchmark(item: pytest.Item) -> bool:
-    return item.path.name.startswith("bench_") and project_of(item.path) is not None
-
-
-def pytest_itemcollected(item: pytest.Item) -> None:
-    if is_benchmark(item):
-        item.add_marker(pytest.mark.gpu)
 
 
 @pytest.hookimpl(trylast=True)
@@ -85,10 +76,11 @@ class _Tally:
         self, item: pytest.Item
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
+        home, is_benchmark = project_of(item.path), benchmarked_project(item.path) is not None
         if _SKIPPED_FOR in item.stash:
-            noun = "benchmark" if is_benchmark(item) else "test"
+            noun = "benchmark" if is_benchmark else "test"
             vars(report)["tileops_skipped"] = (noun, item.stash[_SKIPPED_FOR])
-        elif item.get_closest_marker("gpu") and not is_benchmark(item) and (home := project_of(item.path)):
+        elif home and not is_benchmark and item.get_closest_marker("gpu"):
             # The id is relative to the family, so that it does not depend on where pytest was started.
             test = f"{item.path.relative_to(home.root).as_posix()}::{item.nodeid.partition('::')[2]}"
             vars(report)["tileops_gpu"] = (home.family, host.card(), self.digest(home.module), test)

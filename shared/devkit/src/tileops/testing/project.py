@@ -33,6 +33,11 @@ def project_of(path: Path) -> Project | None:
     return None
 
 
+def benchmarked_project(path: Path) -> Project | None:
+    """The family that ``path`` is a benchmark file of, if it is one."""
+    return project_of(path) if path.name.startswith("bench_") and path.suffix == ".py" else None
+
+
 def kernel_digest(module: str) -> str:
     """A digest of the family's ``kernels`` folder and of the shared tiles that kernels are made from."""
     digest = hashlib.sha256()

@@ -1,0 +1,71 @@
+"""Checking and timing an op beside its peers."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from tileops.bench import plugin
+from tileops.bench.case import Case
+from tileops.bench.results import Measured, Row
+from tileops.core import Op, accuracy, timer
+from tileops.core.tensors import replicas
+from tileops.testing import host
+
+_OURS = "tileops"
+
+
+class Runner:
+    """Times ``op`` on ``case``."""
+
+    _device = "cuda"
+
+    def __init__(self, op: Op, case: Case) -> None:
+        if not isinstance(op, Op) or op.spec is not case.binding.spec or op.params != case.arguments:
+            raise ValueError(f"op must be a {case.op_type.__name__}(**case.arguments), got {op!r}")
+        self.op = op
+        self.case = case
+
+    def compare(self, peers: Mapping[str, Callable[..., Any]]) -> Row:
+        """Check the op and each peer against the case's reference, then time them all.
+
+        Under pytest the row goes into the family's result file as well.
+
+        Args:
+            peers: Other implementations, by name. Each takes the op's inputs, with None for an absent
+                one, and returns its outputs. A CUDA graph must be able to capture it.
+        """
+        op, case = self.op, self.case
+        if all(isinstance(peer, Op) for peer in peers.values()):
+            raise ValueError(f"{case.id}: compare() needs at least one peer that is not a tileops op")
+        if _OURS in peers:
+            raise ValueError(f"{case.id}: {_OURS!r} is the name of the op itself; give the peer another")
+        if host.card() is None:
+            raise RuntimeError(f"{case.id}: a benchmark needs a CUDA GPU")
+        functions = {_OURS: op, **peers}
+        inputs = case.inputs(self._device)
+        self._check(functions, inputs)
+        timings = timer.compare(functions, inputs)
+        measured = {
+            name: Measured(round(timing.median_us, 3), round(timing.spread, 4), round(timing.host_us, 2))
+            for name, timing in timings.items()
+        }
+        ours = measured.pop(_OURS)
+        device = torch.device(self._device)
+        share = timer.roofline_share(*op.eval_roofline(), op.roof_key(), ours.device_us, device)
+        served = tuple(dict.fromkeys(op.last_call.kernels)) or (op.last_call.target,)
+        row = Row(op.spec.name, case.id, case.group, served, ours, measured, round(share, 4))
+        plugin.report(row)
+        return row
+
+    def _check(self, functions: Mapping[str, Callable[..., Any]], inputs: list[torch.Tensor | None]) -> None:
+        binding = self.case.binding
+        mutated = [at for at, name in enumerate(binding.inputs) if name in binding.mutated]
+        expected = accuracy.expect(self.case.reference, inputs, mutated)
+        for name, function in functions.items():
+            given = replicas(inputs)
+            try:
+                with torch.no_grad():
+                    expected.check(function(*given), given)
+            except accuracy.AccuracyError as error:
+                raise accuracy.AccuracyError(f"{name} is wrong on {self.case.id}: {error}") from None

@@ -1,0 +1,116 @@
+"""Result files as Markdown, and the ``tileops table`` command that keeps such tables current in docs."""
+
+import argparse
+import re
+import shlex
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from tileops.bench.results import Results, Row, read_results, summarise
+
+_OPENING = re.compile(r"^<!-- tileops table (.+?) -->\r?$", re.MULTILINE)
+_CLOSING = "<!-- end of table -->"
+_FENCE = re.compile(r"^```", re.MULTILINE)
+
+
+def render_table(results: Results, *, op: str | None = None, summary: bool = False) -> str:
+    """Markdown for a result file: a line a case, or with ``summary`` a line for each op and group."""
+    rows = [row for row in results.rows if op in (None, row.op)]
+    if not rows:
+        known = ", ".join(sorted({row.op for row in results.rows})) or "none"
+        raise ValueError(f"the results have no rows of {op or 'any op'} (ops: {known})")
+    versions = ", ".join(f"{name} {version}" for name, version in results.versions.items())
+    tests = ", ".join(f"{count} {outcome}" for outcome, count in (results.gpu_tests or {}).items())
+    table = summary_lines(rows) if summary else case_lines(rows)
+    return "\n".join([*table, "", f"{results.card}; {versions}. GPU tests: {tests or 'none on record'}."])
+
+
+def case_lines(rows: Sequence[Row]) -> list[str]:
+    cells = (
+        (
+            row.op,
+            row.case,
+            " + ".join(row.kernels),
+            row.fastest_peer,
+            f"{row.ours.device_us:.1f}",
+            f"{row.peers[row.fastest_peer].device_us:.1f}",
+            f"{row.ratio:.2f}x",
+            f"{row.roofline_share:.0%}",
+            f"{row.ours.host_us:.1f}",
+            f"{row.peers[row.fastest_peer].host_us:.1f}",
+        )
+        for row in rows
+    )
+    numbers = ("Time, us", "Peer, us", "Speed-up", "Roofline", "Host, us", "Peer host, us")
+    return _markdown(("Op", "Case", "Kernel", "Fastest peer"), numbers, cells)
+
+
+def summary_lines(rows: Sequence[Row]) -> list[str]:
+    cells = (
+        (op, group, worst.case, str(count), f"{mean:.2f}x", f"{worst.ratio:.2f}x")
+        for (op, group), (count, mean, worst) in summarise(rows).items()
+    )
+    return _markdown(("Op", "Group", "Worst case"), ("Cases", "Geometric mean", "Minimum"), cells)
+
+
+def _markdown(words: Sequence[str], numbers: Sequence[str], cells: Iterable[Sequence[str]]) -> list[str]:
+    """A table that also lines up as plain text: columns of words to the left, of numbers to the right."""
+    table = [[cell.replace("|", r"\|") for cell in line] for line in ((*words, *numbers), *cells)]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    table.insert(1, ["-" * (width - 1) + "-:"[i >= len(words)] for i, width in enumerate(widths)])
+    formats = [f"{'<>'[i >= len(words)]}{width}" for i, width in enumerate(widths)]
+    return [f"| {' | '.join(map(format, line, formats))} |" for line in table]
+
+
+def refreshed(doc: Path) -> str:
+    """The text of ``doc`` with each marked table rendered anew from the result file that its marker names."""
+    text = doc.read_text(encoding="utf-8")
+    markers = [m for m in _OPENING.finditer(text) if len(_FENCE.findall(text, 0, m.start())) % 2 == 0]
+    if not markers:
+        raise ValueError(f"{doc} has no line <!-- tileops table RESULT_FILE -->")
+    limit = len(text)
+    for marker in reversed(markers):
+        end = text.find(_CLOSING, marker.end(), limit)
+        if end < 0:
+            raise ValueError(f"{doc}: no {_CLOSING} after {marker[0]}")
+        options = _parser().parse_args(shlex.split(marker[1]))
+        table = render_table(read_results(doc.parent / options.file), op=options.op, summary=options.summary)
+        text = f"{text[: marker.end()]}\n{table}\n{text[end:]}"
+        limit = marker.start()
+    return text
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="tileops table", description="Show benchmark results as Markdown.")
+    parser.add_argument("file", type=Path, help="a result file; with --refresh or --check, a Markdown file")
+    parser.add_argument("--op", help="only this op's rows")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument(
+        "--summary", action="store_true", help="geometric mean and minimum of each op and group"
+    )
+    mode.add_argument("--refresh", action="store_true", help="rewrite the file's marked tables")
+    mode.add_argument("--check", action="store_true", help="fail if --refresh would change the file")
+    return parser
+
+
+def main(argv: Sequence[str]) -> int:
+    """Show benchmark results as Markdown, or refresh them in a doc."""
+    parser = _parser()
+    options = parser.parse_args(argv)
+    if options.op and (options.refresh or options.check):
+        parser.error("--op belongs in the table's marker")
+    try:
+        if options.refresh:
+            from tileops.core.cache import write_atomically
+
+            write_atomically(options.file, refreshed(options.file).encode())
+        elif not options.check:
+            print(render_table(read_results(options.file), op=options.op, summary=options.summary))
+        elif refreshed(options.file) != options.file.read_text(encoding="utf-8"):
+            print(f"{options.file} is out of date: tileops table --refresh {options.file}", file=sys.stderr)
+            return 1
+    except (OSError, ValueError) as error:
+        print(f"tileops table: {error}", file=sys.stderr)
+        return 2
+    return 0

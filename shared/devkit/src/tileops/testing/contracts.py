@@ -1,0 +1,208 @@
+"""Which contracts each op of a family gets, as a pytest class."""
+
+import importlib
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import pytest
+import torch
+
+from tileops.core.kernel import Kernel
+from tileops.manifest import OpSpec, families, family_specs
+from tileops.testing import compiling, edges, gradients, host, refusals, running, selection
+from tileops.testing.calls import Sizes
+from tileops.testing.memory import LAYOUTS
+from tileops.testing.subject import Subject, local_facts
+
+_ARCHS = (80, 89, 90, 100, 120)  # what a kernel that names no architecture claims
+_SCRATCH = 32 * 2**20
+_ODD = ("ragged", "sevens", "wide", "past-a-tile", "ones", "one-step")
+_ODD_FOR_A_KNOWN_KERNEL = 3
+
+
+@dataclass(frozen=True)
+class Contract:
+    """One test: ``check()``, under the pytest id ``test_<kind>[<id>]``."""
+
+    kind: str
+    id: str
+    check: Callable[[], None]
+    marks: tuple[str, ...]
+
+
+def contract_tests(
+    family: str,
+    *,
+    lengths: Collection[str] = (),
+    unrepeatable: Collection[str] = (),
+    scratch: Mapping[str, int] | None = None,
+) -> type:
+    """Return the contract tests of a family's implemented ops. Assign them to a name that starts with Test.
+
+    Args:
+        family: The name of an installed family.
+        lengths: The indices that change from call to call. An op that has none of them gets the default,
+            which is the leading axis of its first input.
+        unrepeatable: The ops whose results may differ in their last bits from one run to the next.
+        scratch: By op name, the bytes that a call may allocate beyond its outputs, if not 32 MiB.
+    """
+    installed = families()
+    if family not in installed:
+        raise ValueError(f"family must be one of {', '.join(installed)}, got {family!r}")
+    specs = family_specs(installed[family])
+    module = importlib.import_module(installed[family])
+    indices = {index.name for spec in specs.values() for index in spec.forall}
+    for option, names, known in (
+        ("lengths", lengths, indices),
+        ("unrepeatable", unrepeatable, specs.keys()),
+        ("scratch", scratch or {}, specs.keys()),
+    ):
+        if unknown := sorted(set(names) - known):
+            raise ValueError(f"{option} names {', '.join(unknown)}, which no spec of {family} has")
+    subjects = []
+    for spec in specs.values():
+        if spec.status == "implemented":
+            if not spec.workloads:
+                raise ValueError(f"{spec.where}: {spec.name} needs a workload row to derive tests from")
+            subject = Subject(getattr(module, spec.name), local_facts(), Sizes(spec, lengths))
+            subjects.append(replace(subject, repeatable=spec.name not in unrepeatable))
+    return _as_class(list(contracts_of(subjects, list(specs.values()), scratch or {})))
+
+
+def contracts_of(
+    subjects: Sequence[Subject], specs: Sequence[OpSpec], scratch: Mapping[str, int]
+) -> Iterator[Contract]:
+    """Every contract of these ops, which are the implemented ones among ``specs``."""
+    yield Contract(
+        "compile_contracts_are_registered", "all", partial(compiling.registered, specs), ("smoke",)
+    )
+    all_kernels = [kernel for subject in subjects for kernel in subject.op_type.kernel_types.values()]
+    seen: set[type[Kernel]] = set()
+    for subject in subjects:
+        op_type = subject.op_type
+        allowance = scratch.get(op_type.spec.name, _SCRATCH)
+        if compiling.has_boundary(op_type.spec):
+            compiling.register_default(subject)
+        yield from _of_the_op(subject, subject.device)
+        if host.card() is None and subject.device != "cpu":
+            yield from _of_the_op(subject, "cpu")
+        if not (op_type.kernel_types or op_type.spec.composition):
+            continue  # only a backend serves it
+        yield from _of_selection(subject, op_type.kernel_types.values() or all_kernels)
+        if op_type.spec.composition:
+            yield from _of_a_kernel(subject, allowance, known=True)
+        for turn, (key, kernel) in enumerate(op_type.kernel_types.items()):
+            if subject.facts.arch in _archs([kernel]) or kernel.supported_archs is None:
+                yield from _of_a_kernel(replace(subject, key=key, turn=turn), allowance, known=kernel in seen)
+        seen.update(op_type.kernel_types.values())
+    # A kernel compiles once an architecture, for the op that passes it the most.
+    owners = {
+        kernel: replace(subject, key=key)
+        for subject in sorted(subjects, key=lambda subject: len(subject.op_type.spec.inputs))
+        for key, kernel in subject.op_type.kernel_types.items()
+    }
+    for kernel, owner in owners.items():
+        for arch in _archs([kernel]):
+            yield _contract(owner, selection.compiles, f"sm{arch}", "nvcc full", arch)
+
+
+def _archs(kernels: Collection[type[Kernel]]) -> list[int]:
+    return sorted({arch for kernel in kernels for arch in kernel.supported_archs or _ARCHS})
+
+
+def _contract(subject: Subject, check: Callable[..., None], detail: str, marks: str, *args: Any) -> Contract:
+    name = "-".join(filter(None, (subject.op_type.spec.name, subject.key, detail)))
+    return Contract(check.__name__, name, partial(check, subject, *args), tuple(marks.split()))
+
+
+def workload(subject: Subject, at: int) -> None:
+    subject.verify(subject.sizes.rows[at])
+
+
+def _of_the_op(subject: Subject, device: str) -> Iterator[Contract]:
+    """What holds whichever kernel or target serves."""
+    spec, subject = subject.op_type.spec, replace(subject, device=device)
+    gpu = "" if device == "cpu" else "gpu"
+    yield _contract(subject, refusals.bad_inputs, device, f"{gpu} smoke")
+    if compiling.has_boundary(spec):
+        for check in (
+            compiling.compile_cold,
+            compiling.compile_dynamic,
+            compiling.compile_equal_blocks,
+            compiling.opcheck,
+        ):
+            yield _contract(subject, check, device, f"{gpu} full")
+    if spec.backward is not None:
+        yield _contract(subject, gradients.gradients_partial_and_summed, device, f"{gpu} smoke")
+        yield _contract(subject, gradients.gradients_compiled, device, f"{gpu} full")
+        yield _contract(
+            subject, gradients.gradients_of_every_variant, device, f"{gpu} {'nightly' if gpu else 'full'}"
+        )
+        for turn in range(subject.sizes.covering if gpu else 0):
+            yield _contract(subject, gradients.gradients_of_a_variant, f"{device}-{turn}", "gpu full", turn)
+
+
+def _of_selection(subject: Subject, kernels: Collection[type[Kernel]]) -> Iterator[Contract]:
+    """What holds of the op's own kernels together."""
+    spec = subject.op_type.spec
+    yield _contract(subject, selection.sweep, "", "smoke", _archs(kernels))
+    if subject.sizes.lengths:
+        tier = "nightly" if spec.composition else "full"
+        yield _contract(subject, selection.new_lengths, "all", tier, selection.EVERY_LENGTH)
+    if edges.ranked(subject.call("small")):
+        yield _contract(subject, edges.ranks, "", "gpu full")
+    for at, row in enumerate(spec.workloads):
+        yield _contract(subject, workload, row.id, "gpu full", at)
+
+
+def _of_a_kernel(subject: Subject, scratch: int, *, known: bool) -> Iterator[Contract]:
+    """What holds of one kernel. If an earlier op has it too, some sizes are left to the nightly tier."""
+    free = replace(subject, key=None)
+    call = free.call()
+    yield _contract(subject, selection.memory, "", "smoke", scratch)
+    if subject.sizes.lengths:
+        yield _contract(subject, selection.new_lengths, "some", "full", selection.SOME_LENGTHS)
+    for turn, profile in enumerate(_ODD):
+        tier = "smoke" if turn == 0 else "nightly" if known and turn >= _ODD_FOR_A_KNOWN_KERNEL else "full"
+        yield _contract(subject, edges.odd_sizes, profile, f"gpu {tier}", profile, turn)
+    for turn in range(1, min(len(subject.sizes.variants), 16)):
+        yield _contract(subject, edges.odd_sizes, f"ragged-{turn}", "gpu nightly", "ragged", turn)
+    for layout in LAYOUTS:
+        yield _contract(subject, edges.views, layout, "gpu full", layout)
+        for at, declared in enumerate(call.spec.inputs if len(call.spec.inputs) > 1 else ()):
+            yield _contract(subject, edges.views, f"{layout}-{declared.name}", "gpu nightly", layout, at)
+    checks: dict[Callable[..., None], object] = {
+        edges.empty: edges.emptied(free, call),
+        edges.non_finite: edges.spoilable(call),
+        edges.large_grid: edges.past_a_grid(free, free.call("sevens", 1)),
+        edges.past_int32: any(edges.huge_calls(free, 2**31)),
+        running.side_stream: True,
+        running.graph_replay: True,
+        running.threads: True,
+        running.keeps_no_memory: True,
+        running.tuning_writes_once: call.mutated,
+    }
+    for check, applies in checks.items():
+        if applies:
+            yield _contract(subject, check, "", "gpu full")
+
+
+def _as_class(contracts: Sequence[Contract]) -> type:
+    cases: dict[str, list[Any]] = {}
+    for contract in contracts:
+        marks = [getattr(pytest.mark, name) for name in contract.marks]
+        cases.setdefault(contract.kind, []).append(pytest.param(contract, id=contract.id, marks=marks))
+    return type("TestContracts", (), {f"test_{kind}": _method(some) for kind, some in cases.items()})
+
+
+def _method(cases: list[Any]) -> Any:
+    @pytest.mark.parametrize("contract", cases)
+    def test(self: object, contract: Contract) -> None:
+        try:
+            contract.check()
+        finally:
+            torch.cuda.empty_cache()  # workers share the card
+
+    return test
