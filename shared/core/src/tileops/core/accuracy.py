@@ -125,6 +125,7 @@ def _expected(truth: torch.Tensor, own: torch.Tensor, samples: list[torch.Tensor
     truth = truth if truth.dtype == torch.float64 else truth.float()
     info = torch.finfo(own.dtype)
     size = _finite(truth.abs())
+    size.masked_fill_(size > info.max, 0)
     mean = float(size.sum(dtype=torch.float64)) / max(int(size.count_nonzero()), 1)
     beyond_rounding = _finite((own.to(truth.dtype) - truth).abs_()).sub_(size, alpha=info.eps / 2)
     worst = max(

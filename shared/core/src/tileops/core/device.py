@@ -37,6 +37,7 @@ _STATED = {
 }
 
 _building: ContextVar[DeviceFacts | None] = ContextVar("tileops_building_for", default=None)
+compiles: ContextVar[bool] = ContextVar("tileops_compiles", default=True)
 
 
 def stated_facts(arch: int) -> DeviceFacts:
@@ -47,13 +48,14 @@ def stated_facts(arch: int) -> DeviceFacts:
 
 
 @contextmanager
-def building_for(facts: DeviceFacts) -> Iterator[None]:
-    """Let meta tensors stand for the stated GPU: programs compile for it, and nothing launches."""
-    token = _building.set(facts)
+def building_for(facts: DeviceFacts, *, compile: bool = True) -> Iterator[None]:
+    """Let meta tensors stand for the stated GPU: kernels are chosen and compiled for it, and none launches."""
+    tokens = _building.set(facts), compiles.set(compile)
     try:
         yield
     finally:
-        _building.reset(token)
+        _building.reset(tokens[0])
+        compiles.reset(tokens[1])
 
 
 def building() -> DeviceFacts | None:

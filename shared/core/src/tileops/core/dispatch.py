@@ -194,7 +194,7 @@ def rehearse(op: "Op", inputs: tuple[Any, ...], arch: int | DeviceFacts, *, comp
     stand_ins = [
         replicas([tensor], "meta")[0] if isinstance(tensor, torch.Tensor) else tensor for tensor in inputs
     ]
-    with building_for(facts) if compile else building_for(facts, compile=False), recording() as choices:
+    with building_for(facts, compile=compile), recording() as choices:
         op(*stand_ins)
     return choices
 

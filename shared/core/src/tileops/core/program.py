@@ -13,7 +13,7 @@ import torch
 
 from tileops.core import toolchain
 from tileops.core.cache import FORMAT_VERSION, Header, stored_kernel
-from tileops.core.device import DeviceFacts, facts_of
+from tileops.core.device import DeviceFacts, compiles, facts_of
 
 P = ParamSpec("P")
 
@@ -48,9 +48,11 @@ class Program:
         """
         launch = self._launchers.get(tensor.get_device())
         if launch is None:
-            path = self.build(facts_of(tensor.device))
             if tensor.is_meta:
+                if compiles.get():
+                    self.build(facts_of(tensor.device))
                 return lambda *args: None
+            path = self.build(facts_of(tensor.device))
             launch = self._launchers[tensor.get_device()] = toolchain.load(path, tensor.device)
         return launch
 

@@ -14,7 +14,7 @@ from tileops.manifest import OpSpec, families, family_specs
 from tileops.testing import compiling, edges, gradients, host, refusals, running, selection
 from tileops.testing.calls import Sizes
 from tileops.testing.memory import LAYOUTS
-from tileops.testing.subject import Subject, local_facts
+from tileops.testing.subject import Subject
 
 _ARCHS = (80, 89, 90, 100, 120)  # what a kernel that names no architecture claims
 _SCRATCH = 32 * 2**20
@@ -66,7 +66,7 @@ def contract_tests(
         if spec.status == "implemented":
             if not spec.workloads:
                 raise ValueError(f"{spec.where}: {spec.name} needs a workload row to derive tests from")
-            subject = Subject(getattr(module, spec.name), local_facts(), Sizes(spec, lengths))
+            subject = Subject(getattr(module, spec.name), host.facts(), Sizes(spec, lengths))
             subjects.append(replace(subject, repeatable=spec.name not in unrepeatable))
     return _as_class(list(contracts_of(subjects, list(specs.values()), scratch or {})))
 

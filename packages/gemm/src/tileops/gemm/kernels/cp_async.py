@@ -2,7 +2,7 @@
 
 A block owns one tile. All its threads copy the operands into a ring in shared memory, by ``cp.async`` as
 wide as the rows' alignment allows (rows of odd length need plain loads), and multiply with ``mma.sync``.
-The tile goes out through shared memory, so that stores are whole lines. Indices are 64 bits wide.
+The tile goes out through shared memory, so that stores are whole lines.
 """
 
 from dataclasses import dataclass
@@ -35,30 +35,25 @@ class CpAsyncConfig:
 # The same instructions on every GPU, so that a test on one covers the others.
 @program({"tl.disable_warp_specialized": True, "tl.disable_wgmma": True})
 def gemm_cp_async(variant: Variant, config: CpAsyncConfig) -> Any:
-    return gemm_function(_schedule, variant, config, index="int64")
+    return gemm_function(_schedule, variant, config)
 
 
 @macro
 def _schedule(x: Operands, config: CpAsyncConfig) -> None:
     variant, block_m, block_n, block_k = x.variant, config.block_m, config.block_n, config.block_k
     row_tiles, column_tiles = blocks_of(x.m, block_m), blocks_of(x.n, block_n)
-    with T.Kernel(
-        T.cast(x.batch * row_tiles * column_tiles, "int32"), threads=config.threads, name="gemm_cp_async"
-    ) as block:
+    with T.Kernel(x.batch * row_tiles * column_tiles, threads=config.threads, name="gemm_cp_async") as block:
         a_tile = T.alloc_shared((block_k, block_m) if variant.trans_a else (block_m, block_k), variant.dtype)
         b_tile = T.alloc_shared((block_n, block_k) if variant.trans_b else (block_k, block_n), variant.dtype)
-        d_tile = T.alloc_shared(
-            (block_m, block_n + 8), variant.dtype
-        )  # The padding spreads rows over the banks.
+        # The padding spreads rows over the banks.
+        d_tile = T.alloc_shared((block_m, block_n + 8), variant.dtype)
         product = T.alloc_fragment((block_m, block_n), "float32")
-        item, tile_row, tile_column = locate_tile(
-            block, pin(T.cast(row_tiles, "int32")), pin(T.cast(column_tiles, "int32")), 8
-        )
-        row, column = T.cast(tile_row, "int64") * block_m, T.cast(tile_column, "int64") * block_n
+        item, tile_row, tile_column = locate_tile(block, row_tiles, column_tiles, 8)
+        row, column = tile_row * block_m, tile_column * block_n
         a_item, b_item = item_of(x.a, item), item_of(x.b, item)
         T.clear(product)
-        for step in T.Pipelined(T.cast(blocks_of(x.k, block_k), "int32"), num_stages=config.stages):
-            depth = T.cast(step, "int64") * block_k
+        for step in T.Pipelined(blocks_of(x.k, block_k), num_stages=config.stages):
+            depth = step * block_k
             _load(x.a, a_item, *((depth, row) if variant.trans_a else (row, depth)), a_tile)
             _load(x.b, b_item, *((column, depth) if variant.trans_b else (depth, column)), b_tile)
             T.gemm(a_tile, b_tile, product, transpose_A=variant.trans_a, transpose_B=variant.trans_b)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tileops.gemm.kernels.call_spec import Epilogue
-from tileops.tiles import T, macro, pin
+from tileops.tiles import T, by_address, macro, pin
 from tileops.tiles.activations import activate, backpropagate
 
 
@@ -43,9 +43,8 @@ class Operands(NamedTuple):
     sm_count: Any
 
 
-def gemm_function(schedule: Callable[..., None], variant: Variant, config: Any, index: str = "int32") -> Any:
-    """Return the ``T.prim_func`` that runs the macro ``schedule(operands, config)``, with sizes of type ``index``."""
-    size = getattr(T, index)
+def gemm_function(schedule: Callable[..., None], variant: Variant, config: Any) -> Any:
+    """Return the ``T.prim_func`` that runs the macro ``schedule(operands, config)``."""
 
     @T.prim_func
     def gemm(
@@ -54,10 +53,10 @@ def gemm_function(schedule: Callable[..., None], variant: Variant, config: Any, 
         d: T.ptr,
         bias: T.ptr,
         extra: T.ptr,
-        batch: size,
-        m: size,
-        n: size,
-        k: size,
+        batch: T.int32,
+        m: T.int32,
+        n: T.int32,
+        k: T.int32,
         a_batch_stride: T.int64,
         a_row_stride: T.int64,
         b_batch_stride: T.int64,
@@ -75,7 +74,7 @@ def gemm_function(schedule: Callable[..., None], variant: Variant, config: Any, 
             config,
         )
 
-    return gemm
+    return by_address(gemm)
 
 
 def _operands(variant: Variant, addresses: Any, sizes: Any, strides: Any, sm_count: Any) -> Operands:
@@ -88,7 +87,7 @@ def _operands(variant: Variant, addresses: Any, sizes: Any, strides: Any, sm_cou
     def operand(address: Any, rows: Any, columns: Any, batch_stride: Any, row_stride: Any) -> Any:
         # TMA takes no stride of 0, so a matrix that the batch shares becomes a batch of one: see `item_of`.
         width = variant.load_width
-        shape = (T.Select(batch_stride == 0, T.cast(1, batch.dtype), batch), rows, multiple(columns, width))
+        shape = (T.Select(batch_stride == 0, 1, batch), rows, multiple(columns, width))
         strides = (multiple(T.max(batch_stride, width), width), multiple(row_stride, width), 1)
         return T.make_tensor(address, shape, variant.dtype, strides)
 

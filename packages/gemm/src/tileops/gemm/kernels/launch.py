@@ -1,0 +1,78 @@
+"""The host side that all schedules share: from a call to a program, and from tensors to its arguments."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Hashable
+from ctypes import c_void_p
+from functools import partial
+from typing import Any
+
+import torch
+
+from tileops.core import Kernel, Program
+from tileops.gemm.kernels.call_spec import FusedGemmFwdInterface, GemmCall
+from tileops.gemm.kernels.operands import Variant
+
+
+class GemmKernel(Kernel, FusedGemmFwdInterface):
+    """A schedule at one variant and config. No size is compiled in."""
+
+    def __init__(self, variant: Variant, config: Any, sm_count: int) -> None:
+        self.init_config(config)
+        self.kernel = self.program(variant, config)
+        self._trans_a, self._trans_b, self._sm_count = variant.trans_a, variant.trans_b, sm_count
+
+    @staticmethod
+    @abstractmethod
+    def program(variant: Variant, config: Any) -> Program:
+        """Return the schedule's program."""
+
+    @classmethod
+    @abstractmethod
+    def config_for(cls, call: GemmCall) -> Any:
+        """Return the config that serves ``call`` until it is tuned."""
+
+    @classmethod
+    def entry_for(cls, call: GemmCall, config: Any = None) -> tuple[Hashable, Callable[[], Kernel]]:
+        variant = Variant(
+            dtype=str(call.dtype).removeprefix("torch."),
+            trans_a=call.trans_a,
+            trans_b=call.trans_b,
+            epilogue=call.epilogue,
+            load_width=2 if call.alignment == 4 else call.alignment,
+            store_width=1 if call.n % 8 else 8,
+        )
+        config = config or cls.config_for(call)
+        return (variant, config), partial(cls, variant, config, call.sm_count)
+
+    def forward(
+        self,
+        a: torch.Tensor,
+        b: torch.Tensor,
+        bias: torch.Tensor | None = None,
+        extra: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        *batch, a_rows, a_columns = a.shape
+        *_, b_rows, b_columns = b.shape
+        m, k = (a_columns, a_rows) if self._trans_a else (a_rows, a_columns)
+        n = b_rows if self._trans_b else b_columns
+        d = a.new_empty(*batch, m, n)
+        a_strides, b_strides = a.stride(), b.stride()
+        count = batch[0] if batch else 1
+        # The stride of an axis of one element may be anything.
+        self.kernel.on(a)(
+            c_void_p(a.data_ptr()),
+            c_void_p(b.data_ptr()),
+            c_void_p(d.data_ptr()),
+            None if bias is None else c_void_p(bias.data_ptr()),
+            None if extra is None else c_void_p(extra.data_ptr()),
+            count,
+            m,
+            n,
+            k,
+            a_strides[0] if count > 1 else 0,
+            a_strides[-2] if a_rows > 1 else a_columns,
+            b_strides[0] if count > 1 else 0,
+            b_strides[-2] if b_rows > 1 else b_columns,
+            self._sm_count,
+        )
+        return d
