@@ -88,9 +88,12 @@ def test_written_inputs_are_checked_and_left_alone():
     assert expectation.check(None, inputs) == 0
 
 
-def test_the_truth_is_computed_without_tf32(monkeypatch):
+def test_the_truth_is_computed_without_tf32():
     matmul = torch.backends.cuda.matmul
-    monkeypatch.setattr(matmul, "fp32_precision", "tf32")
-    seen = set()
-    expect(lambda x: seen.add(matmul.fp32_precision) or x, [torch.ones(2)])
-    assert (seen, matmul.fp32_precision) == ({"ieee"}, "tf32")
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    try:
+        seen = set()
+        expect(lambda x: seen.add(matmul.fp32_precision) or x, [torch.ones(2)])
+        assert (seen, matmul.fp32_precision) == ({"ieee"}, "tf32")
+    finally:
+        matmul.fp32_precision = before

@@ -101,7 +101,8 @@ def test_torch_func(x):
     batch = torch.stack([x, -x])
     assert torch.equal(gradient(x), 2 * x)
     assert torch.equal(torch.vmap(ScaleFwdOp(target=BUILTIN))(batch), 2 * batch)
-    assert torch.equal(torch.vmap(gradient)(batch), 2 * batch)
+    scaled = torch.func.grad(lambda x: (ScaleFwdOp()(x) * x).sum())
+    assert torch.equal(torch.vmap(scaled)(batch), 4 * batch)
     with pytest.raises(NotImplementedError, match="SquareBwdOp has no gradient"):
         torch.func.grad(lambda x: gradient(x).sum())(x)
 

@@ -38,7 +38,7 @@ def spec_beside(cls: type) -> OpSpec | None:
 def op_class(name: str) -> "type[Op]":
     """Import and return an op of an installed family. Raises `LookupError` if there is none."""
     spec = find_spec(name)
-    module = next(module for module in families().values() if name in family_specs(module))
+    module = families()[spec.family]
     found: type[Op] | None = getattr(importlib.import_module(module), name, None)
     if found is None:
         raise LookupError(f"{name} is {spec.status}, and {module} does not export it")

@@ -32,8 +32,7 @@ def apply(op: "Op", compute: Callable[..., Any], inputs: Inputs) -> Any:
         written = {name: named[name] for name in plan.checked(op, inputs)[0].mutated}
     for name, tensor in written.items():
         if tensor is not None and torch.is_grad_enabled():
-            base = tensor if tensor._base is None else tensor._base
-            if base.is_leaf and base.requires_grad:
+            if any(t is not None and t.is_leaf and t.requires_grad for t in (tensor, tensor._base)):
                 raise ValueError(f"{spec.name}: {name} is written in place, so it must not require grad")
     # Under torch.func this runs once for each transform, which is what a single-level function is for.
     with enable_single_level_autograd_function():

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import is_grad_enabled
+from torch._C import _len_torch_dispatch_stack
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
@@ -98,6 +99,8 @@ class Op:
             if not hasattr(self, name):
                 raise TypeError(f"{self.spec.name}: __init__ must set self.{name} before super().__init__()")
         given = tuple([getattr(self, name) for name in self._param_names])
+        if is_dynamo_compiling():
+            given = _constant(given)
         key, values = _identify(type(self), given, target)
         for at, name in enumerate(self._param_names):
             setattr(self, name, values[at])
@@ -118,6 +121,7 @@ class Op:
             and known.plain
             and not (known.requires_grad and is_grad_enabled())
             and forward_ad._current_level < 0
+            and not _len_torch_dispatch_stack()
             and not self._tune_requested
         ):
             return run(self, known, inputs)
@@ -247,6 +251,15 @@ class Op:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         Op.__init__(self, target=self.target)
+
+
+def _constant(value: Any) -> Any:
+    """Have Dynamo guard on the numbers in ``value``, which it may be tracing as symbols."""
+    from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+    if isinstance(value, (tuple, list)):
+        return tuple([_constant(item) for item in value])
+    return guard_scalar(value) if isinstance(value, (int, float)) else value
 
 
 def _identify(cls: type[Op], given: tuple[Any, ...], target: str | None) -> tuple[str, tuple[Any, ...]]:

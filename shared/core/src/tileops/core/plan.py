@@ -29,7 +29,7 @@ class Plan:
     Attributes:
         fits: Whether given tensors, and the thread's dispatch state, are those that it was made for.
         serve: What runs in place of the op's ``forward``, if anything does.
-        plain: Whether nothing about the call, apart from autograd, needs torch's dispatcher.
+        plain: Whether nothing about the call, apart from autograd and dispatch modes, needs torch's dispatcher.
         requires_grad: Whether an input does.
         other_gpus: Whether the current device could be another than the tensors'.
         dense: For each input that may need a copy, its position and whether it does at any address.
@@ -106,7 +106,7 @@ def make(op: "Op", inputs: Inputs) -> Plan:
         device=device,
         target=target,
         serve=serve,
-        plain=is_plain(inputs),
+        plain=is_plain(inputs, modes_count=False),
         requires_grad=any(tensor.requires_grad for tensor in present.values()),
         other_gpus=device.type == "cuda" and torch.cuda.device_count() > 1,
         dense=tuple(dense),

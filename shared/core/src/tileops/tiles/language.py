@@ -34,7 +34,7 @@ def pin(value: Any) -> Any:
     TileLang copies a named expression into each of its uses. After a few divisions that build on each
     other, its simplifier takes minutes over the result.
     """
-    cell = T.alloc_local((1,), value.dtype)
+    cell = T.alloc_local((1,), getattr(value, "dtype", "int32"))
     cell[0] = value
     return cell[0]
 

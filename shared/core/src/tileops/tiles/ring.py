@@ -1,4 +1,4 @@
-"""A ring of shared-memory slots that one warp fills by TMA and other warps read.
+"""A ring of shared-memory slots that one thread fills by TMA and other warps read.
 
 Each slot has a ``full`` barrier, which its loads complete, and an ``empty`` one, at which each reading
 warp arrives. Every thread keeps its own place in the ring. In a cluster whose blocks load into each other,
@@ -8,6 +8,7 @@ a slot is empty only when the readers of all of them have left it.
 from dataclasses import dataclass
 from typing import Any
 
+from tileops.tiles import tma
 from tileops.tiles.language import T, macro
 
 # Roles, barriers and bounds are written out in such a program, so TileLang is to add none of its own.
@@ -64,24 +65,16 @@ def wait_empty(ring: Ring) -> None:
 
 
 @macro
-def load(ring: Ring, matrices: Any, item: Any, row: Any, column: Any, tiles: Any, **options: Any) -> None:
-    """Start loading ``tiles[slot]`` from ``matrices[item, row:, column:]``. All of the loading warp calls it."""
-    slot = T.min(T.max(ring.slot, 0), ring.stages - 1)  # Stating the range keeps the address simple.
-    T.tma_copy(
-        matrices[item, row : row + tiles.shape[1], column : column + tiles.shape[2]],
-        tiles[slot, :, :],
-        barrier=ring.full[ring.slot],
-        leader_scope_threads=32,
-        **options,
-    )
+def claim(ring: Ring, *buffers: Any) -> None:
+    """Wait for this slot, which is full again once its tile of each of ``buffers`` has landed."""
+    wait_empty(ring)
+    size = sum([int(tiles.shape[1] * tiles.shape[2]) * tiles.dtype.bytes for tiles in buffers])
+    T.mbarrier_arrive_expect_tx(ring.full[ring.slot], size)
 
 
-@macro
-def publish(ring: Ring) -> None:
-    """Declare that this slot has no more loads, and move on."""
-    if T.shuffle_elect(32):
-        T.mbarrier_arrive(ring.full[ring.slot])
-    advance(ring)
+def load(ring: Ring, matrices: Any, corner: tuple[Any, Any, Any], tiles: Any, **options: Any) -> None:
+    """Start loading this slot of ``tiles``; see `tma.load_tile`."""
+    tma.load_tile(matrices, corner, tiles, ring.slot, ring.full[ring.slot], **options)
 
 
 @macro

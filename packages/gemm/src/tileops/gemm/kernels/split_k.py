@@ -23,7 +23,7 @@ from tileops.gemm.kernels.operands import (
     item_of,
     locate_tile,
 )
-from tileops.tiles import T, cluster, macro, pin, ring
+from tileops.tiles import T, cluster, layouts, macro, pin, ring
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class SplitKConfig:
 
     @property
     def math_threads(self) -> int:
-        return 128 if self.block_n == 64 else 256
+        return 2 * self.block_n
 
 
 @program(ring.EXPLICIT_PASSES)
@@ -67,6 +67,7 @@ def _schedule(x: Operands, config: SplitKConfig) -> None:
         partial = T.alloc_shared(
             (block_m, block_n + 4), "float32"
         )  # The padding spreads a warp over the banks.
+        T.annotate_layout({tiles: layouts.swizzled(tiles) for tiles in (a_slots, b_slots)})
         slots = ring.make_ring(config.stages, config.math_threads // 32)
         thread, rank = T.get_thread_binding(), block % split
         item, tile_row, tile_column = locate_tile(pin(block // split), row_tiles, column_tiles, 8)
@@ -79,23 +80,18 @@ def _schedule(x: Operands, config: SplitKConfig) -> None:
         if config.prefetch:
             _prefetch(x, config, b_item, column, first)
         T.pdl_sync()
-        if thread >= config.math_threads:
-            for step in T.serial(steps):
-                depth = first + step * block_k
-                ring.wait_empty(slots)
-                corner = (column, depth) if variant.trans_b else (depth, column)
-                ring.load(
-                    slots,
-                    x.b,
-                    b_item,
-                    *corner,
-                    b_slots,
-                    eviction_policy="evict_first" if config.evict else None,
-                )
-                ring.load(slots, x.a, a_item, row, depth, a_slots)
-                ring.publish(slots)
-            T.pdl_trigger()
-        else:
+        if T.get_warp_idx_sync() == config.math_threads // 32:
+            if T.shuffle_elect(32):
+                for step in T.serial(steps):
+                    depth = first + step * block_k
+                    corner = (b_item, column, depth) if variant.trans_b else (b_item, depth, column)
+                    ring.claim(slots, a_slots, b_slots)
+                    ring.load(slots, x.b, corner, b_slots, read_once=config.evict)
+                    ring.load(slots, x.a, (a_item, row, depth), a_slots)
+                    ring.advance(slots)
+                T.pdl_trigger()
+            T.sync_warp()
+        elif thread < config.math_threads:
             ring.multiply_slots(
                 slots, steps, b_slots, a_slots, product, transpose_A=not variant.trans_b, transpose_B=True
             )
@@ -144,17 +140,16 @@ def _reduce(
         for g in T.unroll(group):
             piece = start + g * split * threads
             i, j = piece // pieces_a_row, piece % pieces_a_row * width
-            if split == 1:
-                if piece < pieces:
+            # Only what will be stored is read: a read that nothing waits for could outlive the other block.
+            if piece < pieces and column + j < x.n:
+                if split == 1:
                     for v in T.vectorized(width):
                         sums[g, v] = partial[i, j + v]
-            else:
-                for v in T.unroll(width):
-                    sums[g, v] = 0
-                for source in T.unroll(split):
-                    cluster.add_from_block(
-                        sums[g, 0], partial[T.min(i, config.block_m - 1), j], source, width
-                    )
+                else:
+                    for v in T.unroll(width):
+                        sums[g, v] = 0
+                    for source in T.unroll(split):
+                        cluster.add_from_block(sums[g, 0], partial[i, j], source, width)
         for g in T.unroll(group):
             piece = start + g * split * threads
             i, j = row + piece // pieces_a_row, column + piece % pieces_a_row * width

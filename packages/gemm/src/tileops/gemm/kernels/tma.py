@@ -9,7 +9,6 @@ once and multicast. The tile's width is chosen to fill the last wave.
 """
 
 from dataclasses import dataclass
-from math import gcd
 from typing import Any
 
 from tileops.core.program import program
@@ -27,6 +26,7 @@ from tileops.tiles import T, layouts, macro, pin, ring
 BLOCK_M = 128
 BLOCK_K = 64
 _MATH_THREADS = 256
+_STRIP = 64
 
 
 @dataclass(frozen=True)
@@ -58,34 +58,35 @@ def _grid(x: Operands, config: TmaConfig) -> Any:
 
 @macro
 def _schedule(x: Operands, config: TmaConfig) -> None:
-    variant, block_n, cluster = x.variant, config.block_n, config.cluster
-    strip = gcd(block_n, 64)
-    grid = _grid(x, config)
-    with T.Kernel(
-        grid, threads=_MATH_THREADS + 32, cluster_dims=cluster if cluster > 1 else None, name="gemm_tma"
-    ) as block:
+    variant, block_n = x.variant, config.block_n
+    grid, cluster = _grid(x, config), config.cluster if config.cluster > 1 else None
+    with T.Kernel(grid, threads=_MATH_THREADS + 128, cluster_dims=cluster, name="gemm_tma") as block:
         a_tile = (BLOCK_K, BLOCK_M) if variant.trans_a else (BLOCK_M, BLOCK_K)
         b_tile = (block_n, BLOCK_K) if variant.trans_b else (BLOCK_K, block_n)
         a_slots = T.alloc_shared((config.stages, *a_tile), variant.dtype)
         b_slots = T.alloc_shared((config.stages, *b_tile), variant.dtype)
-        staging = T.alloc_shared((config.staged // strip * BLOCK_M, strip), variant.dtype)
+        staging = T.alloc_shared((config.staged // _STRIP * BLOCK_M, _STRIP), variant.dtype)
         product = T.alloc_fragment((BLOCK_M, block_n), "float32")
-        T.annotate_layout({staging: layouts.swizzled(staging)})
-        slots = ring.make_ring(config.stages, _MATH_THREADS // 32, cluster)
+        T.annotate_layout({tiles: layouts.swizzled(tiles) for tiles in (a_slots, b_slots, staging)})
+        slots = ring.make_ring(config.stages, _MATH_THREADS // 32, config.cluster)
         # Both blocks of a pair take the same number of turns; one left without a tile repeats the other's.
         blocks = pin(grid)
-        turns = pin(blocks_of(_tiles(x, config) - (block & -cluster), blocks))
-        T.pdl_sync()
-        if T.get_thread_binding() >= _MATH_THREADS:
-            for turn in T.serial(turns):
-                _load_tile(x, config, slots, a_slots, b_slots, block + turn * blocks)
-            T.pdl_trigger()
-            if cluster > 1:
-                ring.drain(slots)
-        else:
+        turns = pin(blocks_of(_tiles(x, config) - (block & -config.cluster), blocks))
+        warp = pin(T.get_warp_idx_sync())
+        if warp >= _MATH_THREADS // 32:
+            T.set_max_nreg(40, 0)
+            if warp == _MATH_THREADS // 32 and T.shuffle_elect(32):
+                for turn in T.serial(turns):
+                    _load_tile(x, config, slots, a_slots, b_slots, block + turn * blocks)
+                T.pdl_trigger()
+                if cluster:
+                    ring.drain(slots)
+        elif T.get_thread_binding() < _MATH_THREADS:
+            T.set_max_nreg(232, 1)
             for turn in T.serial(turns):
                 index = block + turn * blocks
                 item, row, column = _locate(x, config, index)
+                T.pdl_sync()
                 if variant.epilogue.extra:
                     _prefetch_extra(x, block_n, item, row, column)
                 ring.multiply_slots(
@@ -113,29 +114,25 @@ def _load_tile(
     item, row, column = _locate(x, config, index)
     other_item, other_row, other_column = _locate(x, config, index ^ (config.cluster - 1))
     a_item, b_item = item_of(x.a, item), item_of(x.b, item)
-    a_shared, b_shared = (
-        T.And(item == other_item, row == other_row),
-        T.And(item == other_item, column == other_column),
-    )
+    a_shared = pin(T.cast(T.And(item == other_item, row == other_row), "int32"))
+    b_shared = pin(T.cast(T.And(item == other_item, column == other_column), "int32"))
+    T.pdl_sync()
     for step in T.serial(blocks_of(x.k, BLOCK_K)):
-        ring.wait_empty(slots)
-        _load(slots, x.a, not x.variant.trans_a, a_item, row, step * BLOCK_K, a_slots, a_shared)
-        _load(slots, x.b, x.variant.trans_b, b_item, column, step * BLOCK_K, b_slots, b_shared)
-        ring.publish(slots)
+        depth, my_turn = step * BLOCK_K, ((step ^ index) & 1) == 0
+        a_corner = (a_item, depth, row) if x.variant.trans_a else (a_item, row, depth)
+        b_corner = (b_item, column, depth) if x.variant.trans_b else (b_item, depth, column)
+        ring.claim(slots, a_slots, b_slots)
+        _load(slots, x.a, a_corner, a_slots, a_shared, my_turn)
+        _load(slots, x.b, b_corner, b_slots, b_shared, my_turn)
+        ring.advance(slots)
 
 
 @macro
-def _load(
-    slots: ring.Ring, operand: Any, k_last: bool, item: Any, start: Any, depth: Any, tiles: Any, shared: Any
-) -> None:
-    row, column = (start, depth) if k_last else (depth, start)
-    if slots.blocks > 1:
-        if shared:
-            ring.load(slots, operand, item, row, column, tiles, cluster_mask=0b11)
-        else:
-            ring.load(slots, operand, item, row, column, tiles)
-    else:
-        ring.load(slots, operand, item, row, column, tiles)
+def _load(slots: ring.Ring, operand: Any, corner: Any, tiles: Any, shared: Any, my_turn: Any) -> None:
+    if slots.blocks == 1 or shared == 0:
+        ring.load(slots, operand, corner, tiles)
+    elif my_turn:
+        ring.load(slots, operand, corner, tiles, blocks=2)
 
 
 @macro
@@ -148,12 +145,13 @@ def _prefetch_extra(x: Operands, block_n: int, item: Any, row: Any, column: Any)
 
 @macro
 def _store_tile(x: Operands, product: Any, staging: Any, item: Any, row: Any, column: Any) -> None:
-    strip, buffers = int(staging.shape[1]), int(staging.shape[0]) // BLOCK_M
+    strip, block_n, buffers = _STRIP, int(product.shape[1]), int(staging.shape[0]) // BLOCK_M
     warp_row = T.get_thread_binding() // 32 * 16
-    for part in tuple(range(int(product.shape[1]) // strip)):
+    for part in tuple(range(-(-block_n // strip))):
         piece = T.alloc_fragment((BLOCK_M, strip), x.variant.dtype)
         T.annotate_layout({piece: layouts.accumulator(piece)})
-        left, top = part * strip, part % buffers * BLOCK_M
+        # A last strip that would stick out overlaps the one before, and stores some values again.
+        left, top = min(part * strip, block_n - strip), part % buffers * BLOCK_M
         for i, j in T.Parallel(BLOCK_M, strip):
             # TMA drops what lies past the result's edge, so there any element of the inputs will do.
             piece[i, j] = finish_at(

@@ -1,0 +1,102 @@
+"""A linear layer with its bias, activation and residual in one kernel, and its gradients."""
+
+from collections.abc import Mapping
+from functools import cache
+from math import prod
+from typing import ClassVar
+
+from torch import Tensor
+
+from tileops.core import KernelInterface
+from tileops.gemm.kernels.call_spec import Epilogue, FusedGemmFwdInterface
+from tileops.gemm.ops.gemm import GemmFwdOp
+from tileops.gemm.ops.product import ProductOp, TensorCoreOp
+
+_epilogue = cache(Epilogue)
+
+
+def _as_matrix(x: Tensor) -> Tensor:
+    *leading, width = x.shape
+    return x if len(leading) == 1 else x.reshape(prod(leading), width)
+
+
+def _with_axes_of(x: Tensor, matrix: Tensor) -> Tensor:
+    *leading, _ = x.shape
+    return matrix if len(leading) == 1 else matrix.view(*leading, matrix.shape[1])
+
+
+class LinearFwdOp(ProductOp):
+    """``activation(x @ weight.T + bias) + residual``, in float32 up to its one rounding.
+
+    Args:
+        activation: ``"relu"``, ``"gelu"``, ``"gelu_tanh"``, ``"silu"`` or None.
+    """
+
+    interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"gemm": FusedGemmFwdInterface}
+    strided_inputs = ("x", "weight")
+
+    def __init__(self, activation: str | None = None, *, target: str | None = None) -> None:
+        self.activation = activation
+        super().__init__(target=target)
+
+    def forward(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        epilogue = _epilogue(bias is not None, self.activation, residual is not None)
+        return _with_axes_of(x, self._multiply(_as_matrix(x), weight, False, True, epilogue, bias, residual))
+
+
+class LinearActBwdOp(ProductOp):
+    """The gradient of ``z = x @ weight.T + bias``, given that of ``activation(z)``. It computes ``z`` anew."""
+
+    interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"gemm": FusedGemmFwdInterface}
+    strided_inputs = ("x", "weight")
+
+    def __init__(self, activation: str, *, target: str | None = None) -> None:
+        self.activation = activation
+        super().__init__(target=target)
+
+    def forward(self, grad_y: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        epilogue = _epilogue(bias is not None, self.activation, extra=True, derivative=True)
+        return _with_axes_of(x, self._multiply(_as_matrix(x), weight, False, True, epilogue, bias, grad_y))
+
+
+class LinearBwdOp(TensorCoreOp):
+    """The gradients of `LinearFwdOp`; None for one that is not needed. The residual's is ``grad_y`` itself."""
+
+    strided_inputs = ("x", "weight")
+
+    def __init__(
+        self,
+        activation: str | None = None,
+        *,
+        needs_x: bool = True,
+        needs_weight: bool = True,
+        needs_bias: bool = False,
+        needs_residual: bool = False,
+        target: str | None = None,
+    ) -> None:
+        self.activation = activation
+        self.needs_x = needs_x
+        self.needs_weight = needs_weight
+        self.needs_bias = needs_bias
+        self.needs_residual = needs_residual
+        super().__init__(target=target)
+        self._through_activation = None
+        if activation and (needs_x or needs_weight or needs_bias):
+            self._through_activation = LinearActBwdOp(activation, target=target)
+        self._over_features = GemmFwdOp(trans_b=False, target=target)
+        self._over_tokens = GemmFwdOp(trans_a=True, trans_b=False, target=target)
+
+    def forward(
+        self, grad_y: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None
+    ) -> tuple[Tensor | None, ...]:
+        through = self._through_activation
+        grad_z = _as_matrix(grad_y if through is None else through(grad_y, x, weight, bias))
+        return (
+            _with_axes_of(x, self._over_features(grad_z, weight)) if self.needs_x else None,
+            self._over_tokens(grad_z, _as_matrix(x)) if self.needs_weight else None,
+            # Eight columns of ones keep the rows aligned, whatever the number of tokens.
+            self._over_tokens(grad_z.new_ones(grad_z.shape[0], 8), grad_z)[0] if self.needs_bias else None,
+            grad_y if self.needs_residual else None,
+        )

@@ -1,0 +1,89 @@
+"""What the family's ops share: its kernels, and the way from operands of any layout to a launch."""
+
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from tileops.core import Kernel, Op, tensor_core_roof
+from tileops.gemm.kernels.call_spec import Epilogue, GemmCall
+from tileops.gemm.kernels.cp_async import GemmCpAsyncKernel
+from tileops.gemm.kernels.gemv import GemvKernel
+from tileops.gemm.kernels.split_k import GemmSplitKKernel
+from tileops.gemm.kernels.tma import GemmTMAKernel
+
+
+class TensorCoreOp(Op):
+    """An op whose FLOPs are priced on the tensor cores."""
+
+    def roof_key(self) -> str:
+        return tensor_core_roof(self.last_call.indices["T"])
+
+
+class ProductOp(TensorCoreOp):
+    """An op that is one launch of the family's kernels, through an interface named ``gemm``."""
+
+    kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {
+        "gemm_tma": GemmTMAKernel,
+        "gemm_split_k": GemmSplitKKernel,
+        "gemv": GemvKernel,
+        "gemm_cp_async": GemmCpAsyncKernel,
+    }
+
+    def _multiply(
+        self,
+        a: Tensor,
+        b: Tensor,
+        trans_a: bool,
+        trans_b: bool,
+        epilogue: Epilogue = Epilogue(),  # noqa: B008  (immutable)
+        *fused: Tensor | None,
+    ) -> Tensor:
+        if a.data_ptr() % 16 or not a.is_contiguous():
+            a, trans_a = _readable(a, trans_a)
+        if b.data_ptr() % 16 or not b.is_contiguous():
+            b, trans_b = _readable(b, trans_b)
+        call = _call(a.shape, b.shape, a.dtype, trans_a, trans_b, epilogue, a.device)
+        product: Tensor = self.kernel_for("gemm", call)(a, b, *fused)
+        return product
+
+
+def _readable(operand: Tensor, transposed: bool) -> tuple[Tensor, bool]:
+    """Return the operand as a kernel can read it, and whether that is transposed. A copy is the last resort."""
+    if operand.data_ptr() % 16 == 0:
+        if _has_aligned_rows(operand):
+            return operand, transposed
+        flipped = operand.mT
+        if flipped.is_contiguous() or _has_aligned_rows(flipped):
+            return flipped, not transposed
+    return operand.clone(memory_format=torch.contiguous_format), transposed
+
+
+def _has_aligned_rows(operand: Tensor) -> bool:
+    *batch, row, column = operand.stride()
+    return column == 1 and row >= operand.shape[-1] and row % 8 == 0 and not (batch and batch[0] % 8)
+
+
+@lru_cache(maxsize=4096)
+def _call(
+    a: torch.Size,
+    b: torch.Size,
+    dtype: torch.dtype,
+    trans_a: bool,
+    trans_b: bool,
+    epilogue: Epilogue,
+    device: torch.device,
+) -> GemmCall:
+    return GemmCall(
+        batch=a[0] if len(a) == 3 else 1,
+        m=a[-1 if trans_a else -2],
+        n=b[-2 if trans_b else -1],
+        k=a[-2 if trans_a else -1],
+        dtype=dtype,
+        trans_a=trans_a,
+        trans_b=trans_b,
+        epilogue=epilogue,
+        device=device,
+    )

@@ -1,0 +1,217 @@
+format: 1
+
+_shared:
+  op: &op {family: gemm, status: implemented}
+  half: &half "DType[float16 | bfloat16]"
+  both: &both [{T: float16}, {T: bfloat16}]
+  # Kernels count rows, columns and tiles in 32 bits. Addresses have 64.
+  gemm: &gemm
+    types:
+      Mat:
+        params: {t: Bool, R: Dim, C: Dim}
+        match: t
+        cases:
+          - {when: false, is: "[R, C]"}
+          - {when: true, is: "[C, R]"}
+    forall: {M: Dim, N: Dim, K: Dim, T: *half}
+    shape_rules: ["max(M, N, K) <= 2_000_000_000"]
+  bmm: &bmm
+    forall: {B: Dim, M: Dim, N: Dim, K: Dim, T: *half}
+    shape_rules: ["B * max(M, N, K) <= 2_000_000_000"]
+  linear: &linear
+    forall: {L: Shape, N: Dim, K: Dim, T: *half}
+    shape_rules: ["max(prod(L), N, K) <= 2_000_000_000"]
+  activation: &activation {type: "Literal['relu', 'gelu', 'gelu_tanh', 'silu'] | None", default: null}
+  wanted: &wanted {type: bool, default: true, kw_only: true}
+  unwanted: &unwanted {type: bool, default: false, kw_only: true}
+
+GemmFwdOp:
+  <<: *op
+  ref_api: torch.matmul
+  signature:
+    <<: *gemm
+    params:
+      trans_a: {type: bool, default: false}
+      trans_b: {type: bool, default: true}
+    inputs:
+      a: {dtype: T, shape: "Mat[trans_a, M, K]"}
+      b: {dtype: T, shape: "Mat[trans_b, K, N]"}
+    outputs:
+      d: {dtype: T, shape: "[M, N]"}
+  backward: {op: GemmBwdOp, saves: [a, b]}
+  roofline: {flops: "2 * M * N * K"}
+  workloads:
+    - {M: 4096, N: 4096, K: 7168, dtype_cases: *both, label: ds-v3-prefill-mlp-up}
+    - {M: 4096, N: 7168, K: 2048, dtype_cases: *both, label: ds-v3-prefill-expert-down}
+    - {M: 4096, N: 2112, K: 7168, dtype_cases: *both, label: ds-v3-prefill-qkv-down}
+    - {M: 128, N: 2112, K: 7168, dtype_cases: *both, label: ds-v3-decode-qkv-down}
+    - {M: 128, N: 7168, K: 2048, dtype_cases: *both, label: ds-v3-decode-expert-down}
+    - {M: 16, N: 4096, K: 7168, dtype_cases: *both, label: ds-v3-decode-mlp-up}
+    - {M: 1, N: 24576, K: 4096, dtype_cases: *both, label: one-token-wide}
+    - {M: 1024, N: 1024, K: 1024, dtype_cases: *both, label: square-1k}
+    - {M: 777, N: 5120, K: 3072, dtype_cases: *both, label: ragged-prefill}
+    - {M: 4096, N: 7168, K: 16384, T: bfloat16, label: ds-v3-prefill-attn-out}
+    - {M: 4096, N: 24576, K: 1536, T: bfloat16, label: ds-v3-prefill-q-up}
+    - {M: 256, N: 21843, K: 1024, T: bfloat16, label: vit-l-21k-head}
+    - {M: 1, N: 6144, K: 4096, T: bfloat16, label: qwen3-8b-qkv-1}
+    - {M: 8, N: 6144, K: 4096, T: bfloat16, label: qwen3-8b-qkv-8}
+    - {M: 32, N: 6144, K: 4096, T: bfloat16, label: qwen3-8b-qkv-32}
+    - {M: 200, N: 6144, K: 4096, T: bfloat16, label: qwen3-8b-qkv-200}
+    - {M: 512, N: 6144, K: 4096, T: bfloat16, label: qwen3-8b-qkv-512}
+    - {M: 1500, N: 6144, K: 4096, T: bfloat16, label: qwen3-8b-qkv-1500}
+    - {M: 1, N: 4096, K: 4096, T: bfloat16, label: qwen3-8b-out-1}
+    - {M: 8, N: 4096, K: 4096, T: bfloat16, label: qwen3-8b-out-8}
+    - {M: 32, N: 4096, K: 4096, T: bfloat16, label: qwen3-8b-out-32}
+    - {M: 200, N: 4096, K: 4096, T: bfloat16, label: qwen3-8b-out-200}
+    - {M: 512, N: 4096, K: 4096, T: bfloat16, label: qwen3-8b-out-512}
+    - {M: 1500, N: 4096, K: 4096, T: bfloat16, label: qwen3-8b-out-1500}
+    - {M: 1, N: 24576, K: 4096, T: bfloat16, label: qwen3-8b-gate-up-1}
+    - {M: 8, N: 24576, K: 4096, T: bfloat16, label: qwen3-8b-gate-up-8}
+    - {M: 32, N: 24576, K: 4096, T: bfloat16, label: qwen3-8b-gate-up-32}
+    - {M: 200, N: 24576, K: 4096, T: bfloat16, label: qwen3-8b-gate-up-200}
+    - {M: 512, N: 24576, K: 4096, T: bfloat16, label: qwen3-8b-gate-up-512}
+    - {M: 1500, N: 24576, K: 4096, T: bfloat16, label: qwen3-8b-gate-up-1500}
+    - {M: 1, N: 4096, K: 12288, T: bfloat16, label: qwen3-8b-down-1}
+    - {M: 8, N: 4096, K: 12288, T: bfloat16, label: qwen3-8b-down-8}
+    - {M: 32, N: 4096, K: 12288, T: bfloat16, label: qwen3-8b-down-32}
+    - {M: 200, N: 4096, K: 12288, T: bfloat16, label: qwen3-8b-down-200}
+    - {M: 512, N: 4096, K: 12288, T: bfloat16, label: qwen3-8b-down-512}
+    - {M: 1500, N: 4096, K: 12288, T: bfloat16, label: qwen3-8b-down-1500}
+    - {M: 4096, N: 4096, K: 12288, trans_b: false, T: bfloat16, label: input-gradient-nn}
+    - {M: 6144, N: 4096, K: 4096, trans_a: true, trans_b: false, T: bfloat16, label: weight-gradient-tn}
+    - {M: 4096, N: 4096, K: 4096, trans_a: true, T: bfloat16, label: square-4k-tt}
+
+GemmBwdOp:
+  <<: *op
+  signature:
+    <<: *gemm
+    params:
+      trans_a: {type: bool, default: false}
+      trans_b: {type: bool, default: true}
+      needs_a: *wanted
+      needs_b: *wanted
+    inputs:
+      grad_d: {dtype: T, shape: "[M, N]"}
+      a: {dtype: T, shape: "Mat[trans_a, M, K]"}
+      b: {dtype: T, shape: "Mat[trans_b, K, N]"}
+    outputs:
+      grad_a: {dtype: T, shape: "Mat[trans_a, M, K]", nullable: not needs_a}
+      grad_b: {dtype: T, shape: "Mat[trans_b, K, N]", nullable: not needs_b}
+  composition:
+    - {name: grad_a, op: GemmFwdOp}
+    - {name: grad_b, op: GemmFwdOp}
+  roofline: {flops: "2 * M * N * K * (needs_a + needs_b)"}
+  workloads:
+    - {M: 4096, N: 6144, K: 4096, T: bfloat16, label: qwen3-8b-qkv-4096}
+
+BmmFwdOp:
+  <<: *op
+  ref_api: torch.bmm
+  signature:
+    <<: *bmm
+    inputs:
+      a: {dtype: T, shape: "[B, M, K]"}
+      b: {dtype: T, shape: "[B, K, N]"}
+    outputs:
+      d: {dtype: T, shape: "[B, M, N]"}
+  backward: {op: BmmBwdOp, saves: [a, b]}
+  roofline: {flops: "2 * B * M * N * K"}
+  workloads:
+    - {B: 8, M: 512, N: 4096, K: 2048, dtype_cases: *both, label: equal-experts}
+    - {B: 32, M: 1024, N: 128, K: 1024, T: bfloat16, label: attention-values}
+    - {B: 128, M: 32, N: 512, K: 128, T: bfloat16, label: ds-v3-decode-absorb-keys}
+
+BmmBwdOp:
+  <<: *op
+  signature:
+    <<: *bmm
+    params: {needs_a: *wanted, needs_b: *wanted}
+    inputs:
+      grad_d: {dtype: T, shape: "[B, M, N]"}
+      a: {dtype: T, shape: "[B, M, K]"}
+      b: {dtype: T, shape: "[B, K, N]"}
+    outputs:
+      grad_a: {dtype: T, shape: "[B, M, K]", nullable: not needs_a}
+      grad_b: {dtype: T, shape: "[B, K, N]", nullable: not needs_b}
+  composition:
+    - {name: grad_a, op: BmmFwdOp}
+    - {name: grad_b, op: BmmFwdOp}
+  roofline: {flops: "2 * B * M * N * K * (needs_a + needs_b)"}
+  workloads:
+    - {B: 8, M: 512, N: 4096, K: 2048, T: bfloat16, label: equal-experts}
+
+LinearFwdOp:
+  <<: *op
+  ref_api: torch.nn.functional.linear
+  signature:
+    <<: *linear
+    params: {activation: *activation}
+    inputs:
+      x: {dtype: T, shape: "[*L, K]"}
+      weight: {dtype: T, shape: "[N, K]"}
+      bias: {dtype: T, shape: "[N]", optional: true}
+      residual: {dtype: T, shape: "[*L, N]", optional: true}
+    outputs:
+      y: {dtype: T, shape: "[*L, N]"}
+  backward: {op: LinearBwdOp, saves: [x, weight, bias]}
+  roofline: {flops: "2 * prod(L) * N * K"}
+  workloads:
+    - {L: [4, 1024], N: 4096, K: 12288, some: [residual], T: bfloat16, label: qwen3-8b-down-prefill}
+    - {L: [32, 1], N: 4096, K: 12288, some: [residual], T: bfloat16, label: qwen3-8b-down-decode}
+    - {L: [1, 1], N: 4608, K: 3584, some: [bias], T: bfloat16, label: qwen2-7b-qkv-decode}
+    - {L: [8, 1024], N: 6400, K: 1600, activation: gelu_tanh, some: [bias], T: float16, label: gpt2-xl-mlp-up}
+    - {L: [32, 257], N: 4096, K: 1024, activation: gelu, some: [bias], T: bfloat16, label: vit-l-mlp-up}
+
+LinearBwdOp:
+  <<: *op
+  signature:
+    <<: *linear
+    params:
+      activation: *activation
+      needs_x: *wanted
+      needs_weight: *wanted
+      needs_bias: *unwanted
+      needs_residual: *unwanted
+    inputs:
+      grad_y: {dtype: T, shape: "[*L, N]"}
+      x: {dtype: T, shape: "[*L, K]"}
+      weight: {dtype: T, shape: "[N, K]"}
+      bias: {dtype: T, shape: "[N]", optional: true}
+    outputs:
+      grad_x: {dtype: T, shape: "[*L, K]", nullable: not needs_x}
+      grad_weight: {dtype: T, shape: "[N, K]", nullable: not needs_weight}
+      grad_bias: {dtype: T, shape: "[N]", nullable: not needs_bias}
+      grad_residual: {dtype: T, shape: "[*L, N]", nullable: not needs_residual}
+  composition:
+    - {name: through_activation, op: LinearActBwdOp}
+    - {name: grad_x, op: GemmFwdOp}
+    - {name: grad_weight, op: GemmFwdOp}
+    - {name: grad_bias, op: GemmFwdOp}
+  roofline: {flops: "2 * prod(L) * N * K * (needs_x + needs_weight + present(activation))"}
+  workloads:
+    - {L: [4, 1024], N: 4096, K: 12288, T: bfloat16, label: qwen3-8b-down-prefill}
+    - L: [8, 1024]
+      N: 6400
+      K: 1600
+      activation: gelu_tanh
+      needs_bias: true
+      some: [bias]
+      T: float16
+      label: gpt2-xl-mlp-up
+
+LinearActBwdOp:
+  <<: *op
+  signature:
+    <<: *linear
+    params:
+      activation: {type: "Literal['relu', 'gelu', 'gelu_tanh', 'silu']"}
+    inputs:
+      grad_y: {dtype: T, shape: "[*L, N]"}
+      x: {dtype: T, shape: "[*L, K]"}
+      weight: {dtype: T, shape: "[N, K]"}
+      bias: {dtype: T, shape: "[N]", optional: true}
+    outputs:
+      grad_z: {dtype: T, shape: "[*L, N]"}
+  roofline: {flops: "2 * prod(L) * N * K"}
+  workloads:
+    - {L: [8, 1024], N: 6400, K: 1600, activation: gelu_tanh, some: [bias], T: float16, label: gpt2-xl-mlp-up}
