@@ -24,7 +24,8 @@ __all__ = ["Timing", "compare", "copy_bandwidth", "peak_flops", "roofline_share"
 
 Function = Callable[..., Any]
 
-_L2_MULTIPLE = 3
+# A kernel that marks its reads as evict-first can keep other data in L2, so a small multiple will not do.
+_L2_MULTIPLE = 10
 _MAX_CALLS = 256
 _GRAPH_US = 1000
 _HOST_CALLS = 40

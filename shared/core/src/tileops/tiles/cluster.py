@@ -4,25 +4,22 @@ from typing import Any
 
 from tileops.tiles.language import T
 
-# Pass as ``T.Kernel(prelude=)`` in a program that calls `add_from_block`.
+# Pass as ``T.Kernel(prelude=)`` in a program that calls `read_from_block`.
 PRELUDE = r"""
 template <int Count>
-__device__ __forceinline__ void add_from_block(float* sums, const float* mine, int rank) {
+__device__ __forceinline__ void read_from_block(float* v, const float* mine, int rank) {
   unsigned theirs;
-  float v[4];
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(theirs) : "r"((unsigned)__cvta_generic_to_shared(mine)), "r"(rank));
   if (Count == 4)
     asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
                  : "=f"(v[0]), "=f"(v[1]), "=f"(v[2]), "=f"(v[3]) : "r"(theirs) : "memory");
   else
     asm volatile("ld.shared::cluster.f32 %0, [%1];" : "=f"(v[0]) : "r"(theirs) : "memory");
-#pragma unroll
-  for (int i = 0; i < Count; ++i) sums[i] += v[i];
 }
 """
 
 
-def add_from_block(sums: Any, element: Any, rank: Any, count: int) -> Any:
-    """Add ``count`` (1 or 4) floats, which block ``rank`` holds from ``element`` on, to those from ``sums`` on."""
+def read_from_block(target: Any, element: Any, rank: Any, count: int) -> Any:
+    """Copy ``count`` (1 or 4) floats, which block ``rank`` holds from ``element`` on, to ``target`` and on."""
     source = T.access_ptr(element, "r", count)
-    return T.call_extern("void", f"add_from_block<{count}>", T.access_ptr(sums, "rw", count), source, rank)
+    return T.call_extern("void", f"read_from_block<{count}>", T.access_ptr(target, "w", count), source, rank)

@@ -1,15 +1,17 @@
-"""A ring of shared-memory slots that one thread fills by TMA and other warps read.
+"""A ring of shared-memory slots that one thread fills by TMA and warpgroups multiply.
 
 Each slot has a ``full`` barrier, which its loads complete, and an ``empty`` one, at which each reading
-warp arrives. Every thread keeps its own place in the ring. In a cluster whose blocks load into each other,
-a slot is empty only when the readers of all of them have left it.
+warp arrives. Every thread keeps its own place in the ring. Give out the roles by `Ring.warp`: the compiler
+then knows that a warp does not diverge, and keeps all of this in uniform registers.
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-from tileops.tiles import tma
-from tileops.tiles.language import T, macro
+from tileops.tiles import tma, wgmma
+from tileops.tiles.language import T, macro, pin
+from tileops.tiles.tile import Tile
 
 # Roles, barriers and bounds are written out in such a program, so TileLang is to add none of its own.
 EXPLICIT_PASSES = {
@@ -17,18 +19,22 @@ EXPLICIT_PASSES = {
     "tl.disable_thread_storage_sync": True,
     "tl.disable_safe_memory_legalize": True,
 }
+_MAX_STAGES = 12
 
 
 @dataclass(frozen=True)
 class Ring:
-    """The barriers of a ring, and this thread's place in it."""
+    """The slots and barriers of a ring, and this thread's place in it. A slot holds ``left``, then ``right``."""
 
-    stages: int
-    reader_warps: int
-    blocks: int
+    arena: Any
+    left: Tile
+    right: Tile
+    stages: Any
     full: Any
     empty: Any
     place: Any
+    warp: Any
+    descriptors: tuple[Any, Any]
 
     @property
     def slot(self) -> Any:
@@ -38,94 +44,89 @@ class Ring:
     def phase(self) -> Any:
         return self.place[1]
 
+    @property
+    def offset(self) -> Any:
+        return self.slot * self.right.end
+
 
 @macro
-def make_ring(stages: int, reader_warps: int, blocks: int = 1) -> Ring:
-    """Allocate a ring that ``reader_warps`` warps read in each of ``blocks`` blocks of a cluster."""
-    full = T.alloc_barrier([1] * stages)
-    empty = (T.alloc_cluster_barrier if blocks > 1 else T.alloc_barrier)([reader_warps * blocks] * stages)
+def make_ring(arena: Any, size: Any, left: Tile, right: Tile) -> Ring:
+    """Fit as many slots as go into the first ``size`` bytes of ``arena``. A warp reads 16 rows of ``left``."""
+    full = T.alloc_barrier([1] * _MAX_STAGES)
+    empty = T.alloc_barrier([left.extent // 16] * _MAX_STAGES)
     place = T.alloc_local((2,), "int32")
     place[0] = 0
     place[1] = 0
-    return Ring(stages, reader_warps, blocks, full, empty, place)
+    stages, warp = pin(T.min(T.truncdiv(size, right.end), _MAX_STAGES)), pin(T.get_warp_idx_sync())
+    descriptors = wgmma.describe(left, arena, warp), wgmma.describe(right, arena)
+    return Ring(arena, left, right, stages, full, empty, place, warp, descriptors)
 
 
 @macro
-def advance(ring: Ring) -> None:
-    """Move on to the next slot."""
+def fill(ring: Ring, left_at: tuple[Any, Any], right_at: tuple[Any, Any], k: Any, left_once: bool = False) -> None:
+    """Wait for the next slot and start loading it. Each tile is placed by its batch item and its start."""
+    T.mbarrier_wait_parity(ring.empty[ring.slot], ring.phase ^ 1)
+    T.mbarrier_arrive_expect_tx(ring.full[ring.slot], ring.right.end)
+    _load(ring, ring.left, left_at, k, left_once)
+    _load(ring, ring.right, right_at, k, False)
+    _advance(ring)
+
+
+def multiply(ring: Ring, steps: Any, sums: Any, widths: Sequence[int]) -> None:
+    """Set ``sums`` to the sum of the products of the next ``steps`` > 0 slots.
+
+    An instruction's width is a constant, so there is a loop for each of ``widths``. They are in ascending
+    order, and the extent of the right tile is one of them.
+    """
+    if len(widths) == 1:
+        _multiply_at(ring, steps, sums, widths[0])
+        return
+    half = len(widths) // 2
+    with T.If(ring.right.extent < widths[half]):
+        with T.Then():
+            multiply(ring, steps, sums, widths[:half])
+        with T.Else():
+            multiply(ring, steps, sums, widths[half:])
+
+
+@macro
+def _multiply_at(ring: Ring, steps: Any, sums: Any, width: int) -> None:
+    """One product stays in flight while the next is issued, so the tensor cores never wait for a barrier."""
+    T.sync_warp()  # This tells ptxas that the warp is whole, so the loop can use uniform registers.
+    for step in T.unroll(steps, unroll_factor=1):
+        T.mbarrier_wait_parity(ring.full[ring.slot], ring.phase)
+        wgmma.multiply(sums, ring.left, replace(ring.right, extent=width), ring.descriptors, ring.slot, step > 0)
+        T.wait_wgmma(1)
+        if step > 0:
+            _release_previous(ring)
+        _advance(ring)
+    T.wait_wgmma(0)
+    T.warpgroup_fence_operand(sums, num_regs=width // 2)
+    _release_previous(ring)
+
+
+@macro
+def skip(ring: Ring, steps: Any) -> None:
+    """Let the next ``steps`` slots pass unread."""
+    for _ in T.unroll(steps, unroll_factor=1):
+        T.mbarrier_wait_parity(ring.full[ring.slot], ring.phase)
+        _advance(ring)
+        _release_previous(ring)
+
+
+def _load(ring: Ring, tile: Tile, at: tuple[Any, Any], k: Any, once: bool) -> None:
+    tma.load_tile(tile, *at, k, ring.arena, ring.offset, ring.full[ring.slot], once)
+
+
+@macro
+def _advance(ring: Ring) -> None:
     place = ring.place
     place[1] = ring.phase ^ T.cast(ring.slot == ring.stages - 1, "int32")
     place[0] = T.Select(ring.slot == ring.stages - 1, 0, ring.slot + 1)
 
 
 @macro
-def wait_empty(ring: Ring) -> None:
-    """Wait until this slot may be loaded."""
-    T.mbarrier_wait_parity(ring.empty[ring.slot], ring.phase ^ 1)
-
-
-@macro
-def claim(ring: Ring, *buffers: Any) -> None:
-    """Wait for this slot, which is full again once its tile of each of ``buffers`` has landed."""
-    wait_empty(ring)
-    size = sum([int(tiles.shape[1] * tiles.shape[2]) * tiles.dtype.bytes for tiles in buffers])
-    T.mbarrier_arrive_expect_tx(ring.full[ring.slot], size)
-
-
-def load(ring: Ring, matrices: Any, corner: tuple[Any, Any, Any], tiles: Any, **options: Any) -> None:
-    """Start loading this slot of ``tiles``; see `tma.load_tile`."""
-    tma.load_tile(matrices, corner, tiles, ring.slot, ring.full[ring.slot], **options)
-
-
-@macro
-def drain(ring: Ring) -> None:
-    """Wait until every slot is empty, after which no other block of the cluster will touch this one."""
-    for _ in T.serial(ring.stages):
-        wait_empty(ring)
-        advance(ring)
-
-
-@macro
-def wait_full(ring: Ring) -> None:
-    """Wait until this slot's loads have landed."""
-    T.mbarrier_wait_parity(ring.full[ring.slot], ring.phase)
-
-
-@macro
-def release_previous(ring: Ring) -> None:
-    """Give the slot before this one back to the loader. All of a reading warp calls it."""
-    previous = T.Select(ring.slot == 0, ring.stages - 1, ring.slot - 1)
-    lane = T.get_thread_binding() % 32
-    if lane < ring.blocks:
-        if ring.blocks == 1:
-            T.mbarrier_arrive(ring.empty[previous])
-        else:
-            T.mbarrier_arrive(ring.empty[previous], lane)
-
-
-@macro
-def multiply_slots(ring: Ring, steps: Any, left: Any, right: Any, accumulator: Any, **layout: Any) -> None:
-    """Set ``accumulator`` to the sum of ``left[slot] @ right[slot]`` over the next ``steps`` > 0 slots.
-
-    One product stays in flight while the next is issued, so the tensor cores never wait for a barrier.
-    Warps split the rows. ``layout`` holds ``transpose_A`` and ``transpose_B``.
-    """
-    registers = int(accumulator.shape[0] * accumulator.shape[1]) // (32 * ring.reader_warps)
-    for step in T.serial(steps):
-        wait_full(ring)
-        slot = ring.slot
-        T.wgmma_gemm(
-            left[slot, :, :],
-            right[slot, :, :],
-            accumulator,
-            policy=T.GemmWarpPolicy.FullRow,
-            clear_accum=step == 0,
-            **layout,
-        )
-        T.wait_wgmma(1)
-        if step > 0:
-            release_previous(ring)
-        advance(ring)
-    T.wait_wgmma(0)
-    T.warpgroup_fence_operand(accumulator, num_regs=registers)
-    release_previous(ring)
+def _release_previous(ring: Ring) -> None:
+    previous = T.Select(ring.slot == 0, ring.stages, ring.slot) - 1
+    if T.shuffle_elect(32):
+        T.mbarrier_arrive(ring.empty[previous])

@@ -1,63 +1,71 @@
-"""TMA loads that a single thread issues.
+"""TMA copies of strips, which a single thread issues.
 
-``T.tma_copy`` elects a thread and derives the shared address anew at each copy. A loop of those takes some
-600 cycles a turn, longer than the tensor cores need for most tiles. Inside one elected branch, a loop of
-these keeps its state in uniform registers.
+``T.tma_copy`` needs the box's size at compile time. It also elects a thread and derives the shared address
+anew at each copy, and a loop of those takes longer than the tensor cores need for a narrow tile.
 """
 
 from importlib import import_module
-from itertools import product
-from math import gcd
 from typing import Any
 
-from tileops.tiles.language import T
+from tileops.tiles.language import T, macro
+from tileops.tiles.tile import ROW_BYTES, STRIP, Tile, address
 
-# Values of the driver's CUtensorMap enums, and of TileLang's eviction policies.
+# Values of the driver's CUtensorMap enums.
 _DATA_TYPES = {"float16": 6, "bfloat16": 9}
-_SWIZZLES = {32: 1, 64: 2, 128: 3}
+_SWIZZLE_128_BYTES = 3
 _PROMOTE_128_BYTES = 2
-_EVICT_FIRST = 1
-_MAX_BOX = 256
+_MAX_ROWS = 256
 
 
-def load_tile(
-    matrices: Any,
-    corner: tuple[Any, Any, Any],
-    tiles: Any,
-    slot: Any,
-    barrier: Any,
-    *,
-    blocks: int = 1,
-    read_once: bool = False,
-) -> None:
-    """Start copying the tile at ``corner`` of ``matrices`` to ``tiles[slot]``.
+def load_tile(tile: Tile, item: Any, start: Any, k: Any, arena: Any, slot: Any, barrier: Any, once: bool) -> None:
+    """Start loading the tile that begins at ``start`` and at ``k`` on the summed axis; zeros past the edge.
 
     Args:
-        tiles: A shared buffer with the layout `layouts.swizzled`.
-        barrier: Counts the bytes that land. What lies past the edge arrives as zeros.
-        blocks: How many blocks of the cluster get the tile, each at the same place.
-        read_once: Whether L2 should drop these lines before others.
+        slot: The offset of the slot in ``arena``.
+        barrier: Counts the bytes that land.
+        once: Whether L2 should drop these lines before others.
     """
-    size, (rows, columns) = matrices.dtype.bytes, map(int, tiles.shape[1:])
-    width, height = gcd(columns, 128 // size), rows // -(-rows // _MAX_BOX)
-    descriptor = T.create_tma_descriptor(
+    rows = tile.extent if tile.k_last else tile.depth
+    descriptor = _descriptor(tile.matrices, rows // ((rows + _MAX_ROWS - 1) // _MAX_ROWS))
+
+    def box(strip: Any, row: Any) -> None:
+        place = address(arena, slot + tile.offset + (strip * rows + row) * ROW_BYTES)
+        column, top = (k, start) if tile.k_last else (start, k)
+        _issue("tl.tma_load", descriptor, barrier, place, column + strip * STRIP, top + row, item, int(once))
+
+    _boxes(box, (tile.depth if tile.k_last else tile.extent) // STRIP, rows)
+
+
+@macro
+def _boxes(box: Any, strips: Any, rows: Any) -> None:
+    for strip in T.serial(strips):
+        box(strip, 0)
+        if rows > _MAX_ROWS:
+            box(strip, rows // 2)
+
+
+def store_strip(matrices: Any, corner: tuple[Any, Any, Any], rows: int, arena: Any, place: Any) -> None:
+    """Start storing a strip from ``place`` in ``arena`` at ``corner``. What lies past the edge is dropped."""
+    _issue("tl.tma_store", _descriptor(matrices, rows), address(arena, place), *reversed(corner), 0, 0)
+    T.evaluate(T.tma_store_arrive())
+
+
+def _issue(name: str, *arguments: Any) -> None:
+    T.evaluate(T.call_intrin("handle", import_module("tvm.ir").Op.get(name), *arguments))
+
+
+def _descriptor(matrices: Any, rows: Any) -> Any:
+    """TileLang moves this to the host, so it may depend on nothing but the program's parameters."""
+    return T.create_tma_descriptor(
         _DATA_TYPES[str(matrices.dtype)],
         3,
         matrices.data,
         *reversed(matrices.shape),
-        *(stride * size for stride in reversed(matrices.strides)),
-        *(width, height, 1),
-        *(1, 1, 1),
+        *(stride * matrices.dtype.bytes for stride in reversed(matrices.strides)),
+        *(STRIP, rows, 1),  # The box,
+        *(1, 1, 1),  # and the steps within it.
         0,
-        _SWIZZLES[width * size],
+        _SWIZZLE_128_BYTES,
         _PROMOTE_128_BYTES,
         0,
     )
-    item, row, column = corner
-    name, mask = ("tl.tma_load_multicast", [2**blocks - 1]) if blocks > 1 else ("tl.tma_load", [])
-    intrinsic = import_module("tvm.ir").Op.get(name)
-    for j, i in product(range(0, columns, width), range(0, rows, height)):
-        offset = ((slot * columns + j) * rows + i * width) * size
-        place = T.handle_add_byte_offset(T.address_of(tiles[0, 0, 0]), offset)
-        box = (column + j, row + i, item, _EVICT_FIRST if read_once else 0)
-        T.evaluate(T.call_intrin("handle", intrinsic, descriptor, barrier, place, *mask, *box))

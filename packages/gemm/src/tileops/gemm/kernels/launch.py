@@ -44,6 +44,10 @@ class GemmKernel(Kernel, FusedGemmFwdInterface):
         config = config or cls.config_for(call)
         return (variant, config), partial(cls, variant, config, call.sm_count)
 
+    def width(self, batch: int, m: int, n: int, k: int) -> int:
+        """Return the width of a tile, if the schedule takes it at run time."""
+        return 0
+
     def forward(
         self,
         a: torch.Tensor,
@@ -74,5 +78,6 @@ class GemmKernel(Kernel, FusedGemmFwdInterface):
             b_strides[0] if count > 1 else 0,
             b_strides[-2] if b_rows > 1 else b_columns,
             self._sm_count,
+            self.width(count, m, n, k),
         )
         return d

@@ -28,7 +28,10 @@ class Variant(NamedTuple):
 
 
 class Operands(NamedTuple):
-    """A program's view of one call. ``a``, ``b``, ``d`` and ``extra`` have a batch axis."""
+    """A program's view of one call. ``a``, ``b``, ``d`` and ``extra`` have a batch axis.
+
+    ``width`` is that of a tile, in a schedule that takes it at run time.
+    """
 
     variant: Variant
     a: Any
@@ -41,6 +44,7 @@ class Operands(NamedTuple):
     n: Any
     k: Any
     sm_count: Any
+    width: Any
 
 
 def gemm_function(schedule: Callable[..., None], variant: Variant, config: Any) -> Any:
@@ -62,6 +66,7 @@ def gemm_function(schedule: Callable[..., None], variant: Variant, config: Any) 
         b_batch_stride: T.int64,
         b_row_stride: T.int64,
         sm_count: T.int32,
+        width: T.int32,
     ):
         schedule(
             _operands(
@@ -69,7 +74,7 @@ def gemm_function(schedule: Callable[..., None], variant: Variant, config: Any) 
                 (a, b, d, bias, extra),
                 (batch, m, n, k),
                 (a_batch_stride, a_row_stride, b_batch_stride, b_row_stride),
-                sm_count,
+                (sm_count, width),
             ),
             config,
         )
@@ -77,7 +82,7 @@ def gemm_function(schedule: Callable[..., None], variant: Variant, config: Any) 
     return by_address(gemm)
 
 
-def _operands(variant: Variant, addresses: Any, sizes: Any, strides: Any, sm_count: Any) -> Operands:
+def _operands(variant: Variant, addresses: Any, sizes: Any, strides: Any, tiling: Any) -> Operands:
     batch, m, n, k = sizes
 
     def multiple(value: Any, width: int) -> Any:
@@ -99,7 +104,7 @@ def _operands(variant: Variant, addresses: Any, sizes: Any, strides: Any, sm_cou
     d = T.make_tensor(addresses[2], *result)
     bias = T.make_tensor(addresses[3], (n,), variant.dtype) if variant.epilogue.bias else None
     extra = T.make_tensor(addresses[4], *result) if variant.epilogue.extra else None
-    return Operands(variant, a, b, d, bias, extra, batch, m, n, k, sm_count)
+    return Operands(variant, a, b, d, bias, extra, batch, m, n, k, *tiling)
 
 
 def item_of(operand: Any, item: Any) -> Any:
@@ -112,12 +117,21 @@ def blocks_of(size: Any, block: Any) -> Any:
     return T.truncdiv(size + (block - 1), block)
 
 
+def start_of(tile: Any, extent: Any, size: Any) -> Any:
+    """Return where tile number ``tile`` starts on an axis of ``size``.
+
+    TMA is several times slower past an edge than inside it. So a last tile that would stick out moves back
+    over the one before, and stores some of the same values again.
+    """
+    return pin(T.max(T.min(tile * extent, size - extent), 0))
+
+
 @macro
 def locate_tile(index: Any, row_tiles: Any, column_tiles: Any, band: int) -> tuple[Any, Any, Any]:
     """Return the batch item, tile row and tile column of tile number ``index``.
 
-    Tiles snake through bands of ``band`` rows, a column at a time. Tiles that run together thus read a
-    compact part of both operands, which stays in L2, and neighbours in a band share a row or a column.
+    Tiles go through bands of ``band`` rows, a column at a time. Tiles that run together thus read a
+    compact part of both operands, which stays in L2.
     """
     item = pin(T.truncdiv(index, row_tiles * column_tiles))
     in_item = pin(index - item * row_tiles * column_tiles)
@@ -125,8 +139,7 @@ def locate_tile(index: Any, row_tiles: Any, column_tiles: Any, band: int) -> tup
     in_band = pin(in_item - first_row * column_tiles)
     height = pin(T.min(row_tiles - first_row, band))
     column = pin(T.truncdiv(in_band, height))
-    down = pin(in_band - column * height)
-    return item, pin(first_row + T.Select((column & 1) == 0, down, height - 1 - down)), column
+    return item, pin(first_row + in_band - column * height), column
 
 
 def finish(operands: Operands, product: Any, bias: Any, extra: Any) -> Any:

@@ -22,25 +22,38 @@ from tileops.gemm.kernels.operands import (
     gemm_function,
     item_of,
     locate_tile,
+    start_of,
 )
-from tileops.tiles import T, cluster, layouts, macro, pin, ring
+from tileops.tiles import T, cluster, macro, pin, ring, wgmma
+from tileops.tiles.tile import Tile
+
+
+_PADDING = 4  # Floats after each row of sums, which spread a warp over the banks.
 
 
 @dataclass(frozen=True)
 class SplitKConfig:
-    """A tile of ``block_m`` by ``block_n``, summed by ``split`` blocks over a ring of ``stages`` slots."""
+    """A tile has ``block_n`` columns and up to ``max_rows`` rows. It is summed by ``split`` blocks."""
 
-    block_m: int
+    max_rows: int
     block_n: int
     block_k: int
-    stages: int
     split: int
+    arena: int = 226
     prefetch: int = 256
-    evict: bool = True
+    evict: int = 1
+    only: int = 0
+    trigger: int = 0
 
     @property
     def math_threads(self) -> int:
         return 2 * self.block_n
+
+
+def heights_of(max_rows: int, trans_a: bool) -> tuple[int, ...]:
+    """Return the numbers of rows that a tile may have."""
+    step = 64 if trans_a else 16
+    return tuple(range(step, max_rows + 1, step))
 
 
 @program(ring.EXPLICIT_PASSES)
@@ -50,9 +63,8 @@ def gemm_split_k(variant: Variant, config: SplitKConfig) -> Any:
 
 @macro
 def _schedule(x: Operands, config: SplitKConfig) -> None:
-    variant, split = x.variant, config.split
-    block_m, block_n, block_k = config.block_m, config.block_n, config.block_k
-    row_tiles, column_tiles = blocks_of(x.m, block_m), blocks_of(x.n, block_n)
+    split, block_n, block_k, math_warps = config.split, config.block_n, config.block_k, config.math_threads // 32
+    row_tiles, column_tiles = blocks_of(x.m, x.width), blocks_of(x.n, block_n)
     with T.Kernel(
         x.batch * row_tiles * column_tiles * split,
         threads=config.math_threads + 32,
@@ -60,18 +72,15 @@ def _schedule(x: Operands, config: SplitKConfig) -> None:
         prelude=cluster.PRELUDE,
         name="gemm_split_k",
     ) as block:
-        a_slots = T.alloc_shared((config.stages, block_m, block_k), variant.dtype)
-        b_tile = (block_n, block_k) if variant.trans_b else (block_k, block_n)
-        b_slots = T.alloc_shared((config.stages, *b_tile), variant.dtype)
-        product = T.alloc_fragment((block_n, block_m), "float32")
-        partial = T.alloc_shared(
-            (block_m, block_n + 4), "float32"
-        )  # The padding spreads a warp over the banks.
-        T.annotate_layout({tiles: layouts.swizzled(tiles) for tiles in (a_slots, b_slots)})
-        slots = ring.make_ring(config.stages, config.math_threads // 32)
-        thread, rank = T.get_thread_binding(), block % split
-        item, tile_row, tile_column = locate_tile(pin(block // split), row_tiles, column_tiles, 8)
-        row, column = tile_row * block_m, tile_column * block_n
+        arena = T.alloc_shared((config.arena * 1024,), "uint8")
+        partial = T.view(arena, (config.arena * 256,), "float32")
+        sums = T.alloc_local((config.max_rows // 2,), "float32")
+        b_tile = Tile(x.b, x.variant.trans_b, block_n, block_k)
+        a_tile = Tile(x.a, not x.variant.trans_a, x.width, block_k, b_tile.end)
+        slots = ring.make_ring(arena, config.arena * 1024, b_tile, a_tile)
+        warp, rank = slots.warp, block % split
+        item, tile_row, tile_column = locate_tile(pin(block // split), pin(row_tiles), pin(column_tiles), 8)
+        row, column = start_of(tile_row, x.width, x.m), start_of(tile_column, block_n, x.n)
         # A block whose share of K is empty takes one step past the end, which TMA fills with zeros.
         share = pin(blocks_of(blocks_of(x.k, block_k), split))
         steps = pin(T.max(T.min(share, blocks_of(x.k, block_k) - rank * share), 1))
@@ -80,25 +89,24 @@ def _schedule(x: Operands, config: SplitKConfig) -> None:
         if config.prefetch:
             _prefetch(x, config, b_item, column, first)
         T.pdl_sync()
-        if T.get_warp_idx_sync() == config.math_threads // 32:
+        if config.trigger == 1:
+            T.pdl_trigger()
+        if warp == math_warps:
             if T.shuffle_elect(32):
-                for step in T.serial(steps):
-                    depth = first + step * block_k
-                    corner = (b_item, column, depth) if variant.trans_b else (b_item, depth, column)
-                    ring.claim(slots, a_slots, b_slots)
-                    ring.load(slots, x.b, corner, b_slots, read_once=config.evict)
-                    ring.load(slots, x.a, (a_item, row, depth), a_slots)
-                    ring.advance(slots)
-                T.pdl_trigger()
+                for step in T.unroll(steps, unroll_factor=1):
+                    ring.fill(slots, (b_item, column), (a_item, row), first + step * block_k, config.evict)
+                if config.trigger == 0:
+                    T.pdl_trigger()
             T.sync_warp()
-        elif thread < config.math_threads:
-            ring.multiply_slots(
-                slots, steps, b_slots, a_slots, product, transpose_A=not variant.trans_b, transpose_B=True
-            )
+        else:
+            ring.multiply(slots, steps, sums, (config.only,) if config.only else heights_of(config.max_rows, x.variant.trans_a))
         T.sync_threads()
-        if thread < config.math_threads:
-            for j, i in T.Parallel(block_n, block_m):
-                partial[i, j] = product[j, i]
+        if warp < math_warps:
+            for group in T.unroll(config.max_rows // 16):
+                if group * 16 < x.width:
+                    for r in T.unroll(8):
+                        j, i = wgmma.place_of(group * 8 + r, warp)
+                        partial[i * (block_n + _PADDING) + j] = sums[group * 8 + r]
         if split > 1:
             T.cluster_sync()
         else:
@@ -131,30 +139,30 @@ def _reduce(
     split, width = config.split, min(x.variant.store_width, 4)
     threads, pieces_a_row = config.math_threads + 32, config.block_n // width
     # Several pieces are read before the first is used, to hide the distance to the other blocks.
-    group = max(1, min(8 // split, -(-config.block_m * pieces_a_row // (split * threads))))
-    sums = T.alloc_local((group, width), "float32")
+    group = max(1, min(16 // split, 8, -(-config.max_rows * pieces_a_row // (split * threads))))
+    terms = T.alloc_local((group, split, width), "float32")
     result = T.alloc_local((width,), x.variant.dtype)
-    pieces = pin(T.min(x.m - row, config.block_m) * pieces_a_row)
+    pieces = pin(T.min(x.m, x.width) * pieces_a_row)
+    columns = pin(x.n - column)
     for turn in T.serial(blocks_of(pieces, group * split * threads)):
-        start = (turn * group * split + rank) * threads + T.get_thread_binding()
+        start = pin((turn * group * split + rank) * threads + T.get_thread_binding())
         for g in T.unroll(group):
             piece = start + g * split * threads
             i, j = piece // pieces_a_row, piece % pieces_a_row * width
             # Only what will be stored is read: a read that nothing waits for could outlive the other block.
-            if piece < pieces and column + j < x.n:
+            if piece < pieces and j < columns:
                 if split == 1:
                     for v in T.vectorized(width):
-                        sums[g, v] = partial[i, j + v]
+                        terms[g, 0, v] = partial[i * (config.block_n + _PADDING) + j + v]
                 else:
-                    for v in T.unroll(width):
-                        sums[g, v] = 0
                     for source in T.unroll(split):
-                        cluster.add_from_block(sums[g, 0], partial[i, j], source, width)
+                        cluster.read_from_block(terms[g, source, 0], partial[i * (config.block_n + _PADDING) + j], source, width)
         for g in T.unroll(group):
             piece = start + g * split * threads
-            i, j = row + piece // pieces_a_row, column + piece % pieces_a_row * width
-            if piece < pieces and j < x.n:
+            i, j = row + piece // pieces_a_row, piece % pieces_a_row
+            if piece < pieces and j * width < columns:
                 for v in T.unroll(width):
-                    result[v] = finish_at(x, sums[g, v], item, i, j + v)
+                    total = sum([terms[g, source, v] for source in tuple(range(1, split))], terms[g, 0, v])
+                    result[v] = finish_at(x, total, item, i, column + j * width + v)
                 for v in T.vectorized(width):
-                    x.d[item, i, j + v] = result[v]
+                    x.d[item, i, (column // width + j) * width + v] = result[v]

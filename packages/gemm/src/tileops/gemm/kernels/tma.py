@@ -1,174 +1,145 @@
 """The persistent Hopper GEMM, for results large enough to give every SM a tile.
 
-One block an SM walks over tiles of 128 rows. A warp loads both operands by TMA into a ring; two
+One block an SM walks over tiles of 128 rows. A thread loads both operands by TMA into a ring; two
 warpgroups, of 64 rows each, multiply with WGMMA. The loader runs ahead into the next tile while they
 store. Each warp stores its own 16 rows through shared memory and TMA, so the epilogue has no barrier.
 
-Blocks run in pairs on neighbouring tiles, which share a row or a column: that operand is read from L2
-once and multicast. The tile's width is chosen to fill the last wave.
+The tile's width is a run-time argument, chosen to fill the last wave. One program thus fits every size.
 """
 
 from dataclasses import dataclass
 from typing import Any
 
 from tileops.core.program import program
-from tileops.gemm.kernels.operands import (
-    Operands,
-    Variant,
-    blocks_of,
-    finish_at,
-    gemm_function,
-    item_of,
-    locate_tile,
-)
-from tileops.tiles import T, layouts, macro, pin, ring
+from tileops.gemm.kernels.operands import Operands, Variant, blocks_of, finish, gemm_function, item_of, locate_tile, start_of
+from tileops.tiles import T, macro, pin, ring, tma, wgmma
+from tileops.tiles.tile import ROW_BYTES, STRIP, Tile, address
 
 BLOCK_M = 128
 BLOCK_K = 64
-_MATH_THREADS = 256
-_STRIP = 64
+_MATH_WARPS = 8
+_BAND = 16
+_REGISTERS = STRIP // 2  # What a thread holds of a strip.
+_STAGING = BLOCK_M * ROW_BYTES
 
 
-@dataclass(frozen=True)
-class TmaConfig:
-    """A tile's width, the depth of the ring, and the blocks in a cluster (1 or 2)."""
-
-    block_n: int
-    stages: int
-    cluster: int
-    band: int = 16
-    staged: int = 128
+def widths_of(wide: bool, trans_b: bool) -> tuple[int, ...]:
+    """Return the widths that a tile may have in one program."""
+    return (272, 288) if wide else tuple(range(64, 257, 16 if trans_b else 64))
 
 
 @program(ring.EXPLICIT_PASSES)
-def gemm_tma(variant: Variant, config: TmaConfig) -> Any:
+def gemm_tma(variant: Variant, config: Any) -> Any:
     return gemm_function(_schedule, variant, config)
 
 
-def _tiles(x: Operands, config: TmaConfig) -> Any:
-    return x.batch * blocks_of(x.m, BLOCK_M) * blocks_of(x.n, config.block_n)
-
-
-def _grid(x: Operands, config: TmaConfig) -> Any:
-    """The fewest blocks that need no more waves than all SMs would."""
-    jobs = blocks_of(_tiles(x, config), config.cluster)
-    waves = blocks_of(jobs, T.truncdiv(x.sm_count, config.cluster))
-    return blocks_of(jobs, waves) * config.cluster
+def _tiles(x: Operands) -> Any:
+    return x.batch * blocks_of(x.m, BLOCK_M) * blocks_of(x.n, x.width)
 
 
 @macro
-def _schedule(x: Operands, config: TmaConfig) -> None:
-    variant, block_n = x.variant, config.block_n
-    grid, cluster = _grid(x, config), config.cluster if config.cluster > 1 else None
-    with T.Kernel(grid, threads=_MATH_THREADS + 128, cluster_dims=cluster, name="gemm_tma") as block:
-        a_tile = (BLOCK_K, BLOCK_M) if variant.trans_a else (BLOCK_M, BLOCK_K)
-        b_tile = (block_n, BLOCK_K) if variant.trans_b else (BLOCK_K, block_n)
-        a_slots = T.alloc_shared((config.stages, *a_tile), variant.dtype)
-        b_slots = T.alloc_shared((config.stages, *b_tile), variant.dtype)
-        staging = T.alloc_shared((config.staged // _STRIP * BLOCK_M, _STRIP), variant.dtype)
-        product = T.alloc_fragment((BLOCK_M, block_n), "float32")
-        T.annotate_layout({tiles: layouts.swizzled(tiles) for tiles in (a_slots, b_slots, staging)})
-        slots = ring.make_ring(config.stages, _MATH_THREADS // 32, config.cluster)
-        # Both blocks of a pair take the same number of turns; one left without a tile repeats the other's.
-        blocks = pin(grid)
-        turns = pin(blocks_of(_tiles(x, config) - (block & -config.cluster), blocks))
-        warp = pin(T.get_warp_idx_sync())
-        if warp >= _MATH_THREADS // 32:
+def _schedule(x: Operands, config: Any) -> None:
+    widths, arena_bytes = (config[1],) if config[1] else widths_of(config[0], x.variant.trans_b), 226 * 1024
+    # The fewest blocks that need no more waves than all SMs would.
+    grid = blocks_of(_tiles(x), blocks_of(_tiles(x), x.sm_count))
+    with T.Kernel(grid, threads=32 * _MATH_WARPS + 128, name="gemm_tma") as block:
+        arena = T.alloc_shared((arena_bytes,), "uint8")
+        sums = T.alloc_local((-(-widths[-1] // STRIP) * _REGISTERS,), "float32")
+        a_tile = Tile(x.a, not x.variant.trans_a, BLOCK_M, BLOCK_K)
+        b_tile = Tile(x.b, x.variant.trans_b, x.width, BLOCK_K, a_tile.end)
+        # The end of the arena stages the stores: two strips, unless that would leave fewer than four slots.
+        strips = pin(T.Select(4 * b_tile.end + 2 * _STAGING <= arena_bytes, 2, 1))
+        slots = ring.make_ring(arena, arena_bytes - strips * _STAGING, a_tile, b_tile)
+        warp, blocks, steps = slots.warp, pin(grid), pin(blocks_of(x.k, BLOCK_K))
+        turns = pin(blocks_of(_tiles(x) - block, blocks))
+        if warp >= _MATH_WARPS:
             T.set_max_nreg(40, 0)
-            if warp == _MATH_THREADS // 32 and T.shuffle_elect(32):
+            if warp == _MATH_WARPS and T.shuffle_elect(32):
                 for turn in T.serial(turns):
-                    _load_tile(x, config, slots, a_slots, b_slots, block + turn * blocks)
+                    item, row, column, _ = _locate(x, block + turn * blocks)
+                    a_item, b_item = item_of(x.a, item), item_of(x.b, item)
+                    T.pdl_sync()
+                    for step in T.unroll(steps, unroll_factor=1):
+                        ring.fill(slots, (a_item, row), (b_item, column), step * BLOCK_K)
                 T.pdl_trigger()
-                if cluster:
-                    ring.drain(slots)
-        elif T.get_thread_binding() < _MATH_THREADS:
+        else:
             T.set_max_nreg(232, 1)
             for turn in T.serial(turns):
-                index = block + turn * blocks
-                item, row, column = _locate(x, config, index)
+                item, row, column, repeated = _locate(x, block + turn * blocks)
                 T.pdl_sync()
-                if variant.epilogue.extra:
-                    _prefetch_extra(x, block_n, item, row, column)
-                ring.multiply_slots(
-                    slots, blocks_of(x.k, BLOCK_K), a_slots, b_slots, product,
-                    transpose_A=variant.trans_a, transpose_B=variant.trans_b,
-                )  # fmt: skip
-                if index < _tiles(x, config):
-                    _store_tile(x, product, staging, item, row, column)
+                top = warp // 4 * wgmma.ROWS
+                # The card runs at its power limit, so work that is left out speeds up the rest.
+                if T.any_sync(T.Or(top + wgmma.ROWS <= repeated, top >= x.m)) != 0:
+                    ring.skip(slots, steps)
+                else:
+                    if x.variant.epilogue.extra:
+                        _prefetch_extra(x, item, row, column)
+                    ring.multiply(slots, steps, sums, widths)
+                    _store_tile(x, sums, arena, strips, warp, (item, row, column))
             T.tma_store_wait(0)
 
 
 @macro
-def _locate(x: Operands, config: TmaConfig, index: Any) -> tuple[Any, Any, Any]:
-    last = _tiles(x, config) - 1
-    item, row, column = locate_tile(
-        pin(T.min(index, last)), blocks_of(x.m, BLOCK_M), blocks_of(x.n, config.block_n), config.band
-    )
-    return item, row * BLOCK_M, column * config.block_n
+def _locate(x: Operands, index: Any) -> tuple[Any, Any, Any, Any]:
+    """Return a tile's batch item, first row and first column, and how many rows repeat another tile's."""
+    row_tiles, column_tiles = pin(blocks_of(x.m, BLOCK_M)), pin(blocks_of(x.n, x.width))
+    item, row, column = locate_tile(pin(index), row_tiles, column_tiles, _BAND)
+    top = start_of(row, BLOCK_M, x.m)
+    return item, top, start_of(column, x.width, x.n), pin(row * BLOCK_M - top)
 
 
 @macro
-def _load_tile(
-    x: Operands, config: TmaConfig, slots: ring.Ring, a_slots: Any, b_slots: Any, index: Any
-) -> None:
-    item, row, column = _locate(x, config, index)
-    other_item, other_row, other_column = _locate(x, config, index ^ (config.cluster - 1))
-    a_item, b_item = item_of(x.a, item), item_of(x.b, item)
-    a_shared = pin(T.cast(T.And(item == other_item, row == other_row), "int32"))
-    b_shared = pin(T.cast(T.And(item == other_item, column == other_column), "int32"))
-    T.pdl_sync()
-    for step in T.serial(blocks_of(x.k, BLOCK_K)):
-        depth, my_turn = step * BLOCK_K, ((step ^ index) & 1) == 0
-        a_corner = (a_item, depth, row) if x.variant.trans_a else (a_item, row, depth)
-        b_corner = (b_item, column, depth) if x.variant.trans_b else (b_item, depth, column)
-        ring.claim(slots, a_slots, b_slots)
-        _load(slots, x.a, a_corner, a_slots, a_shared, my_turn)
-        _load(slots, x.b, b_corner, b_slots, b_shared, my_turn)
-        ring.advance(slots)
-
-
-@macro
-def _load(slots: ring.Ring, operand: Any, corner: Any, tiles: Any, shared: Any, my_turn: Any) -> None:
-    if slots.blocks == 1 or shared == 0:
-        ring.load(slots, operand, corner, tiles)
-    elif my_turn:
-        ring.load(slots, operand, corner, tiles, blocks=2)
-
-
-@macro
-def _prefetch_extra(x: Operands, block_n: int, item: Any, row: Any, column: Any) -> None:
+def _prefetch_extra(x: Operands, item: Any, row: Any, column: Any) -> None:
     thread = T.get_thread_binding()
-    for line in T.unroll(-(-block_n // 128)):
-        offset = (2 * line + thread % 2) * 64
+    for line in T.serial(blocks_of(x.width, 2 * STRIP)):
+        offset = (2 * line + thread % 2) * STRIP
         T.prefetch_l2(x.extra[item, T.min(row + thread // 2, x.m - 1), T.min(column + offset, x.n - 1)])
 
 
 @macro
-def _store_tile(x: Operands, product: Any, staging: Any, item: Any, row: Any, column: Any) -> None:
-    strip, block_n, buffers = _STRIP, int(product.shape[1]), int(staging.shape[0]) // BLOCK_M
-    warp_row = T.get_thread_binding() // 32 * 16
-    for part in tuple(range(-(-block_n // strip))):
-        piece = T.alloc_fragment((BLOCK_M, strip), x.variant.dtype)
-        T.annotate_layout({piece: layouts.accumulator(piece)})
-        # A last strip that would stick out overlaps the one before, and stores some values again.
-        left, top = min(part * strip, block_n - strip), part % buffers * BLOCK_M
-        for i, j in T.Parallel(BLOCK_M, strip):
-            # TMA drops what lies past the result's edge, so there any element of the inputs will do.
-            piece[i, j] = finish_at(
-                x,
-                product[i, left + j],
-                item,
-                T.min(row + i, x.m - 1),
-                T.min(column + left + j // 2 * 2, x.n - 2) + j % 2,
-            )
-        if part == 0 or part >= buffers:
-            T.tma_store_wait(0 if part == 0 else buffers - 1)
-            T.sync_warp()
-        T.copy(piece, staging[top : top + BLOCK_M, :])
-        T.fence_proxy_async()
-        T.sync_warp()
-        T.tma_copy(
-            staging[top + warp_row : top + warp_row + 16, :],
-            x.d[item, row + warp_row : row + warp_row + 16, column + left : column + left + strip],
-            leader_scope_threads=32,
-        )
+def _store_tile(x: Operands, sums: Any, arena: Any, strips: Any, warp: Any, corner: tuple[Any, Any, Any]) -> None:
+    """Store this warp's 16 rows, a strip at a time. A last, narrower one goes straight from registers."""
+    item, row, column = corner
+    results = T.alloc_local((_REGISTERS,), x.variant.dtype)
+    lane = T.get_thread_binding() % 32
+    for part in T.unroll(sums.shape[0] // _REGISTERS):
+        if part * STRIP < x.width:
+            _finish(x, sums, part * _REGISTERS, results, warp, corner)
+            if (part + 1) * STRIP <= x.width:
+                if part == 0 or strips == 1:
+                    T.tma_store_wait(0)
+                else:
+                    T.tma_store_wait(1)
+                T.sync_warp()
+                place = pin(arena.shape[0] - (1 + part % 2 * (strips - 1)) * _STAGING + warp * 16 * ROW_BYTES)
+                for block in T.unroll(STRIP // 16):
+                    chunk = (2 * block + lane // 16) ^ (lane % 8)
+                    wgmma.store_block(address(arena, place + lane % 16 * ROW_BYTES + chunk * 16), results, block)
+                T.fence_proxy_async()
+                T.sync_warp()
+                if T.shuffle_elect(32):
+                    tma.store_strip(x.d, (item, row + warp * 16, column + part * STRIP), 16, arena, place)
+            else:
+                for pair in T.unroll((STRIP - 16) // 4):
+                    i, j = wgmma.place_of(part * _REGISTERS + 2 * pair, warp)
+                    if j < x.width and row + i < x.m and column + j < x.n:
+                        for v in T.vectorized(2):
+                            x.d[item, row + i, (column + j) // 2 * 2 + v] = results[2 * pair + v]
+
+
+@macro
+def _finish(x: Operands, sums: Any, first: Any, results: Any, warp: Any, corner: Any) -> None:
+    """Set ``results`` from a strip of sums. What lies past the edge is not stored, so any input will do there."""
+    item, row, column = corner
+    bias, extra = T.alloc_local((_REGISTERS,), x.variant.dtype), T.alloc_local((_REGISTERS,), x.variant.dtype)
+    for pair in T.unroll(_REGISTERS // 2):
+        i, j = wgmma.place_of(first + 2 * pair, warp)
+        half = pin(T.min(column + j, x.n - 2) >> 1)
+        if x.variant.epilogue.bias:
+            for v in T.vectorized(2):
+                bias[2 * pair + v] = x.bias[half * 2 + v]
+        if x.variant.epilogue.extra:
+            for v in T.vectorized(2):
+                extra[2 * pair + v] = x.extra[item, T.min(row + i, x.m - 1), half * 2 + v]
+    for r in T.unroll(_REGISTERS):
+        results[r] = finish(x, sums[first + r], bias[r], extra[r])

@@ -1,0 +1,73 @@
+"""WGMMA on tiles in shared memory, into sums that each thread holds in a plain local array.
+
+A warpgroup takes 64 rows of the left tile and all of the right one. A narrower product uses the first
+registers of a wider one, so code for several widths can share one array and one epilogue.
+"""
+
+from importlib import import_module
+from itertools import product
+from typing import Any
+
+from tileops.tiles.language import T, pin
+from tileops.tiles.tile import ROW_BYTES, STRIP, Tile
+
+ROWS = 64
+_K = 16
+MAX_WIDTH = 256
+"""The widest instruction. A wider product takes two, and ptxas cannot mix both kinds in one array."""
+_HALF = 144
+_NAMES = {"float16": "fp16", "bfloat16": "bf16"}
+_UNIT = 16  # Descriptors count in this many bytes.
+_ADDRESS_BITS = 2**18 - 1
+_HIGH_HALF = 1 << 62 | 8 * ROW_BYTES // _UNIT << 32  # Swizzled by 128 bytes, in groups of 8 rows.
+
+
+def place_of(register: Any, warp: Any) -> tuple[Any, Any]:
+    """Return the row and the column of the product that this thread holds in ``register``."""
+    lane = T.get_thread_binding() % 32
+    return warp * 16 + register // 2 % 2 * 8 + lane // 4, register // 4 * 8 + lane % 4 * 2 + register % 2
+
+
+def describe(tile: Tile, arena: Any, warp: Any = 0) -> Any:
+    """Return the low half of the descriptor of a tile in the first slot, from that warp's warpgroup's rows on."""
+    start = T.call_pure_extern("int32", "smem_ptr_to_uint", T.access_ptr(arena, "r")) & _ADDRESS_BITS
+    between_strips = 1 if tile.k_last else tile.depth * ROW_BYTES // _UNIT
+    offset = tile.offset + warp // 4 * _offset(tile, 0, ROWS, 0)
+    return pin((start + offset) // _UNIT + (between_strips << 16))
+
+
+def multiply(sums: Any, left: Tile, right: Tile, descriptors: tuple[Any, Any], slot: Any, add: Any) -> None:
+    """Start the product of two tiles of constant extent, as one group of WGMMAs.
+
+    Args:
+        slot: The number of their slot, which ends with ``right``.
+        add: Whether the product is added to ``sums``, or replaces them.
+    """
+    name, base = _NAMES[str(left.matrices.dtype)], slot * (right.end // _UNIT)
+    T.evaluate(T.warpgroup_arrive())
+    parts = [(0, right.extent)] if right.extent <= MAX_WIDTH else [(0, _HALF), (_HALF, right.extent - _HALF)]
+    for k, (column, width) in product(range(0, left.depth, _K), parts):
+        instruction = T.ptx_wgmma_ss(
+            "float32", f"m{ROWS}n{width}k{_K}", left.k_last, right.k_last, name, name, "fp32",
+            T.uint64(_HIGH_HALF), T.cast(descriptors[0] + base + _offset(left, left.extent, 0, k) // _UNIT, "uint32"),
+            T.uint64(_HIGH_HALF), T.cast(descriptors[1] + base + _offset(right, right.extent, column, k) // _UNIT, "uint32"),
+            sums.data, column // 2, T.cast(add, "int32") if k == 0 else 1, 1, 1,
+        )  # fmt: skip
+        T.evaluate(instruction)
+    T.evaluate(T.warpgroup_commit_batch())
+
+
+def store_block(pointer: Any, values: Any, block: Any) -> None:
+    """Store a 16 by 16 block of a warp's 16-bit ``values``, which lie as its sums do, in shared memory.
+
+    Lane ``i`` gives the ``pointer`` to row ``i % 16`` of the left half, and from lane 16 on, of the right.
+    """
+    at = [block * 8 + 2 * pair for pair in range(4)]
+    words = [T.call_pure_extern("uint32", "__pack_half2", values[i], values[i + 1]) for i in at]
+    T.evaluate(T.call_intrin("handle", import_module("tvm.ir").Op.get("tl.ptx_stmatrix"), 0, 4, pointer, *words))
+
+
+def _offset(tile: Tile, extent: int, start: int, k: int) -> int:
+    """Return the byte at which an element lies in its tile, before the swizzle."""
+    row, column, rows = (start, k, extent) if tile.k_last else (k, start, tile.depth)
+    return (column // STRIP * rows + row) * ROW_BYTES + column % STRIP * 2
