@@ -28,7 +28,7 @@ class CallSpec:
     calibration: str | None = None
 
 
-class KernelInterface(ABC):  # noqa: B024  (a subclass declares the abstract forward)
+class KernelInterface(ABC):
     """One kernel call that an op makes.
 
     A subclass names its `CallSpec` in ``request`` and declares an abstract ``forward``, whose docstring

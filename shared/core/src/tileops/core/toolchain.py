@@ -90,7 +90,9 @@ def _lower(function: Any, arch: int, passes: dict[str, Any], *, binary: bool) ->
 
 def _shared_bytes(artifact: Any) -> int:
     kernels = artifact.device_mod.functions.values()
-    return max(int(kernel.attrs.get("dyn_shared_memory_buf", 0)) for kernel in kernels)
+    # Barriers are static, and are padded to the alignment of the dynamic part.
+    barriers = 1024 if "reinterpret_cast<Barrier*>" in str(artifact.kernel_source) else 0
+    return barriers + max(int(kernel.attrs.get("dyn_shared_memory_buf", 0)) for kernel in kernels)
 
 
 @cache

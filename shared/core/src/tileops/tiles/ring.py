@@ -20,6 +20,7 @@ EXPLICIT_PASSES = {
     "tl.disable_safe_memory_legalize": True,
 }
 _MAX_STAGES = 12
+_BARRIER_BYTES = 1024  # With the padding that aligns the arena.
 
 
 @dataclass(frozen=True)
@@ -49,9 +50,17 @@ class Ring:
         return self.slot * self.right.end
 
 
+def largest_arena(smem_budget: int) -> int:
+    """Return the bytes that a block has left for its arena."""
+    return smem_budget // 1024 * 1024 - _BARRIER_BYTES
+
+
 @macro
 def make_ring(arena: Any, size: Any, left: Tile, right: Tile) -> Ring:
-    """Fit as many slots as go into the first ``size`` bytes of ``arena``. A warp reads 16 rows of ``left``."""
+    """Fit as many slots as go into the first ``size`` bytes of ``arena``. At least two must.
+
+    A warp reads 16 rows of ``left``.
+    """
     full = T.alloc_barrier([1] * _MAX_STAGES)
     empty = T.alloc_barrier([left.extent // 16] * _MAX_STAGES)
     place = T.alloc_local((2,), "int32")
@@ -63,12 +72,12 @@ def make_ring(arena: Any, size: Any, left: Tile, right: Tile) -> Ring:
 
 
 @macro
-def fill(ring: Ring, left_at: tuple[Any, Any], right_at: tuple[Any, Any], k: Any, left_once: bool = False) -> None:
+def fill(ring: Ring, left_at: tuple[Any, Any], right_at: tuple[Any, Any], k: Any) -> None:
     """Wait for the next slot and start loading it. Each tile is placed by its batch item and its start."""
     T.mbarrier_wait_parity(ring.empty[ring.slot], ring.phase ^ 1)
     T.mbarrier_arrive_expect_tx(ring.full[ring.slot], ring.right.end)
-    _load(ring, ring.left, left_at, k, left_once)
-    _load(ring, ring.right, right_at, k, False)
+    tma.load_tile(ring.left, *left_at, k, ring.arena, ring.offset, ring.full[ring.slot])
+    tma.load_tile(ring.right, *right_at, k, ring.arena, ring.offset, ring.full[ring.slot])
     _advance(ring)
 
 
@@ -95,7 +104,9 @@ def _multiply_at(ring: Ring, steps: Any, sums: Any, width: int) -> None:
     T.sync_warp()  # This tells ptxas that the warp is whole, so the loop can use uniform registers.
     for step in T.unroll(steps, unroll_factor=1):
         T.mbarrier_wait_parity(ring.full[ring.slot], ring.phase)
-        wgmma.multiply(sums, ring.left, replace(ring.right, extent=width), ring.descriptors, ring.slot, step > 0)
+        wgmma.multiply(
+            sums, ring.left, replace(ring.right, extent=width), ring.descriptors, ring.slot, step > 0
+        )
         T.wait_wgmma(1)
         if step > 0:
             _release_previous(ring)
@@ -112,10 +123,6 @@ def skip(ring: Ring, steps: Any) -> None:
         T.mbarrier_wait_parity(ring.full[ring.slot], ring.phase)
         _advance(ring)
         _release_previous(ring)
-
-
-def _load(ring: Ring, tile: Tile, at: tuple[Any, Any], k: Any, once: bool) -> None:
-    tma.load_tile(tile, *at, k, ring.arena, ring.offset, ring.full[ring.slot], once)
 
 
 @macro

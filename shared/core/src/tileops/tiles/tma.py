@@ -1,4 +1,4 @@
-"""TMA copies of strips, which a single thread issues.
+"""TMA copies, which a single thread issues.
 
 ``T.tma_copy`` needs the box's size at compile time. It also elects a thread and derives the shared address
 anew at each copy, and a loop of those takes longer than the tensor cores need for a narrow tile.
@@ -17,23 +17,32 @@ _PROMOTE_128_BYTES = 2
 _MAX_ROWS = 256
 
 
-def load_tile(tile: Tile, item: Any, start: Any, k: Any, arena: Any, slot: Any, barrier: Any, once: bool) -> None:
-    """Start loading the tile that begins at ``start`` and at ``k`` on the summed axis; zeros past the edge.
+def load_tile(tile: Tile, item: Any, start: Any, k: Any, arena: Any, slot: Any, barrier: Any) -> None:
+    """Start loading the tile that begins at ``start``, and at ``k`` on the summed axis; zeros past the edge.
 
     Args:
         slot: The offset of the slot in ``arena``.
         barrier: Counts the bytes that land.
-        once: Whether L2 should drop these lines before others.
     """
     rows = tile.extent if tile.k_last else tile.depth
-    descriptor = _descriptor(tile.matrices, rows // ((rows + _MAX_ROWS - 1) // _MAX_ROWS))
+    column, top = (k, start) if tile.k_last else (start, k)
+    descriptor = _descriptor(tile.matrices, rows // ((rows + _MAX_ROWS - 1) // _MAX_ROWS), STRIP)
 
     def box(strip: Any, row: Any) -> None:
         place = address(arena, slot + tile.offset + (strip * rows + row) * ROW_BYTES)
-        column, top = (k, start) if tile.k_last else (start, k)
-        _issue("tl.tma_load", descriptor, barrier, place, column + strip * STRIP, top + row, item, int(once))
+        _issue("tl.tma_load", descriptor, barrier, place, column + strip * STRIP, top + row, item, 0)
 
     _boxes(box, (tile.depth if tile.k_last else tile.extent) // STRIP, rows)
+
+
+def store(
+    matrices: Any, corner: tuple[Any, Any, Any], shape: tuple[int, int], arena: Any, place: Any
+) -> None:
+    """Start storing a box from ``place`` in ``arena`` at ``corner``. What lies past the edge is dropped.
+
+    A box as wide as a strip is swizzled, and a narrower one is plain.
+    """
+    _issue("tl.tma_store", _descriptor(matrices, *shape), address(arena, place), *reversed(corner), 0, 0)
 
 
 @macro
@@ -44,17 +53,11 @@ def _boxes(box: Any, strips: Any, rows: Any) -> None:
             box(strip, rows // 2)
 
 
-def store_strip(matrices: Any, corner: tuple[Any, Any, Any], rows: int, arena: Any, place: Any) -> None:
-    """Start storing a strip from ``place`` in ``arena`` at ``corner``. What lies past the edge is dropped."""
-    _issue("tl.tma_store", _descriptor(matrices, rows), address(arena, place), *reversed(corner), 0, 0)
-    T.evaluate(T.tma_store_arrive())
-
-
 def _issue(name: str, *arguments: Any) -> None:
     T.evaluate(T.call_intrin("handle", import_module("tvm.ir").Op.get(name), *arguments))
 
 
-def _descriptor(matrices: Any, rows: Any) -> Any:
+def _descriptor(matrices: Any, rows: Any, columns: int) -> Any:
     """TileLang moves this to the host, so it may depend on nothing but the program's parameters."""
     return T.create_tma_descriptor(
         _DATA_TYPES[str(matrices.dtype)],
@@ -62,10 +65,10 @@ def _descriptor(matrices: Any, rows: Any) -> Any:
         matrices.data,
         *reversed(matrices.shape),
         *(stride * matrices.dtype.bytes for stride in reversed(matrices.strides)),
-        *(STRIP, rows, 1),  # The box,
+        *(columns, rows, 1),  # The box,
         *(1, 1, 1),  # and the steps within it.
         0,
-        _SWIZZLE_128_BYTES,
+        _SWIZZLE_128_BYTES if columns == STRIP else 0,
         _PROMOTE_128_BYTES,
         0,
     )

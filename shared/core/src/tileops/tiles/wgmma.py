@@ -64,7 +64,9 @@ def store_block(pointer: Any, values: Any, block: Any) -> None:
     """
     at = [block * 8 + 2 * pair for pair in range(4)]
     words = [T.call_pure_extern("uint32", "__pack_half2", values[i], values[i + 1]) for i in at]
-    T.evaluate(T.call_intrin("handle", import_module("tvm.ir").Op.get("tl.ptx_stmatrix"), 0, 4, pointer, *words))
+    T.evaluate(
+        T.call_intrin("handle", import_module("tvm.ir").Op.get("tl.ptx_stmatrix"), 0, 4, pointer, *words)
+    )
 
 
 def _offset(tile: Tile, extent: int, start: int, k: int) -> int:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from tileops.core.kernel import CallSpec, KernelInterface
+from tileops.gemm.kernels.tiling import Sizes
 
 
 class Epilogue(NamedTuple):
@@ -40,6 +41,10 @@ class GemmCall(CallSpec):
     def alignment(self) -> int:
         """The largest of 8, 4, 2 and 1 that divides the length of a stored row of both operands."""
         return gcd(8, self.m if self.trans_a else self.k, self.k if self.trans_b else self.n)
+
+    @property
+    def sizes(self) -> Sizes:
+        return Sizes(self.sm_count, self.batch, self.m, self.n, self.k)
 
 
 class GemmFwdInterface(KernelInterface):

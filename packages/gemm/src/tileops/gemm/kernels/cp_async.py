@@ -5,10 +5,13 @@ wide as the rows' alignment allows (rows of odd length need plain loads), and mu
 The tile goes out through shared memory, so that stores are whole lines.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tileops.core.program import program
+from tileops.core import Program, program
+from tileops.gemm.kernels.call_spec import GemmCall
+from tileops.gemm.kernels.launch import GemmKernel
 from tileops.gemm.kernels.operands import (
     Operands,
     Variant,
@@ -18,7 +21,8 @@ from tileops.gemm.kernels.operands import (
     item_of,
     locate_tile,
 )
-from tileops.tiles import T, macro, pin
+from tileops.gemm.kernels.tiling import count
+from tileops.tiles import T, macro
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,30 @@ class CpAsyncConfig:
     block_k: int
     stages: int
     threads: int
+
+
+_LARGE = CpAsyncConfig(128, 128, 32, 3, 256)
+_SMALL = CpAsyncConfig(64, 64, 64, 3, 128)
+
+
+class GemmCpAsyncKernel(GemmKernel):
+    """The schedule that takes every call."""
+
+    general = True
+
+    @classmethod
+    def config_for(cls, call: GemmCall) -> CpAsyncConfig:
+        tiles = call.batch * count(call.m, _LARGE.block_m) * count(call.n, _LARGE.block_n)
+        return _LARGE if tiles >= call.sm_count and min(call.m, call.n) > _SMALL.block_m else _SMALL
+
+    @classmethod
+    def candidates(cls, call: GemmCall) -> Sequence[CpAsyncConfig]:
+        others = [CpAsyncConfig(128, 128, 64, 3, 256), CpAsyncConfig(64, 64, 32, 3, 128)]
+        return list(dict.fromkeys([cls.config_for(call), _LARGE, _SMALL, *others]))
+
+    @staticmethod
+    def program(variant: Variant, config: CpAsyncConfig) -> Program:
+        return gemm_cp_async(variant, config)
 
 
 # The same instructions on every GPU, so that a test on one covers the others.

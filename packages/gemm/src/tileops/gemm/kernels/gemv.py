@@ -5,14 +5,18 @@ before the first is used, and sum in float32 on the CUDA cores. Shuffles and one
 then add up the threads. Blocks are small, so many share an SM and none waits for another.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tileops.core.program import program
+from tileops.core import Program, program
+from tileops.gemm.kernels.call_spec import GemmCall
+from tileops.gemm.kernels.launch import GemmKernel, vector_refusal
 from tileops.gemm.kernels.operands import Operands, Variant, blocks_of, finish_at, gemm_function, item_of
 from tileops.tiles import T, macro, pin
 
 _WIDTH = 8
+_LEAST_K = 512
 
 
 @dataclass(frozen=True)
@@ -26,7 +30,37 @@ class GemvConfig:
     rows: int
     depth: int
     overlap: bool
-    early: bool = False
+
+
+class GemvKernel(GemmKernel):
+    """The schedule for one row."""
+
+    preferred_over = ("gemm_split_k",)
+
+    @classmethod
+    def refusal(cls, call: GemmCall) -> str | None:
+        if call.m != 1:
+            return f"takes one row, got {call.m}"
+        if not call.trans_b:
+            return "needs b stored as (N, K)"
+        if call.k < _LEAST_K:
+            return f"needs K of at least {_LEAST_K} to keep its threads busy, got {call.k}"
+        return vector_refusal(call)
+
+    @classmethod
+    def config_for(cls, call: GemmCall) -> GemvConfig:
+        threads, rows = (128, 2) if call.k >= 2048 else (64, 4)
+        return GemvConfig(threads, rows, depth=2, overlap=call.arch >= 90)
+
+    @classmethod
+    def candidates(cls, call: GemmCall) -> Sequence[GemvConfig]:
+        shapes = ((128, 2, 2), (256, 2, 2), (128, 1, 4), (128, 4, 2), (64, 4, 2))
+        others = (GemvConfig(*shape, overlap=call.arch >= 90) for shape in shapes)
+        return list(dict.fromkeys([cls.config_for(call), *others]))
+
+    @staticmethod
+    def program(variant: Variant, config: GemvConfig) -> Program:
+        return gemv(variant, config)
 
 
 @program({"tl.disable_safe_memory_legalize": True})
@@ -55,8 +89,6 @@ def _schedule(x: Operands, config: GemvConfig) -> None:
                 if r < rows and first + r < x.n and offset < x.k:
                     T.prefetch_l2(x.b[b_item, first + r, offset])
             T.pdl_sync()
-            if config.early:
-                T.pdl_trigger()
         for r in T.unroll(rows):
             sums[r] = 0
         for turn in T.serial(blocks_of(x.k, depth * threads * _WIDTH)):
@@ -79,7 +111,7 @@ def _schedule(x: Operands, config: GemvConfig) -> None:
                     sums[r] += T.Select(
                         ((turn * depth + step) * threads + thread) * _WIDTH < x.k, dot, T.float32(0)
                     )
-        if config.overlap and not config.early:
+        if config.overlap:
             T.pdl_trigger()
         for r in T.unroll(rows):
             for distance in (16, 8, 4, 2, 1):

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Hashable
 from ctypes import c_void_p
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ import torch
 from tileops.core import Kernel, Program
 from tileops.gemm.kernels.call_spec import FusedGemmFwdInterface, GemmCall
 from tileops.gemm.kernels.operands import Variant
+from tileops.gemm.kernels.tiling import Sizes
 
 
 class GemmKernel(Kernel, FusedGemmFwdInterface):
@@ -19,7 +20,8 @@ class GemmKernel(Kernel, FusedGemmFwdInterface):
     def __init__(self, variant: Variant, config: Any, sm_count: int) -> None:
         self.init_config(config)
         self.kernel = self.program(variant, config)
-        self._trans_a, self._trans_b, self._sm_count = variant.trans_a, variant.trans_b, sm_count
+        self.trans_a, self.trans_b, self._sm_count = variant.trans_a, variant.trans_b, sm_count
+        self._width = lru_cache(4096)(lambda *sizes: self.width_for(Sizes(sm_count, *sizes)))
 
     @staticmethod
     @abstractmethod
@@ -44,7 +46,7 @@ class GemmKernel(Kernel, FusedGemmFwdInterface):
         config = config or cls.config_for(call)
         return (variant, config), partial(cls, variant, config, call.sm_count)
 
-    def width(self, batch: int, m: int, n: int, k: int) -> int:
+    def width_for(self, sizes: Sizes) -> int:
         """Return the width of a tile, if the schedule takes it at run time."""
         return 0
 
@@ -57,8 +59,8 @@ class GemmKernel(Kernel, FusedGemmFwdInterface):
     ) -> torch.Tensor:
         *batch, a_rows, a_columns = a.shape
         *_, b_rows, b_columns = b.shape
-        m, k = (a_columns, a_rows) if self._trans_a else (a_rows, a_columns)
-        n = b_rows if self._trans_b else b_columns
+        m, k = (a_columns, a_rows) if self.trans_a else (a_rows, a_columns)
+        n = b_rows if self.trans_b else b_columns
         d = a.new_empty(*batch, m, n)
         a_strides, b_strides = a.stride(), b.stride()
         count = batch[0] if batch else 1
@@ -78,6 +80,15 @@ class GemmKernel(Kernel, FusedGemmFwdInterface):
             b_strides[0] if count > 1 else 0,
             b_strides[-2] if b_rows > 1 else b_columns,
             self._sm_count,
-            self.width(count, m, n, k),
+            self._width(count, m, n, k),
         )
         return d
+
+
+def vector_refusal(call: GemmCall) -> str | None:
+    """Return why the operands cannot be read 16 bytes at a time, if they cannot."""
+    if call.k == 0:
+        return "needs K of at least 1"
+    if call.alignment < 8:
+        return f"needs the operands' rows to be multiples of 8 long, and they share only {call.alignment}"
+    return None

@@ -7,15 +7,28 @@ store. Each warp stores its own 16 rows through shared memory and TMA, so the ep
 The tile's width is a run-time argument, chosen to fill the last wave. One program thus fits every size.
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-from tileops.core.program import program
-from tileops.gemm.kernels.operands import Operands, Variant, blocks_of, finish, gemm_function, item_of, locate_tile, start_of
+from tileops.core import Program, program
+from tileops.gemm.kernels import tiling
+from tileops.gemm.kernels.call_spec import GemmCall
+from tileops.gemm.kernels.launch import GemmKernel, vector_refusal
+from tileops.gemm.kernels.operands import (
+    Operands,
+    Variant,
+    blocks_of,
+    finish,
+    gemm_function,
+    item_of,
+    locate_tile,
+    start_of,
+)
 from tileops.tiles import T, macro, pin, ring, tma, wgmma
 from tileops.tiles.tile import ROW_BYTES, STRIP, Tile, address
 
-BLOCK_M = 128
+BLOCK_M = tiling.ROWS
 BLOCK_K = 64
 _MATH_WARPS = 8
 _BAND = 16
@@ -23,13 +36,52 @@ _REGISTERS = STRIP // 2  # What a thread holds of a strip.
 _STAGING = BLOCK_M * ROW_BYTES
 
 
-def widths_of(wide: bool, trans_b: bool) -> tuple[int, ...]:
-    """Return the widths that a tile may have in one program."""
-    return (272, 288) if wide else tuple(range(64, 257, 16 if trans_b else 64))
+@dataclass(frozen=True)
+class TmaConfig:
+    """The widths of tile that are compiled in, and the shared memory. Tuning may fix one ``width``."""
+
+    widths: range
+    arena_bytes: int
+    width: int | None = None
+
+
+def _configs(call: GemmCall) -> list[TmaConfig]:
+    return [
+        TmaConfig(widths, ring.largest_arena(call.smem_budget)) for widths in tiling.widths_of(call.trans_b)
+    ]
+
+
+class GemmTMAKernel(GemmKernel):
+    """The persistent TMA and WGMMA schedule."""
+
+    supported_archs = (90,)
+
+    @classmethod
+    def refusal(cls, call: GemmCall) -> str | None:
+        return vector_refusal(call) or (
+            f"needs N to be a multiple of 8, got {call.n}" if call.n % 8 else None
+        )
+
+    @classmethod
+    def config_for(cls, call: GemmCall) -> TmaConfig:
+        return min(_configs(call), key=lambda config: tiling.best_width(call.sizes, config.widths))
+
+    @classmethod
+    def candidates(cls, call: GemmCall) -> Sequence[TmaConfig]:
+        fixed = [replace(config, width=width) for config in _configs(call) for width in config.widths]
+        return [cls.config_for(call), *fixed]
+
+    @staticmethod
+    def program(variant: Variant, config: TmaConfig) -> Program:
+        return gemm_tma(variant, replace(config, width=None))
+
+    def width_for(self, sizes: tiling.Sizes) -> int:
+        config: TmaConfig = self.config
+        return config.width or tiling.best_width(sizes, config.widths)[1]
 
 
 @program(ring.EXPLICIT_PASSES)
-def gemm_tma(variant: Variant, config: Any) -> Any:
+def gemm_tma(variant: Variant, config: TmaConfig) -> Any:
     return gemm_function(_schedule, variant, config)
 
 
@@ -38,8 +90,8 @@ def _tiles(x: Operands) -> Any:
 
 
 @macro
-def _schedule(x: Operands, config: Any) -> None:
-    widths, arena_bytes = (config[1],) if config[1] else widths_of(config[0], x.variant.trans_b), 226 * 1024
+def _schedule(x: Operands, config: TmaConfig) -> None:
+    widths, arena_bytes = tuple(config.widths), config.arena_bytes
     # The fewest blocks that need no more waves than all SMs would.
     grid = blocks_of(_tiles(x), blocks_of(_tiles(x), x.sm_count))
     with T.Kernel(grid, threads=32 * _MATH_WARPS + 128, name="gemm_tma") as block:
@@ -97,34 +149,38 @@ def _prefetch_extra(x: Operands, item: Any, row: Any, column: Any) -> None:
 
 
 @macro
-def _store_tile(x: Operands, sums: Any, arena: Any, strips: Any, warp: Any, corner: tuple[Any, Any, Any]) -> None:
-    """Store this warp's 16 rows, a strip at a time. A last, narrower one goes straight from registers."""
+def _store_tile(
+    x: Operands, sums: Any, arena: Any, strips: Any, warp: Any, corner: tuple[Any, Any, Any]
+) -> None:
+    """Store this warp's 16 rows, a strip at a time. A last, narrower one goes in plain blocks of 16 by 16."""
     item, row, column = corner
     results = T.alloc_local((_REGISTERS,), x.variant.dtype)
     lane = T.get_thread_binding() % 32
     for part in T.unroll(sums.shape[0] // _REGISTERS):
-        if part * STRIP < x.width:
+        left = x.width - part * STRIP
+        if left > 0:
             _finish(x, sums, part * _REGISTERS, results, warp, corner)
-            if (part + 1) * STRIP <= x.width:
-                if part == 0 or strips == 1:
-                    T.tma_store_wait(0)
-                else:
-                    T.tma_store_wait(1)
-                T.sync_warp()
-                place = pin(arena.shape[0] - (1 + part % 2 * (strips - 1)) * _STAGING + warp * 16 * ROW_BYTES)
-                for block in T.unroll(STRIP // 16):
-                    chunk = (2 * block + lane // 16) ^ (lane % 8)
-                    wgmma.store_block(address(arena, place + lane % 16 * ROW_BYTES + chunk * 16), results, block)
-                T.fence_proxy_async()
-                T.sync_warp()
-                if T.shuffle_elect(32):
-                    tma.store_strip(x.d, (item, row + warp * 16, column + part * STRIP), 16, arena, place)
+            if part == 0 or strips == 1:
+                T.tma_store_wait(0)
             else:
-                for pair in T.unroll((STRIP - 16) // 4):
-                    i, j = wgmma.place_of(part * _REGISTERS + 2 * pair, warp)
-                    if j < x.width and row + i < x.m and column + j < x.n:
-                        for v in T.vectorized(2):
-                            x.d[item, row + i, (column + j) // 2 * 2 + v] = results[2 * pair + v]
+                T.tma_store_wait(1)
+            T.sync_warp()
+            place = pin(arena.shape[0] - (1 + part % 2 * (strips - 1)) * _STAGING + warp * 16 * ROW_BYTES)
+            for block in T.unroll(STRIP // 16):
+                swizzled = lane % 16 * ROW_BYTES + ((2 * block + lane // 16) ^ (lane % 8)) * 16
+                plain = block * 512 + lane % 16 * 32 + lane // 16 * 16
+                offset = pin(place + T.Select(left >= STRIP, swizzled, plain))
+                wgmma.store_block(address(arena, offset), results, block)
+            T.fence_proxy_async()
+            T.sync_warp()
+            if T.shuffle_elect(32):
+                top, start = row + warp * 16, column + part * STRIP
+                if left >= STRIP:
+                    tma.store(x.d, (item, top, start), (16, STRIP), arena, place)
+                else:
+                    for block in T.unroll(left // 16, unroll_factor=1):
+                        tma.store(x.d, (item, top, start + block * 16), (16, 16), arena, place + block * 512)
+                T.tma_store_arrive()
 
 
 @macro

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from tileops.core import KernelInterface
+from tileops.core import Kernel, KernelInterface
 from tileops.gemm.kernels.call_spec import GemmFwdInterface
 from tileops.gemm.ops.product import ProductOp, TensorCoreOp
 
@@ -13,6 +13,9 @@ from tileops.gemm.ops.product import ProductOp, TensorCoreOp
 class BmmFwdOp(ProductOp):
     """``torch.bmm(a, b)``, summed in float32. A transposed or expanded operand is read where it lies."""
 
+    kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {
+        key: kernel for key, kernel in ProductOp.kernel_types.items() if key != "gemv"
+    }
     interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"gemm": GemmFwdInterface}
     strided_inputs = ("a", "b")
 

@@ -1,0 +1,78 @@
+"""The family against cuBLAS, which torch calls for every product here."""
+
+import random
+
+import pytest
+import torch
+
+from tileops import bench
+from tileops.gemm import BmmBwdOp, BmmFwdOp, GemmBwdOp, GemmFwdOp, LinearActBwdOp, LinearBwdOp, LinearFwdOp
+
+QWEN3_8B = [(6144, 4096), (4096, 4096), (24576, 4096), (4096, 12288)]
+
+
+def at_random_lengths(count=20):
+    """Token counts that no row has, on each of Qwen3-8B's projections in turn, spread evenly in log M."""
+    draw = random.Random(0)
+    taken = {row.indices["M"] for row in GemmFwdOp.spec.workloads}
+    cases = []
+    while len(cases) < count:
+        m, (n, k) = round(2 ** draw.uniform(1, 13)), QWEN3_8B[len(cases) % len(QWEN3_8B)]
+        if m not in taken:
+            taken.add(m)
+            values = {"M": m, "N": n, "K": k, "T": torch.bfloat16}
+            cases.append(bench.Case(GemmFwdOp, values, id=f"{m}x{n}x{k}", group="random M"))
+    return cases
+
+
+def unaligned():
+    """Sizes that only the general kernel takes."""
+    sizes = [(2048, 3420, 3420), (2048, 2049, 2049)]
+    return [
+        bench.Case(
+            GemmFwdOp, {"M": m, "N": n, "K": k, "T": torch.bfloat16}, id=f"{m}x{n}x{k}", group="unaligned K"
+        )
+        for m, n, k in sizes
+    ]
+
+
+def by_id(case):
+    return f"{case.op_type.__name__}-{case.id}"
+
+
+def gelu_in_the_epilogue(x, weight, bias, residual):
+    return torch._addmm_activation(bias, x.flatten(0, -2), weight.T, use_gelu=True).unflatten(0, x.shape[:-1])
+
+
+def residual_as_addend(x, weight, bias, residual):
+    return torch.addmm(residual.flatten(0, -2), x.flatten(0, -2), weight.T).view_as(residual)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        *bench.cases(GemmFwdOp),
+        *at_random_lengths(),
+        *unaligned(),
+        *bench.cases(BmmFwdOp),
+        *bench.cases(GemmBwdOp),
+        *bench.cases(BmmBwdOp),
+        *bench.cases(LinearBwdOp),
+        *bench.cases(LinearActBwdOp),
+    ],
+    ids=by_id,
+)
+def test_product(case):
+    bench.Runner(case.op_type(**case.arguments), case).compare({"torch-cublas": case.reference})
+
+
+@pytest.mark.parametrize("case", bench.cases(LinearFwdOp), ids=by_id)
+def test_linear(case):
+    """cuBLAS has fused forms of some epilogues, and those are peers too."""
+    peers = {"torch-cublas": case.reference}
+    given = {name for name in ("bias", "residual") if case.binding.inputs[name]}
+    if (case.arguments["activation"], given) == ("gelu_tanh", {"bias"}):
+        peers["cublas-epilogue"] = gelu_in_the_epilogue
+    if (case.arguments["activation"], given) == (None, {"residual"}):
+        peers["cublas-addmm"] = residual_as_addend
+    bench.Runner(LinearFwdOp(**case.arguments), case).compare(peers)
