@@ -79,7 +79,7 @@ def call(op: "Op", inputs: Inputs) -> Any:
         _caller.reset(token)
 
 
-def _op_of(cls: "type[Op]", key: str) -> "Op":
+def _op_of(cls: Any, key: str) -> "Op":
     # The caller's own instance where there is one, for its `last_call` and its request to tune.
     caller = _caller.get()
     return caller if caller is not None and caller._key == key else _from_key(cls, key)

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import torch
 
@@ -49,7 +50,7 @@ def stated_facts(arch: int) -> DeviceFacts:
 
 @contextmanager
 def building_for(facts: DeviceFacts, *, compile: bool = True) -> Iterator[None]:
-    """Let meta tensors stand for the stated GPU: kernels are chosen and compiled for it, and none launches."""
+    """Let meta tensors stand for the stated GPU: kernels are chosen and built for it, and none runs."""
     tokens = _building.set(facts), compiles.set(compile)
     try:
         yield
@@ -75,7 +76,7 @@ def facts_of(device: torch.device) -> DeviceFacts:
 
 @cache
 def _card_facts(index: int) -> DeviceFacts:
-    card = torch.cuda.get_device_properties(index)
+    card: Any = torch.cuda.get_device_properties(index)
     return DeviceFacts(
         10 * card.major + card.minor, card.multi_processor_count, card.shared_memory_per_block_optin
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 import torch
 from torch._functorch.utils import enable_single_level_autograd_function
@@ -31,9 +31,9 @@ def apply(op: "Op", compute: Callable[..., Any], inputs: Inputs) -> Any:
         named = dict(zip(op._input_names, inputs, strict=True))
         written = {name: named[name] for name in plan.checked(op, inputs)[0].mutated}
     for name, tensor in written.items():
-        if tensor is not None and torch.is_grad_enabled():
-            if any(t is not None and t.is_leaf and t.requires_grad for t in (tensor, tensor._base)):
-                raise ValueError(f"{spec.name}: {name} is written in place, so it must not require grad")
+        owners = () if tensor is None or not torch.is_grad_enabled() else (tensor, tensor._base)
+        if any(owner is not None and owner.is_leaf and owner.requires_grad for owner in owners):
+            raise ValueError(f"{spec.name}: {name} is written in place, so it must not require grad")
     # Under torch.func this runs once for each transform, which is what a single-level function is for.
     with enable_single_level_autograd_function():
         outputs = _Call.apply(op, compute, torch.is_grad_enabled(), *inputs)
@@ -50,6 +50,8 @@ def apply(op: "Op", compute: Callable[..., Any], inputs: Inputs) -> Any:
 
 
 class _Call(_SingleLevelFunction):
+    apply: ClassVar[Callable[..., Any]]
+
     @staticmethod
     def forward(ctx: Any, op: "Op", compute: Callable[..., Any], grad_mode: bool, *inputs: Any) -> Any:
         spec = op.spec
@@ -109,6 +111,8 @@ class _Call(_SingleLevelFunction):
 
 class _Written(_SingleLevelFunction):
     """Makes a backward pass through a written input raise, where it would else pass the write by."""
+
+    apply: ClassVar[Callable[..., Any]]
 
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor, message: str, *others: Any) -> Any:

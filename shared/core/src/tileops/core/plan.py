@@ -29,7 +29,7 @@ class Plan:
     Attributes:
         fits: Whether given tensors, and the thread's dispatch state, are those that it was made for.
         serve: What runs in place of the op's ``forward``, if anything does.
-        plain: Whether nothing about the call, apart from autograd and dispatch modes, needs torch's dispatcher.
+        plain: Whether nothing but autograd or a dispatch mode could need torch's dispatcher.
         requires_grad: Whether an input does.
         other_gpus: Whether the current device could be another than the tensors'.
         dense: For each input that may need a copy, its position and whether it does at any address.
@@ -95,11 +95,9 @@ def make(op: "Op", inputs: Inputs) -> Plan:
                 f"{op.spec.name}: {names[at]} is written in place, so its elements must not share memory; "
                 f"got strides {present[at].stride()}"
             )
-    guards = TensorGuards(
-        *present.values(),
-        dynamic_dims_sizes=[list(tensor.shape) for tensor in present.values()],
-        dynamic_dims_strides=[list(tensor.stride()) for tensor in present.values()],
-    )
+    sizes: Any = [list(tensor.shape) for tensor in present.values()]
+    strides: Any = [list(tensor.stride()) for tensor in present.values()]
+    guards = TensorGuards(*present.values(), dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
     plan = Plan(
         fits=guards.check,
         binding=binding,

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+from torch.amp.autocast_mode import is_autocast_available
 
 from tileops.manifest import TensorMeta
 
@@ -56,6 +57,6 @@ def device_of(inputs: Inputs) -> torch.device:
 
 def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
     """Return a context in which torch computes on ``device`` in the dtypes that it is given."""
-    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+    if is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
         return torch.autocast(device.type, enabled=False)
     return nullcontext()

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -52,14 +52,14 @@ class Binding(NamedTuple):
 
     def _amount(self, expr: Expr) -> int:
         try:
-            amount: int = expr(environment(self))
+            amount = expr(environment(self))
             if type(amount) in (torch.SymInt, torch.SymFloat):
-                return amount
+                return cast(int, amount)
             if type(amount) not in (int, float) or not 0 <= amount < math.inf:
                 raise ValueError(f"`{expr}` must give a number of at least 0, got {amount!r:.80}")
         except ValueError as error:
             raise ValueError(f"{self.spec.name}: {error}") from None
-        return round(amount)
+        return cast(int, round(amount))
 
 
 def environment(binding: Binding) -> Env:

@@ -9,7 +9,7 @@ PRELUDE = r"""
 template <int Count>
 __device__ __forceinline__ void read_from_block(float* v, const float* mine, int rank) {
   unsigned theirs;
-  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(theirs) : "r"((unsigned)__cvta_generic_to_shared(mine)), "r"(rank));
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(theirs) : "r"(smem_ptr_to_uint(mine)), "r"(rank));
   if (Count == 4)
     asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
                  : "=f"(v[0]), "=f"(v[1]), "=f"(v[2]), "=f"(v[3]) : "r"(theirs) : "memory");
@@ -20,6 +20,6 @@ __device__ __forceinline__ void read_from_block(float* v, const float* mine, int
 
 
 def read_from_block(target: Any, element: Any, rank: Any, count: int) -> Any:
-    """Copy ``count`` (1 or 4) floats, which block ``rank`` holds from ``element`` on, to ``target`` and on."""
+    """Copy ``count`` (1 or 4) floats, from ``element`` on, out of block ``rank`` to ``target``."""
     source = T.access_ptr(element, "r", count)
     return T.call_extern("void", f"read_from_block<{count}>", T.access_ptr(target, "w", count), source, rank)

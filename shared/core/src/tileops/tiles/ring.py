@@ -25,7 +25,7 @@ _BARRIER_BYTES = 1024  # With the padding that aligns the arena.
 
 @dataclass(frozen=True)
 class Ring:
-    """The slots and barriers of a ring, and this thread's place in it. A slot holds ``left``, then ``right``."""
+    """The barriers of a ring, and this thread's place in it. A slot holds ``left``, then ``right``."""
 
     arena: Any
     left: Tile

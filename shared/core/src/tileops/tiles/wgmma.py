@@ -29,7 +29,7 @@ def place_of(register: Any, warp: Any) -> tuple[Any, Any]:
 
 
 def describe(tile: Tile, arena: Any, warp: Any = 0) -> Any:
-    """Return the low half of the descriptor of a tile in the first slot, from that warp's warpgroup's rows on."""
+    """Return the low half of the descriptor of a tile in the first slot, at that warp's 64 rows."""
     start = T.call_pure_extern("int32", "smem_ptr_to_uint", T.access_ptr(arena, "r")) & _ADDRESS_BITS
     between_strips = 1 if tile.k_last else tile.depth * ROW_BYTES // _UNIT
     offset = tile.offset + warp // 4 * _offset(tile, 0, ROWS, 0)
@@ -47,12 +47,14 @@ def multiply(sums: Any, left: Tile, right: Tile, descriptors: tuple[Any, Any], s
     T.evaluate(T.warpgroup_arrive())
     parts = [(0, right.extent)] if right.extent <= MAX_WIDTH else [(0, _HALF), (_HALF, right.extent - _HALF)]
     for k, (column, width) in product(range(0, left.depth, _K), parts):
+        left_at = descriptors[0] + base + _offset(left, left.extent, 0, k) // _UNIT
+        right_at = descriptors[1] + base + _offset(right, right.extent, column, k) // _UNIT
         instruction = T.ptx_wgmma_ss(
-            "float32", f"m{ROWS}n{width}k{_K}", left.k_last, right.k_last, name, name, "fp32",
-            T.uint64(_HIGH_HALF), T.cast(descriptors[0] + base + _offset(left, left.extent, 0, k) // _UNIT, "uint32"),
-            T.uint64(_HIGH_HALF), T.cast(descriptors[1] + base + _offset(right, right.extent, column, k) // _UNIT, "uint32"),
-            sums.data, column // 2, T.cast(add, "int32") if k == 0 else 1, 1, 1,
-        )  # fmt: skip
+            *("float32", f"m{ROWS}n{width}k{_K}", left.k_last, right.k_last, name, name, "fp32"),
+            *(T.uint64(_HIGH_HALF), T.cast(left_at, "uint32")),
+            *(T.uint64(_HIGH_HALF), T.cast(right_at, "uint32")),
+            *(sums.data, column // 2, T.cast(add, "int32") if k == 0 else 1, 1, 1),
+        )
         T.evaluate(instruction)
     T.evaluate(T.warpgroup_commit_batch())
 

@@ -75,7 +75,7 @@ def _shares_card(config: pytest.Config) -> bool:
 
 
 def _compile(cases: Sequence["Case"]) -> None:
-    """Build every case's kernels side by side, so that no timing waits for a compiler or competes with one."""
+    """Build every case's kernels side by side, so that no timing waits for or competes with a compiler."""
     facts = host.facts()
 
     def build(case: "Case") -> None:

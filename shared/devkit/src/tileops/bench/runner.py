@@ -42,7 +42,7 @@ class Runner:
             raise ValueError(f"{case.id}: {_OURS!r} is the name of the op itself; give the peer another")
         if host.card() is None:
             raise RuntimeError(f"{case.id}: a benchmark needs a CUDA GPU")
-        functions = {_OURS: op, **peers}
+        functions: dict[str, Callable[..., Any]] = {_OURS: op, **peers}
         inputs = case.inputs(self._device)
         self._check(functions, inputs)
         timings = timer.compare(functions, inputs)

@@ -76,7 +76,7 @@ class TestBase:
 
 
 def _parse(cls: type[TestBase], entry: Any) -> Any:
-    wrapped = pytest.param(entry) if isinstance(entry, Mapping) else entry
+    wrapped: Any = pytest.param(entry) if isinstance(entry, Mapping) else entry
     values, spec = dict(wrapped.values[0]), cls.op.spec
     key, some = values.pop("kernel", None), frozenset(values.pop("some", ()))
     with about(f"{cls.__name__}.PARAMS: {wrapped.values[0]}"):

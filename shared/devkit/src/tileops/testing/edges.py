@@ -107,13 +107,13 @@ def axes_of(call: Call, name: str) -> dict[str, int]:
     base, doubled = call.resized(**{name: size}), call.resized(**{name: 2 * size})
     if not (base.admitted and doubled.admitted):
         return {}
-    axes = {}
+    axes: dict[str, int] = {}
     for tensor, shape in base.shapes.items():
         pairs = list(zip(shape, doubled.shapes[tensor], strict=True))
         changed = [axis for axis, (old, new) in enumerate(pairs) if old != new]
         if changed and [pairs[axis] for axis in changed] != [(size, 2 * size)]:
             return {}
-        axes |= {tensor: axis for axis in changed}
+        axes |= {tensor: changed[0]} if changed else {}
     return axes
 
 
@@ -161,7 +161,7 @@ def separable(subject: Subject) -> list[str]:
 
 
 def huge_calls(subject: Subject, limit: int) -> Iterator[tuple[str, Call]]:
-    """For each separable size, the call that takes the most tensors past ``limit`` elements and still fits."""
+    """For each separable size, the call that fits and takes the most tensors past ``limit`` elements."""
     call = subject.call()
     for name in separable(subject):
         slices = sorted(math.prod(call.shapes[tensor]) // call.size(name) for tensor in axes_of(call, name))

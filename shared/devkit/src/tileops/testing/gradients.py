@@ -73,7 +73,9 @@ def _check(
     ]
 
     def gradients(forward: Callable[..., Any], tensors: Sequence[Any]) -> Any:
-        leaves = [t if t is None else t.clone().requires_grad_(at in wanted) for at, t in enumerate(tensors)]
+        leaves: list[Any] = [
+            t if t is None else t.clone().requires_grad_(at in wanted) for at, t in enumerate(tensors)
+        ]
         with torch.enable_grad():
             results = as_tuple(forward(*leaves[: len(inputs)]))
         ends = [results[at] for at in outputs]

@@ -44,7 +44,8 @@ class Package:
         self.project: dict[str, Any] = tomllib.loads(self.pyproject.read_text("utf-8-sig")).get("project", {})
         self.source = root / "src"
         self.entries: dict[str, str] = self.project.get("entry-points", {}).get("tileops.families", {})
-        self.family, self.module_name = next(iter(self.entries.items()), ("", ""))
+        self.family: str = next(iter(self.entries), "")
+        self.module_name: str = self.entries.get(self.family, "")
         self.folder = self.source.joinpath(*self.module_name.split("."))
 
     @property

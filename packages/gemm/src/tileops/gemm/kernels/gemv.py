@@ -81,10 +81,11 @@ def _schedule(x: Operands, config: GemvConfig) -> None:
         first = pin((block - item * blocks_of(x.n, rows)) * rows)
         a_item, b_item = item_of(x.a, item), item_of(x.b, item)
         if config.overlap:
-            for line in T.unroll(-(-rows * depth // 8)):
+            lines_a_row = depth * threads // 8
+            for turn in T.unroll(-(-rows * lines_a_row // threads)):
                 r, offset = (
-                    (line * threads + thread) // (depth * threads // 8),
-                    (line * threads + thread) % (depth * threads // 8) * 64,
+                    (turn * threads + thread) // lines_a_row,
+                    (turn * threads + thread) % lines_a_row * 64,
                 )
                 if r < rows and first + r < x.n and offset < x.k:
                     T.prefetch_l2(x.b[b_item, first + r, offset])
@@ -93,7 +94,7 @@ def _schedule(x: Operands, config: GemvConfig) -> None:
             sums[r] = 0
         for turn in T.serial(blocks_of(x.k, depth * threads * _WIDTH)):
             for step in T.unroll(depth):
-                # Past the end a thread rereads the last values and leaves them out, so no load is conditional.
+                # Past the end a thread rereads the last values and drops them, so no load is conditional.
                 start = T.min((turn * depth + step) * threads + thread, (x.k >> 3) - 1)
                 for r in T.unroll(rows):
                     for v in T.vectorized(_WIDTH):
@@ -101,16 +102,9 @@ def _schedule(x: Operands, config: GemvConfig) -> None:
                 for v in T.vectorized(_WIDTH):
                     vector[step, v] = x.a[a_item, 0, start * _WIDTH + v]
             for step in T.unroll(depth):
+                inside = ((turn * depth + step) * threads + thread) * _WIDTH < x.k
                 for r in T.unroll(rows):
-                    dot = sum(
-                        [
-                            T.cast(matrix[step, r, v], "float32") * T.cast(vector[step, v], "float32")
-                            for v in tuple(range(_WIDTH))
-                        ]
-                    )
-                    sums[r] += T.Select(
-                        ((turn * depth + step) * threads + thread) * _WIDTH < x.k, dot, T.float32(0)
-                    )
+                    sums[r] += T.Select(inside, _dot(matrix, vector, step, r), T.float32(0))
         if config.overlap:
             T.pdl_trigger()
         for r in T.unroll(rows):
@@ -122,3 +116,9 @@ def _schedule(x: Operands, config: GemvConfig) -> None:
         if thread < rows and first + thread < x.n:
             total = sum([warp_sums[thread, warp] for warp in tuple(range(threads // 32))])
             x.d[item, 0, first + thread] = finish_at(x, total, item, 0, first + thread)
+
+
+def _dot(matrix: Any, vector: Any, step: Any, row: Any) -> Any:
+    return sum(
+        T.cast(matrix[step, row, v], "float32") * T.cast(vector[step, v], "float32") for v in range(_WIDTH)
+    )

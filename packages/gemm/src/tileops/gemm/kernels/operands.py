@@ -50,8 +50,8 @@ class Operands(NamedTuple):
 def gemm_function(schedule: Callable[..., None], variant: Variant, config: Any) -> Any:
     """Return the ``T.prim_func`` that runs the macro ``schedule(operands, config)``."""
 
-    @T.prim_func
-    def gemm(
+    @T.prim_func  # type: ignore[untyped-decorator]
+    def gemm(  # type: ignore[no-untyped-def]
         a: T.ptr,
         b: T.ptr,
         d: T.ptr,

@@ -5,7 +5,7 @@ constants are microseconds, fitted on an H100 to rank the tilings of 100 shapes,
 """
 
 from collections.abc import Iterable
-from math import hypot
+from math import hypot, sqrt
 from typing import NamedTuple
 
 ROWS = 128
@@ -88,4 +88,4 @@ def _bound(sizes: Sizes, busiest: float, padded_area: int) -> float:
     sm_count, batch, m, n, k = sizes
     power = batch * padded_area * k * _POWER / sm_count
     memory = batch * (m * k + n * k + m * n) * _MEMORY
-    return hypot(busiest**2, power**2, memory**2) ** 0.5
+    return sqrt(hypot(busiest**2, power**2, memory**2))

@@ -185,7 +185,7 @@ def _store_tile(
 
 @macro
 def _finish(x: Operands, sums: Any, first: Any, results: Any, warp: Any, corner: Any) -> None:
-    """Set ``results`` from a strip of sums. What lies past the edge is not stored, so any input will do there."""
+    """Set ``results`` from a strip of sums. Past the edge nothing is stored, so any input will do."""
     item, row, column = corner
     bias, extra = T.alloc_local((_REGISTERS,), x.variant.dtype), T.alloc_local((_REGISTERS,), x.variant.dtype)
     for pair in T.unroll(_REGISTERS // 2):

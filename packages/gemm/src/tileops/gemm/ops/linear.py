@@ -47,7 +47,7 @@ class LinearFwdOp(ProductOp):
 
 
 class LinearActBwdOp(ProductOp):
-    """The gradient of ``z = x @ weight.T + bias``, given that of ``activation(z)``. It computes ``z`` anew."""
+    """The gradient of ``z = x @ weight.T + bias``, given that of ``activation(z)``. It recomputes ``z``."""
 
     interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"gemm": FusedGemmFwdInterface}
     strided_inputs = ("x", "weight")
@@ -62,7 +62,7 @@ class LinearActBwdOp(ProductOp):
 
 
 class LinearBwdOp(TensorCoreOp):
-    """The gradients of `LinearFwdOp`; None for one that is not needed. The residual's is ``grad_y`` itself."""
+    """The gradients of `LinearFwdOp`; None for one that is not needed. The residual's is ``grad_y``."""
 
     strided_inputs = ("x", "weight")
 

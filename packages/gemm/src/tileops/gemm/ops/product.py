@@ -51,7 +51,7 @@ class ProductOp(TensorCoreOp):
 
 
 def _readable(operand: Tensor, transposed: bool) -> tuple[Tensor, bool]:
-    """Return the operand as a kernel can read it, and whether that is transposed. A copy is the last resort."""
+    """Return the operand as a kernel can read it, and whether that is transposed. Copy only if need be."""
     if operand.data_ptr() % 16 == 0:
         if _has_aligned_rows(operand):
             return operand, transposed

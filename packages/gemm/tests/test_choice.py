@@ -1,0 +1,82 @@
+"""Which kernel a call gets, how many programs a model needs, and what is copied. None of it needs a GPU."""
+
+import pytest
+import torch
+
+from tileops.core import DeviceFacts, building_for, dispatch, stated_facts
+from tileops.gemm import BmmFwdOp, GemmFwdOp, LinearFwdOp
+from tileops.gemm.kernels import tiling
+from tileops.testing.memory import Watch
+
+
+def meta(*shape):
+    return torch.empty(shape, dtype=torch.bfloat16, device="meta")
+
+
+def choice(m, n, k, arch=90):
+    (only,) = dispatch.explain(GemmFwdOp(), meta(m, k), meta(n, k), arch=arch)
+    return only
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "k", "arch", "key"),
+    [
+        (4096, 4096, 4096, 90, "gemm_tma"),
+        (16, 4096, 4096, 90, "gemm_split_k"),
+        (128, 2112, 7168, 90, "gemm_split_k"),
+        (4096, 50257, 768, 90, "gemm_split_k"),
+        (1, 4096, 4096, 90, "gemv"),
+        (1, 4096, 4096, 80, "gemv"),
+        (1, 4096, 64, 90, "gemm_split_k"),
+        (4096, 4096, 4095, 90, "gemm_cp_async"),
+        (8, 8, 0, 90, "gemm_cp_async"),
+        (4096, 4096, 4096, 120, "gemm_cp_async"),
+    ],
+)
+def test_the_kernel_of_a_call(m, n, k, arch, key):
+    assert choice(m, n, k, arch).key == key
+
+
+@pytest.mark.parametrize("sm_count", [78, 114, 132])
+def test_the_width_fills_the_last_wave_of_any_card(sm_count):
+    _, width = tiling.best_width(tiling.Sizes(sm_count, 1, 128, 176 * sm_count, 4096), range(64, 257, 16))
+    assert width == 176
+
+
+@pytest.mark.parametrize("sm_count", [78, 132])
+@pytest.mark.parametrize(("n", "k"), [(128, 8192), (1024, 4096), (2112, 7168), (6144, 4096), (21843, 1024)])
+def test_every_length_together_takes_at_most_twelve_programs(n, k, sm_count):
+    facts = DeviceFacts(90, sm_count, stated_facts(90).smem_budget)
+    programs = {choice(m, n, k, facts).kernel.kernel for m in (*range(1, 300), *range(300, 8193, 31))}
+    assert 3 <= len(programs) <= 12
+
+
+def allocated_beyond_the_output(op, *inputs):
+    with building_for(stated_facts(90), compile=False), dispatch.eager(), Watch() as watch:
+        output = op(*inputs)
+    return watch.allocated - output.nbytes
+
+
+@pytest.mark.parametrize(
+    ("op", "inputs"),
+    [
+        (GemmFwdOp(), (meta(64, 256).T, meta(512, 64))),
+        (GemmFwdOp(trans_b=False), (meta(256, 64), meta(512, 64).T)),
+        (GemmFwdOp(), (meta(256, 192)[:, 64:128], meta(512, 128)[:, 64:])),
+        (BmmFwdOp(), (meta(100, 8, 64).transpose(0, 1), meta(100, 8, 64).permute(1, 2, 0))),
+        (BmmFwdOp(), (meta(8, 100, 64), meta(64, 32).expand(8, 64, 32))),
+        (LinearFwdOp(), (meta(2, 50, 192)[..., 64:128], meta(512, 64))),
+    ],
+)
+def test_a_view_is_read_where_it_lies(op, inputs):
+    assert allocated_beyond_the_output(op, *inputs) == 0
+
+
+@pytest.mark.parametrize("a", [meta(256, 65)[:, 1:], meta(256, 128)[:, ::2], meta(64).expand(256, 64)])
+def test_a_view_that_no_kernel_can_read_is_copied(a):
+    assert allocated_beyond_the_output(GemmFwdOp(), a, meta(512, 64)) == a.nbytes
+
+
+def test_a_size_past_32_bits_is_refused():
+    with pytest.raises(ValueError, match=r"max\(M, N, K\).*'a' has shape"):
+        GemmFwdOp()(meta(2**31, 1), meta(1, 1))

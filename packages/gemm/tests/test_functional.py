@@ -1,0 +1,92 @@
+"""The plain functions, as a model would use them."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tileops.gemm import bmm, linear, mm
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def whole(*shape, device, dtype=torch.bfloat16):
+    """Small whole numbers, whose products here are exact in any order."""
+    return torch.randint(-2, 3, shape, device=device).to(dtype)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_they_take_the_arguments_of_torch(device):
+    x, weight, bias = whole(2, 8, 16, device=device), whole(24, 16, device=device), whole(24, device=device)
+    assert torch.equal(mm(input=x[0], mat2=weight.T), torch.mm(x[0], weight.T))
+    assert torch.equal(bmm(input=x, mat2=x.mT), torch.bmm(x, x.mT))
+    assert torch.equal(linear(input=x, weight=weight, bias=bias), torch.nn.functional.linear(x, weight, bias))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("compiled", [False, True])
+def test_float32_weights_train_under_autocast(device, compiled):
+    def ours(x, weight, bias):
+        return linear(x, weight, bias, activation="relu")
+
+    def theirs(x, weight, bias):
+        return torch.nn.functional.linear(x, weight, bias).relu()
+
+    shapes = (2, 8, 16), (24, 16), (24,)
+    leaves = [whole(*shape, device=device, dtype=torch.float32).requires_grad_() for shape in shapes]
+    results = []
+    for layer in (torch.compile(ours, fullgraph=True, backend="aot_eager") if compiled else ours, theirs):
+        with torch.autocast(device, torch.bfloat16):
+            y = layer(*leaves)
+        results.append([y, *torch.autograd.grad(y.sum(), leaves)])
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_gradient_can_be_differentiated(device):
+    a, b = (whole(8, 8, device=device).requires_grad_() for _ in "ab")
+
+    def penalty(multiply):
+        (grad_a,) = torch.autograd.grad(multiply(a, b).sum(), a, create_graph=True)
+        return torch.autograd.grad((grad_a * a).sum(), b)[0]
+
+    assert torch.equal(penalty(mm), penalty(torch.mm))
+
+
+def test_float32_is_refused_by_name():
+    with pytest.raises(TypeError, match="'x' must have dtype float16 or bfloat16, got float32"):
+        linear(torch.ones(2, 8), torch.ones(8, 8))
+
+
+def test_importing_the_family_does_not_import_tilelang():
+    source = "import sys, tileops.gemm; sys.exit('tilelang' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", source], check=False).returncode == 0
+
+
+EVERY_LENGTH = """
+import sys, torch
+from tileops.core import compile_count
+from tileops.gemm import linear
+x = torch.randint(-2, 3, (8192, 4096), device="cuda").bfloat16()
+weight = torch.randint(-2, 3, (4096, 4096), device="cuda").bfloat16()
+truth = (x.float() @ weight.float().T).bfloat16()
+wrong = sum((linear(x[:m], weight) != truth[:m]).any() for m in range(1, 8193))
+print(int(wrong), compile_count(), int("tilelang" in sys.modules))
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.full
+def test_every_length_is_exact_with_few_compiles_and_a_second_process_has_none(tmp_path, monkeypatch):
+    monkeypatch.setenv("TILEOPS_CACHE_DIR", str(tmp_path))
+
+    def run():
+        output = subprocess.check_output([sys.executable, "-c", EVERY_LENGTH], text=True)
+        return tuple(map(int, output.splitlines()[-1].split()))
+
+    wrong, compiles, _ = run()
+    print(f"{compiles} compiles")
+    assert wrong == 0
+    assert 1 <= compiles <= 12
+    assert run() == (0, 0, 0)

@@ -1,0 +1,43 @@
+"""Each kernel under compute-sanitizer, on a case that sticks out of its tiles on every side."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+SOURCE = """
+import sys, torch
+from tileops.core import dispatch
+from tileops.gemm import LinearFwdOp
+key, (m, n, k) = sys.argv[1], map(int, sys.argv[2:])
+op = LinearFwdOp()
+with dispatch.prefer(key):
+    y = op(*(torch.ones(shape, dtype=torch.bfloat16).cuda() for shape in ((m, k), (n, k), (n,), (m, n))))
+assert op.last_call.kernels == (key,)
+assert y.cpu().eq(torch.tensor(k + 2.0).bfloat16()).all()
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "case",
+    [
+        "gemm_tma 137 200 72",
+        "gemm_split_k 19 67 1032",
+        "gemm_split_k 300 67 72",
+        "gemv 1 7 520",
+        "gemm_cp_async 65 67 70",
+    ],
+)
+def test_no_access_is_out_of_bounds(case, monkeypatch):
+    if shutil.which("compute-sanitizer") is None:
+        pytest.skip("no compute-sanitizer")
+    monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")  # Else a tensor has others right beside it.
+    command = [sys.executable, "-c", SOURCE, *case.split()]
+    subprocess.run(command, check=True)  # It compiles here, so that nvcc does not run under the tool.
+    done = subprocess.run(
+        ["compute-sanitizer", "--tool", "memcheck", *command], capture_output=True, text=True, check=False
+    )
+    assert (done.returncode, "ERROR SUMMARY: 0 errors" in done.stdout) == (0, True), done.stdout + done.stderr
