@@ -90,3 +90,19 @@ def test_every_length_is_exact_with_few_compiles_and_a_second_process_has_none(t
     assert wrong == 0
     assert 1 <= compiles <= 12
     assert run() == (0, 0, 0)
+
+
+@pytest.mark.gpu
+def test_a_layout_that_keeps_coming_stays_right_on_any_stream():
+    """Core replays such calls without the op's forward."""
+    weight = whole(24, 64, device="cuda")
+    for turn in range(48):
+        x = whole(2, 8, 192, device="cuda")[..., 64 + turn // 44 : 128 + turn // 44]
+        bias = whole(24, device="cuda")
+        late = torch.zeros_like(bias)
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(2_000_000)
+            y = linear(x, weight, late.copy_(bias), activation="relu")
+        torch.cuda.synchronize()
+        assert torch.equal(y, torch.nn.functional.linear(x, weight, bias).relu())

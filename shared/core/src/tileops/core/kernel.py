@@ -45,12 +45,15 @@ class Kernel(ABC):
         supported_archs: The architectures that it runs on; None for all.
         general: Whether it is the last resort, which loses to every other kernel.
         preferred_over: Keys of the kernels that it wins against, directly or through them.
+        replayable: Whether ``forward`` does nothing but allocate and launch programs that take addresses,
+            in a way that follows from its tensors' layouts. Core may then repeat that without calling it.
         config: Its tile sizes and the like, as a frozen dataclass; see `init_config`.
     """
 
     supported_archs: ClassVar[Collection[int] | None] = None
     general: ClassVar[bool] = False
     preferred_over: ClassVar[Collection[str]] = ()
+    replayable: ClassVar[bool] = False
 
     config: Any = None
 

@@ -15,7 +15,7 @@ from tileops.core import boundary, catalog, dispatch, plan, targets, tuning
 from tileops.core.device import DeviceFacts
 from tileops.core.dispatch import Choice, KernelTable, listeners
 from tileops.core.kernel import CallSpec, Kernel, KernelInterface
-from tileops.core.plan import Plan, find, run
+from tileops.core.plan import Plan, find, run, run_plain
 from tileops.core.tensors import Inputs
 from tileops.manifest import Binding, OpSpec, TensorMeta, bind, check_params
 
@@ -124,7 +124,7 @@ class Op:
             and not _len_torch_dispatch_stack()
             and not self._tune_requested
         ):
-            return run(self, known, inputs)
+            return run_plain(self, known, inputs)
         if boundary.is_needed(inputs):
             return boundary.call(self, self._padded(inputs))
         return self._run(inputs)
@@ -212,7 +212,7 @@ class Op:
         if self._tune_requested and tuning.is_possible(known):
             self._tune_requested = False
             tuning.tune(self, known, inputs)
-        return run(self, known, inputs)
+        return (run_plain if known.plain and not _len_torch_dispatch_stack() else run)(self, known, inputs)
 
     def _padded(self, inputs: Any, named: dict[str, Any] | None = None) -> tuple[Any, ...]:
         """Return one item for each input of the spec, with None for those not given."""

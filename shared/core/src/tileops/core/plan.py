@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch._C._dynamo.guards import TensorGuards
 
-from tileops.core import dispatch, targets
+from tileops.core import dispatch, replay, targets
 from tileops.core.device import building
+from tileops.core.dispatch import Choice
 from tileops.core.errors import BackendError, OpNotAvailableError
 from tileops.core.memo import Memo
+from tileops.core.replay import Replay
 from tileops.core.tensors import ALIGNMENT, Inputs, as_tuple, blanks, device_of, from_tuple
 from tileops.manifest import Binding, OpSpec, bind
 
@@ -20,9 +22,10 @@ if TYPE_CHECKING:
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter, type(None))
 _PLANS_A_KEY = 16
+_CALLS_BEFORE_WATCHING = 16  # Watching costs as much as some tens of replays save.
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Plan:
     """All that is the same for equal ops on inputs of the same types, layouts and device.
 
@@ -34,6 +37,8 @@ class Plan:
         other_gpus: Whether the current device could be another than the tensors'.
         dense: For each input that may need a copy, its position and whether it does at any address.
         mutated: Positions of the inputs that are written.
+        calls_to_watch: How many more plain calls come before the one that is watched.
+        replay: What repeats that call, with the kernels that it chose.
     """
 
     fits: Callable[..., bool]
@@ -46,6 +51,8 @@ class Plan:
     other_gpus: bool
     dense: tuple[tuple[int, bool], ...]
     mutated: tuple[int, ...]
+    calls_to_watch: int = _CALLS_BEFORE_WATCHING
+    replay: tuple[Replay, dict[Choice, None]] | None = None
 
 
 _plans: Memo[object, tuple[Plan, ...]] = Memo()
@@ -132,6 +139,29 @@ def run(op: "Op", plan: Plan, inputs: Inputs) -> Any:
         if handed[at] is not written:
             written.copy_(handed[at])
         torch.autograd.graph.increment_version(written)
+    return outputs
+
+
+def run_plain(op: "Op", plan: Plan, inputs: Inputs) -> Any:
+    """`run`, for a call that nothing else has to see. After enough of those, later ones are replayed."""
+    if plan.other_gpus and torch._C._cuda_getDevice() != plan.device.index:
+        with torch.cuda.device(plan.device):
+            return run_plain(op, plan, inputs)
+    if plan.replay is not None and not dispatch.listeners:
+        outputs = plan.replay[0](inputs)
+        if outputs is not NotImplemented:
+            op._last.call = plan, plan.replay[1]
+            for at in plan.mutated:
+                torch.autograd.graph.increment_version(inputs[at])  # type: ignore[arg-type]
+            return outputs
+    plan.calls_to_watch -= 1
+    if plan.calls_to_watch != 0 or plan.device.type == "meta":
+        return run(op, plan, inputs)
+    if not replay.can_watch(inputs):
+        plan.calls_to_watch = _CALLS_BEFORE_WATCHING
+        return run(op, plan, inputs)
+    outputs, repeat = replay.watch(partial(run, op, plan, inputs), inputs, plan.device)
+    plan.replay = None if repeat is None else (repeat, op._last.call[1])
     return outputs
 
 

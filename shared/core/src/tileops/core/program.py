@@ -3,8 +3,11 @@
 import hashlib
 import inspect
 import threading
-from collections.abc import Callable
-from functools import cache, wraps
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from ctypes import c_void_p
+from functools import cache, partial, wraps
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, ParamSpec
@@ -20,19 +23,46 @@ P = ParamSpec("P")
 _TILES = Path(__file__).parent.parent / "tiles"
 _compiled: list[str] = []
 
+Launch = tuple[Callable[..., None], tuple[Any, ...]]
+_log: ContextVar[list[Launch] | None] = ContextVar("tileops_launches", default=None)
+
 
 def compile_count() -> int:
     """Return how many programs this process has compiled. One read from the cache does not count."""
     return len(_compiled)
 
 
+@contextmanager
+def launch_log() -> Iterator[list[Launch]]:
+    """Collect this thread's launches of programs that take addresses."""
+    log: list[Launch] = []
+    token = _log.set(log)
+    try:
+        yield log
+    finally:
+        _log.reset(token)
+
+
+def _by_address(launch: Callable[..., None], *arguments: Any) -> None:
+    if (log := _log.get()) is not None:
+        log.append((launch, arguments))
+    launch(
+        *[
+            c_void_p(a.data_ptr()) if type(a) is not int and isinstance(a, torch.Tensor) else a
+            for a in arguments
+        ]
+    )
+
+
 class Program:
     """A TileLang function at fixed compile-time arguments. Launch it as ``program.on(tensor)(*args)``."""
 
-    def __init__(self, define: Callable[..., Any], arguments: dict[str, Any], passes: dict[str, Any]) -> None:
+    def __init__(
+        self, define: Callable[..., Any], arguments: dict[str, Any], options: toolchain.Options
+    ) -> None:
         self._define = define
         self._arguments = arguments
-        self._passes = passes
+        self._options = options
         self._launchers: dict[int, Callable[..., None]] = {}
         self._built: dict[int, tuple[Path, Header]] = {}
         self._lock = threading.Lock()
@@ -52,8 +82,9 @@ class Program:
                 if compiles.get():
                     self.build(facts_of(tensor.device))
                 return lambda *args: None
-            path = self.build(facts_of(tensor.device))
-            launch = self._launchers[tensor.get_device()] = toolchain.load(path, tensor.device)
+            launch = toolchain.load(self.build(facts_of(tensor.device)), tensor.device)
+            launch = partial(_by_address, launch) if self._options.by_address else launch
+            self._launchers[tensor.get_device()] = launch
         return launch
 
     def build(self, facts: DeviceFacts) -> Path:
@@ -72,11 +103,11 @@ class Program:
 
     def source(self, arch: int) -> str:
         """Return the CUDA C++ that TileLang generates for ``arch``."""
-        return toolchain.cuda_source(self._define(**self._arguments), arch, self._passes)
+        return toolchain.cuda_source(self._define(**self._arguments), arch, self._options)
 
     def _compile(self, arch: int) -> tuple[bytes, Header]:
         library, shared_bytes = toolchain.compile_library(
-            lambda: self._define(**self._arguments), arch, self._passes
+            lambda: self._define(**self._arguments), arch, self._options
         )
         _compiled.append(repr(self))
         return library, {"program": repr(self), "arch": arch, "shared_bytes": shared_bytes}
@@ -89,7 +120,9 @@ class Program:
         return f"{self._define.__name__.strip('_')}-sm{arch}-{digest[:24]}"
 
 
-def program(passes: dict[str, Any] | None = None) -> Callable[[Callable[P, Any]], Callable[P, Program]]:
+def program(
+    passes: dict[str, Any] | None = None, *, by_address: bool = False
+) -> Callable[[Callable[P, Any]], Callable[P, Program]]:
     """Make a function that returns a ``T.prim_func`` return a `Program`, the same one for equal arguments.
 
     The function runs only when the program has to be compiled. Its arguments must be hashable, with a
@@ -98,6 +131,8 @@ def program(passes: dict[str, Any] | None = None) -> Callable[[Callable[P, Any]]
 
     Args:
         passes: TileLang's pass configuration.
+        by_address: Whether the function makes its tensors from ``T.ptr`` parameters. It is launched with
+            tensors all the same, or None for one that it does not use, but their shapes are not checked.
     """
 
     def decorate(define: Callable[P, Any]) -> Callable[P, Program]:
@@ -108,7 +143,7 @@ def program(passes: dict[str, Any] | None = None) -> Callable[[Callable[P, Any]]
         def lookup(*args: P.args, **kwargs: P.kwargs) -> Program:
             bound = signature.bind(*args, **kwargs)
             bound.apply_defaults()
-            fresh = Program(define, dict(bound.arguments), passes or {})
+            fresh = Program(define, dict(bound.arguments), toolchain.Options(passes or {}, by_address))
             return programs.setdefault(tuple(bound.arguments.values()), fresh)
 
         return lookup

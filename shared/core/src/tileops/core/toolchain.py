@@ -10,12 +10,21 @@ from collections.abc import Callable
 from functools import cache, partial
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 # Importing TileLang and tracing a program both change state that TileLang shares between threads.
 _tracing = threading.Lock()
+# Loading a library again would take its kernels from under those who loaded it first.
+_loading = threading.Lock()
+
+
+class Options(NamedTuple):
+    """How a program is compiled; see `program`."""
+
+    passes: dict[str, Any]
+    by_address: bool
 
 
 def has_nvcc() -> bool:
@@ -28,7 +37,7 @@ def has_nvcc() -> bool:
         return bool(shutil.which("nvcc")) or Path("/usr/local/cuda/bin/nvcc").exists()
 
 
-def compile_library(define: Callable[[], Any], arch: int, passes: dict[str, Any]) -> tuple[bytes, int]:
+def compile_library(define: Callable[[], Any], arch: int, options: Options) -> tuple[bytes, int]:
     """Return a shared library that launches ``define()``, and the shared memory that a block takes."""
     if not has_nvcc():
         raise RuntimeError(
@@ -39,52 +48,58 @@ def compile_library(define: Callable[[], Any], arch: int, passes: dict[str, Any]
 
         function = define()
     try:
-        artifact = _lower(function, arch, passes, binary=True)
+        artifact = _lower(function, arch, options, binary=True)
     except (OSError, ValueError):
         # TileLang keeps cubins in a cache of its own, and fails if that is read-only or damaged.
         tilelang.disable_cache()
-        artifact = _lower(function, arch, passes, binary=True)
+        artifact = _lower(function, arch, options, binary=True)
     with tempfile.TemporaryDirectory(prefix="tileops-") as folder:
         library = Path(folder, "kernel.so")
         artifact.rt_mod.export_library(str(library))
         return library.read_bytes(), _shared_bytes(artifact)
 
 
-def cuda_source(function: Any, arch: int, passes: dict[str, Any]) -> str:
+def cuda_source(function: Any, arch: int, options: Options) -> str:
     """Return the CUDA C++ of a ``T.prim_func``."""
-    return str(_lower(function, arch, passes, binary=False).kernel_source)
+    return str(_lower(function, arch, options, binary=False).kernel_source)
 
 
 def load(library: Path, device: torch.device) -> Callable[..., None]:
     """Return a function that launches a library from `compile_library` on the device's current stream."""
-    return partial(
-        _runtime().load_module(str(library))["main"], torch.empty(0, dtype=torch.uint8, device=device)
-    )
+    with _loading:
+        main = _main(library)
+    return partial(main, torch.empty(0, dtype=torch.uint8, device=device))
 
 
-def _anchored(function: Any) -> Any:
+@cache
+def _main(library: Path) -> Any:
+    return _runtime().load_module(str(library))["main"]
+
+
+def _anchored(function: Any, by_address: bool) -> Any:
     """Give a function an empty tensor as its first parameter, from which a launch takes device and stream.
 
     The program's own parameters may then all be addresses and sizes, which are cheaper to pass.
     """
     from tvm import tirx
 
+    params, tensors = list(function.params), dict(function.buffer_map)
+    if by_address:
+        params, tensors = [tensors[param].data if param in tensors else param for param in params], {}
     handle = tirx.Var("anchor_handle", "handle")
-    buffers = {handle: tirx.decl_buffer((0,), "uint8", name="anchor"), **function.buffer_map}
-    anchored = tirx.PrimFunc(
-        [handle, *function.params], function.body, buffer_map=buffers, attrs=function.attrs
-    )
+    tensors[handle] = tirx.decl_buffer((0,), "uint8", name="anchor")
+    anchored = tirx.PrimFunc([handle, *params], function.body, buffer_map=tensors, attrs=function.attrs)
     return anchored.with_attr("global_symbol", "main")
 
 
-def _lower(function: Any, arch: int, passes: dict[str, Any], *, binary: bool) -> Any:
+def _lower(function: Any, arch: int, options: Options, *, binary: bool) -> Any:
     import tilelang
     from tilelang import tvm
 
     # From Hopper on, the suffix admits the instructions that only that architecture has.
     target = tvm.target.Target({"kind": "cuda", "arch": f"sm_{arch}{'a' if arch >= 90 else ''}"})
-    function = _anchored(function)
-    with tvm.transform.PassContext(opt_level=3, config=passes), target:
+    function = _anchored(function, options.by_address)
+    with tvm.transform.PassContext(opt_level=3, config=options.passes), target:
         return tilelang.lower(function, target, enable_host_codegen=binary, enable_device_compile=binary)
 
 

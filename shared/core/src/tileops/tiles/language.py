@@ -37,14 +37,3 @@ def pin(value: Any) -> Any:
     cell = T.alloc_local((1,), getattr(value, "dtype", "int32"))
     cell[0] = value
     return cell[0]
-
-
-def by_address(function: Any) -> Any:
-    """Return a ``T.prim_func`` that takes a bare address for each tensor that it made from a ``T.ptr``.
-
-    TileLang would ask for a tensor there, and check it against sizes and strides that the program may
-    have restated on purpose.
-    """
-    tensors = function.buffer_map
-    params = [tensors[param].data if param in tensors else param for param in function.params]
-    return import_module("tvm.tirx").PrimFunc(params, function.body, attrs=function.attrs)

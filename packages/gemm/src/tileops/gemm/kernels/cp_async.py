@@ -61,7 +61,7 @@ class GemmCpAsyncKernel(GemmKernel):
 
 
 # The same instructions on every GPU, so that a test on one covers the others.
-@program({"tl.disable_warp_specialized": True, "tl.disable_wgmma": True})
+@program({"tl.disable_warp_specialized": True, "tl.disable_wgmma": True}, by_address=True)
 def gemm_cp_async(variant: Variant, config: CpAsyncConfig) -> Any:
     return gemm_function(_schedule, variant, config)
 

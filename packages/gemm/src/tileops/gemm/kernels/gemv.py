@@ -63,7 +63,7 @@ class GemvKernel(GemmKernel):
         return gemv(variant, config)
 
 
-@program({"tl.disable_safe_memory_legalize": True})
+@program({"tl.disable_safe_memory_legalize": True}, by_address=True)
 def gemv(variant: Variant, config: GemvConfig) -> Any:
     return gemm_function(_schedule, variant, config)
 

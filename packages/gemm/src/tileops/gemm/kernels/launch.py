@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Hashable
-from ctypes import c_void_p
 from functools import lru_cache, partial
 from typing import Any
 
@@ -16,6 +15,8 @@ from tileops.gemm.kernels.tiling import Sizes
 
 class GemmKernel(Kernel, FusedGemmFwdInterface):
     """A schedule at one variant and config. No size is compiled in."""
+
+    replayable = True
 
     def __init__(self, variant: Variant, config: Any, sm_count: int) -> None:
         self.init_config(config)
@@ -40,7 +41,7 @@ class GemmKernel(Kernel, FusedGemmFwdInterface):
             trans_a=call.trans_a,
             trans_b=call.trans_b,
             epilogue=call.epilogue,
-            load_width=2 if call.alignment == 4 else call.alignment,
+            load_width=call.alignment,
             store_width=1 if call.n % 8 else 8,
         )
         config = config or cls.config_for(call)
@@ -66,21 +67,11 @@ class GemmKernel(Kernel, FusedGemmFwdInterface):
         count = batch[0] if batch else 1
         # The stride of an axis of one element may be anything.
         self.kernel.on(a)(
-            c_void_p(a.data_ptr()),
-            c_void_p(b.data_ptr()),
-            c_void_p(d.data_ptr()),
-            None if bias is None else c_void_p(bias.data_ptr()),
-            None if extra is None else c_void_p(extra.data_ptr()),
-            count,
-            m,
-            n,
-            k,
-            a_strides[0] if count > 1 else 0,
-            a_strides[-2] if a_rows > 1 else a_columns,
-            b_strides[0] if count > 1 else 0,
-            b_strides[-2] if b_rows > 1 else b_columns,
-            self._sm_count,
-            self._width(count, m, n, k),
+            *(a, b, d, bias, extra),
+            *(count, m, n, k),
+            *(a_strides[0] if count > 1 else 0, a_strides[-2] if a_rows > 1 else a_columns),
+            *(b_strides[0] if count > 1 else 0, b_strides[-2] if b_rows > 1 else b_columns),
+            *(self._sm_count, self._width(count, m, n, k)),
         )
         return d
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tileops.gemm.kernels.call_spec import Epilogue
-from tileops.tiles import T, by_address, macro, pin
+from tileops.tiles import T, macro, pin
 from tileops.tiles.activations import activate, backpropagate
 
 
@@ -79,7 +79,7 @@ def gemm_function(schedule: Callable[..., None], variant: Variant, config: Any) 
             config,
         )
 
-    return by_address(gemm)
+    return gemm
 
 
 def _operands(variant: Variant, addresses: Any, sizes: Any, strides: Any, tiling: Any) -> Operands:

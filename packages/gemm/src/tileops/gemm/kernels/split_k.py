@@ -139,7 +139,7 @@ class GemmSplitKKernel(GemmKernel):
         return config.height or _best_height(sizes, config)[1]
 
 
-@program(ring.EXPLICIT_PASSES)
+@program(ring.EXPLICIT_PASSES, by_address=True)
 def gemm_split_k(variant: Variant, config: SplitKConfig) -> Any:
     return gemm_function(_schedule, variant, config)
 

@@ -13,12 +13,12 @@ ROWS = 128
 
 _MULTIPLY = 2.15e-7  # For each element of a tile, and of K.
 _LOAD = 8.5e-6  # For each element that an SM loads.
-_WAIT = 1.22e-3  # For each element of K.
+_WAIT = 1.6e-3  # For each element of K.
 _STORE = 1.24e-4  # For each element of a tile,
-_TRANSPOSE = 0.78e-4  # more if it passes through shared memory in float32,
-_GATHER = 0.56e-4  # and more again if several blocks hold parts of it.
-_START = 0.31  # Of a schedule that is not persistent,
-_CLUSTER = 2.26  # and of one that splits K.
+_TRANSPOSE = 0.4e-4  # more if it passes through shared memory in float32,
+_GATHER = 1.6e-4  # and more again if several blocks hold parts of it.
+_TAIL = 0.4  # For a tile that does not end on a whole strip.
+_CLUSTER = 0.8  # For a launch that splits K.
 _POWER = 2.1e-7  # For each multiplication, on one SM.
 _MEMORY = 7e-7  # For each element of the operands and the result.
 
@@ -55,7 +55,9 @@ def best_width(sizes: Sizes, widths: Iterable[int]) -> tuple[float, int]:
     def time(width: int) -> float:
         waves = count(batch * count(m, ROWS) * count(n, width), sm_count)
         # TMA takes four times as long over a row that lies past the edge.
-        tile = _tile_us(ROWS * width, ROWS + 3 * max(0, ROWS - m) + width, k, _STORE)
+        tile = (
+            _tile_us(ROWS * width, ROWS + 3 * max(0, ROWS - m) + width, k, _STORE) + (width % 64 > 0) * _TAIL
+        )
         return _bound(sizes, waves * tile, count(m, 64) * 64 * count(n, width) * width)
 
     return min((time(width), width) for width in widths)
@@ -71,12 +73,13 @@ def best_height(sizes: Sizes, heights: range, columns: int, split: int) -> tuple
         tile = _tile_us(rows * columns, rows + columns, count(k, split), store)
         busiest = count(count(m, rows) * across, at_once) * tile
         padded = count(m, rows) * rows * count(n, columns) * columns
-        return _START + (split > 1) * _CLUSTER + _bound(sizes, busiest, padded)
+        return (split > 1) * _CLUSTER + _bound(sizes, busiest, padded)
 
-    # The fewest tiles down the result, and the most that take no further wave, with one step between.
+    # More tiles down the result read the weights again, which pays only where K is not split.
     fewest = count(m, heights[-1])
     most = count(fewest * across, at_once) * at_once // across
-    options = {count(count(m, tiles), heights.step) * heights.step for tiles in (fewest, fewest + 1, most)}
+    downs = (fewest,) if split > 1 else (fewest, fewest + 1, min(most, count(m, 64)))
+    options = {count(count(m, down), heights.step) * heights.step for down in downs}
     return min((time(rows), rows) for rows in options)
 
 

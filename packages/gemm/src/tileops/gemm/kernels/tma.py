@@ -80,7 +80,7 @@ class GemmTMAKernel(GemmKernel):
         return config.width or tiling.best_width(sizes, config.widths)[1]
 
 
-@program(ring.EXPLICIT_PASSES)
+@program(ring.EXPLICIT_PASSES, by_address=True)
 def gemm_tma(variant: Variant, config: TmaConfig) -> Any:
     return gemm_function(_schedule, variant, config)
 
