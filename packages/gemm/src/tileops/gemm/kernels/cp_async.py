@@ -36,8 +36,9 @@ class CpAsyncConfig:
     threads: int
 
 
-_LARGE = CpAsyncConfig(128, 128, 32, 3, 256)
 _SMALL = CpAsyncConfig(64, 64, 64, 3, 128)
+# By alignment. Narrow copies are bound by their instructions, of which several small blocks an SM hide most.
+_LARGE = {8: CpAsyncConfig(128, 128, 32, 4, 128), 1: CpAsyncConfig(128, 128, 32, 3, 256)}
 
 
 class GemmCpAsyncKernel(GemmKernel):
@@ -47,13 +48,13 @@ class GemmCpAsyncKernel(GemmKernel):
 
     @classmethod
     def config_for(cls, call: GemmCall) -> CpAsyncConfig:
-        tiles = call.batch * count(call.m, _LARGE.block_m) * count(call.n, _LARGE.block_n)
-        return _LARGE if tiles >= call.sm_count and min(call.m, call.n) > _SMALL.block_m else _SMALL
+        fills = call.batch * count(call.m, 128) * count(call.n, 128) >= call.sm_count
+        return _LARGE.get(call.alignment, _SMALL) if fills and min(call.m, call.n) > 64 else _SMALL
 
     @classmethod
     def candidates(cls, call: GemmCall) -> Sequence[CpAsyncConfig]:
-        others = [CpAsyncConfig(128, 128, 64, 3, 256), CpAsyncConfig(64, 64, 32, 3, 128)]
-        return list(dict.fromkeys([cls.config_for(call), _LARGE, _SMALL, *others]))
+        others = [CpAsyncConfig(128, 64, 64, 3, 128), CpAsyncConfig(64, 64, 32, 3, 128)]
+        return list(dict.fromkeys([cls.config_for(call), _SMALL, *_LARGE.values(), *others]))
 
     @staticmethod
     def program(variant: Variant, config: CpAsyncConfig) -> Program:
