@@ -65,6 +65,8 @@ def allocated_beyond_the_output(op, *inputs):
         (GemmFwdOp(), (meta(256, 192)[:, 64:128], meta(512, 128)[:, 64:])),
         (BmmFwdOp(), (meta(100, 8, 64).transpose(0, 1), meta(100, 8, 64).permute(1, 2, 0))),
         (BmmFwdOp(), (meta(8, 100, 64), meta(64, 32).expand(8, 64, 32))),
+        (BmmFwdOp(), (meta(8, 100, 64), meta(64, 33).expand(8, 64, 33))),
+        (BmmFwdOp(), (meta(8, 100, 63), meta(32, 63).T.expand(8, 63, 32))),
         (LinearFwdOp(), (meta(2, 50, 192)[..., 64:128], meta(512, 64))),
     ],
 )
@@ -78,5 +80,5 @@ def test_a_view_that_no_kernel_can_read_is_copied(a):
 
 
 def test_a_size_past_32_bits_is_refused():
-    with pytest.raises(ValueError, match=r"max\(M, N, K\).*'a' has shape"):
-        GemmFwdOp()(meta(2**31, 1), meta(1, 1))
+    with pytest.raises(ValueError, match=r"first operand .* \(2147483648, 1\)"):
+        choice(2**31, 1, 1)

@@ -54,6 +54,53 @@ def test_a_gradient_can_be_differentiated(device):
     assert torch.equal(penalty(mm), penalty(torch.mm))
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_an_input_that_cannot_be_flattened_in_place_stays_right(device, mode):
+    weight = whole(24, 16, device=device).requires_grad_()
+    for _ in range(40):
+        x = whole(4, 6, 16, device=device)[:, :-1]
+        with mode():
+            assert torch.equal(linear(x, weight), torch.nn.functional.linear(x, weight))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_matrix_of_odd_sizes_that_a_batch_shares(device):
+    a, b = whole(5, 7, 9, device=device), whole(11, 9, device=device).T.expand(5, 9, 11)
+    assert torch.equal(bmm(a, b), torch.bmm(a, b))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_gradient_that_torch_knows_to_be_zero_has_no_memory(device):
+    a = whole(16, 16, device=device).requires_grad_()
+    torch.sgn(linear(a, a)).sum().backward()
+    assert torch.equal(a.grad, torch.zeros_like(a))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_result_made_without_grad_can_be_written_with_it(device):
+    with torch.no_grad():
+        y = linear(whole(2, 8, 16, device=device), whole(24, 16, device=device))
+    y += torch.ones_like(y, requires_grad=True)
+    assert y.requires_grad
+
+
+def test_export_takes_a_length_with_no_bound():
+    class Layer(torch.nn.Module):
+        def forward(self, x, weight):
+            return linear(x, weight)
+
+    x, weight = whole(5, 4, 16, device="cpu"), whole(24, 16, device="cpu")
+    exported = torch.export.export(Layer(), (x, weight), dynamic_shapes=({0: torch.export.Dim("b")}, None))
+    assert torch.equal(exported.module()(x[:3], weight), torch.nn.functional.linear(x[:3], weight))
+
+
+@pytest.mark.parametrize("activation", ["swish", ["relu"]])
+def test_an_unknown_activation_is_refused_by_name(activation):
+    with pytest.raises((TypeError, ValueError), match="'activation' must be"):
+        linear(whole(2, 8, device="cpu"), whole(8, 8, device="cpu"), activation=activation)
+
+
 def test_float32_is_refused_by_name():
     with pytest.raises(TypeError, match="'x' must have dtype float16 or bfloat16, got float32"):
         linear(torch.ones(2, 8), torch.ones(8, 8))

@@ -99,6 +99,27 @@ def test_a_copied_input_is_not_replayed():
     assert exercise(make=lambda: torch.randn(4, 3).T) == CALLS
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_reshape_that_copies_is_not_taken_for_a_view(monkeypatch, mode):
+    def forward(self, x, bias=None):
+        return inner(self, x.reshape(-1).view(x.shape), bias)
+
+    inner = ScaleFwdOp.forward
+    monkeypatch.setattr(ScaleFwdOp, "forward", forward)
+    monkeypatch.setattr(ScaleFwdOp, "strided_inputs", ("x",))
+    with mode():
+        assert exercise(make=lambda: torch.randn(4, 3).T) == CALLS
+        assert exercise() < CALLS
+
+
+def test_a_request_to_tune_reaches_the_stages_of_a_replayed_composition():
+    op = TwiceFwdOp()
+    exercise(op, rows=2)
+    op.request_tune()
+    op(torch.randn(3, 4))
+    assert not op.scale._tune_requested
+
+
 def test_a_recording_and_autograd_still_see_the_call():
     exercise()
     with dispatch.recording() as choices:

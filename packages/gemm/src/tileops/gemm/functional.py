@@ -37,7 +37,8 @@ def linear(
     residual: Tensor | None = None,
 ) -> Tensor:
     """``activation(torch.nn.functional.linear(input, weight, bias)) + residual``; see `LinearFwdOp`."""
-    op = LinearFwdOp(activation) if is_dynamo_compiling() else _linear(activation)
+    known = not is_dynamo_compiling() and (activation is None or isinstance(activation, str))
+    op = _linear(activation) if known else LinearFwdOp(activation)
     return _call(op, input, weight, bias, residual)
 
 

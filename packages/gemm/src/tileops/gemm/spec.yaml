@@ -4,7 +4,6 @@ _shared:
   op: &op {family: gemm, status: implemented}
   half: &half "DType[float16 | bfloat16]"
   both: &both [{T: float16}, {T: bfloat16}]
-  # Kernels count rows, columns and tiles in 32 bits. Addresses have 64.
   gemm: &gemm
     types:
       Mat:
@@ -14,13 +13,10 @@ _shared:
           - {when: false, is: "[R, C]"}
           - {when: true, is: "[C, R]"}
     forall: {M: Dim, N: Dim, K: Dim, T: *half}
-    shape_rules: ["max(M, N, K) <= 2_000_000_000"]
   bmm: &bmm
     forall: {B: Dim, M: Dim, N: Dim, K: Dim, T: *half}
-    shape_rules: ["B * max(M, N, K) <= 2_000_000_000"]
   linear: &linear
     forall: {L: Shape, N: Dim, K: Dim, T: *half}
-    shape_rules: ["max(prod(L), N, K) <= 2_000_000_000"]
   activation: &activation {type: "Literal['relu', 'gelu', 'gelu_tanh', 'silu'] | None", default: null}
   wanted: &wanted {type: bool, default: true, kw_only: true}
   unwanted: &unwanted {type: bool, default: false, kw_only: true}

@@ -83,6 +83,9 @@ def _binding(spec: OpSpec, settings: list[str]) -> Binding:
     # Dtypes that are not given come from the first case that agrees with those that are.
     cases = (case for case in spec.dtype_cases() if all(indices.get(k, v) == v for k, v in case.items()))
     indices = next(cases, {}) | indices
+    needed = {name for t in spec.inputs if not t.optional or t.name in some for name in t.names}
+    if missing := [name for name in kinds if name in needed - indices.keys()]:
+        raise ValueError(f"{spec.name} needs a value for {', '.join(missing)}, as in {missing[0]}=64")
     return instantiate(spec, params, indices, some)
 
 

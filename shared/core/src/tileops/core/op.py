@@ -11,7 +11,7 @@ from torch._C import _len_torch_dispatch_stack
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from tileops.core import boundary, catalog, dispatch, plan, targets, tuning
+from tileops.core import boundary, catalog, dispatch, memo, plan, targets, tuning
 from tileops.core.device import DeviceFacts
 from tileops.core.dispatch import Choice, KernelTable, listeners
 from tileops.core.kernel import CallSpec, Kernel, KernelInterface
@@ -186,6 +186,7 @@ class Op:
         """Tune the kernels of the next call that runs them outside a CUDA graph or a compiled one."""
         if not self.spec.composition:
             self._tune_requested = True
+        memo.forget()  # A replayed composition would not call its stages.
         for held in vars(self).values():
             group = (
                 held.values()

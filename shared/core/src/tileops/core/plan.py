@@ -91,7 +91,7 @@ def make(op: "Op", inputs: Inputs) -> Plan:
     present = {at: tensor for at, tensor in enumerate(inputs) if tensor is not None}
     dense = []
     for at, tensor in present.items():
-        lazy = tensor.is_neg() or tensor.is_conj()
+        lazy = tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor()
         if lazy or whole or names[at] not in op.strided_inputs:
             dense.append((at, lazy or not tensor.is_contiguous()))
     mutated = tuple(at for at in present if names[at] in binding.mutated)

@@ -42,7 +42,7 @@ class _Origins(TorchDispatchMode):
         if func.overloadpacket.__name__ in _ALLOCATING:
             self.root_of[id(result)] = len(self.roots)
             self.roots.append(result)
-        elif func.is_view and isinstance(result, torch.Tensor) and id(args[0]) in self.root_of:
+        elif _made_a_view(func, args, result) and id(args[0]) in self.root_of:
             self.root_of[id(result)] = self.root_of[id(args[0])]
             self._views.append(result)
         else:
@@ -53,6 +53,12 @@ class _Origins(TorchDispatchMode):
         """Return a tensor's root and its distance in bytes from that. Raises `KeyError` for a stranger."""
         root = self.root_of[id(tensor)]
         return root, tensor.data_ptr() - self.roots[root].data_ptr()
+
+
+def _made_a_view(func: Any, args: Any, result: Any) -> bool:
+    # Below autograd, reshape and contiguous arrive whole, and are declared views even when they copy.
+    declared = func.is_view or func is torch.ops.aten._unsafe_view.default
+    return declared and isinstance(result, torch.Tensor) and torch._C._is_alias_of(result, args[0])  # type: ignore[attr-defined]
 
 
 def can_watch(inputs: Inputs) -> bool:

@@ -146,8 +146,8 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, source: str) -> SpecEr
         message += f"; the limit is {MAX_DEPTH} levels"
     elif re.match(r" *\t", lines[at]):
         message += "; indent with spaces, not tabs"
-    elif re.search("[\u00a0\u2018\u2019\u201c\u201d]", lines[at]):
-        message += "; replace the typographic quotes or no-break spaces on this line with plain ones"
+    elif re.search("[\u00a0\u2018\u2019\u201c\u201d]", "".join(lines[max(at - 1, 0) : at + 2])):
+        message += "; replace the typographic quotes or no-break spaces near this line with plain ones"
     elif re.search(r": +\w+\[", lines[at]):
         message += "; put quotes around a value that holds brackets"
     return SpecError(message)

@@ -58,7 +58,7 @@ class GemmFwdInterface(KernelInterface):
 
         All three are on ``call.device`` in ``call.dtype`` (float16 or bfloat16), and either all or none
         have a leading ``batch`` axis. An operand starts on a 16-byte boundary and has a last stride of 1.
-        It is contiguous, or else its other strides are multiples of 8, of which that of the batch may be 0.
+        It is contiguous, or its other strides are multiples of 8. Or it repeats one such matrix, by stride 0.
 
         Args:
             a: ``(m, k)``; with ``call.trans_a``, ``(k, m)``.

@@ -5,6 +5,7 @@ from functools import cache
 from math import prod
 from typing import ClassVar
 
+import torch
 from torch import Tensor
 
 from tileops.core import KernelInterface
@@ -22,7 +23,8 @@ def _as_matrix(x: Tensor) -> Tensor:
 
 def _with_axes_of(x: Tensor, matrix: Tensor) -> Tensor:
     *leading, _ = x.shape
-    return matrix if len(leading) == 1 else matrix.view(*leading, matrix.shape[1])
+    # Autograd is not to know of this view, or it would restrict writing to the result in place.
+    return matrix if len(leading) == 1 else torch.ops.aten._unsafe_view(matrix, (*leading, matrix.shape[1]))
 
 
 class LinearFwdOp(ProductOp):

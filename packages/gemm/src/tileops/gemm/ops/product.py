@@ -14,6 +14,8 @@ from tileops.gemm.kernels.gemv import GemvKernel
 from tileops.gemm.kernels.split_k import GemmSplitKKernel
 from tileops.gemm.kernels.tma import GemmTMAKernel
 
+_MAX_SIZE = 2_000_000_000  # Kernels count rows, columns and tiles in 32 bits. Addresses have 64.
+
 
 class TensorCoreOp(Op):
     """An op whose FLOPs are priced on the tensor cores."""
@@ -52,6 +54,11 @@ class ProductOp(TensorCoreOp):
 
 def _readable(operand: Tensor, transposed: bool) -> tuple[Tensor, bool]:
     """Return the operand as a kernel can read it, and whether that is transposed. Copy only if need be."""
+    if operand.dim() == 3 and operand.stride(0) == 0:  # One matrix for the whole batch.
+        matrix = operand[0]
+        if matrix.data_ptr() % 16 or not matrix.is_contiguous():
+            matrix, transposed = _readable(matrix, transposed)
+        return matrix.expand(len(operand), -1, -1), transposed
     if operand.data_ptr() % 16 == 0:
         if _has_aligned_rows(operand):
             return operand, transposed
@@ -76,6 +83,13 @@ def _call(
     epilogue: Epilogue,
     device: torch.device,
 ) -> GemmCall:
+    # Not a rule of the spec, where torch.export would take it for a constraint on each dynamic size.
+    for name, shape in (("first", a), ("second", b)):
+        if max(shape[-2:]) * (shape[0] if len(shape) == 3 else 1) > _MAX_SIZE:
+            raise ValueError(
+                f"the {name} operand of a product has shape {tuple(shape)}, "
+                f"and a size, times any batch, must be at most {_MAX_SIZE}"
+            )
     return GemmCall(
         batch=a[0] if len(a) == 3 else 1,
         m=a[-1 if trans_a else -2],
