@@ -97,3 +97,12 @@ def test_the_truth_is_computed_without_tf32():
         assert (seen, matmul.fp32_precision) == ({"ieee"}, "tf32")
     finally:
         matmul.fp32_precision = before
+
+
+def test_a_rough_check_allows_more_rounding_and_no_other_result():
+    x = torch.linspace(1, 2, 100)
+    expected = expect(lambda x: 3 * x, [x])
+    expected.check_roughly(3 * x.bfloat16())
+    for wrong in (3.1 * x, (3 * x)[1:], (3 * x).index_fill(0, torch.tensor(0), torch.nan)):
+        with pytest.raises(AccuracyError):
+            expected.check_roughly(wrong)

@@ -1,12 +1,11 @@
 """The family as plain functions, with torch's names and arguments. They follow ``torch.autocast``."""
 
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
+from tileops.core import shared_op
 from tileops.gemm.ops.bmm import BmmFwdOp
 from tileops.gemm.ops.gemm import GemmFwdOp
 from tileops.gemm.ops.linear import LinearFwdOp
@@ -15,7 +14,6 @@ __all__ = ["bmm", "linear", "mm"]
 
 _mm = GemmFwdOp(trans_b=False)
 _bmm = BmmFwdOp()
-_linear = cache(LinearFwdOp)
 
 
 def mm(input: Tensor, mat2: Tensor) -> Tensor:
@@ -37,9 +35,7 @@ def linear(
     residual: Tensor | None = None,
 ) -> Tensor:
     """``activation(torch.nn.functional.linear(input, weight, bias)) + residual``; see `LinearFwdOp`."""
-    known = not is_dynamo_compiling() and (activation is None or isinstance(activation, str))
-    op = _linear(activation) if known else LinearFwdOp(activation)
-    return _call(op, input, weight, bias, residual)
+    return _call(shared_op(LinearFwdOp, activation), input, weight, bias, residual)
 
 
 def _call(op: Any, *inputs: Tensor | None) -> Tensor:

@@ -12,7 +12,7 @@ from tileops.core.cache import cache_dir
 from tileops.core.device import DeviceFacts, building_for, stated_facts
 from tileops.core.errors import AmbiguousKernelError, OpNotAvailableError
 from tileops.core.kernel import CallSpec, Kernel, KernelInterface
-from tileops.core.op import Op
+from tileops.core.op import Op, shared_op
 from tileops.core.program import Program, compile_count, program
 from tileops.core.targets import BUILTIN, set_default_target
 from tileops.core.timer import tensor_core_roof
@@ -32,6 +32,7 @@ __all__ = [
     "compile_count",
     "program",
     "set_default_target",
+    "shared_op",
     "stated_facts",
     "tensor_core_roof",
 ]

@@ -22,6 +22,7 @@ from tileops.core.tensors import Inputs, as_tuple, device_of, without_autocast
 __all__ = ["AccuracyError", "Expectation", "check", "expect"]
 
 _MARGIN = 3
+_ROUGHLY = 0.02
 _WIDENED = (torch.float16, torch.bfloat16, torch.float32)
 # Sums in fp32 and the fast exp and division of a GPU are off by several steps of fp32.
 _FINEST_STEP = 16
@@ -63,6 +64,17 @@ class Expectation:
         shares = [_check(outputs[at], want, f"output {at}") for at, want in enumerate(self._outputs)]
         shares += [_check(inputs[at], want, f"input {at}") for at, want in self._written.items()]
         return max(shares, default=0.0)
+
+    def check_roughly(self, result: Any) -> None:
+        """Raise `AccuracyError` unless each output is right to 2% as a whole, as one that rounds more is."""
+        outputs = as_tuple(result, len(self._outputs))
+        if len(outputs) != len(self._outputs):
+            raise AccuracyError(f"expected {len(self._outputs)} outputs, got {len(outputs)}")
+        for at, (output, want) in enumerate(zip(outputs, self._outputs, strict=True)):
+            if want is None or not want.dtype.is_floating_point or output.shape != want.truth.shape:
+                _check(output, want, f"output {at}")
+            elif not (error := (output - want.truth).norm()) <= _ROUGHLY * want.truth.norm():
+                raise AccuracyError(f"output {at} is off by {error / want.truth.norm():.1%} of its norm")
 
 
 def expect(reference: Callable[..., Any], inputs: Inputs, mutated: Sequence[int] = ()) -> Expectation:

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, ClassVar
 
 import torch
@@ -252,6 +253,23 @@ class Op:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         Op.__init__(self, target=self.target)
+
+
+def shared_op(op_type: type[Op], *params: Any, **named: Any) -> Op:
+    """Return ``op_type(*params, **named)``, constructed only once. This is for a family's plain functions."""
+    if is_dynamo_compiling():
+        return op_type(*params, **named)
+    hashable = [tuple(value) if type(value) is list else value for value in params]
+    try:
+        return _shared(op_type, *hashable, **named)  # type: ignore[arg-type]
+    except TypeError:
+        pass  # The constructor names the param that is at fault.
+    return op_type(*params, **named)
+
+
+@lru_cache(maxsize=1024, typed=True)
+def _shared(op_type: type[Op], *params: Any, **named: Any) -> Op:
+    return op_type(*params, **named)
 
 
 def _constant(value: Any) -> Any:

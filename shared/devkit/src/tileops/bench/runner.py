@@ -66,6 +66,10 @@ class Runner:
             given = replicas(inputs)
             try:
                 with torch.no_grad():
-                    expected.check(function(*given), given)
+                    result = function(*given)
+                if name == _OURS:
+                    expected.check(result, given)
+                else:  # A peer that buys speed with accuracy is still one to beat.
+                    expected.check_roughly(result)
             except accuracy.AccuracyError as error:
                 raise accuracy.AccuracyError(f"{name} is wrong on {self.case.id}: {error}") from None

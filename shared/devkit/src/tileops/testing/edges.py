@@ -145,7 +145,9 @@ def separable(subject: Subject) -> list[str]:
     names = []
     small = replace(subject, key=None).call("small")
     for name in subject.sizes.names:
-        call = small.resized(**{name: 3 * _END})
+        options = (small.resized(**{name: size}) for size in (3 * _END, 4 * _END, 8 * _END))
+        if (call := next((option for option in options if option.admitted), None)) is None:
+            continue
         axes = axes_of(call, name)
         written = {*call.binding.outputs, *call.binding.mutated}
         if not written & axes.keys() or not axes.keys() >= set(call.binding.mutated):

@@ -9,7 +9,7 @@ from tileops.core import Op, accuracy, gradient
 from tileops.core.tensors import as_tuple
 from tileops.manifest import OpSpec
 from tileops.testing.calls import Call
-from tileops.testing.subject import Subject, about, require
+from tileops.testing.subject import Subject, about, require, same_bits
 
 _VARIANTS_ON_CPU = 64
 
@@ -78,8 +78,11 @@ def _check(
         ]
         with torch.enable_grad():
             results = as_tuple(forward(*leaves[: len(inputs)]))
-        ends = [results[at] for at in outputs]
-        grads = [grad.expand_as(end) for grad, end in zip(leaves[len(inputs) :], ends, strict=True)]
+        # An output may not depend on the inputs that are asked for.
+        pairs = zip((results[at] for at in outputs), leaves[len(inputs) :], strict=True)
+        ends, grads = zip(
+            *[(end, grad.expand_as(end)) for end, grad in pairs if end.requires_grad], strict=True
+        )
         kept = [grad.clone() for grad in grads]
         found = torch.autograd.grad(ends, [leaves[at] for at in wanted], grads)
         require(all(map(torch.equal, grads, kept)), "the incoming gradient was overwritten")
@@ -87,5 +90,14 @@ def _check(
 
     with about(f"the gradients of {call} for {[call.spec.inputs[at].name for at in wanted]}"):
         tensors = [*inputs, *incoming]
-        expected = accuracy.expect(lambda *tensors: gradients(op.reference, tensors), tensors)
-        expected.check(gradients(function, tensors))
+        if summed and subject.repeatable:
+            # The gradient of a normalised sum is 0, so a reference would give only its own rounding.
+            dense = [
+                grad.expand(meta.shape).contiguous()
+                for grad, meta in zip(incoming, outputs.values(), strict=True)
+            ]
+            same = map(same_bits, gradients(function, tensors), gradients(function, [*inputs, *dense]))
+            require(all(same), "a gradient with strides of 0 gave another result than a contiguous one")
+        else:
+            expected = accuracy.expect(lambda *tensors: gradients(op.reference, tensors), tensors)
+            expected.check(gradients(function, tensors))

@@ -62,7 +62,7 @@ def backward(package: Package) -> Faults:
         about = f"{other.name}, the backward of {spec.name},"
         offered = {*spec.backward.saves, *(f"grad_{output.name}" for output in spec.outputs)}
         for tensor in other.inputs:
-            if tensor.name not in offered:
+            if tensor.name not in offered and not tensor.optional:
                 yield (
                     spec.where,
                     f"{about} takes {tensor.name}, which is neither saved nor an output's gradient",

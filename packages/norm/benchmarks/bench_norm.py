@@ -1,0 +1,119 @@
+"""The family against torch's own kernels, torch.compile, and Liger where it has the op."""
+
+import pytest
+import torch
+from torch.nn import functional
+
+from tileops import bench, norm
+
+aten = torch.ops.aten
+
+
+def liger(name):
+    return getattr(pytest.importorskip("liger_kernel.transformers.functional"), f"liger_{name}")
+
+
+def forward_peers(case):
+    """By op, its peers as functions of its inputs. For the others, the reference is torch's own kernel."""
+    params = case.arguments
+    eps, offset = params.get("eps") or 2**-23, float(params.get("unit_offset", False))
+    return {
+        norm.RMSNormFwdOp: {"liger": lambda x, weight: liger("rms_norm")(x, weight, eps, offset, "gemma")},
+        norm.FusedAddRMSNormFwdOp: {
+            "liger": lambda x, residual, weight: liger("fused_add_rms_norm")(
+                x, residual, weight, eps, offset, "gemma"
+            )
+        },
+        norm.LayerNormFwdOp: {"liger": lambda x, weight, bias: liger("layer_norm")(x, weight, bias, eps)},
+        norm.GroupNormFwdOp: {
+            "torch": lambda x, *affine: functional.group_norm(x, params["num_groups"], *affine, eps)
+        },
+        norm.InstanceNormFwdOp: {
+            "torch": lambda x, *affine: functional.instance_norm(x, None, None, *affine, eps=eps)
+        },
+        norm.BatchNormFwdOp: {"torch": lambda *inputs: batch_norm(*inputs, **params)},
+    }.get(case.op_type, {})
+
+
+def batch_norm(x, running_mean, running_var, weight, bias, *, training, momentum, eps):
+    y, mean, rstd = torch.native_batch_norm(
+        x, weight, bias, running_mean, running_var, training, momentum, eps
+    )
+    return y, mean, rstd
+
+
+def backward_peers(case):
+    """Torch's backward kernels, which get the statistics that its forward pass would have saved."""
+    if case.op_type is norm.BatchNormBwdOp:
+        return {
+            "torch": lambda grad, x, mean, rstd, weight, bias: aten.native_batch_norm_backward(
+                grad, x, weight, None, None, mean, rstd, True, 0.0, [True] * 3
+            )
+        }
+    names = list(case.binding.inputs)
+    given = dict(zip(names, case.inputs(), strict=True))
+    fused, shape, eps = "summed" in given, case.arguments["normalized_shape"], case.arguments["eps"] or 2**-23
+    source = "summed" if fused else "x"
+    if "bias" in given:
+        statistics = torch.native_layer_norm(given[source], shape, None, None, eps)[1:]
+    else:
+        statistics = aten._fused_rms_norm(given[source], shape, None, eps)[1:]
+
+    def peer(*inputs):
+        t = dict(zip(names, inputs, strict=True))
+        kernel, params = (
+            (aten.native_layer_norm_backward, ("weight", "bias"))
+            if "bias" in t
+            else (aten._fused_rms_norm_backward, ("weight",))
+        )
+        grad_x, *others = kernel(
+            t["grad_y"], t[source], shape, *statistics, *map(t.get, params), [True] * (1 + len(params))
+        )
+        return (*[grad_x + t["grad_summed"]] * 2, *others) if fused else (grad_x, *others)
+
+    return {"torch": peer}
+
+
+def compare(case, peers):
+    torch.compiler.reset()
+    compiled = torch.compile(case.reference, fullgraph=True, dynamic=False)
+    bench.Runner(case.op_type(**case.arguments), case).compare(
+        {"torch": case.reference, "torch.compile": compiled, **peers}
+    )
+
+
+def by_id(case):
+    return f"{case.op_type.__name__}-{case.id}"
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        *bench.cases(norm.RMSNormFwdOp),
+        *bench.cases(norm.FusedAddRMSNormFwdOp),
+        *bench.cases(norm.LayerNormFwdOp),
+        *bench.cases(norm.FusedAddLayerNormFwdOp),
+        *bench.cases(norm.AdaLayerNormFwdOp),
+        *bench.cases(norm.GroupNormFwdOp),
+        *bench.cases(norm.InstanceNormFwdOp),
+        *bench.cases(norm.BatchNormFwdOp),
+    ],
+    ids=by_id,
+)
+def test_forward(case):
+    compare(case, forward_peers(case))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        *bench.cases(norm.RMSNormBwdOp),
+        *bench.cases(norm.FusedAddRMSNormBwdOp),
+        *bench.cases(norm.LayerNormBwdOp),
+        *bench.cases(norm.FusedAddLayerNormBwdOp),
+        *bench.cases(norm.BatchNormBwdOp),
+    ],
+    ids=by_id,
+)
+def test_backward(case):
+    compare(case, backward_peers(case))

@@ -1,0 +1,45 @@
+"""Normalisations in float16, bfloat16 and float32, computed in float32."""
+
+from tileops.norm.functional import (
+    ada_layer_norm,
+    batch_norm,
+    fused_add_layer_norm,
+    fused_add_rms_norm,
+    group_norm,
+    instance_norm,
+    layer_norm,
+    rms_norm,
+)
+from tileops.norm.ops.channel_norm import BatchNormBwdOp, BatchNormFwdOp, GroupNormFwdOp, InstanceNormFwdOp
+from tileops.norm.ops.layer_norm import (
+    AdaLayerNormFwdOp,
+    FusedAddLayerNormBwdOp,
+    FusedAddLayerNormFwdOp,
+    LayerNormBwdOp,
+    LayerNormFwdOp,
+)
+from tileops.norm.ops.rms_norm import FusedAddRMSNormBwdOp, FusedAddRMSNormFwdOp, RMSNormBwdOp, RMSNormFwdOp
+
+__all__ = [
+    "AdaLayerNormFwdOp",
+    "BatchNormBwdOp",
+    "BatchNormFwdOp",
+    "FusedAddLayerNormBwdOp",
+    "FusedAddLayerNormFwdOp",
+    "FusedAddRMSNormBwdOp",
+    "FusedAddRMSNormFwdOp",
+    "GroupNormFwdOp",
+    "InstanceNormFwdOp",
+    "LayerNormBwdOp",
+    "LayerNormFwdOp",
+    "RMSNormBwdOp",
+    "RMSNormFwdOp",
+    "ada_layer_norm",
+    "batch_norm",
+    "fused_add_layer_norm",
+    "fused_add_rms_norm",
+    "group_norm",
+    "instance_norm",
+    "layer_norm",
+    "rms_norm",
+]

@@ -1,0 +1,118 @@
+"""The family as plain functions, with torch's names and arguments where it has the op."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from tileops.core import shared_op
+from tileops.norm.ops.channel_norm import BatchNormFwdOp, GroupNormFwdOp, InstanceNormFwdOp
+from tileops.norm.ops.layer_norm import AdaLayerNormFwdOp, FusedAddLayerNormFwdOp, LayerNormFwdOp
+from tileops.norm.ops.rms_norm import FusedAddRMSNormFwdOp, RMSNormFwdOp
+
+__all__ = [
+    "ada_layer_norm",
+    "batch_norm",
+    "fused_add_layer_norm",
+    "fused_add_rms_norm",
+    "group_norm",
+    "instance_norm",
+    "layer_norm",
+    "rms_norm",
+]
+
+
+def rms_norm(
+    input: Tensor,
+    normalized_shape: int | Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    unit_offset: bool = False,
+) -> Tensor:
+    """``torch.nn.functional.rms_norm``; with ``unit_offset``, by ``1 + weight``."""
+    y: Tensor = shared_op(RMSNormFwdOp, normalized_shape, eps, unit_offset=unit_offset)(input, weight)
+    return y
+
+
+def fused_add_rms_norm(
+    input: Tensor,
+    residual: Tensor,
+    normalized_shape: int | Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    unit_offset: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """Return `rms_norm` of ``input + residual``, and that sum."""
+    y, summed = shared_op(FusedAddRMSNormFwdOp, normalized_shape, eps, unit_offset=unit_offset)(
+        input, residual, weight
+    )
+    return y, summed
+
+
+def layer_norm(
+    input: Tensor,
+    normalized_shape: int | Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """``torch.nn.functional.layer_norm``."""
+    y: Tensor = shared_op(LayerNormFwdOp, normalized_shape, eps)(input, weight, bias)
+    return y
+
+
+def fused_add_layer_norm(
+    input: Tensor,
+    residual: Tensor,
+    normalized_shape: int | Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> tuple[Tensor, Tensor]:
+    """Return `layer_norm` of ``input + residual``, and that sum."""
+    y, summed = shared_op(FusedAddLayerNormFwdOp, normalized_shape, eps)(input, residual, weight, bias)
+    return y, summed
+
+
+def ada_layer_norm(input: Tensor, scale: Tensor, shift: Tensor, eps: float = 1e-6) -> Tensor:
+    """``layer_norm(input) * (1 + scale) + shift``, with a row of each for each sample."""
+    y: Tensor = shared_op(AdaLayerNormFwdOp, eps)(input, scale, shift)
+    return y
+
+
+def group_norm(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """``torch.nn.functional.group_norm``."""
+    y: Tensor = shared_op(GroupNormFwdOp, num_groups, eps)(input, weight, bias)
+    return y
+
+
+def instance_norm(
+    input: Tensor, *, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
+) -> Tensor:
+    """``torch.nn.functional.instance_norm``, without running statistics."""
+    y: Tensor = shared_op(InstanceNormFwdOp, eps)(input, weight, bias)
+    return y
+
+
+def batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """``torch.nn.functional.batch_norm``."""
+    y: Tensor = shared_op(BatchNormFwdOp, training, momentum, eps)(
+        input, running_mean, running_var, weight, bias
+    )[0]
+    return y

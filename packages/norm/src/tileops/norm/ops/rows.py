@@ -1,0 +1,107 @@
+"""What the row norms share: the way from their inputs to a launch."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from math import prod
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from tileops.core import Kernel, KernelInterface, Op
+from tileops.norm.kernels.call_spec import (
+    RowForm,
+    RowNormBwdCall,
+    RowNormBwdInterface,
+    RowNormCall,
+    RowNormFwdInterface,
+)
+from tileops.norm.kernels.row_norm import RowNormKernel
+from tileops.norm.kernels.row_norm_bwd import RowNormBwdKernel
+from tileops.norm.ops.limits import check_count, param_dtype
+from tileops.norm.reference import FLOAT32_EPS, Shape, as_shape
+
+
+def _as_rows(tensor: Tensor, width: int) -> Tensor:
+    """Return the tensor if its rows are dense, aligned and evenly spaced, and else a copy."""
+    if tensor.data_ptr() % 16 == 0:
+        if tensor.is_contiguous():
+            return tensor
+        with suppress(RuntimeError):  # Its axes may not merge.
+            row, column = tensor.view(-1, width).stride()
+            if column == 1 and row * tensor.element_size() % 16 == 0:
+                return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+class RowOp(Op):
+    """An op on rows of ``normalized_shape``."""
+
+    centered: ClassVar[bool]
+    normalized_shape: Shape
+    eps: float | None
+    unit_offset = False
+
+    def _width_of(self, x: Tensor) -> int:
+        return prod(as_shape(self.normalized_shape))
+
+    def _facts(self, x: Tensor, *params: Tensor | None) -> dict[str, Any]:
+        width = self._width_of(x)
+        check_count(self, "rows", x.numel() // width)
+        check_count(self, "elements in a row", width)
+        eps = FLOAT32_EPS if self.eps is None else self.eps
+        return {
+            "width": width,
+            "dtype": x.dtype,
+            "param_dtype": param_dtype(x, *params),
+            "eps": eps,
+            "device": x.device,
+        }
+
+    def _form(self, weight: Tensor | None, bias: bool, addend: Tensor | None) -> RowForm:
+        scaled = weight is not None
+        return RowForm(self.centered, scaled, bias, int(self.unit_offset and scaled), addend is not None)
+
+
+class RowFwdOp(RowOp):
+    """A forward pass."""
+
+    kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {"row_norm": RowNormKernel}
+    interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"norm": RowNormFwdInterface}
+
+    def _normalise(
+        self, x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None
+    ) -> tuple[Tensor, Any]:
+        call = RowNormCall(
+            form=self._form(weight, bias is not None, residual), **self._facts(x, weight, bias)
+        )
+        residual = None if residual is None else _as_rows(residual, call.width)
+        y, summed = self.kernel_for("norm", call)(_as_rows(x, call.width), residual, weight, bias)
+        return y, summed
+
+
+class RowBwdOp(RowOp):
+    """A backward pass."""
+
+    kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {"row_norm_bwd": RowNormBwdKernel}
+    interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"norm": RowNormBwdInterface}
+    strided_inputs = ("grad_y", "x", "grad_summed")
+    needs_weight: bool
+    needs_bias = False
+
+    def _gradients(
+        self,
+        grad_y: Tensor,
+        x: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        grad_summed: Tensor | None,
+    ) -> tuple[Tensor | None, ...]:
+        call = RowNormBwdCall(
+            form=self._form(weight, self.needs_bias and bias is not None, grad_summed),
+            needs_weight=self.needs_weight and weight is not None,
+            **self._facts(x, weight, bias),
+        )
+        rows = (None if t is None else _as_rows(t, call.width) for t in (grad_y, grad_summed, x))
+        grad_x, *totals = self.kernel_for("norm", call)(*rows, weight)
+        return grad_x, *(None if t is None else t.view(as_shape(self.normalized_shape)) for t in totals)

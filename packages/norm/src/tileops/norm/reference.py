@@ -1,0 +1,238 @@
+"""Each op in plain torch: the `torch` target, and a peer of the benchmarks."""
+
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+Shape = int | tuple[int, ...]
+FLOAT32_EPS = torch.finfo(torch.float32).eps
+"""The ``eps`` of RMS norm if none is given, which torch takes for 16-bit inputs too."""
+
+
+def as_shape(normalized_shape: Shape) -> tuple[int, ...]:
+    return (normalized_shape,) if isinstance(normalized_shape, int) else normalized_shape
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def _like_params(x: Tensor, *params: Tensor | None) -> Tensor:
+    """Not each of torch's norms takes float32 weights under a 16-bit input."""
+    return x.to(next((param.dtype for param in params if param is not None), x.dtype))
+
+
+def rms_norm_fwd(
+    x: Tensor, weight: Tensor | None = None, *, normalized_shape: Shape, eps: float | None, unit_offset: bool
+) -> Tensor:
+    weight = 1 + _wide(weight) if unit_offset and weight is not None else weight
+    eps = FLOAT32_EPS if eps is None else eps
+    return torch.rms_norm(_like_params(x, weight), as_shape(normalized_shape), weight, eps).to(x.dtype)
+
+
+def layer_norm_fwd(
+    x: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    normalized_shape: Shape,
+    eps: float,
+) -> Tensor:
+    return torch.layer_norm(_like_params(x, weight, bias), as_shape(normalized_shape), weight, bias, eps).to(
+        x.dtype
+    )
+
+
+def fused_add_rms_norm_fwd(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None = None,
+    *,
+    normalized_shape: Shape,
+    eps: float | None,
+    unit_offset: bool,
+) -> tuple[Tensor, Tensor]:
+    summed = x + residual
+    return rms_norm_fwd(
+        summed, weight, normalized_shape=normalized_shape, eps=eps, unit_offset=unit_offset
+    ), summed
+
+
+def fused_add_layer_norm_fwd(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    normalized_shape: Shape,
+    eps: float,
+) -> tuple[Tensor, Tensor]:
+    summed = x + residual
+    return layer_norm_fwd(summed, weight, bias, normalized_shape=normalized_shape, eps=eps), summed
+
+
+def ada_layer_norm_fwd(x: Tensor, scale: Tensor, shift: Tensor, *, eps: float) -> Tensor:
+    spread = (x.shape[0], *[1] * (x.dim() - 2), x.shape[-1])
+    unit = functional.layer_norm(_wide(x), x.shape[-1:], eps=eps)
+    return (unit * (1 + _wide(scale).reshape(spread)) + shift.reshape(spread)).to(x.dtype)
+
+
+def _row_gradients(
+    grad_y: Tensor,
+    x: Tensor,
+    factor: Tensor | None,
+    grad_summed: Tensor | None,
+    shape: tuple[int, ...],
+    eps: float,
+    centered: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the gradient of ``x``, and those of weight and bias before their rounding."""
+    rows = prod(x.shape[: x.dim() - len(shape)]), prod(shape)
+    values, grad = _wide(x).reshape(rows), _wide(grad_y).reshape(rows)
+    values = values - values.mean(1, keepdim=True) if centered else values
+    scale = torch.rsqrt(values.square().mean(1, keepdim=True) + eps)
+    unit, weighted = values * scale, grad if factor is None else grad * factor.flatten()
+    grad_x = weighted - unit * (weighted * unit).mean(1, keepdim=True)
+    grad_x = ((grad_x - weighted.mean(1, keepdim=True) if centered else grad_x) * scale).reshape(x.shape)
+    grad_x = grad_x if grad_summed is None else grad_x + grad_summed
+    return grad_x.to(x.dtype), (grad * unit).sum(0).reshape(shape), grad.sum(0).reshape(shape)
+
+
+def _for(param: Tensor | None, gradient: Tensor, needed: bool = True) -> Tensor | None:
+    return gradient.to(param.dtype) if needed and param is not None else None
+
+
+def rms_norm_bwd(
+    grad_y: Tensor,
+    x: Tensor,
+    weight: Tensor | None = None,
+    grad_summed: Tensor | None = None,
+    *,
+    normalized_shape: Shape,
+    eps: float | None,
+    unit_offset: bool,
+    needs_weight: bool,
+) -> tuple[Tensor, Tensor | None]:
+    factor = 1 + _wide(weight) if unit_offset and weight is not None else weight
+    eps = FLOAT32_EPS if eps is None else eps
+    grad_x, grad_weight, _ = _row_gradients(
+        grad_y, x, factor, grad_summed, as_shape(normalized_shape), eps, False
+    )
+    return grad_x, _for(weight, grad_weight, needs_weight)
+
+
+def layer_norm_bwd(
+    grad_y: Tensor,
+    x: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    grad_summed: Tensor | None = None,
+    *,
+    normalized_shape: Shape,
+    eps: float,
+    needs_weight: bool,
+    needs_bias: bool,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    grad_x, grad_weight, grad_bias = _row_gradients(
+        grad_y, x, weight, grad_summed, as_shape(normalized_shape), eps, True
+    )
+    return grad_x, _for(weight, grad_weight, needs_weight), _for(bias, grad_bias, needs_bias)
+
+
+def fused_add_rms_norm_bwd(
+    grad_y: Tensor, grad_summed: Tensor, summed: Tensor, weight: Tensor | None = None, **params: Any
+) -> tuple[Tensor | None, ...]:
+    gradients = rms_norm_bwd(grad_y, summed, weight, grad_summed, **params)
+    return gradients[0], *gradients
+
+
+def fused_add_layer_norm_bwd(
+    grad_y: Tensor,
+    grad_summed: Tensor,
+    summed: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    **params: Any,
+) -> tuple[Tensor | None, ...]:
+    gradients = layer_norm_bwd(grad_y, summed, weight, bias, grad_summed, **params)
+    return gradients[0], *gradients
+
+
+def _by_channel(values: Tensor, x: Tensor) -> Tensor:
+    return _wide(values).reshape(-1, *[1] * (x.dim() - 2))
+
+
+def _affine(unit: Tensor, weight: Tensor | None, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    unit = unit if weight is None else unit * _by_channel(weight, unit)
+    return (unit if bias is None else unit + _by_channel(bias, unit)).to(dtype)
+
+
+def group_norm_fwd(
+    x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *, num_groups: int, eps: float
+) -> Tensor:
+    if not x.numel():
+        return x.clone()
+    sets = _wide(x).reshape(x.shape[0], num_groups, -1)
+    mean = sets.mean(2, keepdim=True)
+    unit = (sets - mean) * torch.rsqrt(sets.var(2, correction=0, keepdim=True) + eps)
+    return _affine(unit.reshape(x.shape), weight, bias, x.dtype)
+
+
+def instance_norm_fwd(
+    x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *, eps: float
+) -> Tensor:
+    return group_norm_fwd(x, weight, bias, num_groups=x.shape[1], eps=eps)
+
+
+def batch_norm_fwd(
+    x: Tensor,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    values, axes = _wide(x), (0, *range(2, x.dim()))
+    size = prod([x.shape[axis] for axis in axes])
+    if not training:
+        assert running_mean is not None
+        assert running_var is not None
+        mean, variance = _wide(running_mean).clone(), _wide(running_var)
+    elif not x.numel():
+        mean = variance = values.new_zeros(x.shape[1])
+    else:
+        mean, variance = values.mean(axes), values.var(axes, correction=0)
+        for running, new in ((running_mean, mean), (running_var, variance * (size / (size - 1)))):
+            if running is not None:
+                running.copy_(_wide(running) * (1 - momentum) + new.detach() * momentum)
+    rstd = torch.rsqrt(variance + eps)
+    return _affine((values - _by_channel(mean, x)) * _by_channel(rstd, x), weight, bias, x.dtype), mean, rstd
+
+
+def batch_norm_bwd(
+    grad_y: Tensor,
+    x: Tensor,
+    mean: Tensor,
+    rstd: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    training: bool,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    grad, axes = _wide(grad_y), (0, *range(2, x.dim()))
+    unit = (_wide(x) - _by_channel(mean, x)) * _by_channel(rstd, x)
+    grad_weight, grad_bias = (grad * unit).sum(axes), grad.sum(axes)
+    if training:
+        size = prod([x.shape[axis] for axis in axes])
+        grad = grad - (_by_channel(grad_bias, x) + unit * _by_channel(grad_weight, x)) / size
+    return (
+        _affine(grad * _by_channel(rstd, x), weight, None, x.dtype),
+        _for(weight, grad_weight),
+        _for(bias, grad_bias),
+    )

@@ -1,0 +1,243 @@
+format: 1
+
+_shared:
+  op: &op {family: norm, status: implemented}
+  float: &float "DType[float16 | bfloat16 | float32]"
+  combos: &combos
+    - {T: bfloat16, W: bfloat16}
+    - {T: float16, W: float16}
+    - {T: float32, W: float32}
+    - {T: bfloat16, W: float32}
+    - {T: float16, W: float32}
+  bf16: &bf16 {T: bfloat16, W: bfloat16}
+  rows: &rows
+    forall: {L: Shape, T: *float, W: *float}
+    dtype_combos: *combos
+  like_x: &like_x {dtype: T, shape: "[*L, *normalized_shape]"}
+  row: &row {dtype: W, shape: "[*normalized_shape]", optional: true}
+  shape: &shape {type: "int | tuple[int, ...]"}
+  rms_eps: &rms_eps {type: "float | None", default: null}
+  eps: &eps {type: float, default: 1e-5}
+  wanted: &wanted {type: bool, default: true, kw_only: true}
+  off: &off {type: bool, default: false, kw_only: true}
+  grad_weight: &grad_weight
+    {dtype: W, shape: "[*normalized_shape]", nullable: not (needs_weight and present(weight))}
+  grad_bias: &grad_bias {dtype: W, shape: "[*normalized_shape]", nullable: not (needs_bias and present(bias))}
+  # Bytes bound all of these, so the arithmetic is left out.
+  roofline: &roofline {flops: "0"}
+  channels: &channels
+    forall: {B: Dim, C: Dim, S: Shape, T: *float, W: *float}
+    dtype_combos: *combos
+  image: &image {dtype: T, shape: "[B, C, *S]"}
+  channel: &channel {dtype: W, shape: "[C]", optional: true}
+  statistic: &statistic {dtype: float32, shape: "[C]"}
+
+RMSNormFwdOp:
+  <<: *op
+  ref_api: torch.nn.functional.rms_norm
+  signature:
+    <<: *rows
+    params: {normalized_shape: *shape, eps: *rms_eps, unit_offset: *off}
+    inputs: {x: *like_x, weight: *row}
+    outputs: {y: *like_x}
+  backward: {op: RMSNormBwdOp, saves: [x, weight]}
+  roofline: *roofline
+  workloads:
+    - {<<: *bf16, L: [2048], normalized_shape: [4096], some: [weight], label: qwen3-8b-2048}
+    - {<<: *bf16, L: [1], normalized_shape: [4096], some: [weight], label: qwen3-8b-1}
+    - {<<: *bf16, L: [32], normalized_shape: [4096], some: [weight], label: qwen3-8b-32}
+    - {<<: *bf16, L: [16384], normalized_shape: [8192], some: [weight], label: llama-70b-16384}
+    - {<<: *bf16, L: [32, 32], normalized_shape: [128], some: [weight], label: qwen3-8b-heads-32}
+    - {<<: *bf16, L: [8192, 32], normalized_shape: [128], some: [weight], label: qwen3-8b-heads-8192}
+    - {L: [8192], normalized_shape: [3584], unit_offset: true, some: [weight], T: bfloat16, W: float32, label: gemma2-9b-8192}
+
+RMSNormBwdOp:
+  <<: *op
+  signature:
+    <<: *rows
+    params: {normalized_shape: *shape, eps: *rms_eps, unit_offset: *off, needs_weight: *wanted}
+    inputs:
+      grad_y: *like_x
+      x: *like_x
+      weight: *row
+      grad_summed: {<<: *like_x, optional: true}
+    outputs: {grad_x: *like_x, grad_weight: *grad_weight}
+  roofline: *roofline
+  workloads:
+    - {<<: *bf16, L: [8192], normalized_shape: [4096], some: [weight], label: qwen3-8b-8192}
+    - {<<: *bf16, L: [8192], normalized_shape: [8192], some: [weight], label: llama-70b-8192}
+    - {<<: *bf16, L: [8192, 32], normalized_shape: [128], some: [weight], label: qwen3-8b-heads-8192}
+
+LayerNormFwdOp:
+  <<: *op
+  ref_api: torch.nn.functional.layer_norm
+  signature:
+    <<: *rows
+    params: {normalized_shape: *shape, eps: *eps}
+    inputs: {x: *like_x, weight: *row, bias: *row}
+    outputs: {y: *like_x}
+  backward: {op: LayerNormBwdOp, saves: [x, weight, bias]}
+  roofline: *roofline
+  workloads:
+    - {<<: *bf16, L: [16384], normalized_shape: [4096], some: [weight, bias], label: pythia-7b-16384}
+    - {<<: *bf16, L: [32], normalized_shape: [4096], some: [weight, bias], label: pythia-7b-32}
+    - {L: [64, 257], normalized_shape: [1024], some: [weight, bias], T: float32, W: float32, label: vit-l}
+
+LayerNormBwdOp:
+  <<: *op
+  signature:
+    <<: *rows
+    params: {normalized_shape: *shape, eps: *eps, needs_weight: *wanted, needs_bias: *wanted}
+    inputs:
+      grad_y: *like_x
+      x: *like_x
+      weight: *row
+      bias: *row
+      grad_summed: {<<: *like_x, optional: true}
+    outputs: {grad_x: *like_x, grad_weight: *grad_weight, grad_bias: *grad_bias}
+  roofline: *roofline
+  workloads:
+    - {<<: *bf16, L: [8192], normalized_shape: [4096], some: [weight, bias], label: pythia-7b-8192}
+
+FusedAddRMSNormFwdOp:
+  <<: *op
+  signature:
+    <<: *rows
+    params: {normalized_shape: *shape, eps: *rms_eps, unit_offset: *off}
+    inputs: {x: *like_x, residual: *like_x, weight: *row}
+    outputs: {y: *like_x, summed: *like_x}
+  backward: {op: FusedAddRMSNormBwdOp, saves: [summed, weight]}
+  roofline: *roofline
+  workloads:
+    - {<<: *bf16, L: [8192], normalized_shape: [4096], some: [weight], label: qwen3-8b-8192}
+    - {<<: *bf16, L: [1], normalized_shape: [8192], some: [weight], label: llama-70b-1}
+    - {<<: *bf16, L: [32], normalized_shape: [3584], some: [weight], label: qwen2-7b-32}
+
+FusedAddRMSNormBwdOp:
+  <<: *op
+  signature:
+    <<: *rows
+    params: {normalized_shape: *shape, eps: *rms_eps, unit_offset: *off, needs_weight: *wanted}
+    inputs: {grad_y: *like_x, grad_summed: *like_x, summed: *like_x, weight: *row}
+    outputs: {grad_x: *like_x, grad_residual: *like_x, grad_weight: *grad_weight}
+  composition: [{name: gradient, op: RMSNormBwdOp}]
+  # The two gradients are one tensor.
+  roofline: &one_gradient {flops: "0", bytes: "4 * prod([*L, *normalized_shape]) * itemsize(T)"}
+  workloads:
+    - {<<: *bf16, L: [8192], normalized_shape: [4096], some: [weight], label: qwen3-8b-8192}
+
+FusedAddLayerNormFwdOp:
+  <<: *op
+  signature:
+    <<: *rows
+    params: {normalized_shape: *shape, eps: *eps}
+    inputs: {x: *like_x, residual: *like_x, weight: *row, bias: *row}
+    outputs: {y: *like_x, summed: *like_x}
+  backward: {op: FusedAddLayerNormBwdOp, saves: [summed, weight, bias]}
+  roofline: *roofline
+  workloads:
+    - {L: [8192], normalized_shape: [4096], some: [weight, bias], T: float16, W: float16, label: pythia-7b-8192}
+
+FusedAddLayerNormBwdOp:
+  <<: *op
+  signature:
+    <<: *rows
+    params: {normalized_shape: *shape, eps: *eps, needs_weight: *wanted, needs_bias: *wanted}
+    inputs: {grad_y: *like_x, grad_summed: *like_x, summed: *like_x, weight: *row, bias: *row}
+    outputs: {grad_x: *like_x, grad_residual: *like_x, grad_weight: *grad_weight, grad_bias: *grad_bias}
+  composition: [{name: gradient, op: LayerNormBwdOp}]
+  roofline: *one_gradient
+  workloads:
+    - {<<: *bf16, L: [8192], normalized_shape: [4096], some: [weight, bias], label: pythia-7b-8192}
+
+AdaLayerNormFwdOp:
+  <<: *op
+  signature:
+    forall: {B: Dim, L: Shape, N: Dim, T: *float, W: *float}
+    dtype_combos: *combos
+    params:
+      eps: {type: float, default: 1e-6}
+    inputs:
+      x: {dtype: T, shape: "[B, *L, N]"}
+      scale: {dtype: W, shape: "[B, N]"}
+      shift: {dtype: W, shape: "[B, N]"}
+    outputs:
+      y: {dtype: T, shape: "[B, *L, N]"}
+  roofline: *roofline
+  workloads:
+    - {<<: *bf16, B: 4, L: [4096], N: 3072, label: flux-1024px}
+
+GroupNormFwdOp:
+  <<: *op
+  ref_api: torch.nn.functional.group_norm
+  signature:
+    <<: *channels
+    params:
+      num_groups: {type: int}
+      eps: *eps
+    inputs: {x: *image, weight: *channel, bias: *channel}
+    outputs: {y: *image}
+    shape_rules: [num_groups > 0, C % num_groups == 0]
+  roofline: *roofline
+  workloads:
+    - {<<: *bf16, B: 16, C: 320, S: [64, 64], num_groups: 32, some: [weight, bias], label: sd-unet}
+    - {<<: *bf16, B: 1, C: 512, S: [256, 256], num_groups: 32, some: [weight, bias], label: sd-vae}
+
+InstanceNormFwdOp:
+  <<: *op
+  ref_api: torch.nn.functional.instance_norm
+  signature:
+    <<: *channels
+    params: {eps: *eps}
+    inputs: {x: *image, weight: *channel, bias: *channel}
+    outputs: {y: *image}
+    shape_rules: [prod(S) != 1]
+  roofline: *roofline
+  workloads:
+    - {<<: *bf16, B: 16, C: 128, S: [128, 128], some: [weight, bias], label: style-transfer}
+
+BatchNormFwdOp:
+  <<: *op
+  ref_api: torch.nn.functional.batch_norm
+  signature:
+    <<: *channels
+    params:
+      training: {type: bool, default: false}
+      momentum: {type: float, default: 0.1}
+      eps: *eps
+    inputs:
+      x: *image
+      running_mean: {dtype: W, shape: "[C]", optional: training, mutated: training}
+      running_var: {dtype: W, shape: "[C]", optional: training, mutated: training, values: "uniform(0.5, 2)"}
+      weight: *channel
+      bias: *channel
+    outputs: {y: *image, mean: *statistic, rstd: *statistic}
+    shape_rules:
+      - present(running_mean) == present(running_var)
+      - not training or B * prod(S) != 1
+  backward: {op: BatchNormBwdOp, saves: [x, mean, rstd, weight, bias]}
+  roofline: *roofline
+  workloads:
+    - {B: 128, C: 256, S: [56, 56], training: true, some: &all [running_mean, running_var, weight, bias], T: bfloat16, W: float32, label: resnet50-train}
+    - {B: 128, C: 1024, S: [14, 14], some: *all, T: bfloat16, W: float32, label: resnet50-infer}
+
+BatchNormBwdOp:
+  <<: *op
+  signature:
+    <<: *channels
+    params:
+      training: {type: bool, default: false}
+    inputs:
+      grad_y: *image
+      x: *image
+      mean: *statistic
+      rstd: {<<: *statistic, values: "uniform(0.5, 2)"}
+      weight: *channel
+      bias: *channel
+    outputs:
+      grad_x: *image
+      grad_weight: {dtype: W, shape: "[C]", nullable: not present(weight)}
+      grad_bias: {dtype: W, shape: "[C]", nullable: not present(bias)}
+  roofline: *roofline
+  workloads:
+    - {B: 128, C: 512, S: [28, 28], training: true, some: [weight, bias], T: bfloat16, W: float32, label: resnet50-train}

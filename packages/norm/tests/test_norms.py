@@ -1,0 +1,155 @@
+"""Cases that reach each layout of the kernels, against an oracle that the reference does not use."""
+
+from typing import ClassVar
+
+import pytest
+import torch
+from torch.nn import functional
+
+from tileops import norm
+from tileops.core import accuracy
+from tileops.testing import TestBase
+
+BF16, FP32 = torch.bfloat16, torch.float32
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+# Several rows a warp, a warp, threads that are no power of two, odd vectors, full registers, and segments.
+WIDTHS = [1, 128, 512, 3584, 1001, 16384, 40000, 151936]
+FULL = {"T": BF16, "W": BF16, "some": ["weight", "bias"]}
+
+
+def layer_norm(x, weight, bias, eps):
+    centered = x.float() - x.float().mean(-1, keepdim=True)
+    return (centered / (centered.square().mean(-1, keepdim=True) + eps).sqrt() * weight + bias).to(x.dtype)
+
+
+class TestLayerNorm(TestBase):
+    op = norm.LayerNormFwdOp
+    PARAMS: ClassVar = [{"L": (37,), "normalized_shape": width, **FULL} for width in WIDTHS]
+
+    def ref_program(self, x, weight, bias, *, normalized_shape, eps):
+        return layer_norm(x, weight, bias, eps)
+
+
+class TestLayerNormGradients(TestBase):
+    op = norm.LayerNormBwdOp
+    PARAMS: ClassVar = [
+        *({"L": (9,), "normalized_shape": width, **FULL} for width in WIDTHS[1:]),
+        *(
+            {"L": (rows,), "normalized_shape": width, **FULL}
+            for rows, width in [(70001, 128), (1500, 3584), (200, 40000)]
+        ),
+    ]
+
+    def ref_program(self, grad_y, x, weight, bias, grad_summed, *, eps, **params):
+        with torch.enable_grad():
+            leaves = [tensor.detach().requires_grad_() for tensor in (x, weight, bias)]
+            return torch.autograd.grad(layer_norm(*leaves, eps), leaves, grad_y)
+
+
+class TestRMSNorm(TestBase):
+    op = norm.RMSNormFwdOp
+    PARAMS: ClassVar = [
+        {
+            "L": (2, 3),
+            "normalized_shape": (4, 24),
+            "unit_offset": offset,
+            "T": BF16,
+            "W": FP32,
+            "some": ["weight"],
+        }
+        for offset in (False, True)
+    ]
+
+    def ref_program(self, x, weight, *, unit_offset, **params):
+        root = (x.float().square().mean((-2, -1), keepdim=True) + 2**-23).sqrt()
+        return (x / root * (weight + unit_offset)).to(x.dtype)
+
+
+class TestGroupNorm(TestBase):
+    """A set in one small block, in a large one, in a cluster, and past what the largest cluster keeps."""
+
+    op = norm.GroupNormFwdOp
+    PARAMS: ClassVar = [
+        {"B": 2, "C": 6, "S": plane, "num_groups": 2, **FULL}
+        for plane in [(8,), (7, 7), (64, 96), (200, 200), (640, 640)]
+    ]
+
+    def ref_program(self, x, weight, bias, *, num_groups, eps):
+        return functional.group_norm(x.float(), num_groups, weight.float(), bias.float(), eps).to(x.dtype)
+
+
+def check(ours, theirs, inputs, mutated=()):
+    expected = accuracy.expect(theirs, inputs, mutated)
+    expected.check(ours(*inputs), inputs)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("shape", [(300, 5), (40, 3, 40, 40), (90, 2, 64, 64)])
+def test_batch_norm_and_its_gradients_are_those_of_torch(device, training, shape):
+    def through(batch_norm):
+        def run(x, mean, variance, weight, bias, grad):
+            with torch.enable_grad():
+                leaves = [tensor.detach().requires_grad_() for tensor in (x, weight, bias)]
+                y = batch_norm(leaves[0], mean, variance, *leaves[1:], training, 0.3)
+                return y, *torch.autograd.grad(y, leaves, grad)
+
+        return run
+
+    draw = torch.Generator(device).manual_seed(0)
+    x, grad = torch.randn(2, *shape, device=device, generator=draw).unbind()
+    params = (torch.rand(4, shape[1], device=device, generator=draw) + 0.5).unbind()
+    check(through(norm.batch_norm), through(functional.batch_norm), [x, *params, grad], mutated=(1, 2))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    "normalise",
+    [
+        lambda x: norm.layer_norm(x, [4096]),
+        lambda x: norm.instance_norm(x),
+        lambda x: norm.batch_norm(x.transpose(0, 1), None, None, training=True).transpose(0, 1),
+    ],
+    ids=["layer", "instance", "batch"],
+)
+def test_a_mean_far_above_the_spread_cancels_nothing(device, normalise):
+    x = 10_000 + torch.randn(4, 1, 4096, device=device)
+    truth = functional.layer_norm(x.double(), [4096])
+    assert (normalise(x) - truth).abs().max() < 5e-3  # Five steps of float32 at 10,000.
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_residual_branch_shares_its_incoming_gradient_unharmed(device):
+    def through(rms_norm):
+        def run(x, residual, weight, grad):
+            with torch.enable_grad():
+                leaves = [tensor.detach().requires_grad_() for tensor in (x, residual, weight)]
+                y = leaves[1] + rms_norm(leaves[0], [128], leaves[2])
+                return torch.autograd.grad(y, leaves, grad)
+
+        return run
+
+    inputs = [
+        torch.randn(shape, device=device, dtype=BF16) for shape in [(9, 128), (9, 128), (128,), (9, 128)]
+    ]
+    check(through(norm.rms_norm), through(functional.rms_norm), inputs)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_fused_and_adaptive_functions_are_their_parts(device, compiled):
+    def fused(x, residual, weight):
+        y, summed = norm.fused_add_rms_norm(x, residual, 128, weight, 1e-3)
+        z, summed = norm.fused_add_layer_norm(y, summed, 128, weight, weight)
+        return norm.ada_layer_norm(z, x[:, 0], x[:, 1]), norm.group_norm(summed, 3)
+
+    def parts(x, residual, weight):
+        summed = x + residual
+        summed = functional.rms_norm(summed, [128], weight, 1e-3) + summed
+        z = functional.layer_norm(summed, [128], weight, weight)
+        return functional.layer_norm(z, [128], eps=1e-6) * (1 + x[:, :1]) + x[:, 1:2], functional.group_norm(
+            summed, 3
+        )
+
+    inputs = [torch.randn(shape, device=device, dtype=BF16) for shape in [(2, 9, 128), (2, 9, 128), (128,)]]
+    check(torch.compile(fused, fullgraph=True, backend="aot_eager") if compiled else fused, parts, inputs)
