@@ -17,6 +17,7 @@ from tileops.core import dispatch, gradient, plan
 from tileops.core.catalog import snake_name
 from tileops.core.device import building
 from tileops.core.tensors import Inputs, as_tuple, blanks, from_tuple
+from tileops.manifest.functions import dtype_name
 
 if TYPE_CHECKING:
     from tileops.core.op import Op
@@ -57,7 +58,7 @@ def define(cls: "type[Op]") -> Any:
 def key_of(cls: "type[Op]", params: Mapping[str, Any], target: str | None) -> str:
     """Return the string that equal ops share."""
     value = {"op": f"{cls.__module__}.{_names[cls]}", "params": params, "target": target}
-    return json.dumps(value, default=lambda dtype: {"dtype": str(dtype).removeprefix("torch.")})
+    return json.dumps(value, default=lambda dtype: {"dtype": dtype_name(dtype)})
 
 
 def is_needed(inputs: Inputs) -> bool:

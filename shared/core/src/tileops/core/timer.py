@@ -19,6 +19,7 @@ import torch
 
 from tileops.core.accuracy import without_tf32
 from tileops.core.tensors import Inputs, as_tuple, device_of, replicas
+from tileops.manifest.functions import dtype_name
 
 __all__ = ["Timing", "compare", "copy_bandwidth", "peak_flops", "roofline_share", "tensor_core_roof"]
 
@@ -190,7 +191,7 @@ def _side_stream(device: int) -> torch.cuda.Stream:
 
 def tensor_core_roof(dtype: torch.dtype) -> str:
     """Return the ``roof_key`` of an op that multiplies ``dtype`` on the tensor cores."""
-    name = str(dtype).removeprefix("torch.")
+    name = dtype_name(dtype)
     if name not in _TENSOR_RATES:
         raise ValueError(f"dtype must be one of {', '.join(_TENSOR_RATES)}, got {dtype!r}")
     return f"tensor_core_{name}"

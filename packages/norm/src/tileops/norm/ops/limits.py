@@ -7,11 +7,11 @@ from tileops.core import Op
 _MOST = 2_000_000_000  # Kernels count in 32 bits. Addresses have 64.
 
 
-def check_count(op: Op, what: str, count: int, most: int = _MOST) -> None:
+def check_count(op: Op, what: str, count: int) -> None:
     """Raise if ``x`` has more of something than a kernel can count."""
     # Not a rule of the spec, where torch.export would take it for a constraint on each dynamic size.
-    if count > most:
-        raise ValueError(f"{op.spec.name}: x must have at most {most} {what}, got {count}")
+    if count > _MOST:
+        raise ValueError(f"{op.spec.name}: x must have at most {_MOST} {what}, got {count}")
 
 
 def param_dtype(x: torch.Tensor, *params: torch.Tensor | None) -> torch.dtype:
