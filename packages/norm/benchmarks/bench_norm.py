@@ -75,15 +75,9 @@ def backward_peers(case):
 
 
 def compare(case, peers):
-    torch.compiler.reset()
-    compiled = torch.compile(case.reference, fullgraph=True, dynamic=False)
     bench.Runner(case.op_type(**case.arguments), case).compare(
-        {"torch": case.reference, "torch.compile": compiled, **peers}
+        {"torch": case.reference, "torch.compile": case.compiled(), **peers}
     )
-
-
-def by_id(case):
-    return f"{case.op_type.__name__}-{case.id}"
 
 
 @pytest.mark.parametrize(
@@ -98,7 +92,7 @@ def by_id(case):
         *bench.cases(norm.InstanceNormFwdOp),
         *bench.cases(norm.BatchNormFwdOp),
     ],
-    ids=by_id,
+    ids=str,
 )
 def test_forward(case):
     compare(case, forward_peers(case))
@@ -113,7 +107,7 @@ def test_forward(case):
         *bench.cases(norm.FusedAddLayerNormBwdOp),
         *bench.cases(norm.BatchNormBwdOp),
     ],
-    ids=by_id,
+    ids=str,
 )
 def test_backward(case):
     compare(case, backward_peers(case))

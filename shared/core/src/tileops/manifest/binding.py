@@ -175,7 +175,14 @@ def _bind(spec: OpSpec, params: Mapping[str, Any], inputs: Mapping[str, Any], en
     if spec.shape_rules:
         _check_rules(spec.shape_rules, spec, metas, env)
 
-    outputs = {t.name: None if t.nullable and _is_null(t, env) else _evaluate(t, env) for t in spec.outputs}
+    try:
+        outputs = {
+            t.name: None if t.nullable and _is_null(t, env) else _evaluate(t, env) for t in spec.outputs
+        }
+    except ValueError as error:
+        raise ValueError(
+            f"{error}{_shapes(spec, metas, {n for t in spec.outputs for n in t.names})}"
+        ) from None
     mutated = tuple([t.name for t in spec.inputs if t.mutated and metas[t.name] and _flag(t.mutated, env)])
     indices = {index.name: env[index.name] for index in spec.forall if index.name in env}
     return Binding(spec, params, indices, metas, outputs, mutated)
@@ -280,9 +287,14 @@ def _check_index(index: Index, value: Any) -> Any:
 def _check_rules(rules: tuple[Expr, ...], spec: OpSpec, metas: Mapping[str, Any], env: Env) -> None:
     for rule in rules:
         if not holds(rule(env)):
-            involved = [t.name for t in spec.inputs if metas[t.name] and t.names & rule.names]
-            shapes = "".join(f"; '{name}' has shape {metas[name].shape}" for name in involved)
+            shapes = _shapes(spec, metas, rule.names)
             raise ValueError(f"the rule `{rule}` does not hold{rule.given(env)}{shapes}")
+
+
+def _shapes(spec: OpSpec, metas: Mapping[str, Any], indices: Collection[str]) -> str:
+    """The inputs that have one of these indices, as the tail of a message."""
+    involved = [t.name for t in spec.inputs if metas[t.name] and not t.names.isdisjoint(indices)]
+    return "".join(f"; '{name}' has shape {metas[name].shape}" for name in involved)
 
 
 def _refuse_unknown(

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from functools import reduce
+from functools import cache, reduce
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -66,6 +66,28 @@ def _reduced(shape: Sequence[Any], dim: int | Sequence[int] | None, keepdim: boo
     return tuple(1 if i in axes else size for i, size in enumerate(shape) if keepdim or i not in axes)
 
 
+@cache
+def _promote(one: torch.dtype, other: torch.dtype) -> torch.dtype:
+    with torch._C._DisableTorchDispatch():  # It is an operator, which a dispatch mode would record.
+        return torch.promote_types(one, other)
+
+
+def result_type(*operands: Any) -> torch.dtype:
+    """Torch's promotion. An operand is a tensor as ``(dtype, shape)``, a number, or None."""
+    ranks: list[list[torch.dtype]] = [[], [], []]  # Numbers, tensors of no axes, and the other tensors.
+    for operand in operands:
+        if isinstance(operand, tuple):
+            ranks[2 if operand[1] else 1].append(operand[0])
+        elif operand is not None:
+            ranks[0].append({bool: torch.bool, int: torch.int64}.get(type(operand), torch.float32))
+
+    def join(lower: torch.dtype, higher: torch.dtype) -> torch.dtype:
+        counts = higher == torch.bool or lower.is_floating_point > higher.is_floating_point
+        return _promote(lower, higher) if counts else higher
+
+    return reduce(join, [reduce(_promote, rank) for rank in ranks if rank])
+
+
 def _extreme(plain: Callable[..., Any], symbolic: Callable[..., Any]) -> Callable[..., Any]:
     def extreme(*args: Any) -> Any:
         values = tuple(args[0]) if len(args) == 1 else args
@@ -120,16 +142,18 @@ FUNCTIONS = {
     "any": Function(any),
     "broadcast": Function(_broadcast, 2, 8),
     "ceil_div": Function(lambda a, b: (a + b - 1) // b, 2, 2),
+    "is_float": Function(lambda dtype: dtype.is_floating_point),
     "itemsize": Function(lambda dtype: dtype.itemsize),
     "len": Function(len),
     "max": Function(_extreme(max, torch.sym_max), 1, 8),
     "min": Function(_extreme(min, torch.sym_min), 1, 8),
     "prefix_sum": Function(_prefix_sum),
     "prod": Function(math.prod),
-    "promote": Function(torch.promote_types, 2, 2),
+    "promote": Function(_promote, 2, 2),
     "range": Function(_range, 1, 3),
     "reduced": Function(_reduced, 2, 3),
     "repeat": Function(lambda item, times: _repeat((item,), times), 2, 2),
+    "result_type": Function(result_type, 1, 8),
     "sum": Function(sum),
 }
 

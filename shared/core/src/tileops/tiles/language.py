@@ -5,6 +5,15 @@ from functools import cache, wraps
 from importlib import import_module
 from typing import Any
 
+# Roles, barriers and bounds are written out in such a program, so TileLang is to add none of its own.
+EXPLICIT_PASSES = {
+    "tl.disable_warp_specialized": True,
+    "tl.disable_thread_storage_sync": True,
+    "tl.disable_safe_memory_legalize": True,
+    # Nor is it to ask Z3 about each index, which proves nothing here and can take a minute.
+    "arith.z3_rlimit": 1,
+}
+
 
 class _Language:
     def __getattr__(self, name: str) -> Any:
@@ -37,3 +46,21 @@ def pin(value: Any) -> Any:
     cell = T.alloc_local((1,), getattr(value, "dtype", "int32"))
     cell[0] = value
     return cell[0]
+
+
+def vectors_at(address: Any, vector: int, dtype: str) -> Any:
+    """Return the tensor at ``address`` as rows of one vector. Nothing checks its length."""
+    return T.make_tensor(address, (T.int64(2**40), vector), dtype)
+
+
+@macro
+def wait_for_previous(overlap: bool) -> None:
+    """With ``overlap`` (Hopper on) a launch begins early, and must not touch memory before this."""
+    if overlap:
+        T.pdl_sync()
+        T.pdl_trigger()
+
+
+def copy_async(target: Any, to: tuple[Any, ...], source: Any, at: tuple[Any, ...], count: int) -> Any:
+    """Start to copy ``count`` elements, of 4, 8 or 16 bytes in all, from global to shared memory."""
+    return T.ptx_cp_async(T.access_ptr(target[to], "w", count), T.access_ptr(source[at], "r", count), count)

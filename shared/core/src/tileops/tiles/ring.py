@@ -13,12 +13,6 @@ from tileops.tiles import tma, wgmma
 from tileops.tiles.language import T, macro, pin
 from tileops.tiles.tile import Tile
 
-# Roles, barriers and bounds are written out in such a program, so TileLang is to add none of its own.
-EXPLICIT_PASSES = {
-    "tl.disable_warp_specialized": True,
-    "tl.disable_thread_storage_sync": True,
-    "tl.disable_safe_memory_legalize": True,
-}
 _MAX_STAGES = 12
 _BARRIER_BYTES = 1024  # With the padding that aligns the arena.
 

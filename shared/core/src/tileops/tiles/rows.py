@@ -10,8 +10,6 @@ from typing import Any
 
 from tileops.tiles.language import T, macro
 
-# Barriers and bounds are written out in such a program, so TileLang is to add none of its own.
-EXPLICIT_PASSES = {"tl.disable_thread_storage_sync": True, "tl.disable_safe_memory_legalize": True}
 _WARP = 32
 _MOST_THREADS = 512
 

@@ -50,6 +50,14 @@ class Case:
         """Return new inputs in the spec's order, with the same values each time."""
         return list(make_inputs(self.binding, device).values())
 
+    def compiled(self, function: Callable[..., Any] | None = None) -> Callable[..., Any]:
+        """Return ``torch.compile`` of the reference, or of ``function``, for this case's sizes alone."""
+        torch.compiler.reset()
+        return torch.compile(function or self.reference, fullgraph=True, dynamic=False)
+
+    def __str__(self) -> str:
+        return f"{self.op_type.__name__}-{self.id}"
+
     def __repr__(self) -> str:
         return f"<Case {self.op_type.__name__} {self.id}>"
 

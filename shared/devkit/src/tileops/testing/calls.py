@@ -4,7 +4,7 @@ import itertools
 import math
 import random
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -30,11 +30,16 @@ _MAX_VARIANTS = 256
 
 @dataclass(frozen=True)
 class Call:
-    """One call of an op, by the values of its params and indices and the optional inputs that it passes."""
+    """One call of an op, by the values of its params and indices and the optional inputs that it passes.
+
+    Attributes:
+        axes: For some of the ``Shape`` indices, the names of the sizes that they are made of.
+    """
 
     spec: OpSpec
     values: Mapping[str, Any]
     some: frozenset[str]
+    axes: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, row: Workload) -> "Call":
@@ -82,19 +87,35 @@ class Call:
         return list(make_inputs(self.binding, device, seed).values())
 
     def size(self, name: str) -> int:
-        value = self.values[name]
+        value = self.values[name] if name in self.values else self._named_axes()[name]
         return math.prod(value) if isinstance(value, tuple) else int(value)
 
     def resized(self, **sizes: int) -> "Call":
-        """The same call at other sizes. A run of axes, such as ``*B``, becomes one axis."""
-        changed = {name: (n,) if isinstance(self.values[name], tuple) else n for name, n in sizes.items()}
+        """The same call at other sizes. A run of axes, such as ``*B``, becomes one axis, or its named ones."""
+        named = self._named_axes()
+        changed: dict[str, Any] = {
+            name: (n,) if isinstance(self.values[name], tuple) else n
+            for name, n in sizes.items()
+            if name not in named
+        }
+        if named.keys() & sizes.keys():
+            changed |= {run: tuple((named | sizes)[axis] for axis in axes) for run, axes in self.axes.items()}
         return replace(self, values={**self.values, **changed})
+
+    def _named_axes(self) -> dict[str, int]:
+        """Each name is one of a run's last axes, and the first name stands for all that are left."""
+        sizes: dict[str, int] = {}
+        for run, (first, *others) in self.axes.items():
+            shape = (1,) * len(others) + self.values.get(run, ())
+            cut = len(shape) - len(others)
+            sizes = {first: math.prod(shape[:cut]), **dict(zip(others, shape[cut:], strict=True)), **sizes}
+        return sizes
 
     def varied(self, variant: Mapping[str, Any]) -> "Call":
         """The same sizes in one of `variants`."""
         optional = {tensor.name for tensor in self.spec.inputs}
         values = {name: value for name, value in variant.items() if name not in optional}
-        return Call(self.spec, {**self.values, **values}, frozenset(filter(variant.get, optional)))
+        return replace(self, values={**self.values, **values}, some=frozenset(filter(variant.get, optional)))
 
     def __str__(self) -> str:
         values = (f"{name}={str(value).removeprefix('torch.')}" for name, value in self.values.items())
@@ -176,9 +197,15 @@ class Sizes:
         variants: The op's `variants`, of which the first ``covering`` show every value.
     """
 
-    def __init__(self, spec: OpSpec, lengths: Collection[str] = ()) -> None:
-        self.rows = [Call.of(row) for row in spec.workloads]
+    def __init__(
+        self, spec: OpSpec, lengths: Collection[str] = (), axes: Mapping[str, Sequence[str]] | None = None
+    ) -> None:
+        runs = {index.name: axes[index.name] for index in spec.forall if axes and index.name in axes}
+        self.rows = [replace(Call.of(row), axes=runs) for row in spec.workloads]
         names = [name for name in _sizes_among(spec) if all(name in row.values for row in self.rows)]
+        names = [name for name in names if name not in runs] + list(
+            dict.fromkeys(itertools.chain(*runs.values()))
+        )
         self.lengths = [name for name in names if name in lengths]
         if not self.lengths and spec.inputs:
             defaults = {param.name: param.default for param in spec.params if not param.required}

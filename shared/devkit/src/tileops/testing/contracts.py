@@ -20,6 +20,7 @@ _ARCHS = (80, 89, 90, 100, 120)  # what a kernel that names no architecture clai
 _SCRATCH = 32 * 2**20
 _ODD = ("ragged", "sevens", "wide", "past-a-tile", "ones", "one-step")
 _ODD_FOR_A_KNOWN_KERNEL = 3
+_FOR_EVERY_OP = ("bad_inputs", "sweep", "memory", "workload", "compiles")
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,8 @@ def contract_tests(
     lengths: Collection[str] = (),
     unrepeatable: Collection[str] = (),
     scratch: Mapping[str, int] | None = None,
+    axes: Mapping[str, Sequence[str]] | None = None,
+    in_full: Collection[str] | None = None,
 ) -> type:
     """Return the contract tests of a family's implemented ops. Assign them to a name that starts with Test.
 
@@ -47,6 +50,10 @@ def contract_tests(
             which is the leading axis of its first input.
         unrepeatable: The ops whose results may differ in their last bits from one run to the next.
         scratch: By op name, the bytes that a call may allocate beyond its outputs, if not 32 MiB.
+        axes: For a ``Shape`` index, names for its axes, which are then sized one by one and may be
+            ``lengths``. Equal names are equal sizes. Any other such index is tested as one axis.
+        in_full: Where many ops share their kernels, those that get every contract. The others get the ones on
+            bad input, selection and workload rows, and the rest at the nightly tier.
     """
     installed = families()
     if family not in installed:
@@ -55,7 +62,9 @@ def contract_tests(
     module = importlib.import_module(installed[family])
     indices = {index.name for spec in specs.values() for index in spec.forall}
     for option, names, known in (
-        ("lengths", lengths, indices),
+        ("lengths", lengths, indices.union(*(axes or {}).values())),
+        ("axes", axes or {}, indices),
+        ("in_full", in_full or (), specs.keys()),
         ("unrepeatable", unrepeatable, specs.keys()),
         ("scratch", scratch or {}, specs.keys()),
     ):
@@ -66,9 +75,17 @@ def contract_tests(
         if spec.status == "implemented":
             if not spec.workloads:
                 raise ValueError(f"{spec.where}: {spec.name} needs a workload row to derive tests from")
-            subject = Subject(getattr(module, spec.name), host.facts(), Sizes(spec, lengths))
+            subject = Subject(getattr(module, spec.name), host.facts(), Sizes(spec, lengths, axes))
             subjects.append(replace(subject, repeatable=spec.name not in unrepeatable))
-    return _as_class(list(contracts_of(subjects, list(specs.values()), scratch or {})))
+    brief = set() if in_full is None else specs.keys() - set(in_full)
+    contracts = contracts_of(subjects, list(specs.values()), scratch or {})
+    return _as_class([_deferred(one) if one.id.partition("-")[0] in brief else one for one in contracts])
+
+
+def _deferred(contract: Contract) -> Contract:
+    return (
+        contract if contract.kind in _FOR_EVERY_OP else replace(contract, marks=(*contract.marks, "nightly"))
+    )
 
 
 def contracts_of(

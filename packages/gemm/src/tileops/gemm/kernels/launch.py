@@ -11,6 +11,7 @@ from tileops.core import Kernel, Program
 from tileops.gemm.kernels.call_spec import FusedGemmFwdInterface, GemmCall
 from tileops.gemm.kernels.operands import Variant
 from tileops.gemm.kernels.tiling import Sizes
+from tileops.tiles.host import dtype_name
 
 
 class GemmKernel(Kernel, FusedGemmFwdInterface):
@@ -37,7 +38,7 @@ class GemmKernel(Kernel, FusedGemmFwdInterface):
     @classmethod
     def entry_for(cls, call: GemmCall, config: Any = None) -> tuple[Hashable, Callable[[], Kernel]]:
         variant = Variant(
-            dtype=str(call.dtype).removeprefix("torch."),
+            dtype=dtype_name(call.dtype),
             trans_a=call.trans_a,
             trans_b=call.trans_b,
             epilogue=call.epilogue,

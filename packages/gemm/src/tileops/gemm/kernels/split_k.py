@@ -30,6 +30,7 @@ from tileops.gemm.kernels.operands import (
     start_of,
 )
 from tileops.tiles import T, cluster, macro, pin, ring, wgmma
+from tileops.tiles.language import EXPLICIT_PASSES
 from tileops.tiles.tile import Tile
 
 _FEW_ROWS = 64
@@ -139,7 +140,7 @@ class GemmSplitKKernel(GemmKernel):
         return config.height or _best_height(sizes, config)[1]
 
 
-@program(ring.EXPLICIT_PASSES, by_address=True)
+@program(EXPLICIT_PASSES, by_address=True)
 def gemm_split_k(variant: Variant, config: SplitKConfig) -> Any:
     return gemm_function(_schedule, variant, config)
 

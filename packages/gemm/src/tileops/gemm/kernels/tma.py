@@ -26,6 +26,7 @@ from tileops.gemm.kernels.operands import (
     start_of,
 )
 from tileops.tiles import T, macro, pin, ring, tma, wgmma
+from tileops.tiles.language import EXPLICIT_PASSES
 from tileops.tiles.tile import ROW_BYTES, STRIP, Tile, address
 
 BLOCK_M = tiling.ROWS
@@ -80,7 +81,7 @@ class GemmTMAKernel(GemmKernel):
         return config.width or tiling.best_width(sizes, config.widths)[1]
 
 
-@program(ring.EXPLICIT_PASSES, by_address=True)
+@program(EXPLICIT_PASSES, by_address=True)
 def gemm_tma(variant: Variant, config: TmaConfig) -> Any:
     return gemm_function(_schedule, variant, config)
 

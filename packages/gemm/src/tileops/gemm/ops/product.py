@@ -13,8 +13,7 @@ from tileops.gemm.kernels.cp_async import GemmCpAsyncKernel
 from tileops.gemm.kernels.gemv import GemvKernel
 from tileops.gemm.kernels.split_k import GemmSplitKKernel
 from tileops.gemm.kernels.tma import GemmTMAKernel
-
-_MAX_SIZE = 2_000_000_000  # Kernels count rows, columns and tiles in 32 bits. Addresses have 64.
+from tileops.tiles.host import check_count
 
 
 class TensorCoreOp(Op):
@@ -83,13 +82,9 @@ def _call(
     epilogue: Epilogue,
     device: torch.device,
 ) -> GemmCall:
-    # Not a rule of the spec, where torch.export would take it for a constraint on each dynamic size.
     for name, shape in (("first", a), ("second", b)):
-        if max(shape[-2:]) * (shape[0] if len(shape) == 3 else 1) > _MAX_SIZE:
-            raise ValueError(
-                f"the {name} operand of a product has shape {tuple(shape)}, "
-                f"and a size, times any batch, must be at most {_MAX_SIZE}"
-            )
+        longest = max(shape[-2:]) * (shape[0] if len(shape) == 3 else 1)
+        check_count(f"the {name} operand of a product", "rows or columns, times any batch", longest)
     return GemmCall(
         batch=a[0] if len(a) == 3 else 1,
         m=a[-1 if trans_a else -2],

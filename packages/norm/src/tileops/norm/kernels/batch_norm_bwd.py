@@ -13,8 +13,10 @@ from tileops.core import Kernel, program
 from tileops.norm.kernels import planes
 from tileops.norm.kernels.call_spec import BatchNormBwdInterface, ChannelNormCall
 from tileops.norm.kernels.planes import DEPTH, PlaneConfig
-from tileops.norm.kernels.row_values import name_of, wide
 from tileops.tiles import T, cluster, macro, pin, rows
+from tileops.tiles.host import dtype_name
+from tileops.tiles.language import EXPLICIT_PASSES, vectors_at
+from tileops.tiles.maths import wide
 
 
 class Variant(NamedTuple):
@@ -41,7 +43,7 @@ class BatchNormBwdKernel(Kernel, BatchNormBwdInterface):
     @classmethod
     def entry_for(cls, call: ChannelNormCall, config: Any = None) -> tuple[Hashable, Callable[[], Kernel]]:
         variant = Variant(
-            name_of(call.dtype), name_of(call.param_dtype), call.weight, call.bias, call.running
+            dtype_name(call.dtype), dtype_name(call.param_dtype), call.weight, call.bias, call.running
         )
         identity = variant, config or planes.config_for(call, tensors_kept=2)
         return identity, partial(cls, *identity)
@@ -52,11 +54,11 @@ class BatchNormBwdKernel(Kernel, BatchNormBwdInterface):
         grad_x = x.new_empty(x.shape)
         totals = [x.new_empty(x.shape[1], dtype=self._param_dtype) if w else None for w in self._wanted]
         geometry = planes.geometry_of(x.shape, prod(x.shape[2:]) // self.config.vector, None)
-        self.kernel.on(x)(grad_y, x, grad_x, mean, rstd, weight, *totals, *geometry[:5])
+        self.kernel.on(x)(grad_y, x, grad_x, mean, rstd, weight, *totals, *geometry)
         return grad_x, totals[0], totals[1]
 
 
-@program(rows.EXPLICIT_PASSES, by_address=True)
+@program(EXPLICIT_PASSES, by_address=True)
 def batch_norm_bwd(variant: Variant, config: PlaneConfig) -> Any:
     @T.prim_func  # type: ignore[untyped-decorator]
     def main(  # type: ignore[no-untyped-def]
@@ -72,15 +74,18 @@ def batch_norm_bwd(variant: Variant, config: PlaneConfig) -> Any:
         set_stride: T.int64,
         count: T.int32,
         plane_stride: T.int64,
+        groups: T.int32,
         plane: T.int32,
+        plane_factor: T.int64,
+        plane_shift: T.int32,
     ):
         _schedule(
             variant,
             config,
-            tuple([planes.vectors_at(address, config, variant.dtype) for address in (grad_y, x, grad_x)]),
+            tuple([vectors_at(address, config.vector, variant.dtype) for address in (grad_y, x, grad_x)]),
             tuple([T.make_tensor(address, (sets,), "float32") for address in (mean, rstd)]),
             tuple([T.make_tensor(a, (sets,), variant.param_dtype) for a in (weight, grad_weight, grad_bias)]),
-            (sets, set_stride, count, plane_stride, plane, sets),
+            (sets, set_stride, count, plane_stride, groups, plane, plane_factor, plane_shift),
         )
 
     return main
@@ -104,11 +109,12 @@ def _schedule(
         sums = T.alloc_local((2,), "float32")
         mean, rstd = pin(statistics[0][walk.index]), pin(statistics[1][walk.index])
         T.clear(sums)
-        for turn in T.serial(walk.turns):
-            planes.read(walk, grad_y, kept_g, turn, g, False)
-            planes.read(walk, x, kept_x, turn, values, False)
-            planes.keep(walk, g, kept_g, turn)
-            planes.keep(walk, values, kept_x, turn)
+        planes.fetch(walk, grad_y, kept_g)
+        planes.fetch(walk, x, kept_x)
+        for back in T.serial(walk.turns):
+            turn = pin(walk.turns - 1 - back)
+            planes.read(walk, grad_y, kept_g, turn, g)
+            planes.read(walk, x, kept_x, turn, values)
             for step in T.unroll(DEPTH):
                 if walk.number(turn, step) < walk.vectors:
                     lanes = tuple(range(config.vector))
@@ -126,10 +132,11 @@ def _schedule(
         size = wide(walk.vectors) * config.vector
         along, level = pin(sums[0] / size), pin(sums[1] / size)
         factor = pin(rstd * wide(weight[walk.index]) if variant.weight else rstd)
-        for turn in T.serial(walk.turns):
-            planes.read(walk, grad_y, kept_g, turn, g, True)
+        for back in T.serial(walk.turns):
+            turn = pin(walk.turns - 1 - back)
+            planes.read(walk, grad_y, kept_g, turn, g)
             if not variant.running:
-                planes.read(walk, x, kept_x, turn, values, True)
+                planes.read(walk, x, kept_x, turn, values)
             for step in T.unroll(DEPTH):
                 if walk.number(turn, step) < walk.vectors:
                     _, place = planes.locate(walk, turn, step)

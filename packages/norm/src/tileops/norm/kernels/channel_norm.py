@@ -1,13 +1,13 @@
 """Group, instance and batch norm: a cluster reads a set into shared memory, and writes it out normalised.
 
 Each thread sums squares about the first value that it meets, so a mean far above the spread cancels nothing.
-The threads' variances are then merged, and then the blocks'. Running statistics need only the second pass.
+The threads' variances are then merged, and then the blocks'.
 """
 
 from collections.abc import Callable, Hashable
 from functools import partial
 from math import prod
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,22 +15,22 @@ from torch import Tensor
 from tileops.core import Kernel, program
 from tileops.norm.kernels import planes
 from tileops.norm.kernels.call_spec import (
-    BatchNormInferFwdInterface,
     BatchNormTrainFwdInterface,
     ChannelNormCall,
     GroupNormFwdInterface,
 )
 from tileops.norm.kernels.planes import DEPTH, PlaneConfig
-from tileops.norm.kernels.row_values import name_of, wide
 from tileops.tiles import T, cluster, macro, pin, rows
+from tileops.tiles.host import dtype_name
+from tileops.tiles.language import EXPLICIT_PASSES, vectors_at
+from tileops.tiles.maths import wide
 
 
 class Variant(NamedTuple):
     """The facts of a call that a program is compiled for.
 
     Attributes:
-        measures: Whether the statistics come from ``x``, and not from the running ones.
-        reports: Whether they are returned.
+        reports: Whether a set is one channel, whose statistics are returned.
     """
 
     dtype: str
@@ -38,13 +38,11 @@ class Variant(NamedTuple):
     weight: bool
     bias: bool
     running: bool
-    measures: bool
     reports: bool
 
 
 class _ChannelNormKernel(Kernel):
     replayable = True
-    measures: ClassVar[bool] = True
 
     def __init__(
         self, variant: Variant, config: PlaneConfig, groups: int | None, momentum: float, eps: float
@@ -55,11 +53,11 @@ class _ChannelNormKernel(Kernel):
 
     @classmethod
     def entry_for(cls, call: ChannelNormCall, config: Any = None) -> tuple[Hashable, Callable[[], Kernel]]:
-        dtypes = name_of(call.dtype), name_of(call.param_dtype)
-        variant = Variant(*dtypes, call.weight, call.bias, call.running, cls.measures, call.groups is None)
+        dtypes = dtype_name(call.dtype), dtype_name(call.param_dtype)
+        variant = Variant(*dtypes, call.weight, call.bias, call.running, call.groups is None)
         identity = (
             variant,
-            config or planes.config_for(call, int(cls.measures)),
+            config or planes.config_for(call, tensors_kept=1),
             call.groups,
             call.momentum,
             call.eps,
@@ -80,7 +78,9 @@ class GroupNormKernel(_ChannelNormKernel, GroupNormFwdInterface):
         return self._launch(x, weight, bias, None, None, None, None)
 
 
-class _BatchNormKernel(_ChannelNormKernel):
+class BatchNormTrainKernel(_ChannelNormKernel, BatchNormTrainFwdInterface):
+    """The schedule on channels."""
+
     def forward(
         self,
         x: Tensor,
@@ -93,17 +93,7 @@ class _BatchNormKernel(_ChannelNormKernel):
         return self._launch(x, weight, bias, running_mean, running_var, mean, rstd), mean, rstd
 
 
-class BatchNormTrainKernel(_BatchNormKernel, BatchNormTrainFwdInterface):
-    """The schedule on channels, with the batch's statistics."""
-
-
-class BatchNormInferKernel(_BatchNormKernel, BatchNormInferFwdInterface):
-    """The schedule on channels, with the running statistics."""
-
-    measures = False
-
-
-@program(rows.EXPLICIT_PASSES, by_address=True)
+@program(EXPLICIT_PASSES, by_address=True)
 def channel_norm(variant: Variant, config: PlaneConfig) -> Any:
     @T.prim_func  # type: ignore[untyped-decorator]
     def main(  # type: ignore[no-untyped-def]
@@ -119,15 +109,17 @@ def channel_norm(variant: Variant, config: PlaneConfig) -> Any:
         set_stride: T.int64,
         count: T.int32,
         plane_stride: T.int64,
-        plane: T.int32,
         groups: T.int32,
+        plane: T.int32,
+        plane_factor: T.int64,
+        plane_shift: T.int32,
         momentum: T.float32,
         eps: T.float32,
     ):
         _schedule(
             variant,
             config,
-            tuple([planes.vectors_at(address, config, variant.dtype) for address in (x, y)]),
+            tuple([vectors_at(address, config.vector, variant.dtype) for address in (x, y)]),
             tuple(
                 [
                     T.make_tensor(a, (2**31 - 1,), variant.param_dtype)
@@ -135,7 +127,7 @@ def channel_norm(variant: Variant, config: PlaneConfig) -> Any:
                 ]
             ),
             tuple([T.make_tensor(address, (sets,), "float32") for address in (mean, rstd)]),
-            (sets, set_stride, count, plane_stride, plane, groups),
+            (sets, set_stride, count, plane_stride, groups, plane, plane_factor, plane_shift),
             (momentum, eps),
         )
 
@@ -147,7 +139,7 @@ def _schedule(
     variant: Variant, config: PlaneConfig, data: Any, params: Any, reported: Any, geometry: Any, scalars: Any
 ) -> None:
     (x, y), (running_mean, running_var), (momentum, eps) = data, params[2:], scalars
-    meets = variant.measures and config.split > 1
+    meets = config.split > 1
     with T.Kernel(
         geometry[0] * config.split,
         threads=config.threads,
@@ -160,16 +152,13 @@ def _schedule(
         values = T.alloc_local((DEPTH, config.vector), variant.dtype)
         mean, variance = (T.alloc_local((1,), "float32") for _ in "mv")
         size = pin(wide(walk.vectors) * config.vector)
-        if variant.measures:
-            _measure(walk, x, kept, values, T.max(size, 1), mean, variance)
-        else:
-            mean[0] = wide(running_mean[walk.index])
-            variance[0] = wide(running_var[walk.index])
+        planes.fetch(walk, x, kept)
+        _measure(walk, x, kept, values, T.max(size, 1), mean, variance)
         scale = pin(T.rsqrt(variance[0] + eps))
         if variant.reports and walk.rank == 0 and T.get_thread_binding() == 0:
             _put(reported[0], walk.index, mean[0])
             _put(reported[1], walk.index, scale)
-            if variant.measures and variant.running and size > 0:
+            if variant.running and size > 0:
                 for running, latest in (
                     (running_mean, mean[0]),
                     (running_var, variance[0] * size / (size - 1)),
@@ -181,8 +170,9 @@ def _schedule(
         affine = T.alloc_local((2,), "float32")
         if variant.reports:  # The set is one channel.
             _read_affine(variant, params, first, scale, affine)
-        for turn in T.serial(walk.turns):
-            planes.read(walk, x, kept, turn, values, variant.measures)
+        for back in T.serial(walk.turns):
+            turn = pin(walk.turns - 1 - back)
+            planes.read(walk, x, kept, turn, values)
             for step in T.unroll(DEPTH):
                 if walk.number(turn, step) < walk.vectors:
                     plane, place = planes.locate(walk, turn, step)
@@ -215,10 +205,10 @@ def _measure(walk: planes.Walk, x: Any, kept: Any, values: Any, size: Any, mean:
     seen, shifted = (T.alloc_local((2,), "float32") for _ in "ss")  # Count and sum; sum and squares.
     for cell in (origin, seen, shifted):
         T.clear(cell)
-    for turn in T.serial(walk.turns):
-        planes.read(walk, x, kept, turn, values, False)
-        planes.keep(walk, values, kept, turn)
-        if turn == 0 and walk.number(0, 0) < walk.vectors:
+    for back in T.serial(walk.turns):
+        turn = pin(walk.turns - 1 - back)
+        planes.read(walk, x, kept, turn, values)
+        if seen[0] == 0 and walk.number(turn, 0) < walk.vectors:
             origin[0] = wide(values[0, 0])
         for step in T.unroll(DEPTH):
             if walk.number(turn, step) < walk.vectors:

@@ -7,7 +7,7 @@ from typing import Any
 
 from tileops.core import program
 from tileops.tiles import T, macro
-from tileops.tiles.rows import EXPLICIT_PASSES
+from tileops.tiles.language import EXPLICIT_PASSES, wait_for_previous
 
 _COLUMNS = 32
 _WARPS = 16
@@ -32,9 +32,7 @@ def column_sum(dtype: str, overlap: bool) -> Any:
             which,
         ):
             shared = T.alloc_shared((_WARPS, _COLUMNS), "float32")
-            if overlap:
-                T.pdl_sync()
-                T.pdl_trigger()
+            wait_for_previous(overlap)
             if which == 0:
                 _sum(matrices[0], totals[0], block, shared)
             else:

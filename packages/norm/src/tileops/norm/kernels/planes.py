@@ -1,8 +1,8 @@
 """What the channel norms share: a set of planes, walked by a cluster of blocks that keep what they read.
 
 A set is what one mean is taken over. It consists of planes of equal size, each of one channel. The threads
-of a cluster take its vectors in turn, and each keeps the first of its own in shared memory for the second
-pass. A set that fits there is thus read once.
+of a cluster take its vectors in turn, and each asks at once for as many of its own as it can keep in shared
+memory. A set that fits there is thus read once. The rest is read in each pass, ahead of what is kept.
 """
 
 from dataclasses import dataclass
@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 from tileops.norm.kernels.call_spec import ChannelNormCall
 from tileops.tiles import T, cluster, macro, pin
+from tileops.tiles.language import copy_async
+from tileops.tiles.maths import divider, quotient
 
 DEPTH = 4
 """Vectors that a thread has in flight."""
@@ -34,27 +36,31 @@ class Geometry(NamedTuple):
     set_stride: Any
     planes: Any
     plane_stride: Any
-    plane: Any
     groups: Any
+    plane: Any
+    plane_factor: Any
+    plane_shift: Any
 
 
 def geometry_of(shape: tuple[int, ...], plane: int, groups: int | None) -> Geometry:
     """Return the geometry of a tensor whose planes have ``plane`` vectors."""
     batch, channels = shape[:2]
     if groups is None:
-        return Geometry(channels, plane, batch, channels * plane, plane, channels)
+        return Geometry(channels, plane, batch, channels * plane, channels, *_divider(plane))
     planes = channels // groups
-    return Geometry(batch * groups, planes * plane, planes, plane, plane, groups)
+    return Geometry(batch * groups, planes * plane, planes, plane, groups, *_divider(plane))
+
+
+def _divider(plane: int) -> tuple[int, int, int]:
+    return plane, *divider(max(plane, 1))[1:]
 
 
 def config_for(call: ChannelNormCall, tensors_kept: int) -> PlaneConfig:
     """Return the smallest cluster that keeps a whole set of that many tensors, or else the largest."""
     vector = gcd(call.plane, 16 // call.dtype.itemsize)
     vectors = (call.batch if call.groups is None else call.channels // call.groups) * call.plane // vector
-    if not tensors_kept:  # One pass, whose blocks need not meet.
-        return PlaneConfig(vector, 256, 8 if vectors > 32768 else 1, 0)
     shapes = [(128, 1, 16), (256, 1, 64), (512, 1, 112)]
-    shapes += [(512, split, 112) for split in (2, 4, 8) if call.arch in (90, 100)]
+    shapes += [(512, split, 112) for split in (2, 4, 8) if cluster.has_clusters(call.arch)]
     # Narrow vectors would fit more turns in the same bytes, but a thread should not take more for that.
     fitting = (shape for shape in shapes if vectors * 16 * tensors_kept <= shape[1] * shape[2] * _KIB)
     threads, split, shared = next(fitting, shapes[-1])
@@ -89,11 +95,6 @@ def start_walk(config: PlaneConfig, geometry: Any, block: Any) -> Walk:
     return Walk(config, sizes, block // config.split, block % config.split, pin(sizes.planes * sizes.plane))
 
 
-def vectors_at(address: Any, config: PlaneConfig, dtype: str) -> Any:
-    """Return the tensor at ``address`` as rows of one vector. Nothing checks its length."""
-    return T.make_tensor(address, (T.int64(2**40), config.vector), dtype)
-
-
 def keeper(config: PlaneConfig, dtype: str) -> Any:
     """Allocate the shared memory that keeps one tensor's vectors."""
     return T.alloc_shared((max(config.kept * DEPTH * config.threads, 1), config.vector), dtype)
@@ -101,37 +102,43 @@ def keeper(config: PlaneConfig, dtype: str) -> Any:
 
 @macro
 def locate(walk: Walk, turn: Any, step: Any) -> tuple[Any, Any]:
-    """Return the plane of one of this thread's vectors, and its place in the tensor."""
-    number, sizes = pin(walk.number(turn, step)), walk.geometry
-    plane = pin(T.truncdiv(number, sizes.plane))
+    """Return the plane of one of this thread's vectors, and its place. Past the set's end, it is the last."""
+    number, sizes = pin(T.min(walk.number(turn, step), walk.vectors - 1)), walk.geometry
+    plane = quotient(number, (sizes.plane, sizes.plane_factor, sizes.plane_shift))
     start = T.cast(walk.index, "int64") * sizes.set_stride + T.cast(plane, "int64") * sizes.plane_stride
     return plane, pin(start + T.cast(number - plane * sizes.plane, "int64"))
 
 
 @macro
-def read(walk: Walk, source: Any, kept: Any, turn: Any, values: Any, again: bool) -> None:
-    """Read a turn's vectors into ``values``; from shared memory, if this is ``again`` and they were kept."""
+def fetch(walk: Walk, source: Any, kept: Any) -> None:
+    """Ask for the vectors that this thread keeps."""
     config, thread = walk.config, T.get_thread_binding()
-    if again and turn < config.kept:
+    for turn in T.serial(T.min(walk.turns, config.kept)):
+        for step in T.unroll(DEPTH):
+            if walk.number(turn, step) < walk.vectors:
+                _, place = locate(walk, turn, step)
+                slot = (turn * DEPTH + step) * config.threads + thread
+                if config.vector * source.dtype.bytes < 4:  # Too little for an asynchronous copy.
+                    kept[slot, 0] = source[place, 0]
+                else:
+                    copy_async(kept, (slot, 0), source, (place, 0), config.vector)
+    T.ptx_commit_group()
+
+
+@macro
+def read(walk: Walk, source: Any, kept: Any, turn: Any, values: Any) -> None:
+    """Read a turn's vectors into ``values``, from shared memory if `fetch` has put them there."""
+    config, thread = walk.config, T.get_thread_binding()
+    if turn < config.kept:
+        T.ptx_wait_group(0)
         for step in T.unroll(DEPTH):
             for v in T.vectorized(config.vector):
                 values[step, v] = kept[(turn * DEPTH + step) * config.threads + thread, v]
     else:
         for step in T.unroll(DEPTH):
-            if walk.number(turn, step) < walk.vectors:
-                _, place = locate(walk, turn, step)
-                for v in T.vectorized(config.vector):
-                    values[step, v] = source[place, v]
-
-
-@macro
-def keep(walk: Walk, values: Any, kept: Any, turn: Any) -> None:
-    """Keep a turn's vectors for the second pass, if there is room."""
-    config = walk.config
-    if turn < config.kept:
-        for step in T.unroll(DEPTH):
+            _, place = locate(walk, turn, step)
             for v in T.vectorized(config.vector):
-                kept[(turn * DEPTH + step) * config.threads + T.get_thread_binding(), v] = values[step, v]
+                values[step, v] = source[place, v]
 
 
 @macro

@@ -13,8 +13,11 @@ from torch import Tensor
 
 from tileops.core import Kernel, program
 from tileops.norm.kernels.call_spec import RowNormCall, RowNormFwdInterface
-from tileops.norm.kernels.row_values import Variant, deviation, row_stride, scaled, variant_of, wide
+from tileops.norm.kernels.row_values import Variant, deviation, scaled, variant_of
 from tileops.tiles import T, macro, pin, rows
+from tileops.tiles.host import row_stride
+from tileops.tiles.language import EXPLICIT_PASSES, wait_for_previous
+from tileops.tiles.maths import wide
 from tileops.tiles.rows import RowLayout
 
 
@@ -54,7 +57,7 @@ class RowNormKernel(Kernel, RowNormFwdInterface):
         return y, summed
 
 
-@program(rows.EXPLICIT_PASSES, by_address=True)
+@program(EXPLICIT_PASSES, by_address=True)
 def row_norm(variant: Variant, layout: RowLayout) -> Any:
     @T.prim_func  # type: ignore[untyped-decorator]
     def main(  # type: ignore[no-untyped-def]
@@ -106,11 +109,9 @@ def _schedule(
         wanted = block * layout.rows + layout.row_in_block
         row = pin(T.min(wanted, count - 1))
         group = pin(T.if_then_else(row < sharing, 0, T.truncdiv(row, sharing)))
-        if variant.overlap:
-            if block == 0:
-                _prefetch_params(variant, layout, params)
-            T.pdl_sync()
-            T.pdl_trigger()
+        if variant.overlap and block == 0:
+            _prefetch_params(variant, layout, params)
+        wait_for_previous(variant.overlap)
         if early:
             _load_params(variant, layout, params, group, 0, weights, biases)
         if resident:

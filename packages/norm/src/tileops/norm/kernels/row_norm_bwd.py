@@ -17,8 +17,11 @@ from torch import Tensor
 from tileops.core import Kernel, program
 from tileops.norm.kernels.call_spec import RowNormBwdCall, RowNormBwdInterface
 from tileops.norm.kernels.column_sum import column_sum
-from tileops.norm.kernels.row_values import Variant, deviation, row_stride, scaled, variant_of, wide
+from tileops.norm.kernels.row_values import Variant, deviation, scaled, variant_of
 from tileops.tiles import T, macro, pin, rows
+from tileops.tiles.host import row_stride
+from tileops.tiles.language import EXPLICIT_PASSES
+from tileops.tiles.maths import wide
 from tileops.tiles.rows import RowLayout
 
 _MOST_SCRATCH = 24 * 2**20
@@ -91,7 +94,7 @@ class _Tensors:
     partials: tuple[Any, Any]
 
 
-@program(rows.EXPLICIT_PASSES, by_address=True)
+@program(EXPLICIT_PASSES, by_address=True)
 def row_norm_bwd(variant: Variant, needs_weight: bool, layout: RowLayout) -> Any:
     @T.prim_func  # type: ignore[untyped-decorator]
     def main(  # type: ignore[no-untyped-def]

@@ -2,10 +2,10 @@
 
 from typing import Any, NamedTuple
 
-import torch
-
 from tileops.norm.kernels.call_spec import RowForm, RowNormCall
 from tileops.tiles import T
+from tileops.tiles.host import dtype_name
+from tileops.tiles.maths import wide
 from tileops.tiles.rows import RowLayout
 
 
@@ -19,20 +19,7 @@ class Variant(NamedTuple):
 
 
 def variant_of(call: RowNormCall) -> Variant:
-    return Variant(name_of(call.dtype), name_of(call.param_dtype), call.form, overlap=call.arch >= 90)
-
-
-def name_of(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-def row_stride(tensor: torch.Tensor | None, width: int) -> int:
-    """Return how far apart the rows of a tensor lie."""
-    return width if tensor is None or tensor.is_contiguous() else tensor.view(-1, width).stride(0)
-
-
-def wide(value: Any) -> Any:
-    return T.cast(value, "float32")
+    return Variant(dtype_name(call.dtype), dtype_name(call.param_dtype), call.form, overlap=call.arch >= 90)
 
 
 def deviation(layout: RowLayout, segment: Any, values: Any, i: Any, mean: Any) -> Any:

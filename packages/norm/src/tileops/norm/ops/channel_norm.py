@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tileops.core import Kernel, KernelInterface, Op
 from tileops.norm.kernels.batch_norm_bwd import BatchNormBwdKernel
+from tileops.norm.kernels.batch_norm_infer import BatchNormInferKernel
 from tileops.norm.kernels.call_spec import (
     BatchNormBwdInterface,
     BatchNormInferFwdInterface,
@@ -15,8 +16,9 @@ from tileops.norm.kernels.call_spec import (
     ChannelNormCall,
     GroupNormFwdInterface,
 )
-from tileops.norm.kernels.channel_norm import BatchNormInferKernel, BatchNormTrainKernel, GroupNormKernel
-from tileops.norm.ops.limits import check_count, param_dtype
+from tileops.norm.kernels.channel_norm import BatchNormTrainKernel, GroupNormKernel
+from tileops.norm.ops.params import param_dtype
+from tileops.tiles.host import check_count
 
 
 def _call(
@@ -39,8 +41,8 @@ def _call(
         **facts,
     )
     sets = call.channels if call.groups is None else call.batch * call.groups
-    check_count(op, "means to take", sets)
-    check_count(op, "elements in one mean", x.numel() // sets)
+    check_count(f"{op.spec.name}: x", "means to take", sets)
+    check_count(f"{op.spec.name}: x", "elements in one mean", x.numel() // sets)
     return call
 
 

@@ -1,11 +1,9 @@
 """What the row norms share: the way from their inputs to a launch."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from math import prod
 from typing import Any, ClassVar
 
-import torch
 from torch import Tensor
 
 from tileops.core import Kernel, KernelInterface, Op
@@ -18,20 +16,9 @@ from tileops.norm.kernels.call_spec import (
 )
 from tileops.norm.kernels.row_norm import RowNormKernel
 from tileops.norm.kernels.row_norm_bwd import RowNormBwdKernel
-from tileops.norm.ops.limits import check_count, param_dtype
+from tileops.norm.ops.params import param_dtype
 from tileops.norm.reference import FLOAT32_EPS, Shape, as_shape
-
-
-def _as_rows(tensor: Tensor, width: int) -> Tensor:
-    """Return the tensor if its rows are dense, aligned and evenly spaced, and else a copy."""
-    if tensor.data_ptr() % 16 == 0:
-        if tensor.is_contiguous():
-            return tensor
-        with suppress(RuntimeError):  # Its axes may not merge.
-            row, column = tensor.view(-1, width).stride()
-            if column == 1 and row * tensor.element_size() % 16 == 0:
-                return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)
+from tileops.tiles.host import as_rows, check_count
 
 
 class RowOp(Op):
@@ -47,8 +34,8 @@ class RowOp(Op):
 
     def _facts(self, x: Tensor, *params: Tensor | None) -> dict[str, Any]:
         width = self._width_of(x)
-        check_count(self, "rows", x.numel() // width)
-        check_count(self, "elements in a row", width)
+        check_count(f"{self.spec.name}: x", "rows", x.numel() // width)
+        check_count(f"{self.spec.name}: x", "elements in a row", width)
         eps = FLOAT32_EPS if self.eps is None else self.eps
         return {
             "width": width,
@@ -75,8 +62,8 @@ class RowFwdOp(RowOp):
         call = RowNormCall(
             form=self._form(weight, bias is not None, residual), **self._facts(x, weight, bias)
         )
-        residual = None if residual is None else _as_rows(residual, call.width)
-        y, summed = self.kernel_for("norm", call)(_as_rows(x, call.width), residual, weight, bias)
+        residual = None if residual is None else as_rows(residual, call.width)
+        y, summed = self.kernel_for("norm", call)(as_rows(x, call.width), residual, weight, bias)
         return y, summed
 
 
@@ -102,6 +89,6 @@ class RowBwdOp(RowOp):
             needs_weight=self.needs_weight and weight is not None,
             **self._facts(x, weight, bias),
         )
-        rows = (None if t is None else _as_rows(t, call.width) for t in (grad_y, grad_summed, x))
+        rows = (None if t is None else as_rows(t, call.width) for t in (grad_y, grad_summed, x))
         grad_x, *totals = self.kernel_for("norm", call)(*rows, weight)
         return grad_x, *(None if t is None else t.view(as_shape(self.normalized_shape)) for t in totals)

@@ -1,0 +1,172 @@
+"""Pointwise functions of two operands. The second is the input ``other``, or else the param ``scalar``."""
+
+from typing import ClassVar, Literal
+
+from torch import Tensor
+
+from tileops.elementwise.ops.pointwise import Number, PointwiseOp, either
+
+# Torch takes these exponents apart too, which decides what -0 and -inf give.
+_POWERS: dict[object, str] = {2: "square", 3: "cube", 0.5: "sqrt", -0.5: "rsqrt", -1: "reciprocal"}
+_DIVISIONS = {None: "div", "trunc": "trunc_divide", "floor": "floor_divide"}
+
+
+class _BinaryOp(PointwiseOp):
+    formula: ClassVar[str]
+    strided_inputs = ("x", "other")
+
+    def __init__(self, *, scalar: Number | None = None, target: str | None = None) -> None:
+        self.scalar = scalar
+        super().__init__(target=target)
+
+    def forward(self, x: Tensor, other: Tensor | None = None) -> Tensor:
+        return self._apply(self.formula, x, either(other, self.scalar))
+
+
+class _ScaledOp(_BinaryOp):
+    def __init__(self, alpha: float = 1, *, scalar: Number | None = None, target: str | None = None) -> None:
+        self.alpha = alpha
+        super().__init__(scalar=scalar, target=target)
+
+    def forward(self, x: Tensor, other: Tensor | None = None) -> Tensor:
+        return self._apply(self.formula, x, either(other, self.scalar), self.alpha)
+
+
+class AddFwdOp(_ScaledOp):
+    """``torch.add``."""
+
+    formula = "add"
+
+
+class SubFwdOp(_ScaledOp):
+    """``torch.sub``."""
+
+    formula = "sub"
+
+
+class MulFwdOp(_BinaryOp):
+    """``torch.mul``."""
+
+    formula = "mul"
+
+
+class DivFwdOp(_BinaryOp):
+    """``torch.div``."""
+
+    def __init__(
+        self,
+        rounding_mode: Literal["trunc", "floor"] | None = None,
+        *,
+        scalar: Number | None = None,
+        target: str | None = None,
+    ) -> None:
+        self.rounding_mode = rounding_mode
+        super().__init__(scalar=scalar, target=target)
+
+    def forward(self, x: Tensor, other: Tensor | None = None) -> Tensor:
+        return self._apply(_DIVISIONS[self.rounding_mode], x, either(other, self.scalar))
+
+
+class PowFwdOp(_BinaryOp):
+    """``torch.pow``, for a floating-point result."""
+
+    def forward(self, x: Tensor, other: Tensor | None = None) -> Tensor:
+        if self.scalar in _POWERS:
+            return self._apply(_POWERS[self.scalar], x)
+        return self._apply("pow", x, either(other, self.scalar))
+
+
+class RemainderFwdOp(_BinaryOp):
+    """``torch.remainder``."""
+
+    formula = "remainder"
+
+
+class FloorDivideFwdOp(_BinaryOp):
+    """``torch.floor_divide``."""
+
+    formula = "floor_divide"
+
+
+class MaximumFwdOp(_BinaryOp):
+    """``torch.maximum``."""
+
+    formula = "maximum"
+
+
+class MinimumFwdOp(_BinaryOp):
+    """``torch.minimum``."""
+
+    formula = "minimum"
+
+
+class EqFwdOp(_BinaryOp):
+    """``torch.eq``."""
+
+    formula = "eq"
+
+
+class NeFwdOp(_BinaryOp):
+    """``torch.ne``."""
+
+    formula = "ne"
+
+
+class LtFwdOp(_BinaryOp):
+    """``torch.lt``."""
+
+    formula = "lt"
+
+
+class LeFwdOp(_BinaryOp):
+    """``torch.le``."""
+
+    formula = "le"
+
+
+class GtFwdOp(_BinaryOp):
+    """``torch.gt``."""
+
+    formula = "gt"
+
+
+class GeFwdOp(_BinaryOp):
+    """``torch.ge``."""
+
+    formula = "ge"
+
+
+class LogicalAndFwdOp(_BinaryOp):
+    """``torch.logical_and``."""
+
+    formula = "logical_and"
+
+
+class LogicalOrFwdOp(_BinaryOp):
+    """``torch.logical_or``."""
+
+    formula = "logical_or"
+
+
+class LogicalXorFwdOp(_BinaryOp):
+    """``torch.logical_xor``."""
+
+    formula = "logical_xor"
+
+
+class BitwiseAndFwdOp(_BinaryOp):
+    """``torch.bitwise_and``."""
+
+    formula = "bitwise_and"
+
+
+class BitwiseOrFwdOp(_BinaryOp):
+    """``torch.bitwise_or``."""
+
+    formula = "bitwise_or"
+
+
+class BitwiseXorFwdOp(_BinaryOp):
+    """``torch.bitwise_xor``."""
+
+    formula = "bitwise_xor"

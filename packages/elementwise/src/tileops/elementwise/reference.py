@@ -1,0 +1,124 @@
+"""The family in plain torch, in the dtypes of its inputs."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+Number = bool | int | float
+
+
+def silu_and_mul_fwd(x: Tensor) -> Tensor:
+    gate, up = x.tensor_split(2, -1)
+    return functional.silu(gate) * up
+
+
+def gelu_and_mul_fwd(x: Tensor, *, approximate: str) -> Tensor:
+    gate, up = x.tensor_split(2, -1)
+    return functional.gelu(gate, approximate=approximate) * up
+
+
+def silu_and_mul_bwd(grad_y: Tensor, x: Tensor) -> Tensor:
+    gate, up = x.tensor_split(2, -1)
+    return torch.cat([torch.ops.aten.silu_backward(grad_y * up, gate), grad_y * functional.silu(gate)], -1)
+
+
+def gelu_and_mul_bwd(grad_y: Tensor, x: Tensor, *, approximate: str) -> Tensor:
+    gate, up = x.tensor_split(2, -1)
+    grad_gate = torch.ops.aten.gelu_backward(grad_y * up, gate, approximate=approximate)
+    return torch.cat([grad_gate, grad_y * functional.gelu(gate, approximate=approximate)], -1)
+
+
+def _unary(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda x, **params: function(x, **params)
+
+
+def _binary(function: Callable[..., Tensor], *, takes_numbers: bool = True) -> Callable[..., Tensor]:
+    def reference(x: Tensor, other: Tensor | None = None, *, scalar: Number | None, **params: Any) -> Tensor:
+        if other is None and not takes_numbers:
+            other = x.new_full((), scalar or 0, dtype=torch.result_type(x, scalar))  # type: ignore[arg-type]
+        return function(x, scalar if other is None else other, **params)
+
+    return reference
+
+
+relu_fwd = _unary(torch.relu)
+gelu_fwd = _unary(functional.gelu)
+silu_fwd = _unary(functional.silu)
+sigmoid_fwd = _unary(torch.sigmoid)
+tanh_fwd = _unary(torch.tanh)
+leaky_relu_fwd = _unary(functional.leaky_relu)
+elu_fwd = _unary(functional.elu)
+selu_fwd = _unary(functional.selu)
+softplus_fwd = _unary(functional.softplus)
+mish_fwd = _unary(functional.mish)
+hardswish_fwd = _unary(functional.hardswish)
+hardsigmoid_fwd = _unary(functional.hardsigmoid)
+hardtanh_fwd = _unary(functional.hardtanh)
+exp_fwd = _unary(torch.exp)
+expm1_fwd = _unary(torch.expm1)
+log_fwd = _unary(torch.log)
+log1p_fwd = _unary(torch.log1p)
+sqrt_fwd = _unary(torch.sqrt)
+rsqrt_fwd = _unary(torch.rsqrt)
+reciprocal_fwd = _unary(torch.reciprocal)
+abs_fwd = _unary(torch.abs)
+neg_fwd = _unary(torch.neg)
+sign_fwd = _unary(torch.sign)
+sin_fwd = _unary(torch.sin)
+cos_fwd = _unary(torch.cos)
+erf_fwd = _unary(torch.erf)
+floor_fwd = _unary(torch.floor)
+ceil_fwd = _unary(torch.ceil)
+round_fwd = _unary(torch.round)
+trunc_fwd = _unary(torch.trunc)
+isnan_fwd = _unary(torch.isnan)
+isinf_fwd = _unary(torch.isinf)
+isfinite_fwd = _unary(torch.isfinite)
+nan_to_num_fwd = _unary(torch.nan_to_num)
+logical_not_fwd = _unary(torch.logical_not)
+bitwise_not_fwd = _unary(torch.bitwise_not)
+
+add_fwd = _binary(torch.add)
+sub_fwd = _binary(torch.sub)
+mul_fwd = _binary(torch.mul)
+div_fwd = _binary(torch.div)
+pow_fwd = _binary(torch.pow)
+remainder_fwd = _binary(torch.remainder)
+floor_divide_fwd = _binary(torch.floor_divide)
+maximum_fwd = _binary(torch.maximum, takes_numbers=False)
+minimum_fwd = _binary(torch.minimum, takes_numbers=False)
+eq_fwd = _binary(torch.eq)
+ne_fwd = _binary(torch.ne)
+lt_fwd = _binary(torch.lt)
+le_fwd = _binary(torch.le)
+gt_fwd = _binary(torch.gt)
+ge_fwd = _binary(torch.ge)
+logical_and_fwd = _binary(torch.logical_and, takes_numbers=False)
+logical_or_fwd = _binary(torch.logical_or, takes_numbers=False)
+logical_xor_fwd = _binary(torch.logical_xor, takes_numbers=False)
+bitwise_and_fwd = _binary(torch.bitwise_and)
+bitwise_or_fwd = _binary(torch.bitwise_or)
+bitwise_xor_fwd = _binary(torch.bitwise_xor)
+
+
+def where_fwd(
+    condition: Tensor, x: Any = None, other: Any = None, *, if_true: Number | None, if_false: Number | None
+) -> Tensor:
+    return torch.where(condition, if_true if x is None else x, if_false if other is None else other)  # type: ignore[arg-type]
+
+
+def clamp_fwd(
+    x: Tensor, low: Tensor | None = None, high: Tensor | None = None, *, min: float | None, max: float | None
+) -> Tensor:
+    return x.clamp(min, max) if low is None and high is None else x.clamp(low, high)
+
+
+def lerp_fwd(x: Tensor, end: Tensor, weight: Any = None, *, scalar: float | None) -> Tensor:
+    return torch.lerp(x, end, scalar if weight is None else weight)  # type: ignore[arg-type]
+
+
+def masked_fill_fwd(x: Tensor, mask: Tensor, *, value: Number) -> Tensor:
+    return x.masked_fill(mask, value)

@@ -1,0 +1,10 @@
+"""The tests that follow from the specs: in full for one op of each schedule and count of operands."""
+
+from tileops.testing import contract_tests
+
+TestContracts = contract_tests(
+    "elementwise",
+    lengths=("L", "rows"),
+    axes=dict.fromkeys("XYZ", ("rows", "columns")),
+    in_full=("SiLUAndMulFwdOp", "SiLUAndMulBwdOp", "GELUAndMulFwdOp", "GeluFwdOp", "AddFwdOp", "WhereFwdOp"),
+)

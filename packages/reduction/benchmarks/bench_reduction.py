@@ -1,0 +1,89 @@
+"""The family against torch's own kernels, torch.compile, and Liger's softmax.
+
+Liger's cross-entropy waits for the device, so a CUDA graph cannot hold it.
+"""
+
+import pytest
+import torch
+from torch.nn import functional
+
+from tileops import bench, reduction
+
+_LIGER_WIDTH = 65536
+
+
+def softmax_peers(case):
+    shape = case.binding.indices["S"]
+    if case.arguments["dim"] != -1 or case.arguments.get("dtype") or shape[-1] > _LIGER_WIDTH:
+        return {}
+    return {"liger": pytest.importorskip("liger_kernel.transformers.functional").liger_softmax}
+
+
+def var_mean_peers(case):
+    return {"torch": lambda x: torch.var_mean(x, **case.arguments)}
+
+
+def loss_peers(case):
+    """The reference also looks for classes out of range, which torch's own function does not have to."""
+
+    def loss(logits, labels):
+        found = functional.cross_entropy(logits.flatten(0, -2), labels.flatten(), **case.arguments)
+        return found.view(labels.shape) if found.dim() else found
+
+    return {"torch": loss, "torch.compile": case.compiled(loss)}
+
+
+def loss_gradient_peers(case):
+    """They get the rows' totals, which a forward pass would have saved, and so read the logits once."""
+    ignored, how, smoothing = case.arguments.values()
+    totals = case.inputs()[1].float().logsumexp(-1, keepdim=True)
+
+    def gradient(grad_loss, logits, labels):
+        counted, classes = labels != ignored, logits.shape[-1]
+        scale = counted * grad_loss.float() / (counted.sum() if how == "mean" else 1)
+        is_label = torch.arange(classes, device=logits.device) == labels[..., None]
+        wanted = is_label * (1 - smoothing) + smoothing / classes
+        return (((logits - totals).exp() - wanted) * scale[..., None]).to(logits.dtype)
+
+    return {"torch": gradient, "torch.compile": case.compiled(gradient)}
+
+
+PEERS = {
+    reduction.SoftmaxFwdOp: softmax_peers,
+    reduction.VarMeanFwdOp: var_mean_peers,
+    reduction.CrossEntropyFwdOp: loss_peers,
+    reduction.CrossEntropyBwdOp: loss_gradient_peers,
+}
+CASES = [
+    *bench.cases(reduction.SoftmaxFwdOp),
+    *bench.cases(reduction.SoftmaxBwdOp),
+    *bench.cases(reduction.LogSoftmaxFwdOp),
+    *bench.cases(reduction.LogSoftmaxBwdOp),
+    *bench.cases(reduction.LogSumExpFwdOp),
+    *bench.cases(reduction.LogSumExpBwdOp),
+    *bench.cases(reduction.CrossEntropyFwdOp),
+    *bench.cases(reduction.CrossEntropyBwdOp),
+    *bench.cases(reduction.SumFwdOp),
+    *bench.cases(reduction.MeanFwdOp),
+    *bench.cases(reduction.ProdFwdOp),
+    *bench.cases(reduction.AmaxFwdOp),
+    *bench.cases(reduction.AminFwdOp),
+    *bench.cases(reduction.ArgmaxFwdOp),
+    *bench.cases(reduction.ArgminFwdOp),
+    *bench.cases(reduction.VarFwdOp),
+    *bench.cases(reduction.StdFwdOp),
+    *bench.cases(reduction.VarMeanFwdOp),
+    *bench.cases(reduction.AllFwdOp),
+    *bench.cases(reduction.AnyFwdOp),
+    *bench.cases(reduction.CountNonzeroFwdOp),
+    *bench.cases(reduction.VectorNormFwdOp),
+    *bench.cases(reduction.CumsumFwdOp),
+    *bench.cases(reduction.CumprodFwdOp),
+]
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_reduction(case):
+    peers = {"torch": case.reference, "torch.compile": case.compiled()}
+    peers |= PEERS[case.op_type](case) if case.op_type in PEERS else {}
+    bench.Runner(case.op_type(**case.arguments), case).compare(peers)

@@ -1,0 +1,253 @@
+"""Each reduction as a state of a few values, which takes in elements and merges with another in any order."""
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from tileops.tiles import T, pin
+from tileops.tiles.maths import (
+    QUICK,
+    Precise,
+    convert,
+    cuda,
+    exp_flushed,
+    infinity,
+    is_float,
+    larger,
+    smaller,
+    wide,
+)
+
+Values = Sequence[Any]
+Position = Callable[[int], Any]
+"""From which of the values it is, to its int64 position along the axis."""
+
+
+@dataclass(frozen=True)
+class Reducer:
+    """A reduction in the type ``arithmetic``, with the two numbers that its launch passes."""
+
+    arithmetic: str
+    number: Any = None
+    integer: Any = None
+
+    def empty(self) -> Values:
+        """Return the state of no elements, which also gives the dtype of each of its values."""
+        raise NotImplementedError
+
+    def of(self, values: Values, position: Position) -> Values:
+        """Return the state of a few elements, in the order of their positions."""
+        raise NotImplementedError
+
+    def merge(self, a: Values, b: Values) -> Values:
+        raise NotImplementedError
+
+    def absorb(self, state: Values, values: Values, position: Position) -> Values:
+        return self.merge(state, [pin(part) for part in self.of(values, position)])
+
+    def finish(self, state: Values, count: Any) -> Values:
+        """Return the results, given the number of elements as a float."""
+        return state
+
+
+def pairwise(combine: Callable[[Any, Any], Any], values: Values) -> Any:
+    half = len(values) // 2
+    return combine(pairwise(combine, values[:half]), pairwise(combine, values[half:])) if half else values[0]
+
+
+def _bound(arithmetic: str, *, lowest: bool) -> Any:
+    if is_float(arithmetic):
+        return -infinity() if lowest else infinity()
+    return T.min_value(arithmetic) if lowest else T.max_value(arithmetic)
+
+
+@dataclass(frozen=True)
+class Fold(Reducer):
+    """``close(combine(lift(x0), lift(x1), ...))``, where ``start`` is a number, ``lowest`` or ``highest``."""
+
+    combine: Callable[[Any, Any], Any] = operator.add
+    start: int | str = 0
+    lift: Callable[["Fold", Any], Any] | None = None
+    close: Callable[["Fold", Any, Any], Any] | None = None
+    held_as: str | None = None
+
+    def empty(self) -> Values:
+        dtype = self.held_as or self.arithmetic
+        if isinstance(self.start, str):
+            return (_bound(dtype, lowest=self.start == "lowest"),)
+        return (T.cast(self.start, dtype),)
+
+    def of(self, values: Values, position: Position) -> Values:
+        total = pairwise(self.combine, [self.lift(self, v) if self.lift else v for v in values])
+        return (T.cast(total, self.held_as or self.arithmetic),)
+
+    def merge(self, a: Values, b: Values) -> Values:
+        return (self.combine(a[0], b[0]),)
+
+    def finish(self, state: Values, count: Any) -> Values:
+        return (self.close(self, state[0], count),) if self.close else state
+
+
+@dataclass(frozen=True)
+class Extreme(Reducer):
+    """The best value and its position. NaN is better than any number, and of equals the first is."""
+
+    lowest: bool = False
+
+    def empty(self) -> Values:
+        return _bound(self.arithmetic, lowest=not self.lowest), T.max_value("int64")
+
+    def of(self, values: Values, position: Position) -> Values:
+        best = pin(pairwise(smaller if self.lowest else larger, values))
+        which = T.int32(len(values) - 1)
+        for at in reversed(range(len(values) - 1)):
+            which = T.Select(T.Or(values[at] == best, _is_nan(values[at])), T.int32(at), which)
+        return best, position(pin(which))
+
+    def merge(self, a: Values, b: Values) -> Values:
+        better = T.Or(b[0] < a[0] if self.lowest else b[0] > a[0], T.And(_is_nan(b[0]), T.Not(_is_nan(a[0]))))
+        level = T.Or(a[0] == b[0], _is_nan(b[0]))
+        wins = pin(T.Or(better, T.And(level, b[1] < a[1])))
+        return T.Select(wins, b[0], a[0]), T.Select(wins, b[1], a[1])
+
+    def finish(self, state: Values, count: Any) -> Values:
+        return (state[1],)
+
+
+def _is_nan(value: Any) -> Any:
+    return T.isnan(value) if is_float(value.dtype) else T.bool(False)
+
+
+@dataclass(frozen=True)
+class Spread(Reducer):
+    """A count, a mean, and the squares about that mean, so that a large mean cancels nothing."""
+
+    root: bool = False
+
+    def empty(self) -> Values:
+        return (T.float32(0),) * 3
+
+    def of(self, values: Values, position: Position) -> Values:
+        # There are a power of two of them, so the mean of equal values is exact.
+        mean = pin(pairwise(operator.add, values) * (1 / len(values)))
+        return T.float32(len(values)), mean, sum((value - mean) * (value - mean) for value in values)
+
+    def merge(self, a: Values, b: Values) -> Values:
+        count, apart = pin(a[0] + b[0]), pin(b[1] - a[1])
+        shift = pin(apart * T.Select(a[0] == 0, T.float32(1), QUICK.divide(b[0], count)))
+        mean = T.Select(T.abs(apart) < infinity(), a[1] + shift, a[1] + b[1])
+        return count, mean, a[2] + b[2] + shift * (apart * a[0])
+
+    def finish(self, state: Values, count: Any) -> Values:
+        divide = Precise().divide
+        variance = divide(state[2], T.Select(count > 0, larger(count - self.number, T.float32(0)), count))
+        return cuda("sqrtf", variance) if self.root else variance, T.Select(count > 0, state[1], variance)
+
+
+@dataclass(frozen=True)
+class Exponentials(Reducer):
+    """The peak, and the sum of exp(x - peak). Its result is the logarithm of the sum of exp(x)."""
+
+    def empty(self) -> Values:
+        return -infinity(), T.float32(0)
+
+    def absorb(self, state: Values, values: Values, position: Position) -> Values:
+        peak, origin = self._peak([state[0], *values])
+        terms = pairwise(operator.add, [exp_flushed(value - origin) for value in values])
+        return peak, state[1] * exp_flushed(state[0] - origin) + terms
+
+    def merge(self, a: Values, b: Values) -> Values:
+        peak, origin = self._peak([a[0], b[0]])
+        return peak, a[1] * exp_flushed(a[0] - origin) + b[1] * exp_flushed(b[0] - origin)
+
+    def finish(self, state: Values, count: Any) -> Values:
+        return (T.Select(T.abs(state[0]) == infinity(), state[0], state[0] + cuda("logf", state[1])),)
+
+    def _peak(self, values: Values) -> tuple[Any, Any]:
+        peak = pin(pairwise(larger, values))
+        return peak, pin(T.Select(peak == -infinity(), T.float32(0), peak))
+
+
+@dataclass(frozen=True)
+class Logits(Exponentials):
+    """The peak, and all of a row's loss that does not depend on its class. ``number`` is the smoothing."""
+
+    smooths: bool = False
+
+    def empty(self) -> Values:
+        return (*super().empty(), T.float32(0))[: 2 + self.smooths]
+
+    def absorb(self, state: Values, values: Values, position: Position) -> Values:
+        return (
+            *super().absorb(state, values, position),
+            *(s + pairwise(operator.add, values) for s in state[2:]),
+        )
+
+    def merge(self, a: Values, b: Values) -> Values:
+        return (*super().merge(a, b), *map(operator.add, a[2:], b[2:]))
+
+    def finish(self, state: Values, count: Any) -> Values:
+        rest = cuda("logf", state[1])
+        return state[0], rest + self.number * (state[0] - state[2] / count) if self.smooths else rest
+
+
+@dataclass(frozen=True)
+class Losses(Reducer):
+    """A sum of losses and how many of them count. It only merges states."""
+
+    averages: bool = False
+
+    def empty(self) -> Values:
+        return (T.float32(0),) * 2
+
+    def merge(self, a: Values, b: Values) -> Values:
+        return a[0] + b[0], a[1] + b[1]
+
+    def finish(self, state: Values, count: Any) -> Values:
+        return (state[0] / state[1] if self.averages else state[0],)
+
+
+def _is_set(fold: Fold, value: Any) -> Any:
+    return T.cast(convert(value, "bool"), "int32")
+
+
+def _size(fold: Fold, value: Any) -> Any:
+    return T.abs(value)
+
+
+REDUCERS: dict[str, Callable[..., Reducer]] = {
+    "sum": Fold,
+    "mean": partial(Fold, close=lambda fold, total, count: total / count),
+    "prod": partial(Fold, combine=operator.mul, start=1),
+    "amax": partial(Fold, combine=larger, start="lowest"),
+    "amin": partial(Fold, combine=smaller, start="highest"),
+    "all": partial(Fold, combine=operator.and_, start=1, lift=_is_set, held_as="int32"),
+    "any": partial(Fold, combine=operator.or_, lift=_is_set, held_as="int32"),
+    "count_nonzero": partial(Fold, lift=_is_set, held_as="int64"),
+    "count_other": partial(Fold, lift=lambda fold, v: T.Select(v == fold.integer, 0, 1), held_as="int64"),
+    "norm_1": partial(Fold, lift=_size),
+    "norm_2": partial(
+        Fold, lift=lambda fold, v: v * v, close=lambda fold, total, count: cuda("sqrtf", total)
+    ),
+    "norm_max": partial(Fold, combine=larger, lift=_size),
+    "norm_min": partial(Fold, combine=smaller, start="highest", lift=_size),
+    "norm": partial(
+        Fold,
+        lift=lambda fold, v: cuda("powf", T.abs(v), fold.number),
+        close=lambda fold, total, count: cuda("powf", wide(total), 1 / fold.number),
+    ),
+    "argmax": Extreme,
+    "argmin": partial(Extreme, lowest=True),
+    "var": Spread,
+    "std": partial(Spread, root=True),
+    "logsumexp": Exponentials,
+    "logits": Logits,
+    "smoothed_logits": partial(Logits, smooths=True),
+    "loss_sum": Losses,
+    "loss_mean": partial(Losses, averages=True),
+}
+
+MOST_WORDS = 3
+"""The size of the largest state, in 32-bit words."""

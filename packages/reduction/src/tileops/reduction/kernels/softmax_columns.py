@@ -1,0 +1,144 @@
+"""Softmax and its gradients down columns: a block reads its columns for their totals, and again to write them.
+
+The threads lie as in `reduce_columns`. The second read comes from the caches as far as they reach.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tileops.core import Kernel, program
+from tileops.reduction.kernels.call_spec import Cut, SoftmaxCall, SoftmaxFwdInterface
+from tileops.reduction.kernels.softmax_forms import FORMS, Form, Variant
+from tileops.reduction.kernels.states import THREADS, States, meet_down, new_states
+from tileops.reduction.kernels.teams import (
+    Effort,
+    blocks_for,
+    column_vector,
+    down_columns,
+    log2_up,
+    shares,
+    start_column,
+)
+from tileops.tiles import T, macro, maths, pin
+from tileops.tiles.host import dtype_name
+from tileops.tiles.language import EXPLICIT_PASSES, vectors_at, wait_for_previous
+
+
+class SoftmaxColumnsKernel(Kernel, SoftmaxFwdInterface):
+    """The schedule for an outer or a middle axis."""
+
+    replayable = True
+
+    def __init__(self, variant: Variant, effort: Effort, sm_count: int) -> None:
+        self.init_config(effort)
+        self.kernel = softmax_columns(variant, effort.depth)
+        self._variant, self._sm_count = variant, sm_count
+
+    @classmethod
+    def refusal(cls, call: SoftmaxCall) -> str | None:
+        return "takes no innermost axis" if call.cut.inner == 1 else None
+
+    @classmethod
+    def candidates(cls, call: SoftmaxCall) -> Sequence[Effort]:
+        depth = 8 if column_vector(call.cut.inner, call.dtype) == 1 else 4
+        return [Effort(depth, waves, lanes) for waves in (8, 2) for lanes in (8, 4, 32)]
+
+    @classmethod
+    def entry_for(cls, call: SoftmaxCall, config: Any = None) -> tuple[Hashable, Callable[[], Kernel]]:
+        dtypes = dtype_name(call.dtype), dtype_name(call.cast)
+        variant = Variant(
+            call.form, *dtypes, column_vector(call.cut.inner, call.dtype), overlap=call.arch >= 90
+        )
+        identity = variant, config or cls.candidates(call)[0], call.sm_count
+        return identity, partial(cls, *identity)
+
+    def forward(self, inputs: Sequence[Tensor], cut: Cut) -> Tensor:
+        x, vector = inputs[0], self._variant.vector
+        y = x.new_empty(x.shape, dtype=getattr(torch, self._variant.cast))
+        shift = down_columns(cut, vector, self.config, self._sm_count).shift
+        self.kernel.on(x)(*(*inputs, None)[:2], y, cut.outer, cut.length, cut.inner // vector, shift)
+        return y
+
+
+@program(EXPLICIT_PASSES, by_address=True)
+def softmax_columns(variant: Variant, depth: int) -> Any:
+    @T.prim_func  # type: ignore[untyped-decorator]
+    def main(  # type: ignore[no-untyped-def]
+        first: T.ptr,
+        second: T.ptr,
+        result: T.ptr,
+        outer: T.int64,
+        length: T.int64,
+        inner: T.int64,
+        shift: T.int32,
+    ):
+        sources = [vectors_at(a, variant.vector, variant.dtype) for a in (first, second)[: variant.inputs]]
+        target = vectors_at(result, variant.vector, variant.cast)
+        _schedule(FORMS[variant.form](variant), depth, sources, target, (outer, length, inner, shift))
+
+    return main
+
+
+@macro
+def _schedule(form: Form, depth: int, sources: Any, result: Any, sizes: Any) -> None:
+    (outer, length, inner, shift), variant = sizes, form.variant
+    blocks = blocks_for(outer * inner, 1 << shift)
+    with T.Kernel(blocks, threads=THREADS, prelude=maths.PRELUDE, name=f"{variant.form}_columns") as block:
+        column, states = start_column(block, outer, inner, shift), new_states(form.reducer, variant.vector)
+        mine = shares(length, column.group, log2_up(THREADS) - shift)
+        start, apart = (
+            pin((column.outer * length + column.group) * inner + column.inner),
+            pin(inner * column.groups),
+        )
+        whole, left = pin(mine // depth), pin(mine % depth)
+        T.annotate_min_blocks_per_sm(3)
+        wait_for_previous(variant.overlap)
+        for turn in T.serial(whole):
+            _absorb(form, states, sources, [start + apart * (turn * depth + step) for step in range(depth)])
+        for turn in T.serial(left):
+            _absorb(form, states, sources, [start + apart * (whole * depth + turn)])
+        meet_down(states, shift, True)
+        if column.real:
+            constants = [form.constants(states.get(v)) for v in states.columns]
+            # Backwards, since the rows that were read last are the likeliest to be cached.
+            for turn in T.serial(whole):
+                places = [start + apart * (mine - 1 - turn * depth - step) for step in range(depth)]
+                _write(form, constants, sources, result, places)
+            for turn in T.serial(left):
+                _write(form, constants, sources, result, [start + apart * turn])
+
+
+@macro
+def _read(form: Form, sources: Any, places: Any) -> Any:
+    """Return, for each place and column, its value in each input."""
+    vector, inputs, steps = form.variant.vector, tuple(range(len(sources))), tuple(range(len(places)))
+    held = T.alloc_local((len(sources), len(places), vector), form.variant.dtype)
+    for step in steps:
+        place = pin(places[step])
+        for at in inputs:
+            for v in T.vectorized(vector):
+                held[at, step, v] = sources[at][place, v]
+    return [[[held[at, step, v] for at in inputs] for v in range(vector)] for step in steps]
+
+
+def _absorb(form: Form, states: States, sources: Any, places: Any) -> None:
+    rows = _read(form, sources, places)
+    for v in states.columns:
+        terms = [form.term(form.values(row[v])) for row in rows]
+        states.set(form.reducer.absorb(states.get(v), terms, int), v)
+
+
+@macro
+def _write(form: Form, constants: Any, sources: Any, result: Any, places: Any) -> None:
+    rows, vector = _read(form, sources, places), form.variant.vector
+    results = T.alloc_local((vector,), result.dtype)
+    for step in tuple(range(len(places))):
+        for v in tuple(range(vector)):
+            results[v] = T.cast(form.element(form.values(rows[step][v]), constants[v], bool), result.dtype)
+        place = pin(places[step])
+        for v in T.vectorized(vector):
+            result[place, v] = results[v]

@@ -1,0 +1,225 @@
+"""Softmax and its relatives along dense rows: one read and one write, with the row in shared memory between.
+
+Each thread asks for all of its vectors at once, into slots that only it uses, so the loads need no registers
+and no barrier. Short rows share a block, and a long one is spread over a cluster. A row that no cluster holds
+is taken in segments, and read twice. The length is not compiled in.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tileops.core import Kernel, program
+from tileops.reduction.kernels.call_spec import AxisCall, Cut, SoftmaxCall, SoftmaxFwdInterface
+from tileops.reduction.kernels.softmax_forms import FORMS, CrossEntropyBwd, Form, Variant, for_label
+from tileops.reduction.kernels.states import THREADS, meet_along, meet_in_cluster, new_states
+from tileops.reduction.kernels.teams import Row, blocks_for, ceil_div, log2_up, row_vector, shares, start_row
+from tileops.tiles import T, cluster, macro, maths, pin
+from tileops.tiles.host import VECTOR_BYTES, dtype_name, row_stride
+from tileops.tiles.language import EXPLICIT_PASSES, copy_async, vectors_at, wait_for_previous
+
+
+@dataclass(frozen=True)
+class Residence:
+    """``split`` blocks take a row, and each thread keeps ``kept`` vectors of each input."""
+
+    split: int
+    kept: int
+
+
+def residences(call: AxisCall, inputs: int) -> list[Residence]:
+    """Return those that hold a row, or else the largest. Small blocks come first: many hide each other's waits."""
+    ladder = [(1, 4), (1, 8)]
+    ladder += (
+        [(2, 8), (4, 8), (8, 8), (8, 10), (8, 16), (8, 32)] if cluster.has_clusters(call.arch) else [(1, 12)]
+    )
+    room = (call.smem_budget - 1024) // (THREADS * VECTOR_BYTES * inputs)
+    able = [Residence(split, kept) for split, kept in ladder if kept <= room]
+    vectors = call.cut.length // row_vector(call.dtype)
+    return [one for one in able if one.split * one.kept * THREADS >= vectors][:3] or able[-1:]
+
+
+class RowsLauncher:
+    """The host side of the program."""
+
+    def __init__(self, variant: Variant, residence: Residence, sm_count: int) -> None:
+        self.program = softmax_rows(variant, residence)
+        self._variant, self._residence, self._sm_count = variant, residence, sm_count
+
+    def __call__(self, inputs: Sequence[Tensor], rows: int, length: int, *labels: Any) -> Tensor:
+        x, second = (*inputs, None)[:2]
+        assert x is not None
+        y = x.new_empty(x.shape, dtype=getattr(torch, self._variant.cast))
+        vectors = length // self._variant.vector
+        # A few rows take more threads each, which finish sooner.
+        to_fill = log2_up(min(vectors, 2 * self._sm_count * THREADS // rows))
+        shift = min(max(log2_up(ceil_div(vectors, self._residence.kept)), to_fill), log2_up(THREADS))
+        shift = log2_up(THREADS) if self._residence.split > 1 else shift
+        strides = row_stride(x, length), row_stride(second, length)
+        self.program.on(x)(
+            x, second, y, rows, length, *strides, shift, *(labels or (None, None, None, 0, 0.0))
+        )
+        return y
+
+
+class SoftmaxRowsKernel(Kernel, SoftmaxFwdInterface):
+    """The schedule for an innermost axis."""
+
+    replayable = True
+
+    def __init__(self, variant: Variant, residence: Residence, sm_count: int) -> None:
+        self.init_config(residence)
+        self._launch = RowsLauncher(variant, residence, sm_count)
+
+    @classmethod
+    def refusal(cls, call: SoftmaxCall) -> str | None:
+        return None if call.cut.inner == 1 else "takes only an innermost axis"
+
+    @classmethod
+    def candidates(cls, call: SoftmaxCall) -> Sequence[Residence]:
+        return residences(call, FORMS[call.form].inputs)
+
+    @classmethod
+    def entry_for(cls, call: SoftmaxCall, config: Any = None) -> tuple[Hashable, Callable[[], Kernel]]:
+        dtypes = dtype_name(call.dtype), dtype_name(call.cast)
+        variant = Variant(call.form, *dtypes, row_vector(call.dtype), overlap=call.arch >= 90)
+        identity = variant, config or cls.candidates(call)[0], call.sm_count
+        return identity, partial(cls, *identity)
+
+    def forward(self, inputs: Sequence[Tensor], cut: Cut) -> Tensor:
+        return self._launch(inputs, cut.outer, cut.length)
+
+
+@program(EXPLICIT_PASSES, by_address=True)
+def softmax_rows(variant: Variant, residence: Residence) -> Any:
+    # fmt: off
+    @T.prim_func  # type: ignore[untyped-decorator]
+    def main(  # type: ignore[no-untyped-def]
+        first: T.ptr, second: T.ptr, result: T.ptr,
+        rows: T.int64, length: T.int64, first_stride: T.int64, second_stride: T.int64, shift: T.int32,
+        target: T.ptr, grad_loss: T.ptr, counted: T.ptr, ignore_index: T.int64, smoothing: T.float32,
+    ):
+        sources = [vectors_at(a, variant.vector, variant.dtype) for a in (first, second)[: variant.inputs]]
+        dtypes = () if variant.labels is None else (variant.labels[0], variant.dtype, "float32")
+        labels = [vectors_at(a, 1, d) for a, d in zip((target, grad_loss, counted), dtypes, strict=False)]
+        _schedule(
+            variant,
+            residence,
+            list(zip(sources, (first_stride, second_stride), strict=False)),
+            vectors_at(result, variant.vector, variant.cast),
+            (rows, length, shift if residence.split == 1 else log2_up(THREADS)),
+            (*labels, ignore_index, smoothing),
+        )
+    # fmt: on
+
+    return main
+
+
+def _form(variant: Variant, row: Row, length: Any, labels: Any) -> Form:
+    if variant.labels is None:
+        return FORMS[variant.form](variant)
+    (target, grad_loss, counted, ignore_index, smoothing), reduction = labels, variant.labels[1]
+    label = pin(T.cast(target[row.index, 0], "int64"))
+    scale = maths.wide(grad_loss[row.index if reduction == "none" else 0, 0])
+    scale = scale / counted[0, 0] if reduction == "mean" else scale
+    return CrossEntropyBwd(
+        variant, label, pin(for_label(label, length, ignore_index, scale)), smoothing, length
+    )
+
+
+@macro
+def _schedule(
+    variant: Variant, residence: Residence, inputs: Any, result: Any, sizes: Any, labels: Any
+) -> None:
+    (rows, length, shift), split, kept, vector = sizes, residence.split, residence.kept, variant.vector
+    with T.Kernel(
+        blocks_for(rows, THREADS >> shift) * split,
+        threads=THREADS,
+        cluster_dims=split if split > 1 else None,
+        prelude=maths.PRELUDE + (cluster.PRELUDE if split > 1 else ""),
+        name=variant.form,
+    ) as block:
+        T.annotate_min_blocks_per_sm(5)
+        if split > 1:
+            T.cluster_arrive_relaxed()
+        slots = T.alloc_shared((len(inputs), kept, THREADS, vector), variant.dtype)
+        results = T.alloc_local((vector,), variant.cast)
+        row = start_row(block // split, rows, length, length, shift, vector)
+        member, spread = pin(block % split * THREADS + row.lane), shift + log2_up(split)
+        mine = pin(T.cast(shares(row.vectors, member, spread), "int32"))
+        starts = [pin(row.first_vector(stride) + member) for _, stride in inputs]
+        segments, loose = pin(T.ceildiv(mine, kept)), shares(row.loose, member, spread)
+        wait_for_previous(variant.overlap)
+        _fetch(inputs, starts, slots, 0, mine, spread)
+        form = _form(variant, row, length, labels)
+        states = new_states(form.reducer)
+        for turn in T.serial(loose):
+            values = _loose_values(form, row, inputs, row.loose_column(member + (turn << spread)))
+            states.set(form.reducer.absorb(states.get(), [form.term(values)], int))
+        for segment in T.serial(segments):
+            if segment > 0:
+                _fetch(inputs, starts, slots, segment * kept, mine, spread)
+            T.ptx_wait_group(0)
+            for slot in T.serial(T.min(mine - segment * kept, kept)):
+                terms = [form.term(values) for values in _kept_values(form, slots, slot)]
+                states.set(form.reducer.absorb(states.get(), terms, int))
+        if split > 1:
+            meet_in_cluster(states, split, block % split)
+        else:
+            meet_along(states, shift)
+        if row.real:
+            constants = form.constants(states.get())
+            start = pin(row.first_vector(length) + member)
+            for back in T.serial(segments):  # From the one that is still in its slots.
+                done = pin((segments - 1 - back) * kept)
+                if back > 0:
+                    _fetch(inputs, starts, slots, done, mine, spread)
+                    T.ptx_wait_group(0)
+                for slot in T.serial(T.min(mine - done, kept)):
+                    ahead = pin(T.cast(done + slot, "int64") << spread)
+                    first, elements = row.head + (member + ahead) * vector, _kept_values(form, slots, slot)
+                    for v in tuple(range(vector)):
+                        made = form.element(elements[v], constants, partial(_is_at, first, v))
+                        results[v] = T.cast(made, variant.cast)
+                    for v in T.vectorized(vector):
+                        result[start + ahead, v] = results[v]
+            for turn in T.serial(loose):
+                column = row.loose_column(member + (turn << spread))
+                values = _loose_values(form, row, inputs, column)
+                place = row.element(length, column)
+                made = form.element(values, constants, partial(_is_at, column, 0))
+                result[place[0], place[1]] = T.cast(made, variant.cast)
+
+
+def _is_at(first: Any, v: int, column: Any) -> Any:
+    # In 32 bits, which tell apart as many classes as the op admits.
+    return pin(T.cast(column, "int32") - T.cast(first, "int32")) == v
+
+
+def _loose_values(form: Form, row: Row, inputs: Any, column: Any) -> Any:
+    return form.values([source[row.element(stride, column)] for source, stride in inputs])
+
+
+@macro
+def _fetch(inputs: Any, starts: Any, slots: Any, done: Any, mine: Any, spread: Any) -> None:
+    kept, vector = int(slots.shape[1]), int(slots.shape[3])
+    for slot in T.serial(T.min(mine - done, kept)):
+        for at in tuple(range(len(inputs))):
+            place = pin(starts[at] + (T.cast(done + slot, "int64") << spread))
+            copy_async(slots, (at, slot, T.get_thread_binding(), 0), inputs[at][0], (place, 0), vector)
+    T.ptx_commit_group()
+
+
+@macro
+def _kept_values(form: Form, slots: Any, slot: Any) -> Any:
+    """Return, for each element of a kept vector, its value in each input."""
+    inputs, vector = tuple(range(int(slots.shape[0]))), int(slots.shape[3])
+    held = T.alloc_local((len(inputs), vector), slots.dtype)
+    for at in inputs:
+        for v in T.vectorized(vector):
+            held[at, v] = slots[at, slot, T.get_thread_binding(), v]
+    return [form.values([held[at, v] for at in inputs]) for v in range(vector)]

@@ -1,0 +1,59 @@
+"""From a shape and torch's ``dim`` to the cuts that the kernels work along."""
+
+from collections.abc import Collection, Sequence
+from functools import lru_cache
+from itertools import groupby
+from math import prod
+
+from torch import Tensor
+
+from tileops.reduction.kernels.call_spec import Cut
+from tileops.tiles.host import VECTOR_BYTES, as_rows, dense
+
+Dims = int | tuple[int, ...] | None
+
+
+def axes_of(dim: Dims, rank: int) -> frozenset[int]:
+    """Return the axes that a valid ``dim`` names. None, or no axis at all, is all of them."""
+    dims = (dim,) if isinstance(dim, int) else dim or range(rank)
+    return frozenset(d % rank for d in dims) if rank else frozenset()
+
+
+def cut_at(shape: Sequence[int], dim: int) -> Cut:
+    shape = shape or (1,)
+    dim %= len(shape)
+    return Cut(prod(shape[:dim]), shape[dim], prod(shape[dim + 1 :]))
+
+
+@lru_cache(maxsize=4096)
+def cuts_of(shape: tuple[int, ...], axes: frozenset[int]) -> tuple[Cut, ...]:
+    """Return a cut for each run of reduced axes. The longest comes first, and leaves the others least."""
+    if 0 in shape or all(shape[axis] == 1 for axis in axes):
+        kept = prod(size for axis, size in enumerate(shape) if axis not in axes)
+        return (Cut(kept, prod(shape[axis] for axis in axes), 1),)
+    sized = [(axis in axes, size) for axis, size in enumerate(shape) if size != 1]
+    runs = [(reduced, prod(size for _, size in run)) for reduced, run in groupby(sized, lambda pair: pair[0])]
+    sizes, cuts = [size for _, size in runs], []
+    for at in sorted((at for at, run in enumerate(runs) if run[0]), key=lambda at: (-sizes[at], -at)):
+        cuts.append(cut_at(sizes, at))
+        sizes[at] = 1
+    return tuple(cuts)
+
+
+def as_stored(x: Tensor, axes: frozenset[int]) -> tuple[Tensor, frozenset[int]]:
+    """Undo a permutation of a contiguous tensor, if the axes that are kept stay in their order."""
+    if not x.is_contiguous():
+        order = sorted(range(x.dim()), key=x.stride, reverse=True)
+        if _in_order([axis for axis in order if axis not in axes]) and x.permute(order).is_contiguous():
+            return x.permute(order), frozenset(map(order.index, axes))
+    return x, axes
+
+
+def _in_order(axes: Collection[int]) -> bool:
+    return list(axes) == sorted(axes)
+
+
+def as_aligned_rows(x: Tensor, cut: Cut) -> Tensor:
+    """Return ``x`` if each of its rows starts at the same place in a vector as the result's, and else a copy."""
+    whole = cut.inner == 1 and cut.length * x.element_size() % VECTOR_BYTES == 0
+    return as_rows(x, cut.length) if whole else dense(x)

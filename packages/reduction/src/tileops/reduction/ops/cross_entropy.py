@@ -1,0 +1,72 @@
+"""Cross-entropy of logits against the numbers of classes, and its gradient."""
+
+from collections.abc import Mapping
+from typing import ClassVar, Literal
+
+from torch import Tensor
+
+from tileops.core import Kernel, KernelInterface, Op
+from tileops.reduction.kernels.call_spec import (
+    CrossEntropyBwdInterface,
+    CrossEntropyCall,
+    CrossEntropyFwdInterface,
+)
+from tileops.reduction.kernels.cross_entropy import CrossEntropyBwdKernel, CrossEntropyKernel
+from tileops.reduction.ops.axes import as_aligned_rows, cut_at
+from tileops.tiles.host import check_count
+
+Reduction = Literal["mean", "sum", "none"]
+
+
+class _CrossEntropyOp(Op):
+    strided_inputs = ("logits",)
+
+    def __init__(
+        self,
+        ignore_index: int = -100,
+        reduction: Reduction = "mean",
+        label_smoothing: float = 0.0,
+        *,
+        target: str | None = None,
+    ) -> None:
+        self.ignore_index = ignore_index
+        self.reduction = reduction
+        self.label_smoothing = label_smoothing
+        super().__init__(target=target)
+
+    def _apply(self, logits: Tensor, labels: Tensor, *before: Tensor) -> Tensor:
+        cut = cut_at(logits.shape, -1)
+        check_count(f"{self.spec.name}: logits", "classes", cut.length)
+        call = CrossEntropyCall(
+            cut=cut,
+            dtype=logits.dtype,
+            cast=logits.dtype,
+            target_dtype=labels.dtype,
+            device=logits.device,
+            **self.params,
+        )
+        result: Tensor = self.kernel_for("cross_entropy", call)(*before, as_aligned_rows(logits, cut), labels)
+        return result
+
+
+class CrossEntropyFwdOp(_CrossEntropyOp):
+    """``torch.nn.functional.cross_entropy``, with the classes on the last axis.
+
+    A class that is out of range, and not ``ignore_index``, gives its row a loss and a gradient of NaN.
+    """
+
+    kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {"cross_entropy": CrossEntropyKernel}
+    interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"cross_entropy": CrossEntropyFwdInterface}
+
+    def forward(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return self._apply(logits, labels)
+
+
+class CrossEntropyBwdOp(_CrossEntropyOp):
+    """The gradient of `CrossEntropyFwdOp`."""
+
+    kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {"cross_entropy_bwd": CrossEntropyBwdKernel}
+    interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"cross_entropy": CrossEntropyBwdInterface}
+
+    def forward(self, grad_loss: Tensor, logits: Tensor, labels: Tensor) -> Tensor:
+        return self._apply(logits, labels, grad_loss)

@@ -1,0 +1,46 @@
+"""Running sums and products."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from tileops.core import Kernel, KernelInterface, Op
+from tileops.reduction.kernels.call_spec import ScanCall, ScanFwdInterface
+from tileops.reduction.kernels.scan_columns import ScanColumnsKernel
+from tileops.reduction.kernels.scan_rows import ScanRowsKernel
+from tileops.reduction.ops.axes import cut_at
+
+
+class _ScanOp(Op):
+    kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {
+        "scan_rows": ScanRowsKernel,
+        "scan_columns": ScanColumnsKernel,
+    }
+    interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"scan": ScanFwdInterface}
+    reducer: ClassVar[str]
+
+    def __init__(self, dim: int, *, dtype: torch.dtype | None = None, target: str | None = None) -> None:
+        self.dim = dim
+        self.dtype = dtype
+        super().__init__(target=target)
+
+    def forward(self, x: Tensor) -> Tensor:
+        result: Any = self.last_call.binding.outputs["y"]
+        cut = cut_at(x.shape, self.dim)
+        call = ScanCall(cut=cut, dtype=x.dtype, cast=result.dtype, reducer=self.reducer, device=x.device)
+        y: Tensor = self.kernel_for("scan", call)(x, cut)
+        return y
+
+
+class CumsumFwdOp(_ScanOp):
+    """``torch.cumsum``."""
+
+    reducer = "sum"
+
+
+class CumprodFwdOp(_ScanOp):
+    """``torch.cumprod``."""
+
+    reducer = "prod"

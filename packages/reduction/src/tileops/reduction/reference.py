@@ -1,0 +1,109 @@
+"""The family in plain torch, in the dtypes of its inputs."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+Dims = int | tuple[int, ...] | None
+
+
+def _every(dim: Dims, x: Tensor) -> tuple[int, ...]:
+    return (dim,) if isinstance(dim, int) else dim or tuple(range(x.dim()))
+
+
+def _along(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda x, *, dim, **params: function(x, dim, **params)
+
+
+def _over(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda x, *, dim, **params: function(x, dim=_every(dim, x), **params)
+
+
+softmax_fwd = _along(torch.softmax)
+log_softmax_fwd = _along(torch.log_softmax)
+cumsum_fwd = _along(torch.cumsum)
+cumprod_fwd = _along(torch.cumprod)
+argmax_fwd = _along(torch.argmax)
+argmin_fwd = _along(torch.argmin)
+
+sum_fwd = _over(torch.sum)
+mean_fwd = _over(torch.mean)
+amax_fwd = _over(torch.amax)
+amin_fwd = _over(torch.amin)
+all_fwd = _over(torch.all)
+any_fwd = _over(torch.any)
+var_fwd = _over(torch.var)
+std_fwd = _over(torch.std)
+count_nonzero_fwd = _over(torch.count_nonzero)
+vector_norm_fwd = _over(torch.linalg.vector_norm)
+
+
+def log_sum_exp_fwd(x: Tensor, *, dim: Dims, keepdim: bool) -> Tensor:
+    return torch.logsumexp(x, _every(dim, x) or 0, keepdim)
+
+
+def var_mean_fwd(x: Tensor, *, dim: Dims, correction: float, keepdim: bool) -> tuple[Tensor, Tensor]:
+    # The mean that torch.var_mean gives beside an infinity depends on the order of the elements.
+    return var_fwd(x, dim=dim, correction=correction, keepdim=keepdim), mean_fwd(x, dim=dim, keepdim=keepdim)
+
+
+def prod_fwd(x: Tensor, *, dim: Dims, keepdim: bool, dtype: torch.dtype | None) -> Tensor:
+    for axis in sorted({d % x.dim() for d in _every(dim, x)} if x.dim() else {0}, reverse=True):
+        x = x.prod(axis, keepdim, dtype=dtype)
+    return x
+
+
+def softmax_bwd(grad_y: Tensor, y: Tensor, *, dim: int) -> Tensor:
+    return torch._softmax_backward_data(grad_y, y, dim, y.dtype)
+
+
+def log_softmax_bwd(grad_y: Tensor, y: Tensor, *, dim: int) -> Tensor:
+    return torch._log_softmax_backward_data(grad_y, y, dim, y.dtype)
+
+
+def log_sum_exp_bwd(grad_y: Tensor, x: Tensor, y: Tensor, *, dim: Dims, keepdim: bool) -> Tensor:
+    axes = {d % max(x.dim(), 1) for d in _every(dim, x)}
+    kept = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+    return grad_y.reshape(kept) * (x - y.reshape(kept)).exp()
+
+
+def _is_unknown(logits: Tensor, labels: Tensor, ignore_index: int) -> Tensor:
+    return ((labels < 0) | (labels >= logits.shape[-1])) & (labels != ignore_index)
+
+
+def cross_entropy_fwd(
+    logits: Tensor, labels: Tensor, *, ignore_index: int, reduction: str, label_smoothing: float
+) -> Tensor:
+    unknown = _is_unknown(logits, labels, ignore_index)
+    rows, classes = (
+        logits.reshape(-1, logits.shape[-1]),
+        labels.masked_fill(unknown, ignore_index).flatten().long(),
+    )
+    loss = functional.cross_entropy(
+        rows, classes, ignore_index=ignore_index, reduction=reduction, label_smoothing=label_smoothing
+    )
+    if reduction == "none":
+        return loss.view(labels.shape).masked_fill(unknown, math.nan)
+    return loss.masked_fill(unknown.any(), math.nan)
+
+
+def cross_entropy_bwd(
+    grad_loss: Tensor,
+    logits: Tensor,
+    labels: Tensor,
+    *,
+    ignore_index: int,
+    reduction: str,
+    label_smoothing: float,
+) -> Tensor:
+    classes, counted = logits.shape[-1], labels != ignore_index
+    wide = torch.promote_types(logits.dtype, torch.float32)
+    scale = grad_loss.to(wide) / counted.sum() if reduction == "mean" else grad_loss.to(wide)
+    scale = torch.where(counted, scale, 0).masked_fill(_is_unknown(logits, labels, ignore_index), math.nan)
+    is_label = torch.arange(classes, device=logits.device) == labels[..., None]
+    wanted = is_label.to(wide) * (1 - label_smoothing) + label_smoothing / classes
+    return (logits.softmax(-1, wide) * scale[..., None] - wanted * scale[..., None]).to(logits.dtype)

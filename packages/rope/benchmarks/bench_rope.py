@@ -1,0 +1,31 @@
+"""The family against torch, torch.compile, and Liger where it has the op."""
+
+import pytest
+
+from tileops import bench, rope
+
+
+def liger_peers(case):
+    """Liger rotates halves in place. It takes each token's angles, which are looked up outside the timing."""
+    if case.op_type is rope.FusedQKNormRoPEFwdOp or case.arguments["interleaved"]:
+        return {}
+    kernels = pytest.importorskip("liger_kernel.ops.rope")
+    launch = kernels.rope_forward if case.op_type is rope.RoPEFwdOp else kernels.rope_backward
+    q, _, *tables, positions = case.inputs()
+    rows = [(t[: q.shape[-3]] if positions is None else t[positions]).repeat(1, 2) for t in tables]
+
+    def peer(q, k, *_):
+        heads_first = (t.view(-1, *t.shape[-3:]).transpose(1, 2) for t in (q, k))
+        rotated = launch(*heads_first, *rows)
+        return rotated[0].transpose(1, 2).view(q.shape), rotated[1].transpose(1, 2).view(k.shape)
+
+    return {"liger": peer}
+
+
+CASES = [*bench.cases(rope.RoPEFwdOp), *bench.cases(rope.RoPEBwdOp), *bench.cases(rope.FusedQKNormRoPEFwdOp)]
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_rope(case):
+    peers = {"torch": case.reference, "torch.compile": case.compiled(), **liger_peers(case)}
+    bench.Runner(case.op_type(**case.arguments), case).compare(peers)

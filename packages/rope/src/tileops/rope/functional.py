@@ -1,0 +1,38 @@
+"""The family as plain functions."""
+
+from torch import Tensor
+
+from tileops.core import shared_op
+from tileops.rope.ops.rope import FusedQKNormRoPEFwdOp, RoPEFwdOp
+
+
+def apply_rope(
+    q: Tensor,
+    k: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    positions: Tensor | None = None,
+    *,
+    interleaved: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """Return ``q`` and ``k``, of shape ``(..., tokens, heads, head size)``, rotated; see `RoPEFwdOp`."""
+    rotated: tuple[Tensor, Tensor] = shared_op(RoPEFwdOp, interleaved)(q, k, cos, sin, positions)
+    return rotated
+
+
+def fused_qk_norm_rope(
+    q: Tensor,
+    k: Tensor,
+    q_weight: Tensor,
+    k_weight: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    positions: Tensor | None = None,
+    *,
+    eps: float = 1e-6,
+    interleaved: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """`apply_rope` after an RMS norm of each head."""
+    op = shared_op(FusedQKNormRoPEFwdOp, eps, interleaved)
+    rotated: tuple[Tensor, Tensor] = op(q, k, q_weight, k_weight, cos, sin, positions)
+    return rotated

@@ -1,0 +1,273 @@
+"""Rotary embedding of q and k in one launch: a few threads take a head, and each two of its vectors.
+
+A thread's vectors hold whole pairs, so nothing passes between threads but a norm's sum of squares. The heads
+of a token are neighbours in the grid, and find its angles in L1. A launch begins while the previous one ends.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from math import gcd, prod
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tileops.core import Kernel, program
+from tileops.rope.kernels.call_spec import RotateCall, RotateFwdInterface
+from tileops.tiles import T, macro, pin
+from tileops.tiles.host import VECTOR_BYTES, dtype_name
+from tileops.tiles.language import EXPLICIT_PASSES, vectors_at, wait_for_previous
+from tileops.tiles.maths import divider, not_a_number, quotient, wide
+from tileops.tiles.rows import add_across_lanes
+
+
+class Variant(NamedTuple):
+    """The facts of a call that a program is compiled for; see `RotateCall`."""
+
+    width: int
+    angles: int
+    interleaved: bool
+    inverse: bool
+    dtype: str
+    table_dtype: str
+    position_dtype: str | None
+    weight_dtype: str | None
+    vector: int
+    index: str
+    overlap: bool
+
+    @property
+    def normalises(self) -> bool:
+        return self.weight_dtype is not None
+
+    @property
+    def units(self) -> int:
+        """Pairs of vectors in a head. If the vectors are an odd number, the last has no partner."""
+        return (self.width // self.vector + 1) // 2
+
+    @property
+    def lanes(self) -> int:
+        return min(1 << (self.units - 1).bit_length(), 32)
+
+
+class RotateKernel(Kernel, RotateFwdInterface):
+    """The schedule for any head size and share of it that turns."""
+
+    replayable = True
+
+    def __init__(self, variant: Variant, threads: int, eps: float) -> None:
+        self.init_config(threads)
+        self.kernel = rotate(variant, threads)
+        self._vector, self._eps = variant.vector, eps
+
+    @classmethod
+    def candidates(cls, call: RotateCall) -> Sequence[int]:
+        return 128, 256, 64
+
+    @classmethod
+    def entry_for(cls, call: RotateCall, config: Any = None) -> tuple[Hashable, Callable[[], Kernel]]:
+        def name(dtype: torch.dtype | None) -> str | None:
+            return None if dtype is None else dtype_name(dtype)
+
+        variant = Variant(
+            call.width,
+            call.angles,
+            call.interleaved,
+            call.inverse,
+            dtype_name(call.dtype),
+            dtype_name(call.table_dtype),
+            name(call.position_dtype),
+            name(call.weight_dtype),
+            vector=gcd(call.width, call.angles, VECTOR_BYTES // call.dtype.itemsize),
+            index="int64" if call.large else "int32",
+            overlap=call.arch >= 90,
+        )
+        identity = variant, config or cls.candidates(call)[0], call.eps
+        return identity, partial(cls, *identity)
+
+    def forward(
+        self,
+        q: Tensor,
+        k: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        positions: Tensor | None,
+        q_weight: Tensor | None,
+        k_weight: Tensor | None,
+    ) -> tuple[Tensor, Tensor]:
+        rotated = q.new_empty(q.shape), k.new_empty(k.shape)
+        batch, tokens, heads = prod(q.shape[:-3]), q.shape[-3], q.shape[-2] + k.shape[-2]
+        strides = [s // self._vector for t in (q, k) for s in t.view(batch, *t.shape[-3:]).stride()[:3]]
+        counts = batch * tokens * heads, q.shape[-2], len(cos), *divider(heads), *divider(tokens)
+        self.kernel.on(q)(
+            q, k, *rotated, cos, sin, positions, q_weight, k_weight, *counts, *strides, self._eps
+        )
+        return rotated
+
+
+@program(EXPLICIT_PASSES, by_address=True)
+def rotate(variant: Variant, threads: int) -> Any:
+    vector, index = variant.vector, T.dtype(variant.index)
+    position_dtype, weight_dtype = variant.position_dtype or "int64", variant.weight_dtype or "float32"
+
+    # fmt: off
+    @T.prim_func  # type: ignore[untyped-decorator]
+    def main(  # type: ignore[no-untyped-def]
+        q: T.ptr, k: T.ptr, rotated_q: T.ptr, rotated_k: T.ptr,
+        cos: T.ptr, sin: T.ptr, positions: T.ptr, q_weight: T.ptr, k_weight: T.ptr,
+        count: index, q_heads: index, known: T.int64,  # type: ignore[valid-type]
+        heads: index, heads_factor: T.int64, heads_shift: T.int32,  # type: ignore[valid-type]
+        tokens: index, tokens_factor: T.int64, tokens_shift: T.int32,  # type: ignore[valid-type]
+        q_batch: T.int64, q_token: T.int64, q_head: T.int64, k_batch: T.int64, k_token: T.int64, k_head: T.int64,
+        eps: T.float32,
+    ):
+        _schedule(
+            variant,
+            threads,
+            [vectors_at(address, vector, variant.dtype) for address in (q, k, rotated_q, rotated_k)],
+            [vectors_at(address, _table_vector(variant), variant.table_dtype) for address in (cos, sin)],
+            vectors_at(positions, 1, position_dtype),
+            [vectors_at(address, vector, weight_dtype) for address in (q_weight, k_weight)],
+            (count, q_heads, known, (heads, heads_factor, heads_shift), (tokens, tokens_factor, tokens_shift)),
+            ((q_batch, q_token, q_head), (k_batch, k_token, k_head)),
+            eps,
+        )
+    # fmt: on
+
+    return main
+
+
+def _pairs_within(variant: Variant) -> bool:
+    """Whether a pair lies in one vector. Else its halves are at the same place in a thread's two."""
+    return variant.interleaved and variant.vector > 1
+
+
+def _table_vector(variant: Variant) -> int:
+    return variant.vector // 2 if _pairs_within(variant) else variant.vector
+
+
+def _vectors_of(variant: Variant, unit: Any) -> list[Any]:
+    """Return which two vectors of a head a unit is. Past the head's end, they are its last."""
+    turning, last = variant.angles // variant.vector, variant.width // variant.vector - 1
+    apart = variant.vector > 1 or not variant.interleaved
+    places = [
+        T.Select(unit < turning, unit + i * turning, 2 * unit + i) if apart else 2 * unit + i for i in (0, 1)
+    ]
+    return [pin(T.min(place, last)) for place in places]
+
+
+@macro
+def _schedule(
+    variant: Variant,
+    threads: int,
+    data: Any,
+    tables: Any,
+    positions: Any,
+    weights: Any,
+    sizes: Any,
+    strides: Any,
+    eps: Any,
+) -> None:
+    (count, q_heads, known, heads, tokens), vector, lanes = sizes, variant.vector, variant.lanes
+    vectors, turns = variant.width // vector, -(-variant.units // lanes)
+    with T.Kernel(
+        T.cast(T.ceildiv(count, threads // lanes), "int32"), threads=threads, name="rotate"
+    ) as block:
+        held, factors = (
+            T.alloc_local((2, vector), variant.dtype),
+            T.alloc_local((2, vector), weights[0].dtype),
+        )
+        values, squares = T.alloc_local((2, vector), "float32"), T.alloc_local((1,), "float32")
+        cos, sin = (T.alloc_local((vector,), variant.table_dtype) for _ in "cs")
+        lane, wanted = (
+            T.get_thread_binding() % lanes,
+            T.cast(block, variant.index) * (threads // lanes) + T.get_thread_binding() // lanes,
+        )
+        index = pin(T.min(wanted, count - 1))
+        token = quotient(index, heads)
+        sequence = quotient(token, tokens)
+        is_q, place = pin(index - token * heads[0] < q_heads), pin(token - sequence * tokens[0])
+        head = pin(index - token * heads[0] - T.Select(is_q, T.cast(0, variant.index), q_heads))
+        steps = [T.Select(is_q, a, b) for a, b in zip(*strides, strict=True)]
+        start = pin(steps[0] * sequence + steps[1] * place + steps[2] * head)
+        to = pin(T.cast(token * T.Select(is_q, q_heads, heads[0] - q_heads) + head, "int64") * vectors)
+        wait_for_previous(variant.overlap)
+        position = pin(T.cast(place if variant.position_dtype is None else positions[token, 0], "int64"))
+        squares[0] = 0
+        if variant.normalises and turns > 1:  # Such a head is read twice.
+            for turn in T.serial(turns):
+                _read(data, is_q, start, _vectors_of(variant, turn * lanes + lane), held)
+                _add_squares(variant, turn * lanes + lane, held, squares)
+            add_across_lanes(squares, lanes)
+        for turn in T.serial(turns):
+            unit = turn * lanes + lane
+            mine, turning = _vectors_of(variant, unit), unit < variant.angles // vector
+            _read(data, is_q, start, mine, held)
+            if variant.normalises:
+                _read(weights, is_q, 0, mine, factors)
+            if turning:
+                _read_angles(variant, tables, T.max(T.min(position, known - 1), 0), unit, (cos, sin))
+            if variant.normalises and turns == 1:
+                _add_squares(variant, unit, held, squares)
+                add_across_lanes(squares, lanes)
+            scale = pin(T.rsqrt(squares[0] * (1 / variant.width) + eps))
+            for i in tuple(range(2)):
+                for v in T.unroll(vector):
+                    value = wide(held[i, v])
+                    values[i, v] = value * scale * wide(factors[i, v]) if variant.normalises else value
+            if turning:
+                _turn(variant, values, cos, sin, T.And(position >= 0, position < known))
+            for i in tuple(range(2)):
+                if wanted < count and 2 * unit + i < vectors:
+                    for v in T.unroll(vector):
+                        held[i, v] = T.cast(values[i, v], variant.dtype)
+                    if is_q:
+                        for v in T.vectorized(vector):
+                            data[2][to + mine[i], v] = held[i, v]
+                    else:
+                        for v in T.vectorized(vector):
+                            data[3][to + mine[i], v] = held[i, v]
+
+
+@macro
+def _read(sources: Any, is_q: Any, start: Any, mine: Any, held: Any) -> None:
+    if is_q:
+        _read_pair(sources[0], start, mine, held)
+    else:
+        _read_pair(sources[1], start, mine, held)
+
+
+@macro
+def _read_pair(source: Any, start: Any, mine: Any, held: Any) -> None:
+    for i in tuple(range(2)):
+        for v in T.vectorized(held.shape[1]):
+            held[i, v] = source[start + mine[i], v]
+
+
+@macro
+def _add_squares(variant: Variant, unit: Any, held: Any, squares: Any) -> None:
+    for i in tuple(range(2)):
+        if 2 * unit + i < variant.width // variant.vector:
+            for v in T.unroll(variant.vector):
+                squares[0] += wide(held[i, v]) * wide(held[i, v])
+
+
+@macro
+def _read_angles(variant: Variant, tables: Any, row: Any, unit: Any, held: Any) -> None:
+    vector = _table_vector(variant)
+    first = pin(row * (variant.angles // vector) + unit)
+    for which in tuple(range(2)):
+        for i in tuple(range(variant.vector // vector)):
+            for v in T.vectorized(vector):
+                held[which][i * vector + v] = tables[which][first + i * (variant.angles // variant.vector), v]
+
+
+@macro
+def _turn(variant: Variant, values: Any, cos: Any, sin: Any, known: Any) -> None:
+    for pair in tuple(range(variant.vector)):
+        i, v = divmod(2 * pair, variant.vector)
+        a, b = ((i, v), (i, v + 1)) if _pairs_within(variant) else ((0, pair), (1, pair))
+        x, y = pin(values[a]), pin(values[b])
+        c, s = pin(T.Select(known, wide(cos[pair]), not_a_number())), wide(sin[pair])
+        values[a[0], a[1]] = x * c + y * s if variant.inverse else x * c - y * s
+        values[b[0], b[1]] = y * c - x * s if variant.inverse else y * c + x * s

@@ -1,0 +1,121 @@
+"""Rotary position embedding of queries and keys, of shape ``(..., tokens, heads, head size)``."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import ClassVar
+
+from torch import Tensor
+
+from tileops.core import Kernel, KernelInterface, Op
+from tileops.rope.kernels.call_spec import RotateCall, RotateFwdInterface
+from tileops.rope.kernels.rotate import RotateKernel
+from tileops.tiles.host import VECTOR_BYTES, dense
+
+
+def _as_heads(tensor: Tensor) -> Tensor:
+    """Return the tensor if its heads are dense and aligned, in whatever order, and else a copy."""
+    if not tensor.is_contiguous() and tensor.data_ptr() % VECTOR_BYTES == 0:
+        with suppress(RuntimeError):  # Its leading axes may not merge.
+            heads = tensor.view(-1, *tensor.shape[-3:])
+            steps = [step for size, step in zip(heads.shape[:3], heads.stride(), strict=False) if size > 1]
+            if heads.stride(3) == 1 and not any(
+                step * tensor.element_size() % VECTOR_BYTES for step in steps
+            ):
+                return tensor
+    return dense(tensor)
+
+
+class _RotateOp(Op):
+    kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {"rotate": RotateKernel}
+    interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"rotate": RotateFwdInterface}
+    inverse = False
+    eps = 0.0
+
+    def __init__(self, interleaved: bool = False, *, target: str | None = None) -> None:
+        self.interleaved = interleaved
+        super().__init__(target=target)
+
+    def _rotate(
+        self,
+        q: Tensor,
+        k: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        positions: Tensor | None,
+        q_weight: Tensor | None = None,
+        k_weight: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        call = RotateCall(
+            width=q.shape[-1],
+            angles=cos.shape[1],
+            interleaved=self.interleaved,
+            inverse=self.inverse,
+            dtype=q.dtype,
+            table_dtype=cos.dtype,
+            position_dtype=None if positions is None else positions.dtype,
+            weight_dtype=None if q_weight is None else q_weight.dtype,
+            large=max(q.numel(), k.numel()) >= 2**29 * q.shape[-1],
+            eps=self.eps,
+            device=q.device,
+        )
+        rotated: tuple[Tensor, Tensor] = self.kernel_for("rotate", call)(
+            _as_heads(q), _as_heads(k), cos, sin, positions, q_weight, k_weight
+        )
+        return rotated
+
+
+class RoPEFwdOp(_RotateOp):
+    """Rotate the first ``2 * R`` elements of each head, by the row of the ``(P, R)`` tables for its token.
+
+    Without ``positions``, a token's row is its place on the axis of tokens. A position outside the tables
+    gives NaN.
+
+    Args:
+        interleaved: Pair neighbours, as GPT-J does. Else element ``i`` pairs with ``i + R``, as in NeoX and Llama.
+    """
+
+    strided_inputs = ("q", "k")
+
+    def forward(
+        self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        return self._rotate(q, k, cos, sin, positions)
+
+
+class RoPEBwdOp(_RotateOp):
+    """The gradients of `RoPEFwdOp` for q and k: the opposite rotation."""
+
+    strided_inputs = ("grad_rotated_q", "grad_rotated_k")
+    inverse = True
+
+    def forward(
+        self,
+        grad_rotated_q: Tensor,
+        grad_rotated_k: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        positions: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        return self._rotate(grad_rotated_q, grad_rotated_k, cos, sin, positions)
+
+
+class FusedQKNormRoPEFwdOp(_RotateOp):
+    """`RoPEFwdOp` after an RMS norm of each head, as in Qwen3, with no rounding between the two."""
+
+    strided_inputs = ("q", "k")
+
+    def __init__(self, eps: float = 1e-6, interleaved: bool = False, *, target: str | None = None) -> None:
+        self.eps = eps
+        super().__init__(interleaved, target=target)
+
+    def forward(
+        self,
+        q: Tensor,
+        k: Tensor,
+        q_weight: Tensor,
+        k_weight: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        positions: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        return self._rotate(q, k, cos, sin, positions, q_weight, k_weight)

@@ -1,0 +1,65 @@
+"""The family in plain torch. It rotates in the wider of its inputs' dtypes."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None, interleaved: bool) -> Tensor:
+    if positions is None:
+        cos, sin = cos[: x.shape[-3]], sin[: x.shape[-3]]
+    else:
+        rows = positions.clamp(0, len(cos) - 1)
+        cos, sin = cos[rows].masked_fill((rows != positions)[..., None], math.nan), sin[rows]
+    cos, sin, angles = cos.unsqueeze(-2), sin.unsqueeze(-2), cos.shape[-1]
+    turning, rest = x[..., : 2 * angles], x[..., 2 * angles :]
+    a, b = (
+        (turning[..., ::2], turning[..., 1::2])
+        if interleaved
+        else (turning[..., :angles], turning[..., angles:])
+    )
+    halves = [(a * cos - b * sin).to(x.dtype), (b * cos + a * sin).to(x.dtype)]
+    parts = [torch.stack(halves, -1).flatten(-2)] if interleaved else halves
+    return torch.cat([*parts, rest], -1) if rest.shape[-1] else torch.cat(parts, -1)
+
+
+def rope_fwd(
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None = None, *, interleaved: bool
+) -> tuple[Tensor, Tensor]:
+    return _rotate(q, cos, sin, positions, interleaved), _rotate(k, cos, sin, positions, interleaved)
+
+
+def rope_bwd(
+    grad_q: Tensor,
+    grad_k: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    positions: Tensor | None = None,
+    *,
+    interleaved: bool,
+) -> tuple[Tensor, Tensor]:
+    return rope_fwd(grad_q, grad_k, cos, -sin, positions, interleaved=interleaved)
+
+
+def fused_qk_norm_rope_fwd(
+    q: Tensor,
+    k: Tensor,
+    q_weight: Tensor,
+    k_weight: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    positions: Tensor | None = None,
+    *,
+    eps: float,
+    interleaved: bool,
+) -> tuple[Tensor, Tensor]:
+    def normalised(x: Tensor, weight: Tensor) -> Tensor:
+        if weight.dtype == x.dtype:
+            return functional.rms_norm(x, x.shape[-1:], weight, eps)
+        return (functional.rms_norm(x, x.shape[-1:], None, eps) * weight).to(x.dtype)
+
+    return rope_fwd(
+        normalised(q, q_weight), normalised(k, k_weight), cos, sin, positions, interleaved=interleaved
+    )

@@ -1,0 +1,68 @@
+format: 1
+
+_shared:
+  op: &op {family: rope, status: implemented, roofline: {flops: "0", bytes: moved}}
+  float: &float "DType[float16 | bfloat16 | float32]"
+  interleaved: &interleaved {type: bool, default: false}
+  like_q: &like_q {dtype: T, shape: "[*B, S, H, D]"}
+  like_k: &like_k {dtype: T, shape: "[*B, S, G, D]"}
+  table: &table {dtype: W, shape: "[P, R]", values: "uniform(-1, 1)"}
+  positions: &positions {dtype: I, shape: "[*B, S]", optional: true, values: "randint(0, P)"}
+  indices: &indices {B: Shape, S: Dim, H: Dim, G: Dim, D: Dim, P: Dim, R: Dim, T: *float, W: *float, I: "DType[int64 | int32]"}
+  rotation: &rotation
+    forall: *indices
+    params: {interleaved: *interleaved}
+    let:
+      # Only the rows of the tables that a call can name are read.
+      moved: >-
+        2 * prod(B) * S * (H + G) * D * itemsize(T)
+        + 2 * min(P, S * (prod(B) if present(positions) else 1)) * R * itemsize(W)
+    shape_rules: [0 < 2 * R <= D, P > 0, present(positions) or S <= P]
+  bf16: &bf16 {T: bfloat16, W: float32}
+  qwen: &qwen {<<: *bf16, H: 32, G: 8, D: 128, R: 64, P: 40960}
+  served: &served {<<: *qwen, B: [], I: int64, some: [positions]}
+
+RoPEFwdOp:
+  <<: *op
+  signature:
+    <<: *rotation
+    inputs: {q: *like_q, k: *like_k, cos: *table, sin: *table, positions: *positions}
+    outputs: {rotated_q: *like_q, rotated_k: *like_k}
+  backward: {op: RoPEBwdOp, saves: [cos, sin, positions]}
+  workloads:
+    - {<<: *served, S: 8192, label: qwen3-8b-8192}
+    - {<<: *served, S: 1, label: qwen3-8b-1}
+    - {<<: *served, S: 32, label: qwen3-8b-32}
+    - {<<: *qwen, B: [2], S: 4096, H: 64, label: llama-70b-2x4096}
+    - {<<: *served, S: 8192, H: 28, G: 4, label: qwen2-7b-8192}
+    - {B: [4], S: 2048, H: 16, G: 16, D: 256, R: 32, P: 2048, interleaved: true, T: float16, W: float32, label: gpt-j-4x2048}
+
+RoPEBwdOp:
+  <<: *op
+  signature:
+    <<: *rotation
+    inputs: {grad_rotated_q: *like_q, grad_rotated_k: *like_k, cos: *table, sin: *table, positions: *positions}
+    outputs: {grad_q: *like_q, grad_k: *like_k}
+  workloads:
+    - {<<: *served, S: 8192, label: qwen3-8b-8192}
+    - {<<: *qwen, B: [2], S: 4096, H: 64, label: llama-70b-2x4096}
+
+FusedQKNormRoPEFwdOp:
+  <<: *op
+  signature:
+    <<: *rotation
+    forall: {<<: *indices, U: *float}
+    params: {eps: {type: float, default: 1e-6}, interleaved: *interleaved}
+    inputs:
+      q: *like_q
+      k: *like_k
+      q_weight: {dtype: U, shape: "[D]"}
+      k_weight: {dtype: U, shape: "[D]"}
+      cos: *table
+      sin: *table
+      positions: *positions
+    outputs: {rotated_q: *like_q, rotated_k: *like_k}
+  workloads:
+    - {<<: *served, S: 8192, U: bfloat16, label: qwen3-8b-8192}
+    - {<<: *served, S: 1, U: bfloat16, label: qwen3-8b-1}
+    - {<<: *served, S: 32, U: bfloat16, label: qwen3-8b-32}

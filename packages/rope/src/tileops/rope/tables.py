@@ -1,0 +1,110 @@
+"""The cosines and sines of a model, as ``(length, rotary_dim / 2)`` tables in float32. Make them once.
+
+Angles are worked out in float64. In float32 they would be off by 0.004 at position 100000.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+Device = torch.device | str | None
+
+
+def rope_tables(
+    rotary_dim: int, length: int, base: float = 10000.0, *, device: Device = None
+) -> tuple[Tensor, Tensor]:
+    """Return the tables without scaling.
+
+    Args:
+        rotary_dim: How many elements of a head are rotated.
+        length: How many positions there are.
+        base: A config's ``rope_theta``.
+    """
+    return _tables(_frequencies(rotary_dim, base, device), length)
+
+
+def llama3_tables(
+    rotary_dim: int,
+    length: int,
+    base: float = 500000.0,
+    *,
+    factor: float = 8.0,
+    low_freq_factor: float = 1.0,
+    high_freq_factor: float = 4.0,
+    original_length: int = 8192,
+    device: Device = None,
+) -> tuple[Tensor, Tensor]:
+    """Return the tables with Llama 3.1's scaling.
+
+    A pair that turns fewer than ``low_freq_factor`` times in ``original_length`` positions is slowed by
+    ``factor``. One that turns more than ``high_freq_factor`` times is left, and those between are blended.
+    """
+    _check_positive(factor=factor, low_freq_factor=low_freq_factor, original_length=original_length)
+    _check_below(low_freq_factor=low_freq_factor, high_freq_factor=high_freq_factor)
+    frequencies = _frequencies(rotary_dim, base, device)
+    turns = frequencies * original_length / math.tau
+    slowed = (high_freq_factor - turns) / (high_freq_factor - low_freq_factor)
+    return _tables(frequencies.lerp(frequencies / factor, slowed.clamp(0, 1)), length)
+
+
+def yarn_tables(
+    rotary_dim: int,
+    length: int,
+    base: float = 10000.0,
+    *,
+    factor: float,
+    original_length: int,
+    beta_fast: float = 32.0,
+    beta_slow: float = 1.0,
+    attention_factor: float | None = None,
+    truncate: bool = True,
+    device: Device = None,
+) -> tuple[Tensor, Tensor]:
+    """Return the tables with YaRN's scaling (Peng et al., 2023).
+
+    The blend runs over the pairs that turn from ``beta_fast`` to ``beta_slow`` times in ``original_length``
+    positions, rounded outwards if ``truncate``. Both tables are multiplied by ``attention_factor``, which is
+    ``1 + 0.1 ln(factor)`` unless given.
+    """
+    _check_positive(factor=factor, original_length=original_length, beta_slow=beta_slow)
+    _check_below(beta_slow=beta_slow, beta_fast=beta_fast)
+    frequencies = _frequencies(rotary_dim, base, device)
+    first, last = (
+        rotary_dim / 2 * math.log(original_length / (turns * math.tau), base)
+        for turns in (beta_fast, beta_slow)
+    )
+    if truncate:
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, rotary_dim - 1)
+    pairs = torch.arange(len(frequencies), dtype=torch.float64, device=device)
+    slowed = (pairs - first) / max(last - first, 1e-3)
+    size = 1 + 0.1 * math.log(max(factor, 1)) if attention_factor is None else attention_factor
+    return _tables(frequencies.lerp(frequencies / factor, slowed.clamp(0, 1)), length, size)
+
+
+def _frequencies(rotary_dim: int, base: float, device: Device) -> Tensor:
+    if not isinstance(rotary_dim, int) or rotary_dim <= 0 or rotary_dim % 2:
+        raise ValueError(f"rotary_dim must be a positive even int, got {rotary_dim!r}")
+    if not 1 < base < math.inf:
+        raise ValueError(f"base must be above 1, got {base!r}")
+    return torch.pow(base, -torch.arange(0, rotary_dim, 2, dtype=torch.float64, device=device) / rotary_dim)
+
+
+def _tables(frequencies: Tensor, length: int, size: float = 1.0) -> tuple[Tensor, Tensor]:
+    if not isinstance(length, int) or length <= 0:
+        raise ValueError(f"length must be a positive int, got {length!r}")
+    angles = torch.arange(length, dtype=torch.float64, device=frequencies.device).outer(frequencies)
+    return (angles.cos() * size).float(), (angles.sin() * size).float()
+
+
+def _check_positive(**values: float) -> None:
+    for name, value in values.items():
+        if not 0 < value < math.inf:
+            raise ValueError(f"{name} must be positive, got {value!r}")
+
+
+def _check_below(**pair: float) -> None:
+    (low, least), (high, most) = pair.items()
+    if not least < most:
+        raise ValueError(f"{low} must be below {high}, got {least!r} and {most!r}")

@@ -1,0 +1,218 @@
+"""Functions of one element, as expressions. NaN and infinity give what they give in torch.
+
+A kernel that moves 16-bit values at a copy's speed has some 25 instructions to spend on each, and several of
+CUDA's own functions take more. `Quick` has forms of those that are good to about 1e-5 of the result, a
+fiftieth of a float16 step.
+"""
+
+import math
+from functools import reduce
+from typing import Any
+
+from tileops.tiles.language import T, pin
+
+# Pass as ``T.Kernel(prelude=)`` in a program that calls `larger`, `smaller` or `exp_flushed`.
+PRELUDE = r"""
+__device__ __forceinline__ float max_or_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+__device__ __forceinline__ float min_or_nan(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+__device__ __forceinline__ float exp2_flushed(float a) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(a));
+  return a;
+}
+"""
+
+_SMALL = 2**-5  # Below this, three terms of a series are better than a difference from 1.
+# log2(erfc(a)) / a, as a minimax fit. Its product with a falls all the way to -inf, so it needs no clamp.
+_ERFC = (-1.62792784, -0.91780272, -0.151263286, 0.033070839, -4.92374682e-3, 4.34106526e-4, -1.68359773e-5)
+_SINE = tuple((-1) ** k / math.factorial(2 * k + 1) for k in range(5))
+_PI = (3.1415927410125732, -8.742277657347586e-8, -3.4302490200117637e-15)  # As a sum of float32 values.
+_ROUNDER = 1.5 * 2**23  # Adding it leaves a float32 no fraction, and the integer in its low bits.
+
+
+def wide(value: Any) -> Any:
+    return T.cast(value, "float32")
+
+
+def is_float(dtype: object) -> bool:
+    return "float" in str(dtype)
+
+
+def arithmetic_type(dtype: str) -> str:
+    """Return the type in which values of ``dtype`` are computed."""
+    return "float32" if is_float(dtype) else "int64" if dtype == "int64" else "int32"
+
+
+def convert(value: Any, dtype: str) -> Any:
+    """Return ``value`` in ``dtype``, where ``bool`` is a byte of 0 or 1."""
+    if str(value.dtype) == dtype != "bool":
+        return value
+    if dtype == "bool":
+        truth = value if str(value.dtype) == "bool" else convert(value, arithmetic_type(value.dtype)) != 0
+        return T.Select(truth, T.uint8(1), T.uint8(0))
+    return T.cast(wide(value) if is_float(value.dtype) or is_float(dtype) else value, dtype)
+
+
+def rounded(value: Any, dtype: str) -> Any:
+    """Return what a tensor of ``dtype`` would hold of ``value``, in its `arithmetic_type`."""
+    return convert(convert(value, dtype), arithmetic_type(dtype))
+
+
+def cuda(name: str, *values: Any) -> Any:
+    """Call a CUDA function of floats."""
+    return T.call_pure_extern(
+        "float32", name, *[T.float32(v) if type(v) in (int, float) else v for v in values]
+    )
+
+
+def infinity() -> Any:
+    return T.infinity("float32")
+
+
+def not_a_number() -> Any:
+    return T.reinterpret(T.uint32(0x7FFFFFFF), "float32")
+
+
+def larger(a: Any, b: Any) -> Any:
+    return cuda("max_or_nan", a, b) if is_float(a.dtype) else T.max(a, b)
+
+
+def smaller(a: Any, b: Any) -> Any:
+    return cuda("min_or_nan", a, b) if is_float(a.dtype) else T.min(a, b)
+
+
+def exp_flushed(x: Any) -> Any:
+    """Return ``exp(x)`` in two instructions; 0 where that is below the least normal float32."""
+    return cuda("exp2_flushed", x * math.log2(math.e))
+
+
+def divider(divisor: int) -> tuple[int, int, int]:
+    """On the host, return what `quotient` takes for a divisor of at least 1."""
+    shift = (divisor - 1).bit_length()
+    return divisor, ((1 << shift) - divisor << 32) // divisor + 1, shift
+
+
+def quotient(index: Any, by: Any) -> Any:
+    """Divide an index by a `divider`: in 32 bits that takes three instructions, and not twenty."""
+    if str(index.dtype) == "int64":
+        return pin(T.truncdiv(index, by[0]))
+    low = T.cast(index, "uint32")
+    high = T.call_pure_extern("uint32", "__umulhi", low, T.cast(by[1], "uint32"))
+    return pin(T.cast((high + low) >> T.cast(by[2], "uint32"), "int32"))
+
+
+def _polynomial(coefficients: tuple[float, ...], x: Any) -> Any:
+    return reduce(lambda total, term: cuda("fmaf", total, x, term), reversed(coefficients))
+
+
+class Precise:
+    """CUDA's own functions, which torch calls too."""
+
+    def divide(self, a: Any, b: Any) -> Any:
+        return cuda("__fdiv_rn", a, b)
+
+    def exp(self, x: Any) -> Any:
+        return cuda("expf", x)
+
+    def expm1(self, x: Any) -> Any:
+        return cuda("expm1f", x)
+
+    def log(self, x: Any) -> Any:
+        return cuda("logf", x)
+
+    def log1p(self, x: Any) -> Any:
+        return cuda("log1pf", x)
+
+    def pow(self, x: Any, y: Any) -> Any:
+        return cuda("powf", x, y)
+
+    def sin(self, x: Any) -> Any:
+        return cuda("sinf", x)
+
+    def cos(self, x: Any) -> Any:
+        return cuda("cosf", x)
+
+    def tanh(self, x: Any) -> Any:
+        return cuda("tanhf", x)
+
+    def erf(self, x: Any) -> Any:
+        return cuda("erff", x)
+
+    def normal_cdf(self, x: Any) -> Any:
+        return 0.5 + 0.5 * self.erf(x * math.sqrt(0.5))
+
+    def sigmoid(self, x: Any) -> Any:
+        return self.divide(1, 1 + self.exp(-x))
+
+
+class Quick(Precise):
+    """The same for a result of 16 bits. `divide` takes divisors up to 2**126, and infinity."""
+
+    def divide(self, a: Any, b: Any) -> Any:
+        return cuda("__fdividef", a, b)
+
+    def exp(self, x: Any) -> Any:
+        return cuda("__expf", x)
+
+    def expm1(self, x: Any) -> Any:
+        return T.Select(T.abs(x) < _SMALL, x * _polynomial((1, 1 / 2, 1 / 6), x), self.exp(x) - 1)
+
+    def log(self, x: Any) -> Any:
+        return self._log(x, x - 1)
+
+    def log1p(self, x: Any) -> Any:
+        return self._log(x + 1, x)
+
+    def pow(self, x: Any, y: Any) -> Any:
+        ordinary = T.And(T.And(x > 0, x < infinity()), T.abs(y) <= 32)
+        return T.if_then_else(ordinary, cuda("exp2f", y * cuda("__log2f", x)), super().pow(x, y))
+
+    def sin(self, x: Any) -> Any:
+        return T.if_then_else(T.abs(x) < 2**17, self._wave(x, 0), super().sin(x))
+
+    def cos(self, x: Any) -> Any:
+        return T.if_then_else(T.abs(x) < 2**17, self._wave(x, 0.5), super().cos(x))
+
+    def tanh(self, x: Any) -> Any:
+        series = x * _polynomial((1, -1 / 3), x * x)
+        return T.Select(T.abs(x) < _SMALL, series, 1 - self.divide(2, self.exp(2 * x) + 1))
+
+    def erf(self, x: Any) -> Any:
+        whole = cuda("copysignf", 1 - self._erfc(T.abs(x)), x)
+        return T.Select(T.abs(x) < 2**-7, x * (2 / math.sqrt(math.pi)), whole)
+
+    def normal_cdf(self, x: Any) -> Any:
+        tail = 0.5 * self._erfc(T.abs(x) * math.sqrt(0.5))
+        return T.Select(x < 0, tail, 1 - tail)
+
+    def _log(self, x: Any, past_one: Any) -> Any:
+        series = past_one * _polynomial((1, -1 / 2, 1 / 3), past_one)
+        return T.Select(T.abs(past_one) < _SMALL, series, cuda("__logf", x))
+
+    def _erfc(self, size: Any) -> Any:
+        return cuda("exp2f", size * _polynomial(_ERFC, size))
+
+    def _wave(self, x: Any, lead: float) -> Any:
+        """Return ``sin(x + lead * pi)``, from what is left of the angle after whole half turns."""
+        if lead:
+            marked = pin(cuda("__fadd_rn", cuda("fmaf", x, 1 / math.pi, lead), _ROUNDER))
+        else:
+            marked = pin(cuda("fmaf", x, 1 / math.pi, _ROUNDER))
+        turns = cuda("__fadd_rn", marked, -_ROUNDER)
+        turns = cuda("__fadd_rn", turns, -lead) if lead else turns
+        left = pin(reduce(lambda angle, part: cuda("fmaf", turns, -part, angle), _PI, x))
+        sine = T.reinterpret(left * _polynomial(_SINE, left * left), "uint32")
+        return T.reinterpret(sine ^ (T.reinterpret(marked, "uint32") << 31), "float32")
+
+
+QUICK = Quick()
+
+
+def maths_for(dtype: str) -> Precise:
+    """Return the functions that are good enough for a result of ``dtype``."""
+    return QUICK if dtype in ("float16", "bfloat16") else Precise()
