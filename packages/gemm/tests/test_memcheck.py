@@ -1,10 +1,8 @@
 """Each kernel under compute-sanitizer, on a case that sticks out of its tiles on every side."""
 
-import shutil
-import subprocess
-import sys
-
 import pytest
+
+from tileops.testing.sanitizer import memcheck
 
 SOURCE = """
 import sys, torch
@@ -31,13 +29,5 @@ assert y.cpu().eq(torch.tensor(k + 2.0).bfloat16()).all()
         "gemm_cp_async 65 67 70",
     ],
 )
-def test_no_access_is_out_of_bounds(case, monkeypatch):
-    if shutil.which("compute-sanitizer") is None:
-        pytest.skip("no compute-sanitizer")
-    monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")  # Else a tensor has others right beside it.
-    command = [sys.executable, "-c", SOURCE, *case.split()]
-    subprocess.run(command, check=True)  # It compiles here, so that nvcc does not run under the tool.
-    done = subprocess.run(
-        ["compute-sanitizer", "--tool", "memcheck", *command], capture_output=True, text=True, check=False
-    )
-    assert (done.returncode, "ERROR SUMMARY: 0 errors" in done.stdout) == (0, True), done.stdout + done.stderr
+def test_no_access_is_out_of_bounds(case):
+    memcheck(SOURCE, *case.split())

@@ -93,11 +93,11 @@ def expect(reference: Callable[..., Any], inputs: Inputs, mutated: Sequence[int]
         given = [t.clone() if t is not None and at in mutated else t for at, t in enumerate(given)]
         return [*as_tuple(reference(*given), 0), *(given[at] for at in mutated)]
 
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator(device_of(inputs)).manual_seed(0)
 
     def shaken(tensor: torch.Tensor) -> torch.Tensor:
         """Move each value by as much as rounding it could have."""
-        noise = torch.rand(tensor.shape, generator=generator, dtype=wide, device="cpu").to(tensor.device)
+        noise = torch.rand(tensor.shape, generator=generator, dtype=wide, device=tensor.device)
         return tensor.to(wide) * (1 + (noise - 0.5) * (torch.finfo(tensor.dtype).eps / 2))
 
     with torch.no_grad(), without_autocast(device_of(inputs)), without_tf32():

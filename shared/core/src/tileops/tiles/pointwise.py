@@ -1,6 +1,6 @@
 """A function of up to three tensors and three numbers, element by element, with broadcasting.
 
-A thread makes a few 16-byte vectors of the contiguous result, whatever its shape, and reads each operand
+A thread makes one or two 16-byte vectors of the contiguous result, whatever its shape, and reads each operand
 where it lies in the way that `broadcast` found. No size is compiled in. A launch begins while the previous
 kernel ends.
 """
@@ -21,13 +21,11 @@ Formula = Callable[[Sequence[Any], Sequence[Any]], Any]
 class PointwiseConfig:
     """Each of a block's ``threads`` makes ``depth`` vectors."""
 
-    threads: int = 128
-    depth: int = 2
+    threads: int
+    depth: int
 
 
-CONFIGS = tuple(
-    dict.fromkeys([PointwiseConfig(), *(PointwiseConfig(t, d) for t in (128, 256) for d in (1, 2, 4))])
-)
+CONFIGS = tuple(PointwiseConfig(threads, depth) for depth in (1, 2) for threads in (256, 128))
 
 
 def define(

@@ -20,7 +20,6 @@ _ARCHS = (80, 89, 90, 100, 120)  # what a kernel that names no architecture clai
 _SCRATCH = 32 * 2**20
 _ODD = ("ragged", "sevens", "wide", "past-a-tile", "ones", "one-step")
 _ODD_FOR_A_KNOWN_KERNEL = 3
-_FOR_EVERY_OP = ("bad_inputs", "sweep", "memory", "workload", "compiles")
 
 
 @dataclass(frozen=True)
@@ -53,7 +52,7 @@ def contract_tests(
         axes: For a ``Shape`` index, names for its axes, which are then sized one by one and may be
             ``lengths``. Equal names are equal sizes. Any other such index is tested as one axis.
         in_full: Where many ops share their kernels, those that get every contract. The others get the ones on
-            bad input, selection and workload rows, and the rest at the nightly tier.
+            bad input, selection, memory, workload rows and gradients.
     """
     installed = families()
     if family not in installed:
@@ -78,18 +77,14 @@ def contract_tests(
             subject = Subject(getattr(module, spec.name), host.facts(), Sizes(spec, lengths, axes))
             subjects.append(replace(subject, repeatable=spec.name not in unrepeatable))
     brief = set() if in_full is None else specs.keys() - set(in_full)
-    contracts = contracts_of(subjects, list(specs.values()), scratch or {})
-    return _as_class([_deferred(one) if one.id.partition("-")[0] in brief else one for one in contracts])
-
-
-def _deferred(contract: Contract) -> Contract:
-    return (
-        contract if contract.kind in _FOR_EVERY_OP else replace(contract, marks=(*contract.marks, "nightly"))
-    )
+    return _as_class(list(contracts_of(subjects, list(specs.values()), scratch or {}, brief)))
 
 
 def contracts_of(
-    subjects: Sequence[Subject], specs: Sequence[OpSpec], scratch: Mapping[str, int]
+    subjects: Sequence[Subject],
+    specs: Sequence[OpSpec],
+    scratch: Mapping[str, int],
+    brief: Collection[str] = (),
 ) -> Iterator[Contract]:
     """Every contract of these ops, which are the implemented ones among ``specs``."""
     yield Contract(
@@ -102,6 +97,9 @@ def contracts_of(
         allowance = scratch.get(op_type.spec.name, _SCRATCH)
         if compiling.has_boundary(op_type.spec):
             compiling.register_default(subject)
+        if op_type.spec.name in brief:
+            yield from _in_brief(subject, allowance)
+            continue
         yield from _of_the_op(subject, subject.device)
         if host.card() is None and subject.device != "cpu":
             yield from _of_the_op(subject, "cpu")
@@ -136,6 +134,17 @@ def _contract(subject: Subject, check: Callable[..., None], detail: str, marks: 
 
 def workload(subject: Subject, at: int) -> None:
     subject.verify(subject.sizes.rows[at])
+
+
+def _in_brief(subject: Subject, scratch: int) -> Iterator[Contract]:
+    """What an op adds to kernels that are tested in full under another."""
+    yield _contract(replace(subject, device="cpu"), refusals.bad_inputs, "cpu", "smoke")
+    yield _contract(subject, selection.sweep, "", "smoke", _archs(subject.op_type.kernel_types.values()))
+    yield _contract(subject, selection.memory, "", "smoke", scratch)
+    for at, row in enumerate(subject.op_type.spec.workloads):
+        yield _contract(subject, workload, row.id, "gpu full", at)
+    if subject.op_type.spec.backward is not None:
+        yield _contract(subject, gradients.gradients_partial_and_summed, subject.device, "gpu smoke")
 
 
 def _of_the_op(subject: Subject, device: str) -> Iterator[Contract]:

@@ -5,6 +5,7 @@ What a run learns travels on the test reports, which is how it reaches the contr
 """
 
 import functools
+import os
 from collections import Counter, defaultdict
 from collections.abc import Generator
 
@@ -34,6 +35,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     for name, meaning in _MARKERS.items():
         config.addinivalue_line("markers", f"{name}: {meaning}")
+    if config.getoption("numprocesses", None):
+        # Workers inherit this. With a thread a core in each of them, torch's CPU ops take minutes.
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
     config.pluginmanager.register(_Tally(config))
 
 

@@ -15,7 +15,7 @@ from tileops.norm.kernels.call_spec import BatchNormBwdInterface, ChannelNormCal
 from tileops.norm.kernels.planes import DEPTH, PlaneConfig
 from tileops.tiles import T, cluster, macro, pin, rows
 from tileops.tiles.host import dtype_name
-from tileops.tiles.language import EXPLICIT_PASSES, vectors_at
+from tileops.tiles.language import EXPLICIT_PASSES, vectors_at, wait_for_previous
 from tileops.tiles.maths import wide
 
 
@@ -27,6 +27,7 @@ class Variant(NamedTuple):
     weight: bool
     bias: bool
     running: bool
+    overlap: bool
 
 
 class BatchNormBwdKernel(Kernel, BatchNormBwdInterface):
@@ -43,7 +44,12 @@ class BatchNormBwdKernel(Kernel, BatchNormBwdInterface):
     @classmethod
     def entry_for(cls, call: ChannelNormCall, config: Any = None) -> tuple[Hashable, Callable[[], Kernel]]:
         variant = Variant(
-            dtype_name(call.dtype), dtype_name(call.param_dtype), call.weight, call.bias, call.running
+            dtype_name(call.dtype),
+            dtype_name(call.param_dtype),
+            call.weight,
+            call.bias,
+            call.running,
+            call.arch >= 90,
         )
         identity = variant, config or planes.config_for(call, tensors_kept=2)
         return identity, partial(cls, *identity)
@@ -107,6 +113,7 @@ def _schedule(
         kept_g, kept_x = (planes.keeper(config, variant.dtype) for _ in "gx")
         g, values = (T.alloc_local((DEPTH, config.vector), variant.dtype) for _ in "gx")
         sums = T.alloc_local((2,), "float32")
+        wait_for_previous(variant.overlap)
         mean, rstd = pin(statistics[0][walk.index]), pin(statistics[1][walk.index])
         T.clear(sums)
         planes.fetch(walk, grad_y, kept_g)

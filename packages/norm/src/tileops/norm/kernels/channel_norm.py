@@ -22,7 +22,7 @@ from tileops.norm.kernels.call_spec import (
 from tileops.norm.kernels.planes import DEPTH, PlaneConfig
 from tileops.tiles import T, cluster, macro, pin, rows
 from tileops.tiles.host import dtype_name
-from tileops.tiles.language import EXPLICIT_PASSES, vectors_at
+from tileops.tiles.language import EXPLICIT_PASSES, vectors_at, wait_for_previous
 from tileops.tiles.maths import wide
 
 
@@ -39,6 +39,7 @@ class Variant(NamedTuple):
     bias: bool
     running: bool
     reports: bool
+    overlap: bool
 
 
 class _ChannelNormKernel(Kernel):
@@ -54,7 +55,7 @@ class _ChannelNormKernel(Kernel):
     @classmethod
     def entry_for(cls, call: ChannelNormCall, config: Any = None) -> tuple[Hashable, Callable[[], Kernel]]:
         dtypes = dtype_name(call.dtype), dtype_name(call.param_dtype)
-        variant = Variant(*dtypes, call.weight, call.bias, call.running, call.groups is None)
+        variant = Variant(*dtypes, call.weight, call.bias, call.running, call.groups is None, call.arch >= 90)
         identity = (
             variant,
             config or planes.config_for(call, tensors_kept=1),
@@ -152,6 +153,7 @@ def _schedule(
         values = T.alloc_local((DEPTH, config.vector), variant.dtype)
         mean, variance = (T.alloc_local((1,), "float32") for _ in "mv")
         size = pin(wide(walk.vectors) * config.vector)
+        wait_for_previous(variant.overlap)
         planes.fetch(walk, x, kept)
         _measure(walk, x, kept, values, T.max(size, 1), mean, variance)
         scale = pin(T.rsqrt(variance[0] + eps))

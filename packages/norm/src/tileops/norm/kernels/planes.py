@@ -60,7 +60,7 @@ def config_for(call: ChannelNormCall, tensors_kept: int) -> PlaneConfig:
     vector = gcd(call.plane, 16 // call.dtype.itemsize)
     vectors = (call.batch if call.groups is None else call.channels // call.groups) * call.plane // vector
     shapes = [(128, 1, 16), (256, 1, 64), (512, 1, 112)]
-    shapes += [(512, split, 112) for split in (2, 4, 8) if cluster.has_clusters(call.arch)]
+    shapes += [(256, 4, 64), (256, 8, 64), (512, 8, 112)] if cluster.has_clusters(call.arch) else []
     # Narrow vectors would fit more turns in the same bytes, but a thread should not take more for that.
     fitting = (shape for shape in shapes if vectors * 16 * tensors_kept <= shape[1] * shape[2] * _KIB)
     threads, split, shared = next(fitting, shapes[-1])

@@ -18,7 +18,7 @@ from tileops.reduction.kernels.reducers import MOST_WORDS
 from tileops.reduction.kernels.teams import Effort, Teams, along_rows, column_vector, down_columns, row_vector
 from tileops.tiles.host import dtype_name, row_stride, storage_name
 
-_MERGING = Effort(lanes=8)
+_MERGING = Effort(waves=2, lanes=8)
 
 
 class Merger:
@@ -83,7 +83,7 @@ class _ReduceKernel(Kernel, ReduceFwdInterface):
     @classmethod
     def candidates(cls, call: ReduceCall) -> Sequence[Effort]:
         depth = 16 if cls._vector(call) == 1 else 4
-        return [Effort(depth, waves, lanes) for waves in (2, 1, 4) for lanes in (32, 8)]
+        return [Effort(depth, waves, lanes) for waves in (1, 2) for lanes in (32, 8)]
 
     @classmethod
     def variant_of(cls, call: ReduceCall, effort: Effort) -> Variant:

@@ -4,12 +4,13 @@ A block's threads lie across neighbouring columns, and in groups down the rows; 
 memory. With states as its source, the same schedule merges what earlier launches left.
 """
 
+from functools import partial
 from typing import Any
 
 from tileops.core import program
 from tileops.reduction.kernels.reduce_launch import Launch, Variant, define, write
 from tileops.reduction.kernels.states import THREADS, States, meet_down, new_states
-from tileops.reduction.kernels.teams import blocks_for, log2_up, shares, start_column
+from tileops.reduction.kernels.teams import blocks_for, in_turns, log2_up, shares, start_column
 from tileops.tiles import T, macro, maths, pin
 from tileops.tiles.language import EXPLICIT_PASSES, wait_for_previous
 
@@ -35,14 +36,9 @@ def _schedule(launch: Launch) -> None:
         walk = (start, pin(launch.inner * column.groups), first, T.cast(column.groups, "int64"))
         T.annotate_min_blocks_per_sm(4 if len(states.words) * variant.vector <= 16 else 3)
         wait_for_previous(variant.overlap)
-        if variant.dtype is None:
-            for turn in T.serial(T.ceildiv(mine, variant.depth)):
-                _merge(launch, states, walk, turn * variant.depth, mine)
-        else:
-            for turn in T.serial(mine // variant.depth):
-                _absorb(launch, states, walk, turn * variant.depth, variant.depth)
-            for turn in T.serial(mine % variant.depth):
-                _absorb(launch, states, walk, mine - mine % variant.depth + turn, 1)
+        in_turns(
+            mine, variant.depth, partial(_merge if variant.dtype is None else _absorb, launch, states, walk)
+        )
         meet_down(states, shift, False)
         if column.real and column.group == 0:
             write(launch, states, (column.outer * launch.parts + part) * launch.inner + column.inner)
@@ -63,11 +59,10 @@ def _absorb(launch: Launch, states: States, walk: Any, done: Any, depth: int) ->
         )
 
 
-@macro
-def _merge(launch: Launch, states: States, walk: Any, done: Any, mine: Any) -> None:
-    steps, array = tuple(range(launch.variant.depth)), launch.outer * launch.stride
-    places = [pin(walk[0] + walk[1] * T.min(done + step, mine - 1)) for step in steps]
-    held = [[pin(launch.source[array * word + place, 0]) for word in states.words] for place in places]
-    for step in steps:
-        if done + step < mine:
-            states.merge(held[step].__getitem__)
+def _merge(launch: Launch, states: States, walk: Any, done: Any, depth: int) -> None:
+    array, places = (
+        launch.outer * launch.stride,
+        [pin(walk[0] + walk[1] * (done + step)) for step in range(depth)],
+    )
+    for words in [[pin(launch.source[array * word + place, 0]) for word in states.words] for place in places]:
+        states.merge(words.__getitem__)

@@ -3,12 +3,13 @@
 It reads aligned 16-byte vectors at any length, and the few elements before and after them one by one.
 """
 
+from functools import partial
 from typing import Any
 
 from tileops.core import program
 from tileops.reduction.kernels.reduce_launch import Launch, Variant, define, write
-from tileops.reduction.kernels.states import THREADS, meet_along, new_states
-from tileops.reduction.kernels.teams import blocks_for, shares, start_row
+from tileops.reduction.kernels.states import THREADS, States, meet_along, new_states
+from tileops.reduction.kernels.teams import Row, blocks_for, in_turns, shares, start_row
 from tileops.tiles import T, macro, maths, pin
 from tileops.tiles.language import EXPLICIT_PASSES, wait_for_previous
 
@@ -20,40 +21,50 @@ def reduce_rows(variant: Variant) -> Any:
 
 @macro
 def _schedule(launch: Launch) -> None:
-    variant, x, shift, reducer = launch.variant, launch.source, launch.shift, launch.reducer
-    vector, steps = variant.vector, tuple(range(variant.depth))
+    variant, shift, reducer = launch.variant, launch.shift, launch.reducer
+    vector, depth = variant.vector, variant.depth
     blocks = blocks_for(launch.outer, THREADS >> shift)
     with T.Kernel(blocks, launch.parts, threads=THREADS, prelude=maths.PRELUDE, name="reduce_rows") as (
         block,
         part,
     ):
-        T.annotate_min_blocks_per_sm(5)
+        T.annotate_min_blocks_per_sm(4)
         row, states = (
             start_row(block, launch.outer, launch.length, launch.stride, shift, vector),
             new_states(reducer),
         )
-        held = T.alloc_local((variant.depth, vector), x.dtype)
         before = pin(T.cast(part, "int64") * launch.span)
         mine = shares(T.cast(T.min(row.vectors - before, launch.span), "int32"), row.lane, shift)
         start = pin(row.first_vector(launch.stride) + before + row.lane)
         column = pin(row.head + (before + row.lane) * vector)
         wait_for_previous(variant.overlap)
-        for turn in T.serial(T.ceildiv(mine, variant.depth)):
-            # A load past the end repeats the last one: with no branch between them, all start together.
-            for step in steps:
-                place = pin(start + (T.min(turn * variant.depth + step, mine - 1) << shift))
-                for v in T.vectorized(vector):
-                    held[step, v] = x[place, v]
-            for step in steps:
-                if turn * variant.depth + step < mine:
-                    first = column + T.cast((turn * variant.depth + step) << shift, "int64") * vector
-                    values = [launch.value(held[step, v]) for v in range(vector)]
-                    states.set(reducer.absorb(states.get(), values, lambda at: first + at))  # noqa: B023
-        if part == 0:
-            for turn in T.serial(shares(row.loose, row.lane, shift)):
-                loose = row.loose_column(row.lane + (turn << shift))
-                value = launch.value(x[row.element(launch.stride, loose)])
-                states.set(reducer.absorb(states.get(), [value], lambda at: loose))  # noqa: B023
+        _absorb_loose(launch, states, row, 0, T.Select(part == 0, row.head, 0))
+        in_turns(mine, depth, partial(_absorb, launch, states, start, column))
+        _absorb_loose(launch, states, row, row.head, T.Select(part == launch.parts - 1, row.loose, 0))
         meet_along(states, shift)
         if row.real and row.lane == 0:
             write(launch, states, row.index * launch.parts + part)
+
+
+@macro
+def _absorb(launch: Launch, states: States, start: Any, column: Any, done: Any, depth: int) -> None:
+    x, vector, steps = launch.source, launch.variant.vector, tuple(range(depth))
+    held, ahead = (
+        T.alloc_local((depth, vector), x.dtype),
+        [pin((done + step) << launch.shift) for step in steps],
+    )
+    for step in steps:
+        for v in T.vectorized(vector):
+            held[step, v] = x[start + ahead[step], v]
+    for step in steps:
+        first = column + T.cast(ahead[step], "int64") * vector
+        values = [launch.value(held[step, v]) for v in range(vector)]
+        states.set(launch.reducer.absorb(states.get(), values, lambda at: first + at))  # noqa: B023
+
+
+@macro
+def _absorb_loose(launch: Launch, states: States, row: Row, begin: Any, end: Any) -> None:
+    for turn in T.serial(shares(end - begin, row.lane, launch.shift)):
+        column = row.loose_column(begin + row.lane + (turn << launch.shift))
+        value = launch.value(launch.source[row.element(launch.stride, column)])
+        states.set(launch.reducer.absorb(states.get(), [value], lambda at: column))  # noqa: B023

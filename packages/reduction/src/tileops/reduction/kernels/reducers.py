@@ -37,15 +37,16 @@ class Reducer:
         """Return the state of no elements, which also gives the dtype of each of its values."""
         raise NotImplementedError
 
-    def of(self, values: Values, position: Position) -> Values:
-        """Return the state of a few elements, in the order of their positions."""
+    def of(self, values: Values) -> Values:
+        """Return the state of a few elements."""
         raise NotImplementedError
 
     def merge(self, a: Values, b: Values) -> Values:
         raise NotImplementedError
 
     def absorb(self, state: Values, values: Values, position: Position) -> Values:
-        return self.merge(state, [pin(part) for part in self.of(values, position)])
+        """Return the state after elements that come later than all of its own."""
+        return self.merge(state, [pin(part) for part in self.of(values)])
 
     def finish(self, state: Values, count: Any) -> Values:
         """Return the results, given the number of elements as a float."""
@@ -79,7 +80,7 @@ class Fold(Reducer):
             return (_bound(dtype, lowest=self.start == "lowest"),)
         return (T.cast(self.start, dtype),)
 
-    def of(self, values: Values, position: Position) -> Values:
+    def of(self, values: Values) -> Values:
         total = pairwise(self.combine, [self.lift(self, v) if self.lift else v for v in values])
         return (T.cast(total, self.held_as or self.arithmetic),)
 
@@ -99,21 +100,33 @@ class Extreme(Reducer):
     def empty(self) -> Values:
         return _bound(self.arithmetic, lowest=not self.lowest), T.max_value("int64")
 
-    def of(self, values: Values, position: Position) -> Values:
-        best = pin(pairwise(smaller if self.lowest else larger, values))
-        which = T.int32(len(values) - 1)
-        for at in reversed(range(len(values) - 1)):
-            which = T.Select(T.Or(values[at] == best, _is_nan(values[at])), T.int32(at), which)
-        return best, position(pin(which))
+    def absorb(self, state: Values, values: Values, position: Position) -> Values:
+        if len(values) > 4:  # A position has 64 bits, so among many the best is found first.
+            best, which = self._first_best([values[0], T.int32(0)], values[1:], lambda at: T.int32(at + 1))
+            return self._first_best(state, [best], lambda at: position(which))
+        return self._first_best(state, values, position)
+
+    def _first_best(self, state: Values, values: Values, position: Position) -> Values:
+        best, place = state
+        for at, value in enumerate(values):
+            old, best = best, pin((smaller if self.lowest else larger)(best, value))
+            place = pin(T.Select(_either(best == old, _is_nan(old)), place, pin(position(at))))
+        return best, place
 
     def merge(self, a: Values, b: Values) -> Values:
-        better = T.Or(b[0] < a[0] if self.lowest else b[0] > a[0], T.And(_is_nan(b[0]), T.Not(_is_nan(a[0]))))
-        level = T.Or(a[0] == b[0], _is_nan(b[0]))
-        wins = pin(T.Or(better, T.And(level, b[1] < a[1])))
+        level = T.Select(_is_nan(a[0]), _is_nan(b[0]), a[0] == b[0])
+        better = _either(b[0] < a[0] if self.lowest else b[0] > a[0], _is_nan(b[0]))
+        wins = pin(T.Select(pin(level), b[1] < a[1], pin(better)))
         return T.Select(wins, b[0], a[0]), T.Select(wins, b[1], a[1])
 
     def finish(self, state: Values, count: Any) -> Values:
-        return (state[1],)
+        # If nothing was better than the bound, all elements equal it.
+        return (T.Select(state[1] == T.max_value("int64"), T.int64(0), state[1]),)
+
+
+def _either(one: Any, other: Any) -> Any:
+    """``or``, without the branch that C's has."""
+    return (pin(T.cast(one, "int32")) | pin(T.cast(other, "int32"))) != 0
 
 
 def _is_nan(value: Any) -> Any:
@@ -129,7 +142,7 @@ class Spread(Reducer):
     def empty(self) -> Values:
         return (T.float32(0),) * 3
 
-    def of(self, values: Values, position: Position) -> Values:
+    def of(self, values: Values) -> Values:
         # There are a power of two of them, so the mean of equal values is exact.
         mean = pin(pairwise(operator.add, values) * (1 / len(values)))
         return T.float32(len(values)), mean, sum((value - mean) * (value - mean) for value in values)
@@ -217,15 +230,21 @@ def _size(fold: Fold, value: Any) -> Any:
     return T.abs(value)
 
 
+_COUNT = partial(Fold, lift=_is_set, held_as="int64")
+
 REDUCERS: dict[str, Callable[..., Reducer]] = {
     "sum": Fold,
     "mean": partial(Fold, close=lambda fold, total, count: total / count),
     "prod": partial(Fold, combine=operator.mul, start=1),
     "amax": partial(Fold, combine=larger, start="lowest"),
     "amin": partial(Fold, combine=smaller, start="highest"),
-    "all": partial(Fold, combine=operator.and_, start=1, lift=_is_set, held_as="int32"),
-    "any": partial(Fold, combine=operator.or_, lift=_is_set, held_as="int32"),
-    "count_nonzero": partial(Fold, lift=_is_set, held_as="int64"),
+    "count_nonzero": _COUNT,
+    "any": partial(_COUNT, close=lambda fold, found, count: T.Select(found == 0, 0, 1)),
+    "all": partial(
+        _COUNT,
+        lift=lambda fold, v: 1 - _is_set(fold, v),
+        close=lambda fold, zeros, count: T.Select(zeros == 0, 1, 0),
+    ),
     "count_other": partial(Fold, lift=lambda fold, v: T.Select(v == fold.integer, 0, 1), held_as="int64"),
     "norm_1": partial(Fold, lift=_size),
     "norm_2": partial(

@@ -19,6 +19,7 @@ from tileops.reduction.kernels.teams import (
     blocks_for,
     column_vector,
     down_columns,
+    in_turns,
     log2_up,
     shares,
     start_column,
@@ -94,22 +95,22 @@ def _schedule(form: Form, depth: int, sources: Any, result: Any, sizes: Any) -> 
             pin((column.outer * length + column.group) * inner + column.inner),
             pin(inner * column.groups),
         )
-        whole, left = pin(mine // depth), pin(mine % depth)
         T.annotate_min_blocks_per_sm(3)
         wait_for_previous(variant.overlap)
-        for turn in T.serial(whole):
-            _absorb(form, states, sources, [start + apart * (turn * depth + step) for step in range(depth)])
-        for turn in T.serial(left):
-            _absorb(form, states, sources, [start + apart * (whole * depth + turn)])
+        in_turns(mine, depth, partial(_absorb, form, states, sources, (start, apart)))
         meet_down(states, shift, True)
         if column.real:
             constants = [form.constants(states.get(v)) for v in states.columns]
             # Backwards, since the rows that were read last are the likeliest to be cached.
-            for turn in T.serial(whole):
-                places = [start + apart * (mine - 1 - turn * depth - step) for step in range(depth)]
-                _write(form, constants, sources, result, places)
-            for turn in T.serial(left):
-                _write(form, constants, sources, result, [start + apart * turn])
+            in_turns(
+                mine,
+                depth,
+                partial(_write, form, constants, sources, result, (start + apart * (mine - 1), -apart)),
+            )
+
+
+def _places(walk: Any, done: Any, depth: int) -> list[Any]:
+    return [pin(walk[0] + walk[1] * (done + step)) for step in range(depth)]
 
 
 @macro
@@ -118,27 +119,26 @@ def _read(form: Form, sources: Any, places: Any) -> Any:
     vector, inputs, steps = form.variant.vector, tuple(range(len(sources))), tuple(range(len(places)))
     held = T.alloc_local((len(sources), len(places), vector), form.variant.dtype)
     for step in steps:
-        place = pin(places[step])
         for at in inputs:
             for v in T.vectorized(vector):
-                held[at, step, v] = sources[at][place, v]
+                held[at, step, v] = sources[at][places[step], v]
     return [[[held[at, step, v] for at in inputs] for v in range(vector)] for step in steps]
 
 
-def _absorb(form: Form, states: States, sources: Any, places: Any) -> None:
-    rows = _read(form, sources, places)
+def _absorb(form: Form, states: States, sources: Any, walk: Any, done: Any, depth: int) -> None:
+    rows = _read(form, sources, _places(walk, done, depth))
     for v in states.columns:
         terms = [form.term(form.values(row[v])) for row in rows]
         states.set(form.reducer.absorb(states.get(v), terms, int), v)
 
 
 @macro
-def _write(form: Form, constants: Any, sources: Any, result: Any, places: Any) -> None:
+def _write(form: Form, constants: Any, sources: Any, result: Any, walk: Any, done: Any, depth: int) -> None:
+    places = _places(walk, done, depth)
     rows, vector = _read(form, sources, places), form.variant.vector
     results = T.alloc_local((vector,), result.dtype)
     for step in tuple(range(len(places))):
         for v in tuple(range(vector)):
             results[v] = T.cast(form.element(form.values(rows[step][v]), constants[v], bool), result.dtype)
-        place = pin(places[step])
         for v in T.vectorized(vector):
-            result[place, v] = results[v]
+            result[places[step], v] = results[v]

@@ -1,5 +1,6 @@
 """How threads share the rows or columns of a `Cut`. That is worked out for each launch, and not compiled in."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -33,7 +34,7 @@ class Effort:
     """
 
     depth: int = 4
-    waves: int = 2
+    waves: int = 1
     lanes: int = WARP
 
 
@@ -146,6 +147,19 @@ def start_column(block: Any, outer: Any, inner: Any, shift: Any) -> Column:
 def shares(count: Any, member: Any, shift: Any) -> Any:
     """Return how many of ``count`` items a member gets, when ``1 << shift`` members take them in turn."""
     return pin((count - member + ((1 << shift) - 1)) >> shift)
+
+
+@macro
+def in_turns(count: Any, depth: int, take: Callable[[Any, int], None]) -> None:
+    """Call ``take(done, many)`` to cover ``count`` items: ``depth`` at a time, and the rest in halves of that.
+
+    Each call can start all of its loads together, where a condition on one would let the compiler put it off.
+    """
+    for turn in T.serial(count >> log2_up(depth)):
+        take(turn * depth, depth)
+    for many in tuple([depth >> level for level in range(1, depth.bit_length())]):
+        if (count & many) != 0:
+            take(count - (count & (2 * many - 1)), many)
 
 
 def blocks_for(count: Any, a_block: Any) -> Any:

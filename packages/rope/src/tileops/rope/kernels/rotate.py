@@ -62,7 +62,7 @@ class RotateKernel(Kernel, RotateFwdInterface):
 
     @classmethod
     def candidates(cls, call: RotateCall) -> Sequence[int]:
-        return 128, 256, 64
+        return 64, 128, 256
 
     @classmethod
     def entry_for(cls, call: RotateCall, config: Any = None) -> tuple[Hashable, Callable[[], Kernel]]:
@@ -107,8 +107,8 @@ class RotateKernel(Kernel, RotateFwdInterface):
 
 @program(EXPLICIT_PASSES, by_address=True)
 def rotate(variant: Variant, threads: int) -> Any:
-    vector, index = variant.vector, T.dtype(variant.index)
-    position_dtype, weight_dtype = variant.position_dtype or "int64", variant.weight_dtype or "float32"
+    index = T.dtype(variant.index)
+    position_dtype = variant.position_dtype or "int64"
 
     # fmt: off
     @T.prim_func  # type: ignore[untyped-decorator]
@@ -124,10 +124,9 @@ def rotate(variant: Variant, threads: int) -> Any:
         _schedule(
             variant,
             threads,
-            [vectors_at(address, vector, variant.dtype) for address in (q, k, rotated_q, rotated_k)],
+            ((q, k), (rotated_q, rotated_k), (q_weight, k_weight)),
             [vectors_at(address, _table_vector(variant), variant.table_dtype) for address in (cos, sin)],
             vectors_at(positions, 1, position_dtype),
-            [vectors_at(address, vector, weight_dtype) for address in (q_weight, k_weight)],
             (count, q_heads, known, (heads, heads_factor, heads_shift), (tokens, tokens_factor, tokens_shift)),
             ((q_batch, q_token, q_head), (k_batch, k_token, k_head)),
             eps,
@@ -149,10 +148,11 @@ def _table_vector(variant: Variant) -> int:
 def _vectors_of(variant: Variant, unit: Any) -> list[Any]:
     """Return which two vectors of a head a unit is. Past the head's end, they are its last."""
     turning, last = variant.angles // variant.vector, variant.width // variant.vector - 1
-    apart = variant.vector > 1 or not variant.interleaved
-    places = [
-        T.Select(unit < turning, unit + i * turning, 2 * unit + i) if apart else 2 * unit + i for i in (0, 1)
-    ]
+    if variant.interleaved and variant.vector == 1:
+        places = [2 * unit, 2 * unit + 1]
+    else:  # Neighbouring threads take neighbouring vectors, in what turns and in the rest.
+        first = T.Select(unit < turning, unit, unit + turning)
+        places = [first, first + T.Select(unit < turning, turning, variant.units - turning)]
     return [pin(T.min(place, last)) for place in places]
 
 
@@ -163,7 +163,6 @@ def _schedule(
     data: Any,
     tables: Any,
     positions: Any,
-    weights: Any,
     sizes: Any,
     strides: Any,
     eps: Any,
@@ -175,7 +174,7 @@ def _schedule(
     ) as block:
         held, factors = (
             T.alloc_local((2, vector), variant.dtype),
-            T.alloc_local((2, vector), weights[0].dtype),
+            T.alloc_local((2, vector), variant.weight_dtype if variant.normalises else variant.dtype),
         )
         values, squares = T.alloc_local((2, vector), "float32"), T.alloc_local((1,), "float32")
         cos, sin = (T.alloc_local((vector,), variant.table_dtype) for _ in "cs")
@@ -191,20 +190,22 @@ def _schedule(
         steps = [T.Select(is_q, a, b) for a, b in zip(*strides, strict=True)]
         start = pin(steps[0] * sequence + steps[1] * place + steps[2] * head)
         to = pin(T.cast(token * T.Select(is_q, q_heads, heads[0] - q_heads) + head, "int64") * vectors)
+        source, result = (_tensor(is_q, pair, vector, variant.dtype) for pair in data[:2])
+        weight = _tensor(is_q, data[2], vector, factors.dtype) if variant.normalises else None
         wait_for_previous(variant.overlap)
         position = pin(T.cast(place if variant.position_dtype is None else positions[token, 0], "int64"))
         squares[0] = 0
         if variant.normalises and turns > 1:  # Such a head is read twice.
             for turn in T.serial(turns):
-                _read(data, is_q, start, _vectors_of(variant, turn * lanes + lane), held)
+                _read(source, start, _vectors_of(variant, turn * lanes + lane), held)
                 _add_squares(variant, turn * lanes + lane, held, squares)
             add_across_lanes(squares, lanes)
         for turn in T.serial(turns):
             unit = turn * lanes + lane
             mine, turning = _vectors_of(variant, unit), unit < variant.angles // vector
-            _read(data, is_q, start, mine, held)
+            _read(source, start, mine, held)
             if variant.normalises:
-                _read(weights, is_q, 0, mine, factors)
+                _read(weight, 0, mine, factors)
             if turning:
                 _read_angles(variant, tables, T.max(T.min(position, known - 1), 0), unit, (cos, sin))
             if variant.normalises and turns == 1:
@@ -221,24 +222,20 @@ def _schedule(
                 if wanted < count and 2 * unit + i < vectors:
                     for v in T.unroll(vector):
                         held[i, v] = T.cast(values[i, v], variant.dtype)
-                    if is_q:
-                        for v in T.vectorized(vector):
-                            data[2][to + mine[i], v] = held[i, v]
-                    else:
-                        for v in T.vectorized(vector):
-                            data[3][to + mine[i], v] = held[i, v]
+                    for v in T.vectorized(vector):
+                        result[to + mine[i], v] = held[i, v]
+
+
+def _tensor(is_q: Any, addresses: Any, vector: int, dtype: Any) -> Any:
+    """Return q's tensor or k's. A branch between their stores would be merged, and lose its vectors."""
+    address = T.Select(
+        is_q, *(T.call_pure_extern("uint64", "reinterpret_cast<uint64_t>", one) for one in addresses)
+    )
+    return T.make_tensor_from_addr(address, (T.int64(2**40), vector), dtype)
 
 
 @macro
-def _read(sources: Any, is_q: Any, start: Any, mine: Any, held: Any) -> None:
-    if is_q:
-        _read_pair(sources[0], start, mine, held)
-    else:
-        _read_pair(sources[1], start, mine, held)
-
-
-@macro
-def _read_pair(source: Any, start: Any, mine: Any, held: Any) -> None:
+def _read(source: Any, start: Any, mine: Any, held: Any) -> None:
     for i in tuple(range(2)):
         for v in T.vectorized(held.shape[1]):
             held[i, v] = source[start + mine[i], v]

@@ -1,0 +1,24 @@
+"""The schedules under compute-sanitizer, on cases that end inside a vector or a block."""
+
+import pytest
+
+from tileops.testing.sanitizer import memcheck
+
+SOURCE = """
+import torch
+from tileops import norm as f
+new = lambda *shape: torch.randn(shape).bfloat16().cuda()
+f.layer_norm(new(5, 3420).requires_grad_(), 3420, new(3420).requires_grad_(), new(3420)).sum().backward()
+for shape in ((3, 6, 7), (3, 6, 50002)):
+    x = new(*shape).requires_grad_()
+    f.group_norm(x, 2, new(6), new(6))
+    for training in (False, True):
+        f.batch_norm(x, new(6), new(6).abs(), new(6), new(6), training).sum().backward()
+torch.cuda.synchronize()
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.full
+def test_no_access_is_out_of_bounds():
+    memcheck(SOURCE)

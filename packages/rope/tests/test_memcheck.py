@@ -1,0 +1,23 @@
+"""The schedules under compute-sanitizer, on cases that end inside a vector or a block."""
+
+import pytest
+
+from tileops.testing.sanitizer import memcheck
+
+SOURCE = """
+import torch
+from tileops import rope as f
+new = lambda *shape: torch.randn(shape).bfloat16().cuda()
+positions = torch.tensor([-1, 10, 9]).cuda()
+for width, rotated, interleaved in ((7, 6, True), (88, 32, False)):
+    q, k, tables = new(3, 5, width), new(3, 0, width), f.rope_tables(rotated, 10, device="cuda")
+    f.apply_rope(q, k, *tables, positions, interleaved=interleaved)
+    f.fused_qk_norm_rope(k, q, new(width), new(width), *tables, interleaved=interleaved)
+torch.cuda.synchronize()
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.full
+def test_no_access_is_out_of_bounds():
+    memcheck(SOURCE)

@@ -1,0 +1,24 @@
+"""Running a script under compute-sanitizer, which also sees a stray read whose value is not used."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tileops.testing.subject import require
+
+
+def memcheck(source: str, *arguments: str) -> None:
+    """Fail if the Python ``source`` does, or if one of its kernels touches memory outside a tensor."""
+    if shutil.which("compute-sanitizer") is None:
+        pytest.skip("no compute-sanitizer")
+    environment = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}  # Else a tensor has others beside it.
+    command = [sys.executable, "-c", source, *arguments]
+    subprocess.run(
+        command, check=True, env=environment
+    )  # It compiles here, so that nvcc is not under the tool.
+    tool = ["compute-sanitizer", "--tool", "memcheck"]
+    done = subprocess.run([*tool, *command], capture_output=True, text=True, check=False, env=environment)
+    require(done.returncode == 0 and "ERROR SUMMARY: 0 errors" in done.stdout, done.stdout + done.stderr)
