@@ -8,6 +8,7 @@ import torch
 from torch.nn import functional
 
 from tileops import elementwise
+from tileops.core import building_for, stated_facts
 
 DEVICES = ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.full])]
 FLOATS = [torch.float16, torch.bfloat16, torch.float32]
@@ -136,6 +137,7 @@ CALLS = {
     "wider floats": lambda f, x, n: f.add(x, x.T.half()),
     "no axes, no promotion": lambda f, x, n: f.mul(x, torch.full((), 3.0, device=x.device)),
     "times a mask": lambda f, x, n: f.mul(x, x.T > 0),
+    "zeros of either sign": lambda f, x, n: torch.stack([f.div(x, 0.0), f.div(x, -0.0)]),
     "squares": lambda f, x, n: f.pow(x, 2),
     "roots": lambda f, x, n: f.pow(x.float(), 0.5),
     "where": lambda f, x, n: f.where(x > 0, x, x.T.float()),
@@ -189,3 +191,17 @@ def test_the_spec_gives_torchs_dtype_or_refuses(name):
 def test_a_bad_call_says_why(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call(torch.ones(3))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: elementwise.masked_fill(x.half(), x.bool(), -1e9),
+        lambda x: elementwise.where(x.bool(), 300, x),
+        lambda x: elementwise.clamp(x, 300),
+        lambda x: elementwise.add(x, 2**70),
+    ],
+)
+def test_a_number_that_would_overflow_is_refused_before_a_launch(call):
+    with building_for(stated_facts(90), compile=False), pytest.raises(ValueError, match="must fit"):
+        call(torch.empty(3, dtype=torch.uint8, device="meta"))

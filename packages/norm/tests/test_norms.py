@@ -116,6 +116,8 @@ def test_a_mean_far_above_the_spread_cancels_nothing(device, normalise):
     x = 10_000 + torch.randn(4, 1, 4096, device=device)
     truth = functional.layer_norm(x.double(), [4096])
     assert (normalise(x) - truth).abs().max() < 5e-3  # Five steps of float32 at 10,000.
+    if device == "cuda":  # Torch's CPU kernels round a constant's mean.
+        assert not normalise(torch.full_like(x, 10_000.1)).any()
 
 
 @pytest.mark.parametrize("device", DEVICES)

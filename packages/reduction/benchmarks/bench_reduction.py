@@ -26,8 +26,13 @@ def var_mean_peers(case):
 def loss_peers(case):
     """The reference also looks for classes out of range, which torch's own function does not have to."""
 
+    params = dict(case.arguments)
+    dtype = params.pop("dtype")
+
     def loss(logits, labels):
-        found = functional.cross_entropy(logits.flatten(0, -2), labels.flatten(), **case.arguments)
+        found = functional.cross_entropy(
+            logits.flatten(0, -2).to(dtype or logits.dtype), labels.flatten(), **params
+        )
         return found.view(labels.shape) if found.dim() else found
 
     return {"torch": loss, "torch.compile": case.compiled(loss)}
@@ -35,7 +40,7 @@ def loss_peers(case):
 
 def loss_gradient_peers(case):
     """They get the rows' totals, which a forward pass would have saved, and so read the logits once."""
-    ignored, how, smoothing = case.arguments.values()
+    ignored, how, smoothing, _ = case.arguments.values()
     totals = case.inputs()[1].float().logsumexp(-1, keepdim=True)
 
     def gradient(grad_loss, logits, labels):

@@ -123,3 +123,15 @@ def test_a_class_out_of_range_spoils_only_its_own_gradient():
     (grad,) = torch.autograd.grad(reduction.cross_entropy(x, torch.tensor([2**32 + 1, 1], device="cuda")), x)
     assert grad[0].isnan().all()
     assert grad[1].isfinite().all()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_autocast_widens_what_it_widens_in_torch(device):
+    x, labels = normal((9, 304), torch.bfloat16, device).requires_grad_(), torch.arange(9, device=device)
+    with torch.autocast(device, torch.bfloat16):
+        for name in ("softmax", "sum", "mean", "cumsum"):
+            assert getattr(reduction, name)(x, 1).dtype == getattr(torch, name)(x, 1).dtype
+        loss = reduction.cross_entropy(x, labels)
+    expected = functional.cross_entropy(x.float(), labels)
+    torch.testing.assert_close(loss, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(one, x)[0] for one in (loss, expected)))

@@ -81,6 +81,7 @@ def test_one_element_decides_all_and_any(device):
     for shape, dim in ONE_AXIS[1:]:
         rare = small_integers(shape, torch.int32, device, 0, shape[dim]) == 0
         assert_same(reduction.any(rare, dim), rare.any(dim))
+        assert_same(reduction.any(rare, ()), rare.any(()))
         assert_same(reduction.all(~rare, dim), (~rare).all(dim))
 
 

@@ -1,5 +1,6 @@
 """The family as plain functions, with torch's names and arguments. None works in place or takes ``out``."""
 
+from functools import partial
 from typing import Any, Literal
 
 from torch import Tensor
@@ -21,7 +22,9 @@ def _split(operand: Tensor | Number | None) -> tuple[Tensor | None, Any]:
 
 def _binary(op_type: type[Op], x: Tensor, other: Tensor | Number, *params: Any) -> Tensor:
     tensor, scalar = _split(other)
-    y: Tensor = shared_op(op_type, *params, scalar=scalar)(x, tensor)
+    # To the cache of ops, 0.0 and -0.0 are one number.
+    make: Any = op_type if isinstance(scalar, float) and scalar == 0 else partial(shared_op, op_type)
+    y: Tensor = make(*params, scalar=scalar)(x, tensor)
     return y
 
 

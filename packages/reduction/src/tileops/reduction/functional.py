@@ -1,4 +1,7 @@
-"""The family as plain functions, with torch's names and arguments."""
+"""The family as plain functions, with torch's names and arguments.
+
+Under ``torch.autocast``, those that take a ``dtype`` give float32 where torch's do.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,12 +22,27 @@ def _call(op_type: type[Op], x: Tensor, *params: Any, **named: Any) -> Tensor:
     return y
 
 
+def _autocast(
+    x: Tensor, dtype: torch.dtype | None, devices: tuple[str, ...] = ("cuda",)
+) -> torch.dtype | None:
+    if (
+        dtype is None
+        and torch._C._is_any_autocast_enabled()
+        and isinstance(x, Tensor)
+        and x.is_floating_point()
+    ):
+        return (
+            torch.float32 if x.device.type in devices and torch.is_autocast_enabled(x.device.type) else None
+        )
+    return dtype
+
+
 def softmax(input: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
-    return _call(SoftmaxFwdOp, input, dim, dtype=dtype)
+    return _call(SoftmaxFwdOp, input, dim, dtype=_autocast(input, dtype))
 
 
 def log_softmax(input: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
-    return _call(LogSoftmaxFwdOp, input, dim, dtype=dtype)
+    return _call(LogSoftmaxFwdOp, input, dim, dtype=_autocast(input, dtype))
 
 
 def logsumexp(input: Tensor, dim: int | Sequence[int], keepdim: bool = False) -> Tensor:
@@ -38,17 +56,21 @@ def cross_entropy(
     ignore_index: int = -100,
     reduction: Reduction = "mean",
     label_smoothing: float = 0.0,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """``torch.nn.functional.cross_entropy`` for the numbers of classes, which lie on axis 1 as they do there."""
+    """``torch.nn.functional.cross_entropy`` with classes on axis 1. ``dtype`` is that of the loss."""
     logits = input.movedim(1, -1) if isinstance(input, Tensor) and input.dim() > 2 else input
-    loss: Tensor = shared_op(CrossEntropyFwdOp, ignore_index, reduction, label_smoothing)(logits, target)
+    dtype = _autocast(input, dtype, ("cuda", "cpu"))
+    loss: Tensor = shared_op(CrossEntropyFwdOp, ignore_index, reduction, label_smoothing, dtype=dtype)(
+        logits, target
+    )
     return loss
 
 
 def sum(
     input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
 ) -> Tensor:
-    return _call(reduce.SumFwdOp, input, dim, keepdim, dtype=dtype)
+    return _call(reduce.SumFwdOp, input, dim, keepdim, dtype=_autocast(input, dtype))
 
 
 def mean(
@@ -60,7 +82,7 @@ def mean(
 def prod(
     input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
 ) -> Tensor:
-    return _call(reduce.ProdFwdOp, input, dim, keepdim, dtype=dtype)
+    return _call(reduce.ProdFwdOp, input, dim, keepdim, dtype=_autocast(input, dtype))
 
 
 def amax(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
@@ -109,12 +131,12 @@ def count_nonzero(input: Tensor, dim: Dims = None) -> Tensor:
 def vector_norm(
     x: Tensor, ord: float = 2, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
 ) -> Tensor:
-    return _call(reduce.VectorNormFwdOp, x, ord, dim, keepdim, dtype=dtype)
+    return _call(reduce.VectorNormFwdOp, x, ord, dim, keepdim, dtype=_autocast(x, dtype))
 
 
 def cumsum(input: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
-    return _call(scan.CumsumFwdOp, input, dim, dtype=dtype)
+    return _call(scan.CumsumFwdOp, input, dim, dtype=_autocast(input, dtype))
 
 
 def cumprod(input: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
-    return _call(scan.CumprodFwdOp, input, dim, dtype=dtype)
+    return _call(scan.CumprodFwdOp, input, dim, dtype=_autocast(input, dtype))

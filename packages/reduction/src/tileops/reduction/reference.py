@@ -34,8 +34,8 @@ sum_fwd = _over(torch.sum)
 mean_fwd = _over(torch.mean)
 amax_fwd = _over(torch.amax)
 amin_fwd = _over(torch.amin)
-all_fwd = _over(torch.all)
-any_fwd = _over(torch.any)
+all_fwd = _along(torch.all)
+any_fwd = _along(torch.any)
 var_fwd = _over(torch.var)
 std_fwd = _over(torch.std)
 count_nonzero_fwd = _over(torch.count_nonzero)
@@ -76,8 +76,15 @@ def _is_unknown(logits: Tensor, labels: Tensor, ignore_index: int) -> Tensor:
 
 
 def cross_entropy_fwd(
-    logits: Tensor, labels: Tensor, *, ignore_index: int, reduction: str, label_smoothing: float
+    logits: Tensor,
+    labels: Tensor,
+    *,
+    ignore_index: int,
+    reduction: str,
+    label_smoothing: float,
+    dtype: torch.dtype | None,
 ) -> Tensor:
+    logits = logits if dtype is None else logits.to(dtype)
     unknown = _is_unknown(logits, labels, ignore_index)
     rows, classes = (
         logits.reshape(-1, logits.shape[-1]),
@@ -99,6 +106,7 @@ def cross_entropy_bwd(
     ignore_index: int,
     reduction: str,
     label_smoothing: float,
+    dtype: torch.dtype | None,
 ) -> Tensor:
     classes, counted = logits.shape[-1], labels != ignore_index
     wide = torch.promote_types(logits.dtype, torch.float32)

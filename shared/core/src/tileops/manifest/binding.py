@@ -169,7 +169,9 @@ def _bind(spec: OpSpec, params: Mapping[str, Any], inputs: Mapping[str, Any], en
         _solve(spec, computed, metas, env)
     for tensor, dtype in computed_dtypes:
         if tensor.dtype(env) != dtype:
-            raise _dtype_error(spec, tensor, dtype_name(tensor.dtype(env)), dtype)
+            givers = [t.name for t in spec.inputs if metas[t.name] and t.dtype.name in tensor.dtype.names]
+            origin = f" (from '{givers[0]}')" if givers else ""
+            raise _dtype_error(spec, tensor, dtype_name(tensor.dtype(env)) + origin, dtype)
     if spec.dtype_combos and not spec.admits(env):
         raise _combo_error(spec, metas, env)
     if spec.shape_rules:

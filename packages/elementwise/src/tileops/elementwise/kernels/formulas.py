@@ -16,7 +16,7 @@ from tileops.tiles.maths import Precise, cuda, infinity, is_float, larger, small
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
 ROUND_NUMBERS = frozenset({"eq", "ne", "lt", "le", "gt", "ge", "remainder"})
-"""As in torch, these see a number as the tensor's dtype would hold it. The others get it in float32."""
+"""As in torch, these see a number as a float tensor would hold it. The others get it in float32."""
 
 
 def _like(x: Any, number: float) -> Any:

@@ -74,7 +74,9 @@ def formula(variant: Variant, config: PointwiseConfig) -> Any:
         given = {
             # A byte is exact in every float.
             "tensor": (promoted(e, e.dtype.bits > 8 or arithmetic != "float32") for e in elements),
-            "number": (promoted(n, variant.formula in ROUND_NUMBERS) for n in numbers),
+            "number": (
+                promoted(n, variant.formula in ROUND_NUMBERS or arithmetic != "float32") for n in numbers
+            ),
         }
         arguments = [kind and next(given[kind]) for kind in variant.kinds]
         result = FORMULAS[variant.formula](maths.maths_for(variant.common), *arguments)

@@ -20,6 +20,7 @@ from tileops.norm.kernels.call_spec import (
     GroupNormFwdInterface,
 )
 from tileops.norm.kernels.planes import DEPTH, PlaneConfig
+from tileops.norm.kernels.row_values import recentre
 from tileops.tiles import T, cluster, macro, pin, rows
 from tileops.tiles.host import dtype_name
 from tileops.tiles.language import EXPLICIT_PASSES, vectors_at, wait_for_previous
@@ -203,7 +204,7 @@ def _put(target: Any, index: Any, value: Any) -> None:
 @macro
 def _measure(walk: planes.Walk, x: Any, kept: Any, values: Any, size: Any, mean: Any, variance: Any) -> None:
     config = walk.config
-    origin, spread = (T.alloc_local((1,), "float32") for _ in "os")
+    origin, spread = (T.alloc_local((n,), "float32") for n in (1, 2))
     seen, shifted = (T.alloc_local((2,), "float32") for _ in "ss")  # Count and sum; sum and squares.
     for cell in (origin, seen, shifted):
         T.clear(cell)
@@ -226,17 +227,21 @@ def _measure(walk: planes.Walk, x: Any, kept: Any, values: Any, size: Any, mean:
     mean[0] = seen[1] / T.max(seen[0], 1)
     apart = pin(origin[0] - mean[0] + drift)
     spread[0] = shifted[1] - shifted[0] * drift + count * apart * apart
+    spread[1] = count * apart
     rows.all_reduce(spread, config.threads)
+    recentre(mean, spread, spread[1], T.max(seen[0], 1))
     if config.split > 1:
         mine, theirs = (T.alloc_local((3,), "float32") for _ in "mt")
         mine[0] = seen[0]
-        mine[1] = seen[1]
+        mine[1] = mean[0]
         mine[2] = spread[0]
         planes.gather(config, mine, theirs)
-        mean[0] = theirs[1]
+        mean[0] = theirs[0] * theirs[1]
         rows.add_across_lanes(mean, config.split)
         mean[0] = mean[0] / size
-        offset = pin(theirs[1] / T.max(theirs[0], 1) - mean[0])
+        offset = pin(theirs[1] - mean[0])
         spread[0] = theirs[2] + theirs[0] * offset * offset
+        spread[1] = theirs[0] * offset
         rows.add_across_lanes(spread, config.split)
+        recentre(mean, spread, spread[1], size)
     variance[0] = spread[0] / size

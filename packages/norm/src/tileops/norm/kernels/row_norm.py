@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tileops.core import Kernel, program
 from tileops.norm.kernels.call_spec import RowNormCall, RowNormFwdInterface
-from tileops.norm.kernels.row_values import Variant, deviation, scaled, variant_of
+from tileops.norm.kernels.row_values import Variant, deviation, recentre, scaled, variant_of
 from tileops.tiles import T, macro, pin, rows
 from tileops.tiles.host import row_stride
 from tileops.tiles.language import EXPLICIT_PASSES, wait_for_previous
@@ -104,7 +104,7 @@ def _schedule(
     ) as block:
         values, results = (T.alloc_local((layout.held,), variant.dtype) for _ in "vr")
         weights, biases = (T.alloc_local((layout.held,), variant.param_dtype) for _ in "wb")
-        mean, square = (T.alloc_local((1,), "float32") for _ in "ms")
+        mean, square = (T.alloc_local((n,), "float32") for n in (1, 1 + variant.recentres))
         # Threads past the last row repeat it and store nothing, so that all of them reach each barrier.
         wanted = block * layout.rows + layout.row_in_block
         row = pin(T.min(wanted, count - 1))
@@ -117,7 +117,7 @@ def _schedule(
         if resident:
             _load_row(variant, layout, inputs, row, 0, values)
         mean[0] = 0
-        square[0] = 0
+        T.clear(square)
         if form.centered:
             for segment in T.serial(layout.segments):
                 if not resident:
@@ -133,7 +133,12 @@ def _schedule(
             for i in T.unroll(layout.held):
                 term = deviation(layout, segment, values, i, centre)
                 square[0] += term * term
+                if variant.recentres:
+                    square[1] += term
         rows.all_reduce(square, layout.threads, layout.rows)
+        if variant.recentres:
+            recentre(mean, square, square[1], layout.width)
+        middle = mean[0] if form.centered else None
         scale = pin(T.rsqrt(square[0] * (1 / layout.width) + eps))
         if wanted < count:
             for segment in T.serial(layout.segments):
@@ -144,7 +149,7 @@ def _schedule(
                 if form.addend:
                     rows.store(layout, values, outputs[1], row, segment)
                 for i in T.unroll(layout.held):
-                    result = scaled(form, deviation(layout, segment, values, i, centre) * scale, weights, i)
+                    result = scaled(form, deviation(layout, segment, values, i, middle) * scale, weights, i)
                     results[i] = T.cast(result + wide(biases[i]) if form.bias else result, variant.dtype)
                 rows.store(layout, results, outputs[0], row, segment)
 

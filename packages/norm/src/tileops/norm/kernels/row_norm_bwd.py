@@ -17,7 +17,7 @@ from torch import Tensor
 from tileops.core import Kernel, program
 from tileops.norm.kernels.call_spec import RowNormBwdCall, RowNormBwdInterface
 from tileops.norm.kernels.column_sum import column_sum
-from tileops.norm.kernels.row_values import Variant, deviation, scaled, variant_of
+from tileops.norm.kernels.row_values import Variant, deviation, recentre, scaled, variant_of
 from tileops.tiles import T, macro, pin, rows
 from tileops.tiles.host import row_stride
 from tileops.tiles.language import EXPLICIT_PASSES
@@ -138,7 +138,7 @@ def _schedule(
         x, g, other, results = (T.alloc_local((layout.held,), variant.dtype) for _ in "xgor")
         weights = T.alloc_local((layout.held,), variant.param_dtype)
         columns = tuple([T.alloc_local((layout.held,), "float32") for _ in "wb"])
-        means, moments = (T.alloc_local((2,), "float32") for _ in "mm")
+        means, moments = (T.alloc_local((n,), "float32") for n in (2, 2 + variant.recentres))
         if variant.overlap:
             T.pdl_sync()
         if resident and form.weight:
@@ -176,7 +176,13 @@ def _schedule(
                     term = deviation(layout, segment, x, i, centre)
                     moments[0] += term * term
                     moments[1] += term * scaled(form, wide(g[i]), weights, i)
+                    if variant.recentres:
+                        moments[2] += term
             rows.all_reduce(moments, layout.threads, layout.rows, turn)
+            if variant.recentres:
+                change = recentre(means, moments, moments[2], layout.width)
+                moments[1] -= change * means[1] * layout.width
+            middle = means[0] if form.centered else None
             scale = pin(T.rsqrt(moments[0] * (1 / layout.width) + eps))
             along = pin(moments[1] * scale * (1 / layout.width))
             if place < count:
@@ -191,7 +197,7 @@ def _schedule(
                             else:
                                 rows.load(layout, t.partials[which], block, segment, columns[which])
                     for i in T.unroll(layout.held):
-                        unit = deviation(layout, segment, x, i, centre) * scale
+                        unit = deviation(layout, segment, x, i, middle) * scale
                         result = (scaled(form, wide(g[i]), weights, i) - means[1] - unit * along) * scale
                         results[i] = T.cast(result + wide(other[i]) if form.addend else result, variant.dtype)
                         for which in summed:

@@ -3,9 +3,9 @@
 from typing import Any, NamedTuple
 
 from tileops.norm.kernels.call_spec import RowForm, RowNormCall
-from tileops.tiles import T
+from tileops.tiles import T, macro, pin
 from tileops.tiles.host import dtype_name
-from tileops.tiles.maths import wide
+from tileops.tiles.maths import infinity, wide
 from tileops.tiles.rows import RowLayout
 
 
@@ -16,6 +16,11 @@ class Variant(NamedTuple):
     param_dtype: str
     form: RowForm
     overlap: bool
+
+    @property
+    def recentres(self) -> bool:
+        """Whether a float32 sum is too coarse for the mean. For 16-bit values it is not."""
+        return self.form.centered and self.dtype == "float32"
 
 
 def variant_of(call: RowNormCall) -> Variant:
@@ -30,6 +35,19 @@ def deviation(layout: RowLayout, segment: Any, values: Any, i: Any, mean: Any) -
     return (
         wide(values[i]) - mean if inside is True else T.Select(inside, wide(values[i]) - mean, T.float32(0))
     )
+
+
+@macro
+def recentre(mean: Any, squares: Any, residue: Any, count: Any) -> Any:
+    """Correct ``mean[0]`` and the ``squares[0]`` about it by the sum of the deviations; return the change.
+
+    The rounding of a sum leaves a mean some steps off, which a spread as small as that would magnify.
+    """
+    change = pin(T.Select(T.abs(residue) < infinity(), residue / count, T.float32(0)))
+    mean[0] += change
+    squares[0] -= residue * change
+    squares[0] = T.Select(squares[0] < 0, T.float32(0), squares[0])
+    return change
 
 
 def scaled(form: RowForm, value: Any, weights: Any, i: Any) -> Any:

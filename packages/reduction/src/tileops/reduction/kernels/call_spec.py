@@ -107,7 +107,7 @@ class SoftmaxFwdInterface(KernelInterface):
 
 @dataclass(frozen=True, kw_only=True)
 class CrossEntropyCall(AxisCall):
-    """Rows of logits, each with the number of its class. ``cast`` is ``dtype``, and ``inner`` is 1."""
+    """Rows of logits, each with the number of its class. ``cast`` is the dtype of the loss, and ``inner`` is 1."""
 
     target_dtype: torch.dtype
     ignore_index: int

@@ -29,12 +29,12 @@ from tileops.tiles.host import dtype_name, row_stride
 from tileops.tiles.language import EXPLICIT_PASSES, vectors_at, wait_for_previous
 from tileops.tiles.maths import wide
 
-Facts = tuple[torch.dtype, torch.dtype, str, int, float, int, bool]
+Facts = tuple[torch.dtype, torch.dtype, torch.dtype, str, int, float, int, bool]
 
 
 def _facts(call: CrossEntropyCall) -> Facts:
     options = call.reduction, call.ignore_index, call.label_smoothing
-    return call.dtype, call.target_dtype, *options, call.sm_count, call.arch >= 90
+    return call.dtype, call.cast, call.target_dtype, *options, call.sm_count, call.arch >= 90
 
 
 def _reducing(
@@ -50,13 +50,19 @@ class CrossEntropyKernel(Kernel, CrossEntropyFwdInterface):
     replayable = True
 
     def __init__(self, facts: Facts) -> None:
-        dtype, target_dtype, reduction, ignore_index, smoothing, sm_count, overlap = facts
+        dtype, loss_dtype, target_dtype, reduction, ignore_index, smoothing, sm_count, overlap = facts
         rows = _reducing("smoothed_logits" if smoothing else "logits", dtype, ("float32",) * 2, overlap)
         self._totals = ReduceRowsKernel(rows, Effort(), sm_count, smoothing)
         self._each, self._options = reduction == "none", (ignore_index, smoothing)
-        self.kernel = pick_class(dtype_name(dtype), dtype_name(target_dtype), self._each, overlap)
+        self.kernel = pick_class(
+            dtype_name(dtype),
+            dtype_name(target_dtype),
+            dtype_name(loss_dtype) if self._each else None,
+            overlap,
+        )
+        self._dtype = loss_dtype
         losses = "loss_mean" if reduction == "mean" else "loss_sum"
-        self._merger = Merger(_reducing(losses, dtype, (dtype_name(dtype),), overlap), sm_count)
+        self._merger = Merger(_reducing(losses, dtype, (dtype_name(loss_dtype),), overlap), sm_count)
 
     @classmethod
     def entry_for(cls, call: CrossEntropyCall, config: Any = None) -> tuple[Hashable, Callable[[], Kernel]]:
@@ -64,7 +70,7 @@ class CrossEntropyKernel(Kernel, CrossEntropyFwdInterface):
 
     def forward(self, logits: Tensor, target: Tensor) -> Tensor:
         rows, classes = target.numel(), logits.shape[-1]
-        loss = logits.new_empty(target.shape if self._each else ())
+        loss = logits.new_empty(target.shape if self._each else (), dtype=self._dtype)
         picked = loss if self._each else new_scratch(logits, rows)
         if rows:
             totals = self._totals(logits, [Cut(rows, classes, 1)], (rows,))
@@ -82,8 +88,8 @@ class CrossEntropyBwdKernel(Kernel, CrossEntropyBwdInterface):
 
     def __init__(self, facts: Facts, residence: Residence) -> None:
         self.init_config(residence)
-        dtype, target_dtype, reduction, ignore_index, smoothing, sm_count, overlap = facts
-        name, labels = dtype_name(dtype), (dtype_name(target_dtype), reduction)
+        dtype, loss_dtype, target_dtype, reduction, ignore_index, smoothing, sm_count, overlap = facts
+        name, labels = dtype_name(dtype), (dtype_name(target_dtype), dtype_name(loss_dtype), reduction)
         variant = softmax_forms.Variant("cross_entropy_bwd", name, name, row_vector(dtype), overlap, labels)
         self._launch, self._options = RowsLauncher(variant, residence, sm_count), (ignore_index, smoothing)
         counting = _reducing("count_other", target_dtype, ("float32",), overlap)._replace(cast="int64")
@@ -107,8 +113,9 @@ class CrossEntropyBwdKernel(Kernel, CrossEntropyBwdInterface):
 
 
 @program(EXPLICIT_PASSES, by_address=True)
-def pick_class(dtype: str, target_dtype: str, each: bool, overlap: bool) -> Any:
-    """Write ``each`` row's loss, or else its state for `Losses`, from the two results of `Logits`."""
+def pick_class(dtype: str, target_dtype: str, loss_dtype: str | None, overlap: bool) -> Any:
+    """From the results of `Logits`, write each row's loss, or with no dtype its state for `Losses`."""
+    each, stored = loss_dtype is not None, loss_dtype or "float32"
 
     # fmt: off
     @T.prim_func  # type: ignore[untyped-decorator]
@@ -118,7 +125,7 @@ def pick_class(dtype: str, target_dtype: str, each: bool, overlap: bool) -> Any:
     ):
         x, labels = vectors_at(logits, 1, dtype), vectors_at(target, 1, target_dtype)
         peaks, rests = vectors_at(peak, 1, "float32"), vectors_at(rest, 1, "float32")
-        losses = vectors_at(picked, 1, dtype if each else "float32")
+        losses = vectors_at(picked, 1, stored)
         with T.Kernel(blocks_for(rows, THREADS), threads=THREADS, name="pick_class") as block:
             row = T.cast(block, "int64") * THREADS + T.get_thread_binding()
             wait_for_previous(overlap)

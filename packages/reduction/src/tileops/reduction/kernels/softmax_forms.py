@@ -13,7 +13,7 @@ class Variant(NamedTuple):
     """The facts of a call that a program is compiled for; see `SoftmaxCall`.
 
     Attributes:
-        labels: For cross-entropy, the dtype of the classes and the reduction.
+        labels: For cross-entropy, the dtypes of the classes and the loss, and the reduction.
     """
 
     form: str
@@ -21,7 +21,7 @@ class Variant(NamedTuple):
     cast: str
     vector: int
     overlap: bool
-    labels: tuple[str, str] | None = None
+    labels: tuple[str, str, str] | None = None
 
     @property
     def inputs(self) -> int:

@@ -104,7 +104,7 @@ def softmax_rows(variant: Variant, residence: Residence) -> Any:
         target: T.ptr, grad_loss: T.ptr, counted: T.ptr, ignore_index: T.int64, smoothing: T.float32,
     ):
         sources = [vectors_at(a, variant.vector, variant.dtype) for a in (first, second)[: variant.inputs]]
-        dtypes = () if variant.labels is None else (variant.labels[0], variant.dtype, "float32")
+        dtypes = () if variant.labels is None else (*variant.labels[:2], "float32")
         labels = [vectors_at(a, 1, d) for a, d in zip((target, grad_loss, counted), dtypes, strict=False)]
         _schedule(
             variant,
@@ -122,7 +122,7 @@ def softmax_rows(variant: Variant, residence: Residence) -> Any:
 def _form(variant: Variant, row: Row, length: Any, labels: Any) -> Form:
     if variant.labels is None:
         return FORMS[variant.form](variant)
-    (target, grad_loss, counted, ignore_index, smoothing), reduction = labels, variant.labels[1]
+    (target, grad_loss, counted, ignore_index, smoothing), reduction = labels, variant.labels[2]
     label = pin(T.cast(target[row.index, 0], "int64"))
     scale = maths.wide(grad_loss[row.index if reduction == "none" else 0, 0])
     scale = scale / counted[0, 0] if reduction == "mean" else scale

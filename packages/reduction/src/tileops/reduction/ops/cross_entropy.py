@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import ClassVar, Literal
 
+import torch
 from torch import Tensor
 
 from tileops.core import Kernel, KernelInterface, Op
@@ -27,11 +28,13 @@ class _CrossEntropyOp(Op):
         reduction: Reduction = "mean",
         label_smoothing: float = 0.0,
         *,
+        dtype: torch.dtype | None = None,
         target: str | None = None,
     ) -> None:
         self.ignore_index = ignore_index
         self.reduction = reduction
         self.label_smoothing = label_smoothing
+        self.dtype = dtype
         super().__init__(target=target)
 
     def _apply(self, logits: Tensor, labels: Tensor, *before: Tensor) -> Tensor:
@@ -40,10 +43,12 @@ class _CrossEntropyOp(Op):
         call = CrossEntropyCall(
             cut=cut,
             dtype=logits.dtype,
-            cast=logits.dtype,
+            cast=self.dtype or logits.dtype,
             target_dtype=labels.dtype,
             device=logits.device,
-            **self.params,
+            ignore_index=self.ignore_index,
+            reduction=self.reduction,
+            label_smoothing=self.label_smoothing,
         )
         result: Tensor = self.kernel_for("cross_entropy", call)(*before, as_aligned_rows(logits, cut), labels)
         return result
@@ -53,6 +58,9 @@ class CrossEntropyFwdOp(_CrossEntropyOp):
     """``torch.nn.functional.cross_entropy``, with the classes on the last axis.
 
     A class that is out of range, and not ``ignore_index``, gives its row a loss and a gradient of NaN.
+
+    Args:
+        dtype: That of the loss, which may be float32 for 16-bit logits.
     """
 
     kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {"cross_entropy": CrossEntropyKernel}

@@ -33,7 +33,8 @@ class ReduceOp(Op):
 
     def _reduce(self, x: Tensor, reducer: str, cast: torch.dtype | None = None, number: float = 0.0) -> Any:
         outputs: list[Any] = list(self.last_call.binding.outputs.values())
-        axes = axes_of(self.dim, x.dim())
+        # To torch, no axes are all of them, except in these two.
+        axes = frozenset() if self.dim == () and reducer in ("all", "any") else axes_of(self.dim, x.dim())
         if not (
             reducer.startswith("arg") and len(axes) > 1
         ):  # A position counts in the order that it is given.

@@ -33,7 +33,10 @@ _shared:
     forall: *numbers
     params: {dim: {type: "int | None", default: null}, keepdim: *keepdim}
     outputs: {y: {<<: *y, dtype: int64}}
-  truth: &truth {<<: *plain, outputs: {y: {<<: *y, dtype: uint8 if T == uint8 else bool}}}
+  truth: &truth
+    <<: *plain
+    outputs:
+      y: {dtype: uint8 if T == uint8 else bool, shape: "[*(S if dim == () else reduced(S, dim, keepdim))]"}
   spread: &spread
     <<: *plain
     forall: *floats

@@ -31,14 +31,15 @@ _shared:
       ignore_index: {type: int, default: -100}
       reduction: {type: "Literal['mean', 'sum', 'none']", default: mean}
       label_smoothing: {type: float, default: 0.0}
-    shape_rules: [V > 0, 0 <= label_smoothing <= 1]
+      dtype: {type: "dtype | None", default: null, kw_only: true}
+    shape_rules: [V > 0, 0 <= label_smoothing <= 1, abs(ignore_index) < 2**63, "dtype in (null, T, float32)"]
   logits: &logits {dtype: T, shape: "[*L, V]"}
   labels: &labels {dtype: I, shape: "[*L]", values: "randint(0, V)"}
-  like_loss: &like_loss {dtype: T, shape: "[*(L if reduction == 'none' else ())]"}
+  like_loss: &like_loss {dtype: dtype if present(dtype) else T, shape: "[*(L if reduction == 'none' else ())]"}
   bf16: &bf16 {T: bfloat16, I: int64}
   training: &training
     - {<<: *bf16, L: [2048], V: 151936, label: qwen3-2048}
-    - {<<: *bf16, L: [1024], V: 262144, label_smoothing: 0.1, ignore_index: 0, label: gemma3-1024}
+    - {<<: *bf16, L: [1024], V: 262144, label_smoothing: 0.1, ignore_index: 0, dtype: float32, label: gemma3-1024}
     - {L: [2, 1024], V: 50257, reduction: none, T: float32, I: int64, label: gpt2-2048}
     - {<<: *bf16, L: [32], V: 151936, label: qwen3-32}
 
