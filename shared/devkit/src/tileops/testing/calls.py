@@ -150,19 +150,17 @@ def spread(options: Sequence[Mapping[str, Any]]) -> tuple[list[Mapping[str, Any]
 
     Also returns how many of them it takes to see every value.
     """
-    left, order, needed = list(options), [], 0
-    values: set[Any] = set()
-    pairs: set[Any] = set()
-    while left:
-        best = max(
-            left,
-            key=lambda v: (len(v.items() - values), len(set(itertools.combinations(v.items(), 2)) - pairs)),
-        )
-        left.remove(best)
+    left = [
+        (option, set(option.items()), set(itertools.combinations(option.items(), 2))) for option in options
+    ]
+    order, needed = [], 0
+    while left:  # Each holds the values and pairs that it would add.
+        best, values, pairs = left.pop(max(range(len(left)), key=lambda at: tuple(map(len, left[at][1:]))))
         order.append(best)
-        needed += bool(best.items() - values)
-        values.update(best.items())
-        pairs.update(itertools.combinations(best.items(), 2))
+        needed += bool(values)
+        for _, other_values, other_pairs in left:
+            other_values -= values
+            other_pairs -= pairs
     return order, max(needed, 1)
 
 

@@ -143,7 +143,7 @@ def separable(subject: Subject) -> list[str]:
     The reference shows which they are, on a small case. Only along those can a huge call be checked.
     """
     names = []
-    small = replace(subject, key=None).call("small")
+    small = replace(subject, key=None).call("sevens")
     for name in subject.sizes.names:
         options = (small.resized(**{name: size}) for size in (3 * _END, 4 * _END, 8 * _END))
         if (call := next((option for option in options if option.admitted), None)) is None:

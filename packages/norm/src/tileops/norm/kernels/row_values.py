@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from tileops.norm.kernels.call_spec import RowForm, RowNormCall
 from tileops.tiles import T, macro, pin
 from tileops.tiles.host import dtype_name
-from tileops.tiles.maths import infinity, wide
+from tileops.tiles.maths import wide
 from tileops.tiles.rows import RowLayout
 
 
@@ -42,8 +42,9 @@ def recentre(mean: Any, squares: Any, residue: Any, count: Any) -> Any:
     """Correct ``mean[0]`` and the ``squares[0]`` about it by the sum of the deviations; return the change.
 
     The rounding of a sum leaves a mean some steps off, which a spread as small as that would magnify.
+    A mean below the spread is left, since the deviations are then rounded more than it is.
     """
-    change = pin(T.Select(T.abs(residue) < infinity(), residue / count, T.float32(0)))
+    change = pin(T.Select(mean[0] * mean[0] * count > squares[0], residue / count, T.float32(0)))
     mean[0] += change
     squares[0] -= residue * change
     squares[0] = T.Select(squares[0] < 0, T.float32(0), squares[0])

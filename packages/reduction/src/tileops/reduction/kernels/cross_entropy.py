@@ -5,6 +5,7 @@ The gradient is a form of `softmax_rows`, which finds each row's total again as 
 """
 
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -99,7 +100,7 @@ class CrossEntropyBwdKernel(Kernel, CrossEntropyBwdInterface):
 
     @classmethod
     def candidates(cls, call: CrossEntropyCall) -> Sequence[Residence]:
-        return residences(call, 1)
+        return residences(replace(call, cast=call.dtype), 1)
 
     @classmethod
     def entry_for(cls, call: CrossEntropyCall, config: Any = None) -> tuple[Hashable, Callable[[], Kernel]]:

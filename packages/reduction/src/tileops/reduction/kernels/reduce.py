@@ -14,10 +14,11 @@ from tileops.reduction.kernels.call_spec import Cut, ReduceCall, ReduceFwdInterf
 from tileops.reduction.kernels.reduce_columns import reduce_columns
 from tileops.reduction.kernels.reduce_launch import Variant
 from tileops.reduction.kernels.reduce_rows import reduce_rows
-from tileops.reduction.kernels.reducers import MOST_WORDS
+from tileops.reduction.kernels.reducers import COSTLY, MOST_WORDS
 from tileops.reduction.kernels.teams import Effort, Teams, along_rows, column_vector, down_columns, row_vector
 from tileops.tiles.host import dtype_name, row_stride, storage_name
 
+_BYTES_IN_FLIGHT = 64
 _MERGING = Effort(waves=2, lanes=8)
 
 
@@ -82,8 +83,9 @@ class _ReduceKernel(Kernel, ReduceFwdInterface):
 
     @classmethod
     def candidates(cls, call: ReduceCall) -> Sequence[Effort]:
-        depth = 16 if cls._vector(call) == 1 else 4
-        return [Effort(depth, waves, lanes) for waves in (1, 2) for lanes in (32, 8)]
+        depth = min(_BYTES_IN_FLIGHT // (cls._vector(call) * call.dtype.itemsize), 16)
+        widths = (8, 32) if call.reducer in COSTLY and call.cut.inner == 1 else (32, 8)
+        return [Effort(depth, waves, lanes) for waves in (1, 2) for lanes in widths]
 
     @classmethod
     def variant_of(cls, call: ReduceCall, effort: Effort) -> Variant:
@@ -136,7 +138,7 @@ class ReduceColumnsKernel(_ReduceKernel):
 
     @staticmethod
     def _vector(call: ReduceCall) -> int:
-        return column_vector(call.cut.inner, call.dtype)
+        return min(column_vector(call.cut.inner, call.dtype), 4 if call.reducer in COSTLY else 8)
 
     def _arrange(self, cut: Cut, stride: int) -> tuple[tuple[int, int, int, int], Teams]:
         vector = self._variant.vector

@@ -268,5 +268,8 @@ REDUCERS: dict[str, Callable[..., Reducer]] = {
     "loss_mean": partial(Losses, averages=True),
 }
 
+COSTLY = frozenset({"argmax", "argmin", "var", "std"})
+"""Their states are large and slow to merge, so a thread takes fewer columns and more of each."""
+
 MOST_WORDS = 3
 """The size of the largest state, in 32-bit words."""

@@ -76,7 +76,8 @@ class ScanRowsKernel(Kernel, ScanFwdInterface):
 
     @classmethod
     def candidates(cls, call: ScanCall) -> Sequence[ScanConfig]:
-        return [ScanConfig(depth, rows) for depth in (4, 8) for rows in (32, 4)]
+        depths = (4, 8) if row_vector(call.dtype, call.cast) > 4 else (8, 4)
+        return [ScanConfig(depth, rows) for depth in depths for rows in (32, 4)]
 
     @classmethod
     def entry_for(cls, call: ScanCall, config: Any = None) -> tuple[Hashable, Callable[[], Kernel]]:
@@ -134,7 +135,7 @@ def _schedule(variant: Variant, depth: int, tensors: Any, sizes: Any) -> None:
     fold: Any = REDUCERS[variant.reducer](arithmetic)
     blocks = blocks_for(rows, THREADS >> shift) * tiles
     with T.Kernel(blocks, threads=THREADS, prelude=_PRELUDE, name="scan_rows") as block:
-        T.annotate_min_blocks_per_sm(4 if depth * vector <= 32 else 2)
+        T.annotate_min_blocks_per_sm(4 if depth * vector <= 32 and arithmetic != "int64" else 2)
         thread, nothing = T.get_thread_binding(), fold.empty()[0]
         held, results = T.alloc_local((depth, vector), x.dtype), T.alloc_local((vector,), y.dtype)
         values, before = T.alloc_local((depth, vector), arithmetic), T.alloc_local((depth,), arithmetic)

@@ -45,14 +45,14 @@ class SoftmaxColumnsKernel(Kernel, SoftmaxFwdInterface):
 
     @classmethod
     def candidates(cls, call: SoftmaxCall) -> Sequence[Effort]:
-        depth = 8 if column_vector(call.cut.inner, call.dtype) == 1 else 4
-        return [Effort(depth, waves, lanes) for waves in (8, 2) for lanes in (8, 4, 32)]
+        depth = 8 if column_vector(call.cut.inner, call.dtype, call.cast) == 1 else 4
+        return [Effort(depth, waves, lanes) for waves in (8, 4) for lanes in (8, 4, 32)]
 
     @classmethod
     def entry_for(cls, call: SoftmaxCall, config: Any = None) -> tuple[Hashable, Callable[[], Kernel]]:
         dtypes = dtype_name(call.dtype), dtype_name(call.cast)
         variant = Variant(
-            call.form, *dtypes, column_vector(call.cut.inner, call.dtype), overlap=call.arch >= 90
+            call.form, *dtypes, column_vector(call.cut.inner, call.dtype, call.cast), overlap=call.arch >= 90
         )
         identity = variant, config or cls.candidates(call)[0], call.sm_count
         return identity, partial(cls, *identity)

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from tileops.reduction.kernels.reducers import Exponentials, Fold, Reducer, Values
 from tileops.tiles import T, pin
-from tileops.tiles.maths import cuda, exp_flushed, not_a_number, rounded, wide
+from tileops.tiles.maths import QUICK, exp_flushed, maths_for, not_a_number, rounded, wide
 
 
 class Variant(NamedTuple):
@@ -47,7 +47,7 @@ class Form:
         return values[0]
 
     def constants(self, total: Values) -> Values:
-        return total[0], pin(1 / total[1])
+        return total[0], pin(QUICK.divide(1, total[1]))
 
     def element(self, values: Values, constants: Values, at: Callable[[Any], Any]) -> Any:
         """Return one element. ``at(column)`` says whether it is in that column."""
@@ -56,7 +56,7 @@ class Form:
 
 class _LogSoftmax(Form):
     def constants(self, total: Values) -> Values:
-        return total[0], pin(cuda("logf", total[1]))
+        return total[0], pin(maths_for(self.variant.cast).log(total[1]))
 
     def element(self, values: Values, constants: Values, at: Callable[[Any], Any]) -> Any:
         return pin(values[0] - constants[0]) - constants[1]

@@ -1,8 +1,8 @@
 """Softmax and its relatives along dense rows: one read and one write, with the row in shared memory between.
 
 Each thread asks for all of its vectors at once, into slots that only it uses, so the loads need no registers
-and no barrier. Short rows share a block, and a long one is spread over a cluster. A row that no cluster holds
-is taken in segments, and read twice. The length is not compiled in.
+and no barrier; four or fewer do stay in registers. Short rows share a block, and a long one is spread over a
+cluster. A row that no cluster holds is taken in segments, and read twice. The length is not compiled in.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -16,10 +16,10 @@ from torch import Tensor
 from tileops.core import Kernel, program
 from tileops.reduction.kernels.call_spec import AxisCall, Cut, SoftmaxCall, SoftmaxFwdInterface
 from tileops.reduction.kernels.softmax_forms import FORMS, CrossEntropyBwd, Form, Variant, for_label
-from tileops.reduction.kernels.states import THREADS, meet_along, meet_in_cluster, new_states
+from tileops.reduction.kernels.states import THREADS, States, meet_along, meet_in_cluster, new_states
 from tileops.reduction.kernels.teams import Row, blocks_for, ceil_div, log2_up, row_vector, shares, start_row
 from tileops.tiles import T, cluster, macro, maths, pin
-from tileops.tiles.host import VECTOR_BYTES, dtype_name, row_stride
+from tileops.tiles.host import dtype_name, row_stride
 from tileops.tiles.language import EXPLICIT_PASSES, copy_async, vectors_at, wait_for_previous
 
 
@@ -30,17 +30,22 @@ class Residence:
     split: int
     kept: int
 
+    @property
+    def in_registers(self) -> bool:
+        return self.kept <= 4
+
 
 def residences(call: AxisCall, inputs: int) -> list[Residence]:
     """Return those that hold a row, or else the largest. Small blocks come first: many hide each other's waits."""
-    ladder = [(1, 4), (1, 8)]
+    vector, ladder = row_vector(call.dtype, call.cast), [(1, 4), (1, 8)]
     ladder += (
-        [(2, 8), (4, 8), (8, 8), (8, 10), (8, 16), (8, 32)] if cluster.has_clusters(call.arch) else [(1, 12)]
+        [(2, 8), (4, 8), (8, 10), (8, 16), (8, 20), (8, 32)] if cluster.has_clusters(call.arch) else [(1, 12)]
     )
-    room = (call.smem_budget - 1024) // (THREADS * VECTOR_BYTES * inputs)
+    room = (call.smem_budget - 1024) // (THREADS * vector * call.dtype.itemsize * inputs)
     able = [Residence(split, kept) for split, kept in ladder if kept <= room]
-    vectors = call.cut.length // row_vector(call.dtype)
-    return [one for one in able if one.split * one.kept * THREADS >= vectors][:3] or able[-1:]
+    return [one for one in able if one.split * one.kept * THREADS >= call.cut.length // vector][:3] or able[
+        -1:
+    ]
 
 
 class RowsLauncher:
@@ -86,7 +91,7 @@ class SoftmaxRowsKernel(Kernel, SoftmaxFwdInterface):
     @classmethod
     def entry_for(cls, call: SoftmaxCall, config: Any = None) -> tuple[Hashable, Callable[[], Kernel]]:
         dtypes = dtype_name(call.dtype), dtype_name(call.cast)
-        variant = Variant(call.form, *dtypes, row_vector(call.dtype), overlap=call.arch >= 90)
+        variant = Variant(call.form, *dtypes, row_vector(call.dtype, call.cast), overlap=call.arch >= 90)
         identity = variant, config or cls.candidates(call)[0], call.sm_count
         return identity, partial(cls, *identity)
 
@@ -143,16 +148,18 @@ def _schedule(
         prelude=maths.PRELUDE + (cluster.PRELUDE if split > 1 else ""),
         name=variant.form,
     ) as block:
-        T.annotate_min_blocks_per_sm(5)
+        T.annotate_min_blocks_per_sm(4 if residence.in_registers else 5)
         if split > 1:
             T.cluster_arrive_relaxed()
-        slots = T.alloc_shared((len(inputs), kept, THREADS, vector), variant.dtype)
-        results = T.alloc_local((vector,), variant.cast)
+        slots = _new_slots(variant, residence)
         row = start_row(block // split, rows, length, length, shift, vector)
         member, spread = pin(block % split * THREADS + row.lane), shift + log2_up(split)
         mine = pin(T.cast(shares(row.vectors, member, spread), "int32"))
         starts = [pin(row.first_vector(stride) + member) for _, stride in inputs]
-        segments, loose = pin(T.ceildiv(mine, kept)), shares(row.loose, member, spread)
+        segments, loose = (
+            1 if residence.in_registers else pin(T.ceildiv(mine, kept)),
+            shares(row.loose, member, spread),
+        )
         wait_for_previous(variant.overlap)
         _fetch(inputs, starts, slots, 0, mine, spread)
         form = _form(variant, row, length, labels)
@@ -163,10 +170,7 @@ def _schedule(
         for segment in T.serial(segments):
             if segment > 0:
                 _fetch(inputs, starts, slots, segment * kept, mine, spread)
-            T.ptx_wait_group(0)
-            for slot in T.serial(T.min(mine - segment * kept, kept)):
-                terms = [form.term(values) for values in _kept_values(form, slots, slot)]
-                states.set(form.reducer.absorb(states.get(), terms, int))
+            _each_slot(slots, mine - segment * kept, partial(_absorb, form, states, slots))
         if split > 1:
             meet_in_cluster(states, split, block % split)
         else:
@@ -178,15 +182,8 @@ def _schedule(
                 done = pin((segments - 1 - back) * kept)
                 if back > 0:
                     _fetch(inputs, starts, slots, done, mine, spread)
-                    T.ptx_wait_group(0)
-                for slot in T.serial(T.min(mine - done, kept)):
-                    ahead = pin(T.cast(done + slot, "int64") << spread)
-                    first, elements = row.head + (member + ahead) * vector, _kept_values(form, slots, slot)
-                    for v in tuple(range(vector)):
-                        made = form.element(elements[v], constants, partial(_is_at, first, v))
-                        results[v] = T.cast(made, variant.cast)
-                    for v in T.vectorized(vector):
-                        result[start + ahead, v] = results[v]
+                walk = (start, row.head + T.cast(member, "int64") * vector, done, spread)
+                _each_slot(slots, mine - done, partial(_write, form, constants, slots, result, walk))
             for turn in T.serial(loose):
                 column = row.loose_column(member + (turn << spread))
                 values = _loose_values(form, row, inputs, column)
@@ -204,14 +201,43 @@ def _loose_values(form: Form, row: Row, inputs: Any, column: Any) -> Any:
     return form.values([source[row.element(stride, column)] for source, stride in inputs])
 
 
+def _new_slots(variant: Variant, residence: Residence) -> Any:
+    allocate, owners = (T.alloc_local, 1) if residence.in_registers else (T.alloc_shared, THREADS)
+    return allocate((variant.inputs, residence.kept, owners, variant.vector), variant.dtype)
+
+
+def _are_shared(slots: Any) -> bool:
+    return int(slots.shape[2]) > 1
+
+
 @macro
 def _fetch(inputs: Any, starts: Any, slots: Any, done: Any, mine: Any, spread: Any) -> None:
-    kept, vector = int(slots.shape[1]), int(slots.shape[3])
-    for slot in T.serial(T.min(mine - done, kept)):
-        for at in tuple(range(len(inputs))):
-            place = pin(starts[at] + (T.cast(done + slot, "int64") << spread))
-            copy_async(slots, (at, slot, T.get_thread_binding(), 0), inputs[at][0], (place, 0), vector)
-    T.ptx_commit_group()
+    kept, vector, each = int(slots.shape[1]), int(slots.shape[3]), tuple(range(len(inputs)))
+    if _are_shared(slots):
+        for slot in T.serial(T.min(mine - done, kept)):
+            for at in each:
+                place = pin(starts[at] + (T.cast(done + slot, "int64") << spread))
+                copy_async(slots, (at, slot, T.get_thread_binding(), 0), inputs[at][0], (place, 0), vector)
+        T.ptx_commit_group()
+    elif mine > 0:
+        for slot in T.unroll(kept):  # One past the end repeats the last, so that no load has a condition.
+            for at in each:
+                place = pin(starts[at] + (T.min(slot, mine - 1) << spread))
+                for v in T.vectorized(vector):
+                    slots[at, slot, 0, v] = inputs[at][0][place, v]
+
+
+@macro
+def _each_slot(slots: Any, left: Any, take: Callable[[Any], None]) -> None:
+    """Call ``take`` for each slot that `_fetch` has filled."""
+    if _are_shared(slots):
+        T.ptx_wait_group(0)
+        for slot in T.serial(T.min(left, slots.shape[1])):
+            take(slot)
+    else:
+        for slot in T.unroll(slots.shape[1]):
+            if slot < left:
+                take(slot)
 
 
 @macro
@@ -221,5 +247,22 @@ def _kept_values(form: Form, slots: Any, slot: Any) -> Any:
     held = T.alloc_local((len(inputs), vector), slots.dtype)
     for at in inputs:
         for v in T.vectorized(vector):
-            held[at, v] = slots[at, slot, T.get_thread_binding(), v]
+            held[at, v] = slots[at, slot, T.get_thread_binding() if _are_shared(slots) else 0, v]
     return [form.values([held[at, v] for at in inputs]) for v in range(vector)]
+
+
+def _absorb(form: Form, states: States, slots: Any, slot: Any) -> None:
+    terms = [form.term(values) for values in _kept_values(form, slots, slot)]
+    states.set(form.reducer.absorb(states.get(), terms, int))
+
+
+@macro
+def _write(form: Form, constants: Any, slots: Any, result: Any, walk: Any, slot: Any) -> None:
+    (start, column, done, spread), vector = walk, form.variant.vector
+    ahead, elements = pin(T.cast(done + slot, "int64") << spread), _kept_values(form, slots, slot)
+    results = T.alloc_local((vector,), result.dtype)
+    for v in tuple(range(vector)):
+        made = form.element(elements[v], constants, partial(_is_at, column + ahead * vector, v))
+        results[v] = T.cast(made, result.dtype)
+    for v in T.vectorized(vector):
+        result[start + ahead, v] = results[v]

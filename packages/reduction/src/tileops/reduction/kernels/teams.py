@@ -69,7 +69,7 @@ def down_columns(cut: Cut, vector: int, effort: Effort, sm_count: int) -> Teams:
     wanted, inner = sm_count * _THREADS_AN_SM * effort.waves // 2, cut.inner // vector
     columns, across = cut.outer * inner, log2_up(min(inner, effort.lanes))
     down = max(log2_up(effort.lanes) - across, log2_up(wanted // columns))
-    down = min(down, log2_up(cut.length), log2_up(THREADS) - across)
+    down = min(down, log2_up(ceil_div(cut.length, effort.depth)), log2_up(THREADS) - across)
     shift = log2_up(THREADS) - down
     threads = ceil_div(columns, 1 << shift) * THREADS
     return _in_parts(shift, cut.length, effort.depth << down, threads, wanted, sm_count)
