@@ -24,13 +24,13 @@ class Pattern(NamedTuple):
 
     Attributes:
         operands: The dtype and access of each, or None for one that is absent.
-        index: The dtype of positions.
+        index_type: The dtype of positions.
     """
 
     operands: tuple[tuple[str, Access] | None, ...]
     vector: int
     rank: int
-    index: str
+    index_type: str
 
 
 class Arrangement(NamedTuple):

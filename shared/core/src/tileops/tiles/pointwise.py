@@ -80,7 +80,7 @@ class _Walk:
     strides: Any
 
     def index(self, value: Any) -> Any:
-        return T.cast(value, self.pattern.index)
+        return T.cast(value, self.pattern.index_type)
 
     def offset(self, operand: int, position: Any) -> Any:
         """Return where an operand has the element for a position in the result."""

@@ -91,7 +91,7 @@ class Call:
         return math.prod(value) if isinstance(value, tuple) else int(value)
 
     def resized(self, **sizes: int) -> "Call":
-        """The same call at other sizes. A run of axes, such as ``*B``, becomes one axis, or its named ones."""
+        """The same call at other sizes. A run of axes, such as ``*B``, becomes one axis or its named ones."""
         named = self._named_axes()
         changed: dict[str, Any] = {
             name: (n,) if isinstance(self.values[name], tuple) else n
@@ -155,7 +155,8 @@ def spread(options: Sequence[Mapping[str, Any]]) -> tuple[list[Mapping[str, Any]
     ]
     order, needed = [], 0
     while left:  # Each holds the values and pairs that it would add.
-        best, values, pairs = left.pop(max(range(len(left)), key=lambda at: tuple(map(len, left[at][1:]))))
+        gains = [(len(values), len(pairs)) for _, values, pairs in left]
+        best, values, pairs = left.pop(gains.index(max(gains)))
         order.append(best)
         needed += bool(values)
         for _, other_values, other_pairs in left:

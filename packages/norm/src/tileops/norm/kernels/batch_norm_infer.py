@@ -27,7 +27,7 @@ class Variant(NamedTuple):
 
     Attributes:
         tiny: Whether a plane is smaller than a vector.
-        index: The dtype of positions.
+        index_type: The dtype of positions.
     """
 
     dtype: str
@@ -36,7 +36,7 @@ class Variant(NamedTuple):
     bias: bool
     vector: int
     tiny: bool
-    index: str
+    index_type: str
     overlap: bool
 
 
@@ -88,7 +88,7 @@ def batch_norm_infer(variant: Variant) -> Any:
         _schedule(
             variant,
             [vectors_at(address, variant.vector, variant.dtype) for address in (x, y)],
-            [vectors_at(address, 1, variant.param_dtype) for address in (running_mean, running_var, weight, bias)],
+            [vectors_at(at, 1, variant.param_dtype) for at in (running_mean, running_var, weight, bias)],
             [vectors_at(address, 1, "float32") for address in (mean, rstd)],
             (count, (plane, plane_factor, plane_shift), (channels, channels_factor, channels_shift)),
             eps,
@@ -100,7 +100,7 @@ def batch_norm_infer(variant: Variant) -> Any:
 
 def _affine(variant: Variant, params: Any, channels: Any, eps: Any, plane: Any) -> list[Any]:
     """Return the mean, the scale and the bias of the plane with that number."""
-    channel = pin(plane - quotient(plane, channels) * T.cast(channels[0], variant.index))
+    channel = pin(plane - quotient(plane, channels) * T.cast(channels[0], variant.index_type))
     mean, variance, weight, bias = (wide(param[channel, 0]) for param in params)
     scale = T.rsqrt(variance + eps) * weight if variant.weight else T.rsqrt(variance + eps)
     return [pin(value) for value in (mean, scale, bias if variant.bias else T.float32(0))]
@@ -112,12 +112,12 @@ def _schedule(variant: Variant, data: Any, params: Any, reported: Any, sizes: An
     affine_of, lanes = partial(_affine, variant, params, channels, eps), tuple(range(vector))
     blocks = T.cast(T.ceildiv(T.max(T.ceildiv(total, vector), channels[0]), _THREADS), "int32")
     with T.Kernel(blocks, threads=_THREADS, name="batch_norm_infer") as block:
-        held, count = T.alloc_local((vector,), variant.dtype), T.cast(total, variant.index)
-        place = pin(T.cast(block, variant.index) * _THREADS + T.get_thread_binding())
+        held, count = T.alloc_local((vector,), variant.dtype), T.cast(total, variant.index_type)
+        place = pin(T.cast(block, variant.index_type) * _THREADS + T.get_thread_binding())
         wait_for_previous(variant.overlap)
         if place * vector < count:
             whole, first = (place + 1) * vector <= count, quotient(pin(place * vector), plane)
-            left = pin((first + 1) * T.cast(plane[0], variant.index) - place * vector)
+            left = pin((first + 1) * T.cast(plane[0], variant.index_type) - place * vector)
             if whole:
                 for v in T.vectorized(vector):
                     held[v] = x[place, v]

@@ -69,7 +69,7 @@ class ReduceFwdInterface(KernelInterface):
 
 @dataclass(frozen=True, kw_only=True)
 class ScanCall(AxisCall):
-    """``reducer`` is ``sum`` or ``prod``. The result has the dtype ``cast``."""
+    """``reducer`` is ``sum`` or ``prod``. The result's dtype is ``cast``."""
 
     reducer: str
 
@@ -86,7 +86,7 @@ class ScanFwdInterface(KernelInterface):
 
 @dataclass(frozen=True, kw_only=True)
 class SoftmaxCall(AxisCall):
-    """``form`` is ``softmax``, ``log_softmax``, or either with ``_bwd``. The result has the dtype ``cast``."""
+    """``form`` is ``softmax``, ``log_softmax``, or either with ``_bwd``. The result's dtype is ``cast``."""
 
     form: str
 
@@ -107,7 +107,7 @@ class SoftmaxFwdInterface(KernelInterface):
 
 @dataclass(frozen=True, kw_only=True)
 class CrossEntropyCall(AxisCall):
-    """Rows of logits, each with the number of its class. ``cast`` is the dtype of the loss, and ``inner`` is 1."""
+    """Rows of logits, each with the number of its class. ``cast`` is the loss's dtype; ``inner`` is 1."""
 
     target_dtype: torch.dtype
     ignore_index: int
@@ -122,7 +122,7 @@ class CrossEntropyFwdInterface(KernelInterface):
 
     @abstractmethod
     def forward(self, logits: Tensor, target: Tensor) -> Tensor:
-        """Return a new loss. ``logits`` are rows as `SoftmaxFwdInterface` takes them, and there may be none."""
+        """Return a new loss. ``logits`` are rows as `SoftmaxFwdInterface` takes them; there may be none."""
 
 
 class CrossEntropyBwdInterface(KernelInterface):

@@ -1,4 +1,4 @@
-"""The launches of a reduction: one over the input, then one over the states for each cut or split that is left."""
+"""A reduction's launches: one over the input, then one over the states for each cut or split left."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Sequence

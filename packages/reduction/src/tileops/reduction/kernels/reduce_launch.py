@@ -1,4 +1,4 @@
-"""What the two reducing schedules share: the parameters of their programs, and where a finished state goes."""
+"""What the two reducing schedules share: their programs' parameters, and where a finished state goes."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -76,7 +76,7 @@ def define(variant: Variant, written: int, schedule: Callable[[Launch], None]) -
             variant,
             REDUCERS[variant.reducer](arithmetic_type(variant.cast), number, integer),
             vectors_at(source, variant.vector, read),
-            [vectors_at(address, written, dtype) for address, dtype in zip((first, second), stored, strict=False)],
+            [vectors_at(at, written, dtype) for at, dtype in zip((first, second), stored, strict=False)],
             vectors_at(scratch, written, "uint32"),
             outer, length, inner, stride, shift, parts, span, final, count,
         ))

@@ -1,8 +1,8 @@
 """A scan down columns, with no transposing: a block takes a strip of them from top to bottom.
 
-The strips are as narrow as it takes to give each SM one. In a turn, each thread scans a few rows of its vector
-while the next are on their way, and the threads of a column meet in shared memory. Where even so there are too
-few strips, they are cut into parts, whose totals are summed and scanned first: that reads the input twice.
+The strips are as narrow as it takes to give each SM one. In a turn, each thread scans a few rows of its
+vector while the next are on their way, and the threads of a column meet in shared memory. Strips that are
+still too few are cut into parts, whose totals are summed and scanned first: that reads the input twice.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -100,7 +100,8 @@ def scan_columns(variant: Variant, depth: int) -> Any:
         outer: T.int64, length: T.int64, inner: T.int64, shift: T.int32, parts: T.int32, span: T.int32,
     ):
         dtypes = variant.dtype, variant.cast, maths.arithmetic_type(variant.cast)
-        tensors = [vectors_at(a, variant.vector, d) for a, d in zip((source, result, carried), dtypes, strict=True)]
+        typed = zip((source, result, carried), dtypes, strict=True)
+        tensors = [vectors_at(address, variant.vector, dtype) for address, dtype in typed]
         _schedule(variant, depth, tensors, (outer, length, inner), (shift, parts, span))
     # fmt: on
 

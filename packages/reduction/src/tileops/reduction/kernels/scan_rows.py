@@ -121,8 +121,9 @@ def scan_rows(variant: Variant, depth: int) -> Any:
         source: T.ptr, result: T.ptr, slots: T.ptr,
         rows: T.int64, length: T.int64, shift: T.int32, turns: T.int32, tiles: T.int32,
     ):
-        x, y = vectors_at(source, variant.vector, variant.dtype), vectors_at(result, variant.vector, variant.cast)
-        _schedule(variant, depth, (x, y, vectors_at(slots, _WORDS, "uint64")), (rows, length, shift, turns, tiles))
+        x = vectors_at(source, variant.vector, variant.dtype)
+        y, posted = vectors_at(result, variant.vector, variant.cast), vectors_at(slots, _WORDS, "uint64")
+        _schedule(variant, depth, (x, y, posted), (rows, length, shift, turns, tiles))
     # fmt: on
 
     return main

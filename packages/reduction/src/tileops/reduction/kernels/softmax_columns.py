@@ -1,4 +1,4 @@
-"""Softmax and its gradients down columns: a block reads its columns for their totals, and again to write them.
+"""Softmax and its gradients down columns: a block reads them for their totals, and again to write them.
 
 The threads lie as in `reduce_columns`. The second read comes from the caches as far as they reach.
 """

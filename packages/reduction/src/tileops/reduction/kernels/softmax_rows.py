@@ -36,7 +36,7 @@ class Residence:
 
 
 def residences(call: AxisCall, inputs: int) -> list[Residence]:
-    """Return those that hold a row, or else the largest. Small blocks come first: many hide each other's waits."""
+    """Return those that hold a row, or else the largest. Small blocks come first: they hide more waits."""
     vector, ladder = row_vector(call.dtype, call.cast), [(1, 4), (1, 8)]
     ladder += (
         [(2, 8), (4, 8), (8, 10), (8, 16), (8, 20), (8, 32)] if cluster.has_clusters(call.arch) else [(1, 12)]

@@ -120,7 +120,7 @@ def meet_in_cluster(states: States, split: int, rank: Any) -> None:
 
 @macro
 def meet_down(states: States, shift: Any, everyone: bool) -> None:
-    """Merge the states of threads that are ``1 << shift`` apart, for the first of them or for ``everyone``."""
+    """Merge the states of threads that are ``1 << shift`` apart, for the first or for ``everyone``."""
     thread, columns = T.get_thread_binding(), states.columns
     shared = T.alloc_shared((len(states.words), len(columns), THREADS), "uint32", scope="shared")
     for level in T.serial(THREADS.bit_length() - 1 - shift):

@@ -1,4 +1,4 @@
-"""How threads share the rows or columns of a `Cut`. That is worked out for each launch, and not compiled in."""
+"""How threads share the rows or columns of a `Cut`. That is worked out at launch, not compiled in."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ _TURNS_WORTH_A_LAUNCH = 4
 
 
 class Teams(NamedTuple):
-    """A block is runs of ``1 << shift`` threads. The axis is cut into ``parts`` of ``span`` vectors or rows."""
+    """A block is runs of ``1 << shift`` threads. The axis is cut into ``parts`` of ``span`` items."""
 
     shift: int
     parts: int
@@ -151,7 +151,7 @@ def shares(count: Any, member: Any, shift: Any) -> Any:
 
 @macro
 def in_turns(count: Any, depth: int, take: Callable[[Any, int], None]) -> None:
-    """Call ``take(done, many)`` to cover ``count`` items: ``depth`` at a time, and the rest in halves of that.
+    """Call ``take(done, many)`` to cover ``count`` items: ``depth`` at a time, the rest in halves of that.
 
     Each call can start all of its loads together, where a condition on one would let the compiler put it off.
     """

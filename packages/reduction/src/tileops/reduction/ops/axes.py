@@ -54,6 +54,6 @@ def _in_order(axes: Collection[int]) -> bool:
 
 
 def as_aligned_rows(x: Tensor, cut: Cut) -> Tensor:
-    """Return ``x`` if each of its rows starts at the same place in a vector as the result's, and else a copy."""
+    """Return ``x`` if each row starts at the same place in a vector as the result's, and else a copy."""
     whole = cut.inner == 1 and cut.length * x.element_size() % VECTOR_BYTES == 0
     return as_rows(x, cut.length) if whole else dense(x)

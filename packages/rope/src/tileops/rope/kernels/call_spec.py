@@ -52,6 +52,6 @@ class RotateFwdInterface(KernelInterface):
         """Return new contiguous tensors like ``q`` and ``k``. A position that the tables lack gives NaN.
 
         All tensors start on a 16-byte boundary. ``q`` and ``k`` are ``(..., tokens, heads, width)``, whose
-        leading axes merge; they are contiguous, or have dense heads that each start on such a boundary. One of
-        them may be empty. The others are contiguous.
+        leading axes merge; they are contiguous, or have dense heads that each start on such a boundary. One
+        of them may be empty. The others are contiguous.
         """

@@ -33,7 +33,7 @@ class Variant(NamedTuple):
     position_dtype: str | None
     weight_dtype: str | None
     vector: int
-    index: str
+    index_type: str
     overlap: bool
 
     @property
@@ -79,7 +79,7 @@ class RotateKernel(Kernel, RotateFwdInterface):
             name(call.position_dtype),
             name(call.weight_dtype),
             vector=gcd(call.width, call.angles, VECTOR_BYTES // call.dtype.itemsize),
-            index="int64" if call.large else "int32",
+            index_type="int64" if call.large else "int32",
             overlap=call.arch >= 90,
         )
         identity = variant, config or cls.candidates(call)[0], call.eps
@@ -107,7 +107,7 @@ class RotateKernel(Kernel, RotateFwdInterface):
 
 @program(EXPLICIT_PASSES, by_address=True)
 def rotate(variant: Variant, threads: int) -> Any:
-    index = T.dtype(variant.index)
+    index = T.dtype(variant.index_type)
     position_dtype = variant.position_dtype or "int64"
 
     # fmt: off
@@ -118,7 +118,8 @@ def rotate(variant: Variant, threads: int) -> Any:
         count: index, q_heads: index, known: T.int64,  # type: ignore[valid-type]
         heads: index, heads_factor: T.int64, heads_shift: T.int32,  # type: ignore[valid-type]
         tokens: index, tokens_factor: T.int64, tokens_shift: T.int32,  # type: ignore[valid-type]
-        q_batch: T.int64, q_token: T.int64, q_head: T.int64, k_batch: T.int64, k_token: T.int64, k_head: T.int64,
+        q_batch: T.int64, q_token: T.int64, q_head: T.int64,
+        k_batch: T.int64, k_token: T.int64, k_head: T.int64,
         eps: T.float32,
     ):
         _schedule(
@@ -127,7 +128,8 @@ def rotate(variant: Variant, threads: int) -> Any:
             ((q, k), (rotated_q, rotated_k), (q_weight, k_weight)),
             [vectors_at(address, _table_vector(variant), variant.table_dtype) for address in (cos, sin)],
             vectors_at(positions, 1, position_dtype),
-            (count, q_heads, known, (heads, heads_factor, heads_shift), (tokens, tokens_factor, tokens_shift)),
+            (count, q_heads, known, (heads, heads_factor, heads_shift),
+             (tokens, tokens_factor, tokens_shift)),
             ((q_batch, q_token, q_head), (k_batch, k_token, k_head)),
             eps,
         )
@@ -180,13 +182,13 @@ def _schedule(
         cos, sin = (T.alloc_local((vector,), variant.table_dtype) for _ in "cs")
         lane, wanted = (
             T.get_thread_binding() % lanes,
-            T.cast(block, variant.index) * (threads // lanes) + T.get_thread_binding() // lanes,
+            T.cast(block, variant.index_type) * (threads // lanes) + T.get_thread_binding() // lanes,
         )
         index = pin(T.min(wanted, count - 1))
         token = quotient(index, heads)
         sequence = quotient(token, tokens)
         is_q, place = pin(index - token * heads[0] < q_heads), pin(token - sequence * tokens[0])
-        head = pin(index - token * heads[0] - T.Select(is_q, T.cast(0, variant.index), q_heads))
+        head = pin(index - token * heads[0] - T.Select(is_q, T.cast(0, variant.index_type), q_heads))
         steps = [T.Select(is_q, a, b) for a, b in zip(*strides, strict=True)]
         start = pin(steps[0] * sequence + steps[1] * place + steps[2] * head)
         to = pin(T.cast(token * T.Select(is_q, q_heads, heads[0] - q_heads) + head, "int64") * vectors)

@@ -71,7 +71,7 @@ class RoPEFwdOp(_RotateOp):
     gives NaN.
 
     Args:
-        interleaved: Pair neighbours, as GPT-J does. Else element ``i`` pairs with ``i + R``, as in NeoX and Llama.
+        interleaved: Pair neighbours, as GPT-J does. Else ``i`` pairs with ``i + R``, as in NeoX and Llama.
     """
 
     strided_inputs = ("q", "k")
