@@ -38,26 +38,10 @@ def loss_peers(case):
     return {"torch": loss, "torch.compile": case.compiled(loss)}
 
 
-def loss_gradient_peers(case):
-    """They get the rows' totals, which a forward pass would have saved, and so read the logits once."""
-    ignored, how, smoothing, _ = case.arguments.values()
-    totals = case.inputs()[1].float().logsumexp(-1, keepdim=True)
-
-    def gradient(grad_loss, logits, labels):
-        counted, classes = labels != ignored, logits.shape[-1]
-        scale = counted * grad_loss.float() / (counted.sum() if how == "mean" else 1)
-        is_label = torch.arange(classes, device=logits.device) == labels[..., None]
-        wanted = is_label * (1 - smoothing) + smoothing / classes
-        return (((logits - totals).exp() - wanted) * scale[..., None]).to(logits.dtype)
-
-    return {"torch": gradient, "torch.compile": case.compiled(gradient)}
-
-
 PEERS = {
     reduction.SoftmaxFwdOp: softmax_peers,
     reduction.VarMeanFwdOp: var_mean_peers,
     reduction.CrossEntropyFwdOp: loss_peers,
-    reduction.CrossEntropyBwdOp: loss_gradient_peers,
 }
 CASES = [
     *bench.cases(reduction.SoftmaxFwdOp),
@@ -67,6 +51,7 @@ CASES = [
     *bench.cases(reduction.LogSumExpFwdOp),
     *bench.cases(reduction.LogSumExpBwdOp),
     *bench.cases(reduction.CrossEntropyFwdOp),
+    *bench.cases(reduction.CrossEntropyTotalsFwdOp),
     *bench.cases(reduction.CrossEntropyBwdOp),
     *bench.cases(reduction.SumFwdOp),
     *bench.cases(reduction.MeanFwdOp),

@@ -2,11 +2,19 @@
 
 from tileops.testing import contract_tests
 
-IN_FULL = "SoftmaxFwdOp SoftmaxBwdOp LogSumExpFwdOp LogSumExpBwdOp CrossEntropyFwdOp CrossEntropyBwdOp"
+IN_FULL = "SoftmaxFwdOp SoftmaxBwdOp LogSumExpFwdOp LogSumExpBwdOp CrossEntropyBwdOp"
 
 TestContracts = contract_tests(
     "reduction",
     lengths=("L", "outer"),
     axes={"S": ("outer", "middle", "inner")},
-    in_full=(*IN_FULL.split(), "SumFwdOp", "ArgmaxFwdOp", "VarMeanFwdOp", "CumsumFwdOp"),
+    in_full=(
+        *IN_FULL.split(),
+        "CrossEntropyFwdOp",
+        "CrossEntropyTotalsFwdOp",
+        "SumFwdOp",
+        "ArgmaxFwdOp",
+        "VarMeanFwdOp",
+        "CumsumFwdOp",
+    ),
 )

@@ -22,7 +22,7 @@ from tileops.reduction.functional import (
     var_mean,
     vector_norm,
 )
-from tileops.reduction.ops.cross_entropy import CrossEntropyBwdOp, CrossEntropyFwdOp
+from tileops.reduction.ops.cross_entropy import CrossEntropyBwdOp, CrossEntropyFwdOp, CrossEntropyTotalsFwdOp
 from tileops.reduction.ops.reduce import (
     AllFwdOp,
     AmaxFwdOp,
@@ -59,6 +59,7 @@ __all__ = [
     "CountNonzeroFwdOp",
     "CrossEntropyBwdOp",
     "CrossEntropyFwdOp",
+    "CrossEntropyTotalsFwdOp",
     "CumprodFwdOp",
     "CumsumFwdOp",
     "LogSoftmaxBwdOp",

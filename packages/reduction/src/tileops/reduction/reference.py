@@ -98,20 +98,33 @@ def cross_entropy_fwd(
     return loss.masked_fill(unknown.any(), math.nan)
 
 
+def cross_entropy_totals_fwd(logits: Tensor, labels: Tensor, **params: Any) -> tuple[Tensor | None, ...]:
+    wide = logits.detach().to(torch.promote_types(logits.dtype, torch.float32))
+    peak = wide.amax(-1)
+    log_total = (wide - peak.masked_fill(peak == -math.inf, 0)[..., None]).exp().sum(-1).log()
+    counted = (
+        (labels != params["ignore_index"]).sum().to(wide.dtype) if params["reduction"] == "mean" else None
+    )
+    return cross_entropy_fwd(logits, labels, **params), peak, log_total, counted
+
+
 def cross_entropy_bwd(
     grad_loss: Tensor,
     logits: Tensor,
     labels: Tensor,
+    peak: Tensor,
+    log_total: Tensor,
+    counted: Tensor | None = None,
     *,
     ignore_index: int,
     reduction: str,
     label_smoothing: float,
     dtype: torch.dtype | None,
 ) -> Tensor:
-    classes, counted = logits.shape[-1], labels != ignore_index
-    wide = torch.promote_types(logits.dtype, torch.float32)
-    scale = grad_loss.to(wide) / counted.sum() if reduction == "mean" else grad_loss.to(wide)
-    scale = torch.where(counted, scale, 0).masked_fill(_is_unknown(logits, labels, ignore_index), math.nan)
+    classes, scale = logits.shape[-1], grad_loss.to(peak.dtype)
+    scale = torch.where(labels != ignore_index, scale if counted is None else scale / counted, 0)
+    scale = scale.masked_fill(_is_unknown(logits, labels, ignore_index), math.nan)
     is_label = torch.arange(classes, device=logits.device) == labels[..., None]
-    wanted = is_label.to(wide) * (1 - label_smoothing) + label_smoothing / classes
-    return (logits.softmax(-1, wide) * scale[..., None] - wanted * scale[..., None]).to(logits.dtype)
+    wanted = is_label.to(peak.dtype) * (1 - label_smoothing) + label_smoothing / classes
+    shares = (logits - peak[..., None]).exp() * (scale * (-log_total).exp())[..., None]
+    return (shares - wanted * scale[..., None]).to(logits.dtype)

@@ -21,7 +21,7 @@ class Tile:
     Attributes:
         k_last: Whether the axis that is summed over is the last. If not, ``extent`` is a multiple of 64.
         extent: A multiple of 16, as an expression of the program's parameters.
-        depth: 64 or 128.
+        depth: A multiple of 16; of 64, for `end` and `tma.load_tile`.
         offset: Where it lies in a slot of the ring, in bytes.
     """
 

@@ -4,6 +4,7 @@
 anew at each copy, and a loop of those takes longer than the tensor cores need for a narrow tile.
 """
 
+from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
 
@@ -30,7 +31,7 @@ def load_tile(tile: Tile, item: Any, start: Any, k: Any, arena: Any, slot: Any, 
 
     def box(strip: Any, row: Any) -> None:
         place = address(arena, slot + tile.offset + (strip * rows + row) * ROW_BYTES)
-        _issue("tl.tma_load", descriptor, barrier, place, column + strip * STRIP, top + row, item, 0)
+        load_box(descriptor, (item, top + row, column + strip * STRIP), place, barrier)
 
     _boxes(box, (tile.depth if tile.k_last else tile.extent) // STRIP, rows)
 
@@ -42,7 +43,32 @@ def store(
 
     A box as wide as a strip is swizzled, and a narrower one is plain.
     """
-    _issue("tl.tma_store", _descriptor(matrices, *shape), address(arena, place), *reversed(corner), 0, 0)
+    store_box(_descriptor(matrices, *shape), corner, address(arena, place))
+
+
+def load_box(descriptor: Any, corner: Sequence[Any], pointer: Any, barrier: Any) -> None:
+    """Start loading the box of a `tensor_map` that begins at ``corner``."""
+    _issue("tl.tma_load", descriptor, barrier, pointer, *reversed(corner), 0)
+
+
+def store_box(descriptor: Any, corner: Sequence[Any], pointer: Any) -> None:
+    """Start storing the box of a `tensor_map` that begins at ``corner``."""
+    _issue("tl.tma_store", descriptor, pointer, *reversed(corner), 0, 0)
+
+
+def tensor_map(
+    data: Any, dtype: str, shape: Sequence[Any], strides: Sequence[Any], box: Sequence[Any]
+) -> Any:
+    """Describe a 16-bit tensor, with ``strides`` in bytes. A ``box`` as wide as a strip is swizzled.
+
+    TileLang moves this to the host, so it may depend on nothing but the program's parameters.
+    """
+    return T.create_tma_descriptor(
+        *(_DATA_TYPES[dtype], len(shape), data),
+        *(*reversed(shape), *reversed(strides), *reversed(box)),
+        *(1,) * len(shape),  # The steps within the box.
+        *(0, _SWIZZLE_128_BYTES if box[-1] == STRIP else 0, _PROMOTE_128_BYTES, 0),
+    )
 
 
 @macro
@@ -58,17 +84,5 @@ def _issue(name: str, *arguments: Any) -> None:
 
 
 def _descriptor(matrices: Any, rows: Any, columns: int) -> Any:
-    """TileLang moves this to the host, so it may depend on nothing but the program's parameters."""
-    return T.create_tma_descriptor(
-        _DATA_TYPES[str(matrices.dtype)],
-        3,
-        matrices.data,
-        *reversed(matrices.shape),
-        *(stride * matrices.dtype.bytes for stride in reversed(matrices.strides)),
-        *(columns, rows, 1),  # The box,
-        *(1, 1, 1),  # and the steps within it.
-        0,
-        _SWIZZLE_128_BYTES if columns == STRIP else 0,
-        _PROMOTE_128_BYTES,
-        0,
-    )
+    strides = [stride * matrices.dtype.bytes for stride in matrices.strides]
+    return tensor_map(matrices.data, str(matrices.dtype), list(matrices.shape), strides, (1, rows, columns))

@@ -30,10 +30,10 @@ def place_of(register: Any, warp: Any) -> tuple[Any, Any]:
 
 def describe(tile: Tile, arena: Any, warp: Any = 0) -> Any:
     """Return the low half of the descriptor of a tile in the first slot, at that warp's 64 rows."""
-    start = T.call_pure_extern("int32", "smem_ptr_to_uint", T.access_ptr(arena, "r")) & _ADDRESS_BITS
+    base = T.call_pure_extern("int32", "smem_ptr_to_uint", T.access_ptr(arena, "r")) & _ADDRESS_BITS
     between_strips = 1 if tile.k_last else tile.depth * ROW_BYTES // _UNIT
     offset = tile.offset + warp // 4 * _offset(tile, 0, ROWS, 0)
-    return pin((start + offset) // _UNIT + (between_strips << 16))
+    return pin((base + offset) // _UNIT + (between_strips << 16))
 
 
 def multiply(sums: Any, left: Tile, right: Tile, descriptors: tuple[Any, Any], slot: Any, add: Any) -> None:
@@ -43,19 +43,37 @@ def multiply(sums: Any, left: Tile, right: Tile, descriptors: tuple[Any, Any], s
         slot: The number of their slot, which ends with ``right``.
         add: Whether the product is added to ``sums``, or replaces them.
     """
-    name, base = _NAMES[str(left.matrices.dtype)], slot * (right.end // _UNIT)
+    base = slot * (right.end // _UNIT)
+    start(sums, str(left.matrices.dtype), (left, descriptors[0] + base), (right, descriptors[1] + base), add)
+
+
+def moved(descriptor: Any, steps: Any, size: int) -> Any:
+    """Return the descriptor of what lies ``steps`` times ``size`` bytes further on."""
+    return descriptor + steps * (size // _UNIT)
+
+
+def start(sums: Any, dtype: str, first: Any, second: tuple[Tile, Any], add: Any) -> None:
+    """Start one group of WGMMAs. An operand is a tile of constant extent, with its descriptor.
+
+    The first may instead be an array of words: pairs of 16-bit values, which lie as sums do.
+    """
+    name, (right, described) = _NAMES[dtype], second
     T.evaluate(T.warpgroup_arrive())
     parts = [(0, right.extent)] if right.extent <= MAX_WIDTH else [(0, _HALF), (_HALF, right.extent - _HALF)]
-    for k, (column, width) in product(range(0, left.depth, _K), parts):
-        left_at = descriptors[0] + base + _offset(left, left.extent, 0, k) // _UNIT
-        right_at = descriptors[1] + base + _offset(right, right.extent, column, k) // _UNIT
-        instruction = T.ptx_wgmma_ss(
-            *("float32", f"m{ROWS}n{width}k{_K}", left.k_last, right.k_last, name, name, "fp32"),
-            *(T.uint64(_HIGH_HALF), T.cast(left_at, "uint32")),
+    for k, (column, width) in product(range(0, right.depth, _K), parts):
+        head = ("float32", f"m{ROWS}n{width}k{_K}")
+        types = (right.k_last, name, name, "fp32")
+        right_at = described + _offset(right, right.extent, column, k) // _UNIT
+        tail = (
             *(T.uint64(_HIGH_HALF), T.cast(right_at, "uint32")),
             *(sums.data, column // 2, T.cast(add, "int32") if k == 0 else 1, 1, 1),
         )
-        T.evaluate(instruction)
+        if isinstance(first, tuple):
+            left = first[0]
+            left_at = T.cast(first[1] + _offset(left, left.extent, 0, k) // _UNIT, "uint32")
+            T.evaluate(T.ptx_wgmma_ss(*head, left.k_last, *types, T.uint64(_HIGH_HALF), left_at, *tail))
+        else:
+            T.evaluate(T.ptx_wgmma_rs(*head, *types, first.data, k // 4, *tail))
     T.evaluate(T.warpgroup_commit_batch())
 
 
@@ -65,13 +83,17 @@ def store_block(pointer: Any, values: Any, block: Any) -> None:
     Lane ``i`` gives the ``pointer`` to row ``i % 16`` of the left half, and from lane 16 on, of the right.
     """
     at = [block * 8 + 2 * pair for pair in range(4)]
-    words = [T.call_pure_extern("uint32", "__pack_half2", values[i], values[i + 1]) for i in at]
+    store_words(pointer, [T.call_pure_extern("uint32", "__pack_half2", values[i], values[i + 1]) for i in at])
+
+
+def store_words(pointer: Any, words: list[Any]) -> None:
+    """`store_block` of a block that is already packed into four words."""
     T.evaluate(
         T.call_intrin("handle", import_module("tvm.ir").Op.get("tl.ptx_stmatrix"), 0, 4, pointer, *words)
     )
 
 
-def _offset(tile: Tile, extent: int, start: int, k: int) -> int:
+def _offset(tile: Tile, extent: int, first: int, k: int) -> int:
     """Return the byte at which an element lies in its tile, before the swizzle."""
-    row, column, rows = (start, k, extent) if tile.k_last else (k, start, tile.depth)
+    row, column, rows = (first, k, extent) if tile.k_last else (k, first, tile.depth)
     return (column // STRIP * rows + row) * ROW_BYTES + column % STRIP * 2

@@ -197,8 +197,13 @@ class Sizes:
     """
 
     def __init__(
-        self, spec: OpSpec, lengths: Collection[str] = (), axes: Mapping[str, Sequence[str]] | None = None
+        self,
+        spec: OpSpec,
+        lengths: Collection[str] = (),
+        axes: Mapping[str, Sequence[str]] | None = None,
+        at_most: Mapping[str, int] | None = None,
     ) -> None:
+        self.at_most = at_most or {}
         runs = {index.name: axes[index.name] for index in spec.forall if axes and index.name in axes}
         self.rows = [replace(Call.of(row), axes=runs) for row in spec.workloads]
         names = [name for name in _sizes_among(spec) if all(name in row.values for row in self.rows)]
@@ -224,7 +229,9 @@ class Sizes:
         # Shrink everything first, so that the limit on elements holds back only what is left to grow.
         for name, size in [*((name, 1) for name in self.names), *wanted]:
             limit = max(_MAX_ELEMENTS, call.elements)
-            options = (call.resized(**{name: near}) for near in _nearest(size))
+            options = (
+                call.resized(**{name: near}) for near in _nearest(min(size, self.at_most.get(name, size)))
+            )
             call = next((c for c in options if c.admitted and c.elements <= limit and accepts(c)), call)
         return call
 

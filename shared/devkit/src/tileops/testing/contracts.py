@@ -40,6 +40,7 @@ def contract_tests(
     scratch: Mapping[str, int] | None = None,
     axes: Mapping[str, Sequence[str]] | None = None,
     in_full: Collection[str] | None = None,
+    at_most: Mapping[str, int] | None = None,
 ) -> type:
     """Return the contract tests of a family's implemented ops. Assign them to a name that starts with Test.
 
@@ -53,6 +54,7 @@ def contract_tests(
             ``lengths``. Equal names are equal sizes. Any other such index is tested as one axis.
         in_full: Where many ops share their kernels, those that get every contract. The others get the ones on
             bad input, selection, memory, workload rows and gradients.
+        at_most: Sizes that edge cases keep small, such as counts of heads, so that others can be large.
     """
     installed = families()
     if family not in installed:
@@ -63,6 +65,7 @@ def contract_tests(
     for option, names, known in (
         ("lengths", lengths, indices.union(*(axes or {}).values())),
         ("axes", axes or {}, indices),
+        ("at_most", at_most or {}, indices),
         ("in_full", in_full or (), specs.keys()),
         ("unrepeatable", unrepeatable, specs.keys()),
         ("scratch", scratch or {}, specs.keys()),
@@ -74,7 +77,7 @@ def contract_tests(
         if spec.status == "implemented":
             if not spec.workloads:
                 raise ValueError(f"{spec.where}: {spec.name} needs a workload row to derive tests from")
-            subject = Subject(getattr(module, spec.name), host.facts(), Sizes(spec, lengths, axes))
+            subject = Subject(getattr(module, spec.name), host.facts(), Sizes(spec, lengths, axes, at_most))
             subjects.append(replace(subject, repeatable=spec.name not in unrepeatable))
     brief = set() if in_full is None else specs.keys() - set(in_full)
     return _as_class(list(contracts_of(subjects, list(specs.values()), scratch or {}, brief)))

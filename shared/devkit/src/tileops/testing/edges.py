@@ -143,7 +143,10 @@ def separable(subject: Subject) -> list[str]:
     The reference shows which they are, on a small case. Only along those can a huge call be checked.
     """
     names = []
+    # At any sizes, but with the params that the kernel takes: an axis that is scanned is not separable.
+    params = {name: value for name, value in subject.call().params.items() if name not in subject.sizes.names}
     small = replace(subject, key=None).call("sevens")
+    small = replace(small, values={**small.values, **params})
     for name in subject.sizes.names:
         options = (small.resized(**{name: size}) for size in (3 * _END, 4 * _END, 8 * _END))
         if (call := next((option for option in options if option.admitted), None)) is None:

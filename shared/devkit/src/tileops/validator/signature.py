@@ -111,9 +111,10 @@ def reference(package: Package) -> Faults:
 
 def functional(package: Package) -> Faults:
     trees = [tree for _, tree in package.trees(package.folder, "functional.py")]
+    stages = {stage.op for op in package.ops for stage in op.spec.composition}
     for op in package.ops:
         name = op.spec.name
-        used = any(name in map(last_name, ast.walk(tree)) for tree in trees)
+        used = name in stages or any(name in map(last_name, ast.walk(tree)) for tree in trees)
         if name.endswith("FwdOp") and not used:
             yield package.folder / "functional.py", f"no plain function uses {name}"
 

@@ -121,8 +121,11 @@ class CrossEntropyFwdInterface(KernelInterface):
     request = CrossEntropyCall
 
     @abstractmethod
-    def forward(self, logits: Tensor, target: Tensor) -> Tensor:
-        """Return a new loss. ``logits`` are rows as `SoftmaxFwdInterface` takes them; there may be none."""
+    def forward(self, logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        """Return a new loss, each row's peak and log total, and for a mean how many rows count.
+
+        ``logits`` are rows as `SoftmaxFwdInterface` takes them; there may be none.
+        """
 
 
 class CrossEntropyBwdInterface(KernelInterface):
@@ -131,7 +134,15 @@ class CrossEntropyBwdInterface(KernelInterface):
     request = CrossEntropyCall
 
     @abstractmethod
-    def forward(self, grad_loss: Tensor, logits: Tensor, target: Tensor) -> Tensor:
+    def forward(
+        self,
+        logits: Tensor,
+        target: Tensor,
+        grad_loss: Tensor,
+        peak: Tensor,
+        log_total: Tensor,
+        counted: Tensor | None,
+    ) -> Tensor:
         """Return a new contiguous tensor like ``logits``, which are rows as in the forward pass."""
 
 

@@ -25,9 +25,9 @@ _MERGING = Effort(waves=2, lanes=8)
 class Merger:
     """Takes states to results."""
 
-    def __init__(self, variant: Variant, sm_count: int, number: float = 0.0, integer: int = 0) -> None:
+    def __init__(self, variant: Variant, sm_count: int, number: float = 0.0) -> None:
         self._program = reduce_columns(variant._replace(dtype=None, vector=1, depth=_MERGING.depth))
-        self._sm_count, self._numbers = sm_count, (number, integer)
+        self._sm_count, self._number = sm_count, number
 
     def launch(
         self,
@@ -44,8 +44,8 @@ class Merger:
         if teams.parts > 1:
             left.insert(0, Cut(outer, teams.parts, inner))
         scratch = new_scratch(source, outer * teams.parts * inner) if left else None
-        outputs = (*results, None)[:2]
-        program.on(source)(source, *outputs, scratch, *geometry, *teams, int(not left), count, *self._numbers)
+        outputs = (*results, None, None)[:3]
+        program.on(source)(source, *outputs, scratch, *geometry, *teams, int(not left), count, self._number)
         if scratch is not None:
             self.merge(scratch, left, results, count)
 
@@ -62,12 +62,10 @@ def new_scratch(beside: Tensor, states: int) -> Tensor:
 class _ReduceKernel(Kernel, ReduceFwdInterface):
     replayable = True
 
-    def __init__(
-        self, variant: Variant, effort: Effort, sm_count: int, number: float, integer: int = 0
-    ) -> None:
+    def __init__(self, variant: Variant, effort: Effort, sm_count: int, number: float) -> None:
         self.init_config(effort)
         self.kernel = self._program(variant)
-        self._merger = Merger(variant, sm_count, number, integer)
+        self._merger = Merger(variant, sm_count, number)
         self._variant, self._sm_count = variant, sm_count
 
     @staticmethod

@@ -67,16 +67,16 @@ def define(variant: Variant, written: int, schedule: Callable[[Launch], None]) -
     # fmt: off
     @T.prim_func  # type: ignore[untyped-decorator]
     def main(  # type: ignore[no-untyped-def]
-        source: T.ptr, first: T.ptr, second: T.ptr, scratch: T.ptr,
+        source: T.ptr, first: T.ptr, second: T.ptr, third: T.ptr, scratch: T.ptr,
         outer: T.int64, length: T.int64, inner: T.int64, stride: T.int64,
         shift: T.int32, parts: T.int32, span: T.int32,
-        final: T.int32, count: T.int64, number: T.float32, integer: T.int64,
+        final: T.int32, count: T.int64, number: T.float32,
     ):
         schedule(Launch(
             variant,
-            REDUCERS[variant.reducer](arithmetic_type(variant.cast), number, integer),
+            REDUCERS[variant.reducer](arithmetic_type(variant.cast), number),
             vectors_at(source, variant.vector, read),
-            [vectors_at(at, written, dtype) for at, dtype in zip((first, second), stored, strict=False)],
+            [vectors_at(at, written, kind) for at, kind in zip((first, second, third), stored, strict=False)],
             vectors_at(scratch, written, "uint32"),
             outer, length, inner, stride, shift, parts, span, final, count,
         ))

@@ -27,11 +27,10 @@ Position = Callable[[int], Any]
 
 @dataclass(frozen=True)
 class Reducer:
-    """A reduction in the type ``arithmetic``, with the two numbers that its launch passes."""
+    """A reduction in the type ``arithmetic``, with the number that its launch passes."""
 
     arithmetic: str
     number: Any = None
-    integer: Any = None
 
     def empty(self) -> Values:
         """Return the state of no elements, which also gives the dtype of each of its values."""
@@ -185,7 +184,7 @@ class Exponentials(Reducer):
 
 @dataclass(frozen=True)
 class Logits(Exponentials):
-    """The peak, and all of a row's loss that does not depend on its class. ``number`` is the smoothing."""
+    """The peak, the logarithm of the sum of exp(x - peak), and if it ``smooths`` the mean."""
 
     smooths: bool = False
 
@@ -202,8 +201,7 @@ class Logits(Exponentials):
         return (*super().merge(a, b), *map(operator.add, a[2:], b[2:]))
 
     def finish(self, state: Values, count: Any) -> Values:
-        rest = cuda("logf", state[1])
-        return state[0], rest + self.number * (state[0] - state[2] / count) if self.smooths else rest
+        return state[0], cuda("logf", state[1]), *(total / count for total in state[2:])
 
 
 @dataclass(frozen=True)
@@ -219,7 +217,7 @@ class Losses(Reducer):
         return a[0] + b[0], a[1] + b[1]
 
     def finish(self, state: Values, count: Any) -> Values:
-        return (state[0] / state[1] if self.averages else state[0],)
+        return (state[0] / state[1], state[1]) if self.averages else (state[0],)
 
 
 def _is_set(fold: Fold, value: Any) -> Any:
@@ -245,7 +243,6 @@ REDUCERS: dict[str, Callable[..., Reducer]] = {
         lift=lambda fold, v: 1 - _is_set(fold, v),
         close=lambda fold, zeros, count: T.Select(zeros == 0, 1, 0),
     ),
-    "count_other": partial(Fold, lift=lambda fold, v: T.Select(v == fold.integer, 0, 1), held_as="int64"),
     "norm_1": partial(Fold, lift=_size),
     "norm_2": partial(
         Fold, lift=lambda fold, v: v * v, close=lambda fold, total, count: cuda("sqrtf", total)

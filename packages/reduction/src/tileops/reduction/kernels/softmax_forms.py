@@ -1,27 +1,21 @@
 """The functions that take one total along an axis and then make each element from it."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 from tileops.reduction.kernels.reducers import Exponentials, Fold, Reducer, Values
-from tileops.tiles import T, pin
-from tileops.tiles.maths import QUICK, exp_flushed, maths_for, not_a_number, rounded, wide
+from tileops.tiles import pin
+from tileops.tiles.maths import QUICK, exp_flushed, maths_for, rounded, wide
 
 
 class Variant(NamedTuple):
-    """The facts of a call that a program is compiled for; see `SoftmaxCall`.
-
-    Attributes:
-        labels: For cross-entropy, the dtypes of the classes and the loss, and the reduction.
-    """
+    """The facts of a call that a program is compiled for; see `SoftmaxCall`."""
 
     form: str
     dtype: str
     cast: str
     vector: int
     overlap: bool
-    labels: tuple[str, str, str] | None = None
 
     @property
     def inputs(self) -> int:
@@ -49,8 +43,7 @@ class Form:
     def constants(self, total: Values) -> Values:
         return total[0], pin(QUICK.divide(1, total[1]))
 
-    def element(self, values: Values, constants: Values, at: Callable[[Any], Any]) -> Any:
-        """Return one element. ``at(column)`` says whether it is in that column."""
+    def element(self, values: Values, constants: Values) -> Any:
         return exp_flushed(values[0] - constants[0]) * constants[1]
 
 
@@ -58,7 +51,7 @@ class _LogSoftmax(Form):
     def constants(self, total: Values) -> Values:
         return total[0], pin(maths_for(self.variant.cast).log(total[1]))
 
-    def element(self, values: Values, constants: Values, at: Callable[[Any], Any]) -> Any:
+    def element(self, values: Values, constants: Values) -> Any:
         return pin(values[0] - constants[0]) - constants[1]
 
 
@@ -72,40 +65,16 @@ class _SoftmaxBwd(Form):
     def constants(self, total: Values) -> Values:
         return total
 
-    def element(self, values: Values, constants: Values, at: Callable[[Any], Any]) -> Any:
-        return values[1] * (values[0] - constants[0])
+    def element(self, values: Values, constants: Values) -> Any:
+        return values[0] * values[1] - values[1] * constants[0]
 
 
 class _LogSoftmaxBwd(_SoftmaxBwd):
     def term(self, values: Values) -> Any:
         return values[0]
 
-    def element(self, values: Values, constants: Values, at: Callable[[Any], Any]) -> Any:
+    def element(self, values: Values, constants: Values) -> Any:
         return values[0] - exp_flushed(values[1]) * constants[0]
-
-
-@dataclass(frozen=True)
-class CrossEntropyBwd(Form):
-    """``scale`` times the softmax less the smoothed one-hot row of ``label``."""
-
-    label: Any = None
-    scale: Any = None
-    smoothing: Any = None
-    classes: Any = None
-
-    def constants(self, total: Values) -> Values:
-        level = pin(self.scale * self.smoothing / wide(self.classes))
-        return total[0], pin(self.scale / total[1]), level, pin(level + self.scale * (1 - self.smoothing))
-
-    def element(self, values: Values, constants: Values, at: Callable[[Any], Any]) -> Any:
-        wanted = T.Select(at(self.label), constants[3], constants[2])
-        return exp_flushed(values[0] - constants[0]) * constants[1] - wanted
-
-
-def for_label(label: Any, classes: Any, ignore_index: Any, value: Any) -> Any:
-    """Return ``value``; but 0 for a row that is ignored, and NaN for one whose class is out of range."""
-    known = T.Select(T.And(label >= 0, label < classes), value, not_a_number())
-    return T.Select(label == ignore_index, T.float32(0), known)
 
 
 FORMS: dict[str, type[Form]] = {
@@ -113,5 +82,4 @@ FORMS: dict[str, type[Form]] = {
     "log_softmax": _LogSoftmax,
     "softmax_bwd": _SoftmaxBwd,
     "log_softmax_bwd": _LogSoftmaxBwd,
-    "cross_entropy_bwd": CrossEntropyBwd,
 }

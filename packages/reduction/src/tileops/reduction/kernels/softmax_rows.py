@@ -15,7 +15,7 @@ from torch import Tensor
 
 from tileops.core import Kernel, program
 from tileops.reduction.kernels.call_spec import AxisCall, Cut, SoftmaxCall, SoftmaxFwdInterface
-from tileops.reduction.kernels.softmax_forms import FORMS, CrossEntropyBwd, Form, Variant, for_label
+from tileops.reduction.kernels.softmax_forms import FORMS, Form, Variant
 from tileops.reduction.kernels.states import THREADS, States, meet_along, meet_in_cluster, new_states
 from tileops.reduction.kernels.teams import Row, blocks_for, ceil_div, log2_up, row_vector, shares, start_row
 from tileops.tiles import T, cluster, macro, maths, pin
@@ -48,29 +48,6 @@ def residences(call: AxisCall, inputs: int) -> list[Residence]:
     ]
 
 
-class RowsLauncher:
-    """The host side of the program."""
-
-    def __init__(self, variant: Variant, residence: Residence, sm_count: int) -> None:
-        self.program = softmax_rows(variant, residence)
-        self._variant, self._residence, self._sm_count = variant, residence, sm_count
-
-    def __call__(self, inputs: Sequence[Tensor], rows: int, length: int, *labels: Any) -> Tensor:
-        x, second = (*inputs, None)[:2]
-        assert x is not None
-        y = x.new_empty(x.shape, dtype=getattr(torch, self._variant.cast))
-        vectors = length // self._variant.vector
-        # A few rows take more threads each, which finish sooner.
-        to_fill = log2_up(min(vectors, 2 * self._sm_count * THREADS // rows))
-        shift = min(max(log2_up(ceil_div(vectors, self._residence.kept)), to_fill), log2_up(THREADS))
-        shift = log2_up(THREADS) if self._residence.split > 1 else shift
-        strides = row_stride(x, length), row_stride(second, length)
-        self.program.on(x)(
-            x, second, y, rows, length, *strides, shift, *(labels or (None, None, None, 0, 0.0))
-        )
-        return y
-
-
 class SoftmaxRowsKernel(Kernel, SoftmaxFwdInterface):
     """The schedule for an innermost axis."""
 
@@ -78,7 +55,8 @@ class SoftmaxRowsKernel(Kernel, SoftmaxFwdInterface):
 
     def __init__(self, variant: Variant, residence: Residence, sm_count: int) -> None:
         self.init_config(residence)
-        self._launch = RowsLauncher(variant, residence, sm_count)
+        self.kernel = softmax_rows(variant, residence)
+        self._variant, self._sm_count = variant, sm_count
 
     @classmethod
     def refusal(cls, call: SoftmaxCall) -> str | None:
@@ -96,7 +74,17 @@ class SoftmaxRowsKernel(Kernel, SoftmaxFwdInterface):
         return identity, partial(cls, *identity)
 
     def forward(self, inputs: Sequence[Tensor], cut: Cut) -> Tensor:
-        return self._launch(inputs, cut.outer, cut.length)
+        x, second, (rows, length, _) = inputs[0], inputs[-1], cut
+        y = x.new_empty(x.shape, dtype=getattr(torch, self._variant.cast))
+        vectors = length // self._variant.vector
+        # A few rows take more threads each, which finish sooner.
+        to_fill = log2_up(min(vectors, 2 * self._sm_count * THREADS // rows))
+        shift = min(max(log2_up(ceil_div(vectors, self.config.kept)), to_fill), log2_up(THREADS))
+        shift = log2_up(THREADS) if self.config.split > 1 else shift
+        self.kernel.on(x)(
+            x, second, y, rows, length, row_stride(x, length), row_stride(second, length), shift
+        )
+        return y
 
 
 @program(EXPLICIT_PASSES, by_address=True)
@@ -106,40 +94,22 @@ def softmax_rows(variant: Variant, residence: Residence) -> Any:
     def main(  # type: ignore[no-untyped-def]
         first: T.ptr, second: T.ptr, result: T.ptr,
         rows: T.int64, length: T.int64, first_stride: T.int64, second_stride: T.int64, shift: T.int32,
-        target: T.ptr, grad_loss: T.ptr, counted: T.ptr, ignore_index: T.int64, smoothing: T.float32,
     ):
         sources = [vectors_at(a, variant.vector, variant.dtype) for a in (first, second)[: variant.inputs]]
-        dtypes = () if variant.labels is None else (*variant.labels[:2], "float32")
-        labels = [vectors_at(a, 1, d) for a, d in zip((target, grad_loss, counted), dtypes, strict=False)]
         _schedule(
             variant,
             residence,
             list(zip(sources, (first_stride, second_stride), strict=False)),
             vectors_at(result, variant.vector, variant.cast),
             (rows, length, shift if residence.split == 1 else log2_up(THREADS)),
-            (*labels, ignore_index, smoothing),
         )
     # fmt: on
 
     return main
 
 
-def _form(variant: Variant, row: Row, length: Any, labels: Any) -> Form:
-    if variant.labels is None:
-        return FORMS[variant.form](variant)
-    (target, grad_loss, counted, ignore_index, smoothing), reduction = labels, variant.labels[2]
-    label = pin(T.cast(target[row.index, 0], "int64"))
-    scale = maths.wide(grad_loss[row.index if reduction == "none" else 0, 0])
-    scale = scale / counted[0, 0] if reduction == "mean" else scale
-    return CrossEntropyBwd(
-        variant, label, pin(for_label(label, length, ignore_index, scale)), smoothing, length
-    )
-
-
 @macro
-def _schedule(
-    variant: Variant, residence: Residence, inputs: Any, result: Any, sizes: Any, labels: Any
-) -> None:
+def _schedule(variant: Variant, residence: Residence, inputs: Any, result: Any, sizes: Any) -> None:
     (rows, length, shift), split, kept, vector = sizes, residence.split, residence.kept, variant.vector
     with T.Kernel(
         blocks_for(rows, THREADS >> shift) * split,
@@ -162,7 +132,7 @@ def _schedule(
         )
         wait_for_previous(variant.overlap)
         _fetch(inputs, starts, slots, 0, mine, spread)
-        form = _form(variant, row, length, labels)
+        form = FORMS[variant.form](variant)
         states = new_states(form.reducer)
         for turn in T.serial(loose):
             values = _loose_values(form, row, inputs, row.loose_column(member + (turn << spread)))
@@ -182,19 +152,13 @@ def _schedule(
                 done = pin((segments - 1 - back) * kept)
                 if back > 0:
                     _fetch(inputs, starts, slots, done, mine, spread)
-                walk = (start, row.head + T.cast(member, "int64") * vector, done, spread)
+                walk = (start, done, spread)
                 _each_slot(slots, mine - done, partial(_write, form, constants, slots, result, walk))
             for turn in T.serial(loose):
                 column = row.loose_column(member + (turn << spread))
                 values = _loose_values(form, row, inputs, column)
                 place = row.element(length, column)
-                made = form.element(values, constants, partial(_is_at, column, 0))
-                result[place[0], place[1]] = T.cast(made, variant.cast)
-
-
-def _is_at(first: Any, v: int, column: Any) -> Any:
-    # In 32 bits, which tell apart as many classes as the op admits.
-    return pin(T.cast(column, "int32") - T.cast(first, "int32")) == v
+                result[place[0], place[1]] = T.cast(form.element(values, constants), variant.cast)
 
 
 def _loose_values(form: Form, row: Row, inputs: Any, column: Any) -> Any:
@@ -258,11 +222,10 @@ def _absorb(form: Form, states: States, slots: Any, slot: Any) -> None:
 
 @macro
 def _write(form: Form, constants: Any, slots: Any, result: Any, walk: Any, slot: Any) -> None:
-    (start, column, done, spread), vector = walk, form.variant.vector
+    (start, done, spread), vector = walk, form.variant.vector
     ahead, elements = pin(T.cast(done + slot, "int64") << spread), _kept_values(form, slots, slot)
     results = T.alloc_local((vector,), result.dtype)
     for v in tuple(range(vector)):
-        made = form.element(elements[v], constants, partial(_is_at, column + ahead * vector, v))
-        results[v] = T.cast(made, result.dtype)
+        results[v] = T.cast(form.element(elements[v], constants), result.dtype)
     for v in T.vectorized(vector):
         result[start + ahead, v] = results[v]

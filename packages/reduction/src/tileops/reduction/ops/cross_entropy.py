@@ -1,7 +1,7 @@
 """Cross-entropy of logits against the numbers of classes, and its gradient."""
 
 from collections.abc import Mapping
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -12,7 +12,8 @@ from tileops.reduction.kernels.call_spec import (
     CrossEntropyCall,
     CrossEntropyFwdInterface,
 )
-from tileops.reduction.kernels.cross_entropy import CrossEntropyBwdKernel, CrossEntropyKernel
+from tileops.reduction.kernels.cross_entropy import CrossEntropyKernel
+from tileops.reduction.kernels.cross_entropy_bwd import CrossEntropyBwdKernel
 from tileops.reduction.ops.axes import as_aligned_rows, cut_at
 from tileops.tiles.host import check_count
 
@@ -37,7 +38,7 @@ class _CrossEntropyOp(Op):
         self.dtype = dtype
         super().__init__(target=target)
 
-    def _apply(self, logits: Tensor, labels: Tensor, *before: Tensor) -> Tensor:
+    def _apply(self, logits: Tensor, labels: Tensor, *others: Tensor | None) -> Any:
         cut = cut_at(logits.shape, -1)
         check_count(f"{self.spec.name}: logits", "classes", cut.length)
         call = CrossEntropyCall(
@@ -50,8 +51,7 @@ class _CrossEntropyOp(Op):
             reduction=self.reduction,
             label_smoothing=self.label_smoothing,
         )
-        result: Tensor = self.kernel_for("cross_entropy", call)(*before, as_aligned_rows(logits, cut), labels)
-        return result
+        return self.kernel_for("cross_entropy", call)(as_aligned_rows(logits, cut), labels, *others)
 
 
 class CrossEntropyFwdOp(_CrossEntropyOp):
@@ -63,18 +63,52 @@ class CrossEntropyFwdOp(_CrossEntropyOp):
         dtype: That of the loss, which may be float32 for 16-bit logits.
     """
 
+    def __init__(
+        self,
+        ignore_index: int = -100,
+        reduction: Reduction = "mean",
+        label_smoothing: float = 0.0,
+        *,
+        dtype: torch.dtype | None = None,
+        target: str | None = None,
+    ) -> None:
+        super().__init__(ignore_index, reduction, label_smoothing, dtype=dtype, target=target)
+        self._with_totals = CrossEntropyTotalsFwdOp(**self.params, target=target)
+
+    def forward(self, logits: Tensor, labels: Tensor) -> Tensor:
+        loss: Tensor = self._with_totals(logits, labels)[0]
+        return loss
+
+
+class CrossEntropyTotalsFwdOp(_CrossEntropyOp):
+    """`CrossEntropyFwdOp`, and what its gradient needs. Those outputs have no gradient themselves.
+
+    They are each row's largest logit, the logarithm of its sum of ``exp(logit - peak)``, and for a mean the
+    number of rows that count.
+    """
+
     kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {"cross_entropy": CrossEntropyKernel}
     interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"cross_entropy": CrossEntropyFwdInterface}
 
-    def forward(self, logits: Tensor, labels: Tensor) -> Tensor:
-        return self._apply(logits, labels)
+    def forward(self, logits: Tensor, labels: Tensor) -> tuple[Tensor | None, ...]:
+        results: tuple[Tensor | None, ...] = self._apply(logits, labels)
+        return results
 
 
 class CrossEntropyBwdOp(_CrossEntropyOp):
-    """The gradient of `CrossEntropyFwdOp`."""
+    """The gradient of `CrossEntropyTotalsFwdOp`."""
 
     kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {"cross_entropy_bwd": CrossEntropyBwdKernel}
     interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"cross_entropy": CrossEntropyBwdInterface}
 
-    def forward(self, grad_loss: Tensor, logits: Tensor, labels: Tensor) -> Tensor:
-        return self._apply(logits, labels, grad_loss)
+    def forward(
+        self,
+        grad_loss: Tensor,
+        logits: Tensor,
+        labels: Tensor,
+        peak: Tensor,
+        log_total: Tensor,
+        counted: Tensor | None = None,
+    ) -> Tensor:
+        grad_logits: Tensor = self._apply(logits, labels, grad_loss, peak, log_total, counted)
+        return grad_logits

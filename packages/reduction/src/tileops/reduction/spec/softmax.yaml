@@ -36,6 +36,7 @@ _shared:
   logits: &logits {dtype: T, shape: "[*L, V]"}
   labels: &labels {dtype: I, shape: "[*L]", values: "randint(0, V)"}
   like_loss: &like_loss {dtype: dtype if present(dtype) else T, shape: "[*(L if reduction == 'none' else ())]"}
+  per_row: &per_row {dtype: float32, shape: "[*L]"}
   bf16: &bf16 {T: bfloat16, I: int64}
   training: &training
     - {<<: *bf16, L: [2048], V: 151936, label: qwen3-2048}
@@ -98,13 +99,32 @@ CrossEntropyFwdOp:
   <<: *op
   ref_api: torch.nn.functional.cross_entropy
   signature: {<<: *loss, inputs: {logits: *logits, labels: *labels}, outputs: {loss: *like_loss}}
-  backward: {op: CrossEntropyBwdOp, saves: [logits, labels]}
+  composition: [{name: loss, op: CrossEntropyTotalsFwdOp}]
   workloads: *training
+
+CrossEntropyTotalsFwdOp:
+  <<: *op
+  signature:
+    <<: *loss
+    inputs: {logits: *logits, labels: *labels}
+    outputs:
+      loss: *like_loss
+      peak: *per_row
+      log_total: *per_row
+      counted: {dtype: float32, shape: "[]", nullable: reduction != 'mean'}
+  backward: {op: CrossEntropyBwdOp, saves: [logits, labels, peak, log_total, counted]}
+  workloads: [{<<: *bf16, L: [512], V: 128256, label: llama3-512}]
 
 CrossEntropyBwdOp:
   <<: *op
   signature:
     <<: *loss
-    inputs: {grad_loss: *like_loss, logits: *logits, labels: *labels}
+    inputs:
+      grad_loss: *like_loss
+      logits: *logits
+      labels: *labels
+      peak: {<<: *per_row, values: "uniform(3, 5)"}
+      log_total: {<<: *per_row, values: "uniform(6, 8)"}
+      counted: {dtype: float32, shape: "[]", optional: reduction != 'mean', values: prod(L)}
     outputs: {grad_logits: *logits}
   workloads: *training
