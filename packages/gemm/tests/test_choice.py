@@ -80,5 +80,5 @@ def test_a_view_that_no_kernel_can_read_is_copied(a):
 
 
 def test_a_size_past_32_bits_is_refused():
-    with pytest.raises(ValueError, match=r"first operand .* \(2147483648, 1\)"):
+    with pytest.raises(ValueError, match=r"first operand .* got 2147483648"):
         choice(2**31, 1, 1)

@@ -86,3 +86,8 @@ def test_a_planted_fault_is_caught(subject, fault):
     faulty = subject(edit)
     with pytest.raises((AssertionError, RuntimeError), match=words):
         contract(faulty)
+
+
+def test_a_size_can_be_kept_small(subject):
+    small = Sizes(subject().op_type.spec, at_most={"N": 3})
+    assert small.find(small.variants[0], "ragged").shapes["x"] == (257, 3)

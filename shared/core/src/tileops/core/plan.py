@@ -1,5 +1,6 @@
 """One call on real or meta tensors: checked once for each layout of its inputs, then run from a plan."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -15,7 +16,7 @@ from tileops.core.errors import BackendError, OpNotAvailableError
 from tileops.core.memo import Memo
 from tileops.core.replay import Replay
 from tileops.core.tensors import ALIGNMENT, Inputs, as_tuple, blanks, device_of, from_tuple
-from tileops.manifest import Binding, OpSpec, bind
+from tileops.manifest import Binding, OpSpec, bind, check_contents
 
 if TYPE_CHECKING:
     from tileops.core.op import Op
@@ -37,6 +38,7 @@ class Plan:
         other_gpus: Whether the current device could be another than the tensors'.
         dense: For each input that may need a copy, its position and whether it does at any address.
         mutated: Positions of the inputs that are written.
+        checks_contents: Whether each call waits for the device, to hold its inputs to their ``requires``.
         calls_to_watch: How many more plain calls come before the one that is watched.
         replay: What repeats that call, with the kernels that it chose.
     """
@@ -51,6 +53,7 @@ class Plan:
     other_gpus: bool
     dense: tuple[tuple[int, bool], ...]
     mutated: tuple[int, ...]
+    checks_contents: bool
     calls_to_watch: int = _CALLS_BEFORE_WATCHING
     replay: tuple[Replay, dict[Choice, None]] | None = None
 
@@ -116,6 +119,7 @@ def make(op: "Op", inputs: Inputs) -> Plan:
         other_gpus=device.type == "cuda" and torch.cuda.device_count() > 1,
         dense=tuple(dense),
         mutated=mutated,
+        checks_contents=device.type != "meta" and os.environ.get("TILEOPS_CHECK_CONTENTS") == "1",
     )
     if present:
         find(op._key, inputs, plan)
@@ -127,6 +131,8 @@ def run(op: "Op", plan: Plan, inputs: Inputs) -> Any:
     if plan.other_gpus and torch._C._cuda_getDevice() != plan.device.index:
         with torch.cuda.device(plan.device):
             return run(op, plan, inputs)
+    if plan.checks_contents and not (plan.device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
+        check_contents(plan.binding, dict(zip(op._input_names, inputs, strict=False)))
     op._last.call = plan, {}
     handed: Any = inputs
     for at, always in plan.dense:
@@ -155,7 +161,7 @@ def run_plain(op: "Op", plan: Plan, inputs: Inputs) -> Any:
                 torch.autograd.graph.increment_version(inputs[at])  # type: ignore[arg-type]
             return outputs
     plan.calls_to_watch -= 1
-    if plan.calls_to_watch != 0 or plan.device.type == "meta":
+    if plan.calls_to_watch != 0 or plan.device.type == "meta" or plan.checks_contents:
         return run(op, plan, inputs)
     if not replay.can_watch(inputs):
         plan.calls_to_watch = _CALLS_BEFORE_WATCHING

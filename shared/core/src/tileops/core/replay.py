@@ -93,7 +93,8 @@ def _replay(
         whole = origins.roots[root]
         if root < given or root - given in outputs or offset or output.nbytes != whole.nbytes:
             return None
-        if not (output.is_contiguous() and whole.is_contiguous()):
+        as_stored = output.permute(sorted(range(output.dim()), key=output.stride, reverse=True))
+        if not (as_stored.is_contiguous() and whole.is_contiguous()):
             return None
         layouts[root - given] = _layout(output)
         outputs.append(root - given)

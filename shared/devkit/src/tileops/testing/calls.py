@@ -25,6 +25,7 @@ PROFILES: Mapping[str, tuple[int, tuple[int, ...]]] = {
 _POOL = (1, 2, 3, 5, 7, 8, 9, 16, 17, 24, 32, 33, 40, 64, 65, 72, 128, 129, 136, 200, 256, 257, 264, 512, 520)
 _POOL_LARGE = (1024, 1032, 2048, 2056, 3420, 3424, 4096, 4104, 8192)
 _MAX_ELEMENTS = 2**22
+_MOST_ON_A_CARD = 2**34
 _MAX_VARIANTS = 256
 
 
@@ -248,7 +249,8 @@ class Sizes:
             call = draw.choice(self.rows).varied(variant)
             for name in draw.sample(self.names, len(self.names)):
                 size = draw.choice([draw.choice(_POOL + _POOL_LARGE), round(2 ** draw.uniform(0, 17))])
-                call = other if (other := call.resized(**{name: size})).admitted else call
+                other = call.resized(**{name: size})
+                call = other if other.admitted and other.elements <= _MOST_ON_A_CARD else call
             if call.admitted:
                 yield call
 

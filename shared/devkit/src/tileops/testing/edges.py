@@ -147,7 +147,9 @@ def separable(subject: Subject) -> list[str]:
     params = {name: value for name, value in subject.call().params.items() if name not in subject.sizes.names}
     small = replace(subject, key=None).call("sevens")
     small = replace(small, values={**small.values, **params})
-    for name in subject.sizes.names:
+    # Offsets that have to add up to a size would not fit a slice of it.
+    bound = {name for tensor in small.spec.inputs for rule in tensor.requires for name in rule.names}
+    for name in (name for name in subject.sizes.names if name not in bound):
         options = (small.resized(**{name: size}) for size in (3 * _END, 4 * _END, 8 * _END))
         if (call := next((option for option in options if option.admitted), None)) is None:
             continue
@@ -165,6 +167,13 @@ def separable(subject: Subject) -> list[str]:
     return names
 
 
+def _footprint(call: Call) -> int:
+    """The bytes of its tensors, and of a copy of each one that is written. It may move far fewer."""
+    binding = call.binding
+    metas = [*binding.inputs.values(), *binding.outputs.values(), *map(binding.inputs.get, binding.mutated)]
+    return sum(math.prod(meta.shape) * meta.dtype.itemsize for meta in metas if meta is not None)
+
+
 def huge_calls(subject: Subject, limit: int) -> Iterator[tuple[str, Call]]:
     """For each separable size, the call that fits and takes the most tensors past ``limit`` elements."""
     call = subject.call()
@@ -172,7 +181,7 @@ def huge_calls(subject: Subject, limit: int) -> Iterator[tuple[str, Call]]:
         slices = sorted(math.prod(call.shapes[tensor]) // call.size(name) for tensor in axes_of(call, name))
         for elements in slices:
             huge = call.resized(**{name: (limit // elements // 256 + 2) * 256})
-            if huge.admitted and huge.binding.bytes() <= _HUGE_BYTES:
+            if huge.admitted and _footprint(huge) <= _HUGE_BYTES:
                 yield name, huge
                 break
 

@@ -111,7 +111,8 @@ def reference(package: Package) -> Faults:
 
 def functional(package: Package) -> Faults:
     trees = [tree for _, tree in package.trees(package.folder, "functional.py")]
-    stages = {stage.op for op in package.ops for stage in op.spec.composition}
+    forward = [op.spec for op in package.ops if op.spec.name.endswith("FwdOp")]
+    stages = {stage.op for spec in forward for stage in spec.composition}
     for op in package.ops:
         name = op.spec.name
         used = name in stages or any(name in map(last_name, ast.walk(tree)) for tree in trees)

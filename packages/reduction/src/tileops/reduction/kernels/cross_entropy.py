@@ -46,7 +46,7 @@ class CrossEntropyKernel(Kernel, CrossEntropyFwdInterface):
         dtype, loss_dtype, target_dtype, reduction, ignore_index, smoothing, sm_count, overlap = facts
         reducer, results = ("smoothed_logits", 3) if smoothing else ("logits", 2)
         rows = _reducing(reducer, dtype, ("float32",) * results, overlap)
-        self._totals = ReduceRowsKernel(rows, Effort(), sm_count, 0.0)
+        self._totals = ReduceRowsKernel(rows, Effort(least_parts=3), sm_count, 0.0)
         self._each, self._options = reduction == "none", (ignore_index, smoothing)
         self.kernel = pick_class(
             dtype_name(dtype),
@@ -102,10 +102,11 @@ def pick_class(dtype: str, target_dtype: str, loss_dtype: str | None, overlap: b
         losses = vectors_at(picked, 1, stored)
         with T.Kernel(blocks_for(rows, THREADS), threads=THREADS, name="pick_class") as block:
             row = T.cast(block, "int64") * THREADS + T.get_thread_binding()
+            # These need no wait: the reduction let this launch begin only after its own, and writes neither.
+            label = pin(T.cast(labels[T.min(row, rows - 1), 0], "int64"))
+            logit = pin(wide(x[T.min(row, rows - 1) * stride + T.max(T.min(label, classes - 1), 0), 0]))
             wait_for_previous(overlap)
             if row < rows:
-                label = pin(T.cast(labels[row, 0], "int64"))
-                logit = wide(x[row * stride + T.max(T.min(label, classes - 1), 0), 0])
                 spread = T.if_then_else(smoothing > 0, smoothing * (peaks[row, 0] - means[row, 0]), 0.0)
                 loss = (1 - smoothing) * (peaks[row, 0] - logit) + (log_totals[row, 0] + spread)
                 losses[row, 0] = T.cast(for_label(label, classes, ignore_index, loss), losses.dtype)

@@ -27,6 +27,8 @@ from tileops.tiles import T, macro, maths, pin
 from tileops.tiles.host import dtype_name, row_stride
 from tileops.tiles.language import EXPLICIT_PASSES, vectors_at, wait_for_previous
 
+_WAVE = 4 * 2048  # The vectors that an SM's threads hold, at four each.
+
 
 class Variant(NamedTuple):
     """The facts of a call that the program is compiled for, and the vectors that a thread takes."""
@@ -52,7 +54,9 @@ class CrossEntropyBwdKernel(Kernel, CrossEntropyBwdInterface):
 
     @classmethod
     def candidates(cls, call: CrossEntropyCall) -> Sequence[Effort]:
-        return [Effort(depth) for depth in (2, 4, 1)]
+        # Blocks that all fit the card at once would read together, and then leave memory idle together.
+        one_wave = call.cut.outer * call.cut.length // row_vector(call.dtype) <= call.sm_count * _WAVE
+        return [Effort(depth) for depth in ((1, 2, 4) if one_wave else (4, 2, 1))]
 
     @classmethod
     def entry_for(cls, call: CrossEntropyCall, config: Any = None) -> tuple[Hashable, Callable[[], Kernel]]:

@@ -71,7 +71,7 @@ class ScanColumnsKernel(Kernel, ScanFwdInterface):
         if teams.parts > 1:
             parts = cut.outer, teams.parts, cut.inner
             totals, carries = (x.new_empty(parts, dtype=getattr(torch, self._wide)) for _ in "tc")
-            self._totals.on(x)(x, totals, None, None, *sizes, sizes[1] * sizes[2], *teams, 1, 0, 0.0, 0)
+            self._totals.on(x)(x, totals, None, None, None, *sizes, sizes[1] * sizes[2], *teams, 1, 0, 0.0)
             self._carries.on(x)(totals, carries, None, *parts, self._teams(*parts, 1).shift, 1, teams.parts)
         self.kernel.on(x)(x, y, carries, *sizes, *teams)
         return y

@@ -31,15 +31,19 @@ from tileops.tiles import T, macro, maths, pin
 from tileops.tiles.host import dtype_name
 from tileops.tiles.language import EXPLICIT_PASSES, vectors_at, wait_for_previous
 
-_HELD_LANES = 8  # The fewest threads that read neighbouring vectors of columns that are held.
+_MOST_HELD = 128  # Rows. More would leave a row of the block less than a cache line.
 
 
 @dataclass(frozen=True)
 class ColumnsConfig:
-    """With ``held``, a column has enough threads that none takes more than ``effort.depth`` rows."""
+    """With ``held``, a column has enough threads that none takes more than ``effort.depth`` rows.
+
+    A thread takes at most so many ``columns``.
+    """
 
     effort: Effort
     held: bool = False
+    columns: int = 8
 
 
 class SoftmaxColumnsKernel(Kernel, SoftmaxFwdInterface):
@@ -59,23 +63,20 @@ class SoftmaxColumnsKernel(Kernel, SoftmaxFwdInterface):
     @classmethod
     def candidates(cls, call: SoftmaxCall) -> Sequence[ColumnsConfig]:
         depth = 8 if column_vector(call.cut.inner, call.dtype, call.cast) == 1 else 4
-        held = [
-            ColumnsConfig(Effort(rows), held=True)
-            for rows in ((8, 4) if FORMS[call.form].inputs == 1 else (4, 8))
-            if rows < call.cut.length <= rows * THREADS // _HELD_LANES
-        ]
-        return [
-            *held,
-            *(ColumnsConfig(Effort(depth, waves, lanes)) for waves in (8, 4) for lanes in (8, 4, 32)),
-        ]
+        held = (
+            ColumnsConfig(Effort(8), True, 4)
+            if FORMS[call.form].inputs == 1
+            else ColumnsConfig(Effort(4), True)
+        )
+        twice = [ColumnsConfig(Effort(depth, waves, lanes)) for waves in (8, 4) for lanes in (8, 4, 32)]
+        return [held, *twice] if held.effort.depth < call.cut.length <= _MOST_HELD else twice
 
     @classmethod
     def entry_for(cls, call: SoftmaxCall, config: Any = None) -> tuple[Hashable, Callable[[], Kernel]]:
         dtypes = dtype_name(call.dtype), dtype_name(call.cast)
-        variant = Variant(
-            call.form, *dtypes, column_vector(call.cut.inner, call.dtype, call.cast), overlap=call.arch >= 90
-        )
-        identity = variant, config or cls.candidates(call)[0], call.sm_count
+        config = config or cls.candidates(call)[0]
+        vector = min(column_vector(call.cut.inner, call.dtype, call.cast), config.columns)
+        identity = Variant(call.form, *dtypes, vector, overlap=call.arch >= 90), config, call.sm_count
         return identity, partial(cls, *identity)
 
     def forward(self, inputs: Sequence[Tensor], cut: Cut) -> Tensor:
@@ -119,7 +120,7 @@ def _schedule(form: Form, depth: int, held: bool, sources: Any, result: Any, siz
             pin((column.outer * length + column.group) * inner + column.inner),
             pin(inner * column.groups),
         )
-        T.annotate_min_blocks_per_sm(2 if held and depth * variant.inputs > 8 else 3)
+        T.annotate_min_blocks_per_sm(4 if held and variant.inputs == 1 else 3)
         wait_for_previous(variant.overlap)
         if held:
             # A row past the end repeats the last, so that no load has a condition.

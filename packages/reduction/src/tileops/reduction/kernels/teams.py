@@ -31,11 +31,13 @@ class Effort:
         depth: Vectors that a thread has in flight.
         waves: How many times over a launch should have threads to fill the card.
         lanes: The fewest threads that read neighbouring vectors, where there are that many.
+        least_parts: The fewest parts of a row that are worth the launch that merges them.
     """
 
     depth: int = 4
     waves: int = 1
     lanes: int = WARP
+    least_parts: int = 2
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -61,6 +63,7 @@ def along_rows(rows: int, vectors: int, effort: Effort, sm_count: int) -> Teams:
     wanted = effort.waves * sm_count * _THREADS_AN_SM
     least = log2_up(min(effort.lanes, ceil_div(vectors, effort.depth)))
     shift = max(least, min(log2_up(min(vectors, THREADS)), log2_up(wanted // rows)))
+    wanted = wanted if wanted >= effort.least_parts * (rows << shift) else 0
     return _in_parts(shift, vectors, effort.depth << shift, rows << shift, wanted, sm_count)
 
 

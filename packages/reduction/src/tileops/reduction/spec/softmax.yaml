@@ -32,7 +32,11 @@ _shared:
       reduction: {type: "Literal['mean', 'sum', 'none']", default: mean}
       label_smoothing: {type: float, default: 0.0}
       dtype: {type: "dtype | None", default: null, kw_only: true}
-    shape_rules: [V > 0, 0 <= label_smoothing <= 1, abs(ignore_index) < 2**63, "dtype in (null, T, float32)"]
+    shape_rules:
+      - &classes V > 0
+      - &smoothing 0 <= label_smoothing <= 1
+      - &ignored abs(ignore_index) < 2**63
+      - &loss_dtype dtype in (null, T, float32)
   logits: &logits {dtype: T, shape: "[*L, V]"}
   labels: &labels {dtype: I, shape: "[*L]", values: "randint(0, V)"}
   like_loss: &like_loss {dtype: dtype if present(dtype) else T, shape: "[*(L if reduction == 'none' else ())]"}
@@ -127,4 +131,5 @@ CrossEntropyBwdOp:
       log_total: {<<: *per_row, values: "uniform(6, 8)"}
       counted: {dtype: float32, shape: "[]", optional: reduction != 'mean', values: prod(L)}
     outputs: {grad_logits: *logits}
+    shape_rules: [*classes, *smoothing, *ignored, *loss_dtype, not present(counted) or reduction == 'mean']
   workloads: *training
