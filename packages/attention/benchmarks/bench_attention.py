@@ -1,0 +1,252 @@
+"""The family against torch's cuDNN and flash kernels, and FlexAttention for what those cannot do.
+
+Torch has no paged kernel, so a peer is given the keys and values already gathered.
+"""
+
+import itertools
+from functools import partial
+
+import pytest
+import torch
+from torch.nn.attention import flex_attention
+
+from tileops import attention, bench
+
+aten = torch.ops.aten
+
+
+def heads_first(*tensors):
+    return [tensor.transpose(1, 2) for tensor in tensors]
+
+
+def flash_options(params):
+    left = params["window_size_left"]
+    return {
+        "scale": params["sm_scale"],
+        **({"window_size_left": left, "window_size_right": 0} if left >= 0 else {}),
+    }
+
+
+def cudnn_forward(q, k, v, mask, params, lse=False):
+    if mask is not None and mask.dtype == torch.bool:
+        mask = torch.where(mask, 0.0, -torch.inf).to(q.dtype)
+    mask = None if mask is None else mask.expand(q.shape[0], q.shape[2], q.shape[1], -1)
+    return aten._scaled_dot_product_cudnn_attention(
+        *heads_first(q, k, v), mask, lse, 0.0, params["is_causal"], scale=params["sm_scale"]
+    )
+
+
+def flash_forward(q, k, v, params, offsets=(None, None), longest=None):
+    lengths = longest or (q.shape[1], k.shape[1])
+    return aten._flash_attention_forward(
+        q, k, v, *offsets, *lengths, 0.0, params["is_causal"], False, **flash_options(params)
+    )
+
+
+def flex_peer(case):
+    params, (queries, cap) = case.arguments, (case.binding.indices["S"], case.arguments["softcap"])
+    left = params["window_size_left"] % (queries + 1)
+    blocks = flex_attention.create_block_mask(
+        lambda b, h, i, j: (j <= i) & (i - j <= left), None, None, queries, queries
+    )
+    capped = (lambda score, *_: cap * torch.tanh(score / cap)) if cap else None
+
+    def peer(q, k, v, mask, sinks):
+        out, aux = flex_attention.flex_attention(
+            *heads_first(q, k, v),
+            capped,
+            blocks,
+            params["sm_scale"],
+            True,
+            return_aux=flex_attention.AuxRequest(lse=True),
+        )
+        lse = aux.lse if sinks is None else torch.logaddexp(aux.lse, sinks[:, None])
+        return heads_first(
+            out if sinks is None else (out * (aux.lse - lse).exp()[..., None]).to(q.dtype), lse
+        )
+
+    return case.compiled(peer)
+
+
+def dense_peers(case):
+    params, given, with_lse = case.arguments, case.binding.inputs, "lse" in case.binding.outputs
+    if params["softcap"] or given["sinks"]:
+        return {"flex": flex_peer(case)}
+
+    def cudnn(q, k, v, mask, sinks):
+        out, lse = cudnn_forward(q, k, v, mask, params, with_lse)[:2]
+        return heads_first(out, lse.flatten(2)) if with_lse else out.transpose(1, 2)
+
+    def flash(q, k, v, mask, sinks):
+        out, lse = flash_forward(q, k, v, params)[:2]
+        return (out, lse.mT) if with_lse else out
+
+    takes_flash = not given["mask"] and given["k"].shape == given["v"].shape
+    return {"cudnn": cudnn, **({"flash": flash} if takes_flash else {})}
+
+
+def backward_peers(case):
+    """They get the log-sum-exp as their own forward pass would have laid it out."""
+    params, packed = case.arguments, case.op_type is attention.GQAVarlenBwdOp
+    _, q, k, v, _, lse, *offsets = case.inputs()[:8]
+    lse, offsets = lse.mT.contiguous(), offsets if packed else (None, None)
+    longest = [int(o.diff().max()) for o in offsets] if packed else (q.shape[1], k.shape[1])
+    unused = flash_forward(q, k, v, params, offsets, longest)[2:4]
+
+    def flash(grad, q, k, v, out, *_):
+        options = (*offsets, *longest, 0.0, params["is_causal"], *unused)
+        return *aten._flash_attention_backward(
+            grad, q, k, v, out, lse, *options, **flash_options(params)
+        ), None
+
+    if packed or params["window_size_left"] >= 0:
+        return {"flash": flash}
+    _, like, *rest = cudnn_forward(q, k, v, None, params, lse=True)
+
+    def cudnn(grad, q, k, v, out, *_):
+        options = (*rest[4:6], None, *rest[:4], 0.0, params["is_causal"])
+        grads = aten._scaled_dot_product_cudnn_attention_backward(
+            *heads_first(grad, q, k, v, out), lse.view(like.shape), *options
+        )
+        return *heads_first(*grads), None
+
+    return {"cudnn": cudnn, "flash": flash}
+
+
+def packed_peer(case, offsets, keys=None):
+    """The kernel of ``torch.nn.attention.varlen.varlen_attn``."""
+    longest = [int(one.diff().max()) for one in offsets]
+
+    def peer(q, k, v, *_):
+        out, lse = flash_forward(q, *(keys or (k, v)), case.arguments, offsets, longest)[:2]
+        return (out, lse.mT) if "lse" in case.binding.outputs else out
+
+    def cudnn(q, k, v, *_):
+        options = (*offsets, *longest, True, 0.0, case.arguments["is_causal"], False)
+        return aten._cudnn_attention_forward(q, k, v, None, *options, scale=case.arguments["sm_scale"])[0]
+
+    return {"varlen": peer, **({"cudnn": cudnn} if case.op_type is attention.GQAVarlenFwdOp else {})}
+
+
+def gathered(cache, table, lengths):
+    return [
+        cache[pages].flatten(0, 1)[:length] for pages, length in zip(table, lengths.tolist(), strict=True)
+    ]
+
+
+def paged_peers(case):
+    q, *caches, table, lengths, offsets, _ = case.inputs()
+    k, v = (torch.cat(gathered(cache, table, lengths)) for cache in caches)
+    peers = packed_peer(
+        case, (offsets, torch.nn.functional.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0))), (k, v)
+    )
+    batch, params = len(lengths), {**case.arguments, "is_causal": False}
+    if len(lengths.unique()) == 1 and (len(q) == batch or not case.arguments["is_causal"]):
+
+        def cudnn(q, *_):
+            with_lse = "lse" in case.binding.outputs
+            out, lse = cudnn_forward(
+                *(t.unflatten(0, (batch, -1)) for t in (q, k, v)), None, params, with_lse
+            )[:2]
+            out = out.transpose(1, 2).flatten(0, 1)
+            return (out, lse.flatten(2).mT.flatten(0, 1)) if with_lse else out
+
+        peers["cudnn"] = cudnn
+    return peers
+
+
+def latent_peers(case):
+    """No fused kernel of torch takes such heads. Sequences of one length share their products."""
+    _, cache, table, lengths, _ = case.inputs()
+    batches = [torch.stack(list(same)) for _, same in itertools.groupby(gathered(cache, table, lengths), len)]
+
+    def peer(q, *_):
+        parts = zip((q * q.shape[-1] ** -0.5).split(list(map(len, batches))), batches, strict=True)
+        return torch.cat([(part @ keys.mT).softmax(-1) @ keys[..., :512] for part, keys in parts])
+
+    return {"torch": peer}
+
+
+def write(k, v, k_cache, v_cache, slots):
+    k_cache.flatten(0, 1)[slots], v_cache.flatten(0, 1)[slots] = k, v
+
+
+PEERS = {
+    "GQADenseBwd": backward_peers,
+    "GQAVarlenBwd": backward_peers,
+    "GQADense": dense_peers,
+    "GQAVarlen": lambda case: packed_peer(case, case.inputs()[3:5]),
+    "GQAPaged": paged_peers,
+    "SDPA": lambda case: {
+        "torch": partial(torch.nn.functional.scaled_dot_product_attention, **case.arguments)
+    },
+    "MLA": latent_peers,
+    "PagedKV": lambda case: {"torch": write, "torch.compile": case.compiled(write)},
+    "Merge": lambda case: {"torch": case.reference, "torch.compile": case.compiled()},
+}
+
+
+def peers_of(case):
+    return next(make for start, make in PEERS.items() if case.op_type.__name__.startswith(start))(case)
+
+
+def sized(op_type, group, size, batch, queries, keys, causal=False):
+    """4096 elements of queries a token, and four query heads to a KV head."""
+    shape = {"B": batch, "S": queries, "N": keys, "G": 1024 // size, "R": 4, "D": size, "E": size}
+    name = f"{size}-{'causal-' * causal}{batch}x{keys}"
+    return bench.Case(op_type, {**shape, "T": torch.bfloat16, "is_causal": causal}, id=name, group=group)
+
+
+CASES = [
+    *bench.cases(attention.GQADenseFwdOp),
+    *bench.cases(attention.GQADenseLseFwdOp),
+    *bench.cases(attention.GQADenseBwdOp),
+    *bench.cases(attention.SDPAFwdOp),
+    *bench.cases(attention.GQAVarlenFwdOp),
+    *bench.cases(attention.GQAVarlenLseFwdOp),
+    *bench.cases(attention.GQAVarlenBwdOp),
+    *bench.cases(attention.GQAPagedFwdOp),
+    *bench.cases(attention.GQAPagedLseFwdOp),
+    *bench.cases(attention.MLAPagedFwdOp),
+    *bench.cases(attention.PagedKVCacheWriteFwdOp),
+    *bench.cases(attention.MergeAttentionStatesFwdOp),
+    *(
+        sized(op_type, f"head size {size}", size, 16384 // length, length, length, causal)
+        for op_type in (attention.GQADenseFwdOp, attention.GQADenseBwdOp)
+        for size in (128, 64, 256)
+        for causal in (False, True)
+        for length in ((512, 1024, 2048, 4096, 8192, 16384) if size == 128 else (512, 4096, 16384))
+    ),
+    *(
+        bench.Case(
+            attention.GQAVarlenFwdOp,
+            {
+                "B": batch,
+                "S": 24576,
+                "N": 24576,
+                "G": 8,
+                "R": 4,
+                "D": 128,
+                "E": 128,
+                "T": torch.bfloat16,
+                "is_causal": causal,
+            },
+            id=f"{'causal-' * causal}{batch}-up-to-{2 * 24576 // (batch + 1)}",
+            group="unequal lengths",
+        )
+        for causal in (False, True)
+        for batch in (95, 11, 2)
+    ),
+    *(
+        sized(attention.GQADenseFwdOp, "decode", size, batch, 1, keys)
+        for size, batch, keys in (
+            *((128, batch, keys) for batch in (1, 8, 64) for keys in (512, 4096, 16384)),
+            *((size, 32, 4096) for size in (64, 256)),
+        )
+    ),
+]
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_attention(case):
+    bench.Runner(case.op_type(**case.arguments), case).compare(peers_of(case))

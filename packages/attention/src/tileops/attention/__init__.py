@@ -1,0 +1,38 @@
+"""Attention: dense, packed and paged, with its gradients."""
+
+from tileops.attention.functional import (
+    dense_attention,
+    merge_attention_states,
+    mla_paged_attention,
+    paged_attention,
+    scaled_dot_product_attention,
+    varlen_attention,
+    write_kv_cache,
+)
+from tileops.attention.ops.dense import GQADenseBwdOp, GQADenseFwdOp, GQADenseLseFwdOp
+from tileops.attention.ops.merge import MergeAttentionStatesFwdOp
+from tileops.attention.ops.paged import GQAPagedFwdOp, GQAPagedLseFwdOp, MLAPagedFwdOp, PagedKVCacheWriteFwdOp
+from tileops.attention.ops.sdpa import SDPAFwdOp
+from tileops.attention.ops.varlen import GQAVarlenBwdOp, GQAVarlenFwdOp, GQAVarlenLseFwdOp
+
+__all__ = [
+    "GQADenseBwdOp",
+    "GQADenseFwdOp",
+    "GQADenseLseFwdOp",
+    "GQAPagedFwdOp",
+    "GQAPagedLseFwdOp",
+    "GQAVarlenBwdOp",
+    "GQAVarlenFwdOp",
+    "GQAVarlenLseFwdOp",
+    "MLAPagedFwdOp",
+    "MergeAttentionStatesFwdOp",
+    "PagedKVCacheWriteFwdOp",
+    "SDPAFwdOp",
+    "dense_attention",
+    "merge_attention_states",
+    "mla_paged_attention",
+    "paged_attention",
+    "scaled_dot_product_attention",
+    "varlen_attention",
+    "write_kv_cache",
+]

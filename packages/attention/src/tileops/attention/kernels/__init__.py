@@ -1,0 +1,1 @@
+"""The schedules of attention, and the parts that they share."""

@@ -1,0 +1,133 @@
+"""What each call of the family is to the kernels that can serve it.
+
+A tensor of heads is ``(batch, tokens, heads, size)`` in the dense layout and ``(tokens, heads, size)`` in the
+others, where a paged cache is ``(pages, page size, heads, size)``. Each head is dense and starts on a 16-byte
+boundary, and no axis of more than one element has a stride of 0.
+"""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tileops.core import CallSpec, KernelInterface
+
+UNBOUNDED = 2**30
+"""The side of a window that has no limit."""
+MAX_TOKENS = 2**29
+
+
+class Inputs(NamedTuple):
+    """The tensors of one attention, and the numbers that are not compiled in.
+
+    Attributes:
+        left, right: How many keys before and after its own a query sees. The last query's own is the last.
+        mask: ``(batch, heads, queries, keys)``, with a stride of 1 on the last axis and any on the others.
+        q_offsets: Where each sequence's queries start, and the last one ends. None for one each.
+        k_offsets: The same for packed keys; for paged ones, how many each sequence has.
+    """
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    scale: float
+    cap: float
+    left: int
+    right: int
+    mask: Tensor | None = None
+    sinks: Tensor | None = None
+    q_offsets: Tensor | None = None
+    k_offsets: Tensor | None = None
+    table: Tensor | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionCall(CallSpec):
+    """Attention of some layout and head size, at any lengths.
+
+    Attributes:
+        layout: ``dense``, ``packed`` or ``paged``.
+        latent: Whether each value is the first ``value_width`` elements of its key.
+        group: Query heads for each KV head.
+        mask_pairs: Whether the mask's elements can be read two at a time.
+        decode_rows: 0 if the sequences have many queries. Else reading the keys is most of the work, and
+            this is 16 if a KV head serves at most that many heads of queries, or 32.
+        narrow_band: Whether a causal mask or a window leaves each query at most a few thousand keys.
+        empty: Whether there are no queries or no keys at all.
+        page_rows: The largest power of two, up to 128, in whose aligned runs a cache's slots are evenly
+            spaced. 0 unless all pages together are like that too, with gaps.
+    """
+
+    layout: str
+    dtype: torch.dtype
+    width: int
+    value_width: int
+    latent: bool
+    group: int
+    mask_dtype: torch.dtype | None
+    mask_pairs: bool
+    capped: bool
+    sinks_dtype: torch.dtype | None
+    decode_rows: int
+    narrow_band: bool
+    empty: bool
+    page_rows: int
+
+
+class AttentionFwdInterface(KernelInterface):
+    """Softmax attention, with scores and sums in float32."""
+
+    request = AttentionCall
+
+    @abstractmethod
+    def forward(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
+        """Return the new, contiguous output and log-sum-exp. A query that sees nothing gets 0 and -inf."""
+
+
+class AttentionBwdInterface(KernelInterface):
+    """The gradients of dense or packed attention."""
+
+    request = AttentionCall
+
+    @abstractmethod
+    def forward(
+        self, inputs: Inputs, grad_out: Tensor, grad_lse: Tensor | None, out: Tensor, lse: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        """Return new, contiguous gradients of q, k, v and any sinks. All four arguments are contiguous."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CacheWriteCall(CallSpec):
+    """Keys and values of 16 bits, for slots that are numbered in ``slot_dtype``."""
+
+    slot_dtype: torch.dtype
+
+
+class CacheWriteFwdInterface(KernelInterface):
+    """Copying each token's keys and values to its slot of a paged cache."""
+
+    request = CacheWriteCall
+
+    @abstractmethod
+    def forward(self, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:
+        """Write both caches, and skip a token whose slot they do not have."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class MergeCall(CallSpec):
+    """Outputs whose heads have ``width`` elements."""
+
+    dtype: torch.dtype
+    width: int
+
+
+class MergeFwdInterface(KernelInterface):
+    """Attention over two sets of keys together, from that over each."""
+
+    request = MergeCall
+
+    @abstractmethod
+    def forward(self, out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[Tensor, Tensor]:
+        """Return a new output and log-sum-exp. All tensors are contiguous."""

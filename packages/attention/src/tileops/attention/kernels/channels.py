@@ -1,0 +1,133 @@
+"""Rings of shared-memory slots between a thread that loads by TMA and the warps that multiply."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tileops.attention.kernels.sequences import Run
+from tileops.tiles import T, macro, pin, wgmma
+
+NOTE_BYTES = 32
+
+
+@dataclass(frozen=True)
+class Channel:
+    """``stages`` slots of ``size`` bytes from ``start`` on. Each thread counts those it has passed."""
+
+    start: int
+    size: int
+    stages: int
+    full: Any
+    empty: Any
+    passed: Any
+
+    @property
+    def slot(self) -> Any:
+        return T.cast(T.truncmod(self.passed[0], T.uint32(self.stages)), "int32")
+
+    @property
+    def phase(self) -> Any:
+        return T.cast(T.truncdiv(self.passed[0], T.uint32(self.stages)) & T.uint32(1), "int32")
+
+    @property
+    def offset(self) -> Any:
+        return self.start + self.slot * self.size
+
+    @property
+    def barrier(self) -> Any:
+        return self.full[self.slot]
+
+    @property
+    def end(self) -> int:
+        return self.start + self.stages * self.size
+
+
+@macro
+def new_channel(start: int, size: int, stages: int, warps: int) -> Channel:
+    full = T.alloc_barrier([1] * stages)
+    empty = T.alloc_barrier([warps] * stages)
+    passed = T.alloc_local((1,), "uint32")
+    passed[0] = 0
+    return Channel(start, size, stages, full, empty, passed)
+
+
+@macro
+def claim(channel: Channel) -> None:
+    """Wait until the readers have left the slot."""
+    T.mbarrier_wait_parity(channel.empty[channel.slot], channel.phase ^ 1)
+
+
+@macro
+def expect(channel: Channel, size: int) -> None:
+    """Let the slot count as full once ``size`` bytes have landed in it."""
+    T.mbarrier_arrive_expect_tx(channel.barrier, size)
+
+
+@macro
+def advance(channel: Channel) -> None:
+    channel.passed[0] += 1
+
+
+@macro
+def wait(channel: Channel) -> None:
+    T.mbarrier_wait_parity(channel.barrier, channel.phase)
+
+
+@macro
+def release(channel: Channel) -> None:
+    """Have a warp leave the slot, and go on to the next."""
+    if T.shuffle_elect(32):
+        T.mbarrier_arrive(channel.empty[channel.slot])
+    advance(channel)
+
+
+def in_slot(operand: Any, channel: Channel) -> Any:
+    """Return an operand of `wgmma.start`, given for the first slot, in the present one."""
+    if not isinstance(operand, tuple):
+        return operand
+    return operand[0], pin(wgmma.moved(operand[1], channel.slot, channel.size))
+
+
+@dataclass(frozen=True)
+class Item:
+    """A tile from ``row`` on meets ``steps`` tiles of columns from ``first`` on. The last has none."""
+
+    index: Any
+    start: Any
+    length: Any
+    columns: Any
+    head: Any
+    row: Any
+    first: Any
+    steps: Any
+
+    @property
+    def run(self) -> Run:
+        return Run(self.index, self.start, self.length)
+
+
+LAST = Item(0, 0, 0, 0, 0, 0, 0, 0)
+
+
+def _notes(arena: Any) -> Any:
+    return T.view(arena, (arena.shape[0] // 4,), "int32")
+
+
+@macro
+def post(channel: Channel, arena: Any, notes: int, item: Item) -> None:
+    """Leave ``item`` for the readers of a slot that is claimed, in the ``notes`` at that offset."""
+    for i, word in tuple(enumerate(vars(item).values())):
+        _notes(arena)[(notes + channel.slot * NOTE_BYTES) // 4 + i] = word
+
+
+@macro
+def receive(channel: Channel, arena: Any, notes: int, words: Any) -> None:
+    """Wait for a slot, and read its item into the `item_in` ``words``."""
+    wait(channel)
+    start = pin((notes + channel.slot * NOTE_BYTES) // 4)
+    for i in T.unroll(NOTE_BYTES // 4):
+        # The shuffle tells the compiler that the warp agrees, so the word can live in a uniform register.
+        words[i] = T.shfl_sync(_notes(arena)[start + i], 0)
+
+
+def item_in(words: Any) -> Item:
+    return Item(*[words[i] for i in range(NOTE_BYTES // 4)])

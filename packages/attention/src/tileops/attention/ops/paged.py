@@ -1,0 +1,112 @@
+"""Attention over a paged cache, and writing to one."""
+
+from collections.abc import Mapping
+from typing import ClassVar
+
+from torch import Tensor
+
+from tileops.attention.kernels.cache_write import CacheWriteKernel
+from tileops.attention.kernels.call_spec import CacheWriteCall, CacheWriteFwdInterface
+from tileops.attention.kernels.split_kv import SplitKVKernel
+from tileops.attention.ops.base import ForwardOp, OutputOp, as_heads
+from tileops.core import Kernel, KernelInterface, Op
+from tileops.tiles.host import check_count
+
+_STRIDED = ("q", "k_cache", "v_cache")
+
+
+class GQAPagedLseFwdOp(ForwardOp):
+    """`GQAPagedFwdOp`, and the log-sum-exp of each query's scores as ``(tokens, heads)``."""
+
+    strided_inputs = _STRIDED
+
+    def forward(
+        self,
+        q: Tensor,
+        k_cache: Tensor,
+        v_cache: Tensor,
+        block_table: Tensor,
+        cache_seqlens: Tensor,
+        cu_seqlens_q: Tensor,
+        sinks: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        places = {"q_offsets": cu_seqlens_q, "k_offsets": cache_seqlens, "table": block_table}
+        return self._attend("paged", q, k_cache, v_cache, sinks=sinks, **places)
+
+
+class GQAPagedFwdOp(OutputOp):
+    """`GQAVarlenFwdOp` with the keys and values in caches of ``(pages, page size, KV heads, head size)``.
+
+    Sequence ``i`` has ``cache_seqlens[i]`` of them, those of its new tokens included, on the pages that row
+    ``i`` of ``block_table`` begins with. Nothing else in the table or the caches is read.
+    """
+
+    stage = GQAPagedLseFwdOp
+    strided_inputs = _STRIDED
+
+    def forward(
+        self,
+        q: Tensor,
+        k_cache: Tensor,
+        v_cache: Tensor,
+        block_table: Tensor,
+        cache_seqlens: Tensor,
+        cu_seqlens_q: Tensor,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        return self._output(q, k_cache, v_cache, block_table, cache_seqlens, cu_seqlens_q, sinks)
+
+
+class MLAPagedFwdOp(ForwardOp):
+    """DeepSeek's latent attention: causal, with one key a token for all heads, whose start is its value.
+
+    The cache is ``(pages, page size, key size)``; the rest is as in `GQAPagedFwdOp`. Without
+    ``cu_seqlens_q``, each sequence has one query.
+
+    Args:
+        sm_scale: The factor of the scores. By default one over the root of the key size, unlike DeepSeek's.
+        latent_size: The size of a value.
+    """
+
+    kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {"split_kv": SplitKVKernel}
+    strided_inputs = ("q", "kv_cache")
+
+    def __init__(
+        self, sm_scale: float | None = None, latent_size: int = 512, *, target: str | None = None
+    ) -> None:
+        self.latent_size = latent_size
+        super().__init__(is_causal=True, sm_scale=sm_scale, target=target)
+
+    def forward(
+        self,
+        q: Tensor,
+        kv_cache: Tensor,
+        block_table: Tensor,
+        cache_seqlens: Tensor,
+        cu_seqlens_q: Tensor | None = None,
+    ) -> Tensor:
+        places = {"q_offsets": cu_seqlens_q, "k_offsets": cache_seqlens, "table": block_table}
+        return self._attend("paged", q, kv_cache.unsqueeze(2), self.latent_size, **places)[0]
+
+
+class PagedKVCacheWriteFwdOp(Op):
+    """Copy each token's ``k`` and ``v`` to slot ``page * page size + place`` of the caches.
+
+    A token whose slot they do not have, such as -1, is skipped. No two tokens may have the same slot.
+    """
+
+    kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {"cache_write": CacheWriteKernel}
+    interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"write": CacheWriteFwdInterface}
+    strided_inputs = ("k", "v", "k_cache", "v_cache")
+
+    def __init__(self, *, target: str | None = None) -> None:
+        super().__init__(target=target)
+
+    def forward(self, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slot_mapping: Tensor) -> None:
+        check_count(f"the cache of {self.spec.name}", "slots", k_cache.shape[:2].numel())
+        kernel = self.kernel_for("write", CacheWriteCall(slot_dtype=slot_mapping.dtype, device=k.device))
+        written = as_heads(k_cache), as_heads(v_cache)
+        kernel(as_heads(k), as_heads(v), *written, slot_mapping)
+        for cache, copy in zip((k_cache, v_cache), written, strict=True):
+            if copy is not cache:
+                cache.copy_(copy)

@@ -1,0 +1,9 @@
+"""The tests that follow from the specs."""
+
+from tileops.testing import contract_tests
+
+TestContracts = contract_tests(
+    "attention",
+    lengths=("B", "S", "N", "W", "P", "L"),
+    at_most={"B": 4, "G": 2, "R": 3, "W": 9, "P": 40, "Z": 32},
+)

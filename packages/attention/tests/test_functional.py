@@ -1,0 +1,135 @@
+"""The plain functions, and what the family asks of core."""
+
+import pytest
+import torch
+from torch.nn import functional
+
+from tileops import attention
+from tileops.core import accuracy, building_for, dispatch, memo, stated_facts
+from tileops.core.program import Program
+from tileops.testing.memory import Watch
+
+DEVICES = ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.full])]
+
+
+def normal(shape, device):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to(device, torch.bfloat16)
+
+
+def with_gradients(function):
+    def run(grad, *inputs):
+        leaves = [tensor.clone().requires_grad_() for tensor in inputs]
+        with torch.enable_grad():
+            out = function(*leaves)
+        return out.detach(), *torch.autograd.grad(out, leaves, grad)
+
+    return run
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("query", "key", "mask", "options"),
+    [
+        ((2, 4, 90), (2, 2, 150), None, {"is_causal": True, "enable_gqa": True}),
+        ((2, 2, 150), (2, 2, 90), None, {"is_causal": True, "scale": 0.05}),
+        ((2, 3, 2, 70), (2, 3, 2, 80), (3, 1, 70, 80), {}),
+        ((3, 70), (1, 80), (80,), {}),
+        ((70,), (80,), None, {}),
+    ],
+    ids=str,
+)
+def test_scaled_dot_product_attention_is_torchs(query, key, mask, options, device):
+    q, k, v = normal((*query, 128), device), *normal((2, *key, 128), device)
+    mask = mask and normal(mask, device) > -1
+
+    def of(module):
+        return with_gradients(lambda q, k, v: module.scaled_dot_product_attention(q, k, v, mask, **options))
+
+    inputs = [q.flip(-1), q, k, v]
+    found = of(attention)(*inputs)
+    truths = of(functional)(*[tensor.double() for tensor in inputs])
+    for ours, truth in zip(found, truths, strict=True):
+        assert (ours - truth).norm() < 2**-8 * truth.norm()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"dropout_p": 0.1}, "dropout_p"),
+        ({"enable_gqa": False}, "enable_gqa"),
+        ({"scale": -1.0}, "scale"),
+        ({"attn_mask": torch.ones(3, 5)}, "attn_mask must broadcast"),
+        ({"attn_mask": torch.ones(5, 5, requires_grad=True)}, "attn_mask must not require grad"),
+        ({"query": torch.ones(1, 4, 5, 8)}, "dtype"),
+        ({"query": torch.ones(2, 4, 5, 8).half()}, "shape"),
+        ({"query": torch.ones(4, 5, 8).half()}, "batch axes"),
+        ({"value": torch.ones(1, 2, 5, 12).half()}, "% 8"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_scaled_dot_product_attention_names_what_it_cannot_do(changes, message):
+    q, k = torch.ones(1, 4, 5, 8).half(), torch.ones(1, 2, 5, 8).half()
+    with pytest.raises((TypeError, ValueError), match=message):
+        attention.scaled_dot_product_attention(
+            **{"query": q, "key": k, "value": k, "enable_gqa": True, **changes}
+        )
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("packed", [False, True])
+def test_gradients_reach_through_the_ops_that_return_only_the_output(packed, device):
+    q, k, v = normal((3, 1, 150, 2, 128), device)[:, 0] if packed else normal((3, 1, 150, 2, 128), device)
+    places = [torch.tensor([0, 20, 150], dtype=torch.int32, device=device)] * 2 * packed
+    op = (attention.GQAVarlenFwdOp if packed else attention.GQADenseFwdOp)(is_causal=True)
+    ours, reference = (with_gradients(lambda *t, f=f: f(*t, *places)) for f in (op, op.reference))
+    inputs = [q.flip(-1), q, k, v]
+    accuracy.expect(reference, inputs).check(ours(*inputs))
+
+
+def test_one_graph_serves_more_causal_queries_than_keys():
+    compiled = torch.compile(
+        attention.scaled_dot_product_attention, fullgraph=True, dynamic=True, backend="aot_eager"
+    )
+    for queries in range(20, 31):  # More than Dynamo would compile anew.
+        q, k = normal((2, 3, queries, 16), "cpu"), normal((2, 3, 10, 16), "cpu")
+        expected = functional.scaled_dot_product_attention(q, k, k, is_causal=True)
+        torch.testing.assert_close(compiled(q, k, k, is_causal=True), expected, rtol=0.02, atol=0.02)
+
+
+def test_views_are_read_in_place():
+    fused = torch.empty(2, 300, 12, 128, dtype=torch.float16, device="meta")
+    heads_first = [
+        torch.empty_like(t.transpose(1, 2), memory_format=torch.contiguous_format) for t in fused.split(4, 2)
+    ]
+    for inputs in (fused.split([8, 2, 2], 2), [t.transpose(1, 2) for t in heads_first]):
+        with building_for(stated_facts(90), compile=False), dispatch.eager(), Watch() as watch:
+            out, lse = attention.dense_attention(*inputs, return_lse=True)
+        assert watch.allocated == out.nbytes + lse.nbytes
+
+
+def test_4096_decode_steps_take_one_kernel_of_two_programs(monkeypatch):
+    programs = set()
+    monkeypatch.setattr(Program, "on", lambda program, tensor: programs.add(program) or (lambda *_: None))
+    with building_for(stated_facts(90), compile=False):
+        for step in range(4096):
+            q, k = (
+                torch.empty(1 + step % 67, *shape, 128, dtype=torch.float16, device="meta")
+                for shape in ((1, 32), (step + 1, 8))
+            )
+            attention.dense_attention(q, k, k)
+    assert len(programs) == 2
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_debug_switch_names_a_bad_entry(device, monkeypatch):
+    monkeypatch.setenv("TILEOPS_CHECK_CONTENTS", "1")
+    memo.forget()
+    q, cache = normal((2, 4, 128), device), normal((3, 16, 1, 128), device)
+    given = [[0, 99], [2, 1]], [16, 17], [0, 1, 2]
+    table, lengths, offsets = (torch.tensor(values, dtype=torch.int32, device=device) for values in given)
+    for _ in range(20):  # Enough that a call would be replayed.
+        attention.paged_attention(q, cache, cache, table, lengths, offsets)
+    table[1, 1] = 3
+    with pytest.raises(ValueError, match=r"block_table\[1, 1\] = 3"):
+        attention.paged_attention(q, cache, cache, table, lengths, offsets)
+    memo.forget()

@@ -1,0 +1,229 @@
+"""Each kernel on the lengths, layouts and values that break attention."""
+
+import itertools
+import math
+
+import pytest
+import torch
+
+from tileops import attention
+from tileops.core import accuracy, dispatch
+
+pytestmark = [pytest.mark.gpu, pytest.mark.full]
+PREFILL = ["forward_wgmma", "forward_mma"]
+BACKWARD = ["backward_wgmma", "backward_mma"]
+BANDS = [{}, {"is_causal": True}, {"is_causal": True, "window_size_left": 70}, {"window_size_right": 130}]
+SIZES = [(8, 8), (64, 64), (88, 200), (128, 128), (192, 128), (256, 256)]
+
+
+def normal(*shape, dtype=torch.bfloat16):
+    return torch.randn(shape).to("cuda", dtype)
+
+
+def integers(values):
+    return torch.tensor(values, dtype=torch.int32, device="cuda")
+
+
+def offsets(lengths):
+    return integers([0, *itertools.accumulate(lengths)])
+
+
+def dense(batch, queries, keys, heads=4, kv_heads=2, sizes=(128, 128)):
+    return normal(batch, queries, heads, sizes[0]), *(normal(batch, keys, kv_heads, size) for size in sizes)
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+def check(op, *inputs, key=None):
+    with dispatch.prefer(key or ""):
+        result = op(*inputs)
+    accuracy.expect(op.reference, inputs).check(result)
+    assert key in (None, *op.last_call.kernels)
+    return result
+
+
+def check_backward(op, forward, key, q, k, v, *places):
+    out, lse = forward.reference(q, k, v, *places)
+    grad_lse = normal(*lse.shape, dtype=torch.float32)
+    return check(op, normal(*out.shape), q, k, v, out, lse, *places, grad_lse, key=key)
+
+
+@pytest.mark.parametrize("key", PREFILL)
+@pytest.mark.parametrize("sizes", SIZES, ids=str)
+def test_prefill(key, sizes):
+    for params, lengths in zip(BANDS, [(130, 257), (400, 150), (333, 700), (500, 300)], strict=True):
+        check(attention.GQADenseLseFwdOp(**params), *dense(1, *lengths, 3, 1, sizes), key=key)
+
+
+@pytest.mark.parametrize("key", BACKWARD)
+@pytest.mark.parametrize("sizes", SIZES, ids=str)
+def test_backward(key, sizes):
+    for params, lengths in zip(BANDS, [(130, 257), (400, 150), (133, 500), (300, 200)], strict=True):
+        ops = attention.GQADenseBwdOp(**params), attention.GQADenseLseFwdOp(**params)
+        check_backward(*ops, key, *dense(1, *lengths, 2, 1, sizes))
+
+
+@pytest.mark.parametrize("sizes", SIZES, ids=str)
+@pytest.mark.parametrize(("queries", "heads", "kv_heads"), [(1, 14, 2), (1, 71, 1), (20, 3, 1)])
+def test_decode(sizes, queries, heads, kv_heads):
+    for params, (batch, keys) in zip(BANDS, [(1, 5003), (3, 3), (2, 900), (7, 1100)], strict=True):
+        check(
+            attention.GQADenseLseFwdOp(**params),
+            *dense(batch, queries, keys, heads, kv_heads, sizes),
+            key="split_kv",
+        )
+
+
+@pytest.mark.parametrize("key", PREFILL + BACKWARD)
+def test_a_cap_above_and_below_the_scores(key):
+    for softcap in (1.0, 1e4):
+        inputs, forward = dense(1, 140, 150), attention.GQADenseLseFwdOp(is_causal=True, softcap=softcap)
+        if key in PREFILL:
+            check(forward, *inputs, key=key)
+        else:
+            check_backward(attention.GQADenseBwdOp(**forward.params), forward, key, *inputs)
+
+
+@pytest.mark.parametrize("key", PREFILL + BACKWARD)
+def test_more_tiles_than_blocks(key):
+    inputs, forward = dense(7, 300, 300, 47, 47, (8, 8)), attention.GQADenseLseFwdOp(is_causal=True)
+    if key in PREFILL:
+        check(forward, *inputs, key=key)
+    else:
+        check_backward(attention.GQADenseBwdOp(is_causal=True), forward, key, *inputs)
+
+
+@pytest.mark.parametrize(("key", "queries"), [*((key, 140) for key in PREFILL), ("split_kv", 2)])
+def test_masks_and_very_low_scores(key, queries):
+    (q, k, v), op = dense(2, queries, 1300), attention.GQADenseLseFwdOp()
+    mask = normal(2, 4, queries, 1300) > 1
+    mask[0, 1, 1], mask[1, :, :, :-1] = False, False
+    out, lse = check(op, q, k, v, mask, key=key)
+    assert not out[0, 1, 1].any()
+    assert lse[0, 1, 1] == -math.inf
+    bias = normal(2, 1, queries, 1301)[..., 1:]
+    bias[0], bias[1, :, :, ::2] = torch.finfo(bias.dtype).min, -math.inf
+    with dispatch.prefer(key):
+        out = op(q, k, v, bias)[0]
+    accuracy.expect(lambda *inputs: op.reference(*inputs)[0], [q, k, v, bias]).check(out)
+    check(op, q.abs() + 3, -k.abs() - 3, v, key=key)
+    with dispatch.prefer(key):
+        out = op(torch.full_like(q, 3e4), torch.full_like(k, -3e4), v)[0]
+    accuracy.expect(lambda v: op.reference(0 * q.to(v.dtype), k.to(v.dtype), v)[0], [v]).check(out)
+    # Each key far outweighs those before it, so the sums are rescaled at every step.
+    check(
+        op,
+        torch.ones_like(q),
+        k / 8 + torch.arange(1300, device="cuda").div(50).to(k.dtype)[:, None, None],
+        v,
+        key=key,
+    )
+
+
+@pytest.mark.parametrize("key", PREFILL + BACKWARD)
+@pytest.mark.parametrize(
+    ("queries", "keys"), [([0, 0, 0, 1], [0, 0, 0, 1]), ([200, 0, 70, 3, 129], [50, 9, 0, 300, 129])], ids=str
+)
+def test_packed_sequences_keep_to_themselves(key, queries, keys):
+    (q,), (k,), (v,) = dense(1, sum(queries) + 5, sum(keys) + 5)
+    q[-5:], k[-5:], v[-5:] = math.nan, math.nan, math.nan
+    inputs = q, k, v, offsets([*queries, 5]), offsets([*keys, 5])
+    forward = attention.GQAVarlenLseFwdOp(window_size_left=400, window_size_right=5)
+    if key in PREFILL:
+        results = check(forward, *inputs, key=key)[:1]
+    else:
+        results = check_backward(attention.GQAVarlenBwdOp(**forward.params), forward, key, *inputs)[:3]
+    assert all(result[:-5].isfinite().all() for result in results)
+
+
+def paged(lengths, size, *head):
+    """A cache of NaN but for the sequences, on shuffled pages, and a table with junk past their ends."""
+    counts = [-(-length // size) for length in lengths]
+    cache = torch.full((sum(counts) + 3, size, *head), math.nan, dtype=torch.bfloat16, device="cuda")
+    table = integers([[10**9, -7] * (max(counts) // 2 + 1)] * len(lengths))
+    for row, pages, length in zip(table, torch.randperm(len(cache))[3:].split(counts), lengths, strict=True):
+        row[: len(pages)], tokens = pages, torch.arange(length)
+        cache[pages[tokens // size], tokens % size] = normal(length, *head)
+    return cache, table, integers(lengths)
+
+
+@pytest.mark.parametrize(
+    ("size", "key"), [(1, "forward_mma"), (24, "forward_mma"), (48, "forward_wgmma"), (256, "forward_wgmma")]
+)
+def test_a_paged_batch_of_decodes_and_chunks(size, key):
+    cache, *places = paged([700, 0, 1, 2500, 333, 40, 0], size, 2, 2, 128)
+    caches, op = cache.unbind(2), attention.GQAPagedLseFwdOp(is_causal=True)
+    check(op, normal(7, 8, 128), *caches, *places, offsets([1] * 7), key="split_kv")
+    check(op, normal(7, 8, 128), *caches, *places, offsets([0, 0, 1, 6, 0, 0, 0]), key="split_kv")
+    queries = [150, 0, 1, 16, 17, 60, 20]
+    check(op, normal(sum(queries), 8, 128), *caches, *places, offsets(queries), key=key)
+
+
+def test_a_long_batch_of_unequal_lengths():
+    lengths = [3000 // (1 + at * 7 % 100) * (at % 9 > 0) for at in range(100)]
+    cache, *places = paged(lengths, 16, 2, 2, 128)
+    check(attention.GQAPagedLseFwdOp(), normal(100, 8, 128), *cache.unbind(2), *places, offsets([1] * 100))
+
+
+@pytest.mark.parametrize("heads", [16, 128])
+def test_latent(heads):
+    cache, *places = paged([1500, 0, 65, 1], 64, 576)
+    check(attention.MLAPagedFwdOp(0.07), normal(4, heads, 576), cache, *places)
+    check(attention.MLAPagedFwdOp(0.07), normal(6, heads, 576), cache, *places, offsets([2, 0, 3, 1]))
+
+
+def test_a_cache_write_skips_padding():
+    k, v, pool = normal(4, 2, 64), normal(4, 2, 64), normal(3, 2, 5, 2, 64)
+    expected = pool.clone()
+    expected[2, :, 4], expected[0, :, 1] = torch.stack([k[0], v[0]]), torch.stack([k[3], v[3]])
+    attention.write_kv_cache(k, v, *pool.unbind(1), integers([14, -1, 15, 1]))
+    assert torch.equal(pool, expected)
+
+
+def test_merging_states_without_keys():
+    out_a, out_b, (lse_a, lse_b) = normal(3, 64), normal(3, 64), normal(2, 3, dtype=torch.float32)
+    lse_a[:2], lse_b[0], out_a[:2] = -math.inf, -math.inf, math.nan
+    out, lse = check(attention.MergeAttentionStatesFwdOp(), out_a, lse_a, out_b, lse_b)
+    assert not out[0].any()
+    assert torch.equal(out[1], out_b[1])
+    assert lse[:2].tolist() == [-math.inf, lse_b[1].item()]
+
+
+def test_a_small_batch_in_a_pool_past_int32():
+    pool = torch.empty(2**17 + 64, 16, 8, 128, dtype=torch.bfloat16, device="cuda")
+    table, op = integers([list(range(len(pool) - 10, len(pool)))]), attention.GQAPagedLseFwdOp()
+    new, slots = normal(160, 8, 128), torch.arange(160, device="cuda") + 16 * (len(pool) - 10)
+    attention.write_kv_cache(new, new, pool, pool, slots)
+    for queries in (1, 100):
+        q = normal(queries, 8, 128)
+        expected = accuracy.expect(attention.GQADenseFwdOp().reference, [q[None], new[None], new[None]])
+        expected.check(op(q, pool, pool, table, integers([160]), offsets([queries]))[0][None])
+
+
+def test_one_graph_serves_every_step():
+    cache, table, lengths = paged([3000, 3000, 3000], 16, 2, 2, 128)
+    inputs = normal(3, 8, 128), *cache.unbind(2), table, lengths, offsets([1] * 3)
+    op, graph = attention.GQAPagedFwdOp(is_causal=True), torch.cuda.CUDAGraph()
+    op(*inputs)
+    with torch.cuda.graph(graph):
+        out = op(*inputs)
+    for step in ([1, 0, 2], [2999, 5, 64], [700, 701, 3000]):
+        lengths.copy_(integers(step))
+        graph.replay()
+        accuracy.expect(op.reference, inputs).check(out)
+
+
+def test_memory_is_linear_at_131072_keys():
+    q, k, v = (t.requires_grad_() for t in dense(1, 131072, 131072, 2, 1))
+    op, grad = attention.GQADenseFwdOp(is_causal=True), normal(*q.shape)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    out = op(q, k, v)
+    out.backward(grad)
+    assert (
+        torch.cuda.max_memory_allocated() - before <= 3.2 * q.nbytes
+    )  # The output and three gradients are 3.
+    accuracy.expect(op.reference, [q[:, -64:].detach(), k.detach(), v.detach()]).check(out[:, -64:])

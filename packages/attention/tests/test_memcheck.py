@@ -1,0 +1,33 @@
+"""Each kernel under compute-sanitizer, on cases that end inside a tile."""
+
+import pytest
+
+from tileops.testing.sanitizer import memcheck
+
+SOURCE = """
+import torch
+from tileops import attention as f
+from tileops.core import dispatch
+new = lambda *shape: torch.randn(shape).bfloat16().cuda()
+ints = lambda *values: torch.tensor(values, dtype=torch.int32).cuda()
+q, k, cache, places = new(150, 4, 128), new(150, 2, 128), new(40, 16, 2, 128), ints(0, 21, 21, 150)
+table, lengths = ints(*[list(range(40))] * 3), ints(640, 0, 131)
+for forward, backward in (("forward_wgmma", "backward_wgmma"), ("forward_mma", "backward_mma")):
+    with dispatch.prefer(forward), dispatch.prefer(backward):
+        f.dense_attention(q[None].requires_grad_(), k[None], k[None], is_causal=True).backward(q[None])
+        f.varlen_attention(q.clone().requires_grad_(), k, k, places, places).backward(q)
+        out, lse = f.paged_attention(q, cache, cache, table, lengths, places, return_lse=True)
+f.dense_attention(q[None, :1], *[cache.view(1, -1, 2, 128)[:, 3:]] * 2)
+mask, sinks = new(1, 1, 150, 150) > 0, new(4).requires_grad_()
+f.dense_attention(q[None], k[None], k[None], mask, sinks).backward(q[None])
+f.mla_paged_attention(new(3, 16, 576), new(40, 16, 576), table, lengths)
+f.write_kv_cache(k[:3], k[:3], cache, cache.clone(), ints(639, -1, 640))
+f.merge_attention_states(out, lse, out, lse)
+torch.cuda.synchronize()
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.full
+def test_no_access_is_out_of_bounds():
+    memcheck(SOURCE)
