@@ -245,12 +245,14 @@ class Sizes:
     def at_random(self, count: int) -> Iterator[Call]:
         """Admitted calls of every variant, at sizes from 1 to 2**17, the same ones on every run."""
         draw = random.Random(0)
+        # An op with sizes to keep small has so many that their product would pass any card's memory.
+        most = _MOST_ON_A_CARD if self.at_most else math.inf
         for variant in itertools.islice(itertools.cycle(self.variants), count):
             call = draw.choice(self.rows).varied(variant)
             for name in draw.sample(self.names, len(self.names)):
                 size = draw.choice([draw.choice(_POOL + _POOL_LARGE), round(2 ** draw.uniform(0, 17))])
                 other = call.resized(**{name: size})
-                call = other if other.admitted and other.elements <= _MOST_ON_A_CARD else call
+                call = other if other.admitted and other.elements <= most else call
             if call.admitted:
                 yield call
 
