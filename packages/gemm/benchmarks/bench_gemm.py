@@ -36,7 +36,7 @@ def at_random_lengths(count=20):
 
 
 def unaligned():
-    """Sizes that only the general kernel takes."""
+    """Sizes whose rows TMA cannot read."""
     sizes = [(2048, 3420, 3420), (2048, 2049, 2049)]
     return [
         bench.Case(

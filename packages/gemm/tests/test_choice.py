@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from tileops.core import DeviceFacts, building_for, dispatch, stated_facts
-from tileops.gemm import BmmFwdOp, GemmFwdOp, LinearFwdOp
+from tileops.core.program import programs_for
+from tileops.gemm import BmmFwdOp, GatedLinearFwdOp, GemmFwdOp, LinearFwdOp
 from tileops.gemm.kernels import tiling
 from tileops.testing.memory import Watch
 
@@ -28,7 +29,10 @@ def choice(m, n, k, arch=90):
         (1, 4096, 4096, 90, "gemv"),
         (1, 4096, 4096, 80, "gemv"),
         (1, 4096, 64, 90, "gemm_split_k"),
-        (4096, 4096, 4095, 90, "gemm_cp_async"),
+        (4096, 4096, 4095, 90, "gemm_padded"),
+        (4096, 4096, 27, 90, "gemm_cp_async"),
+        (32768, 4096, 4095, 90, "gemm_cp_async"),
+        (4096, 4096, 4095, 80, "gemm_cp_async"),
         (8, 8, 0, 90, "gemm_cp_async"),
         (4096, 4096, 4096, 120, "gemm_cp_async"),
     ],
@@ -44,10 +48,14 @@ def test_the_width_fills_the_last_wave_of_any_card(sm_count):
 
 
 @pytest.mark.parametrize("sm_count", [78, 132])
-@pytest.mark.parametrize(("n", "k"), [(128, 8192), (1024, 4096), (2112, 7168), (6144, 4096), (21843, 1024)])
+@pytest.mark.parametrize(
+    ("n", "k"), [(128, 8192), (1024, 4096), (2112, 7168), (6144, 4096), (21843, 1024), (864, 8191)]
+)
 def test_every_length_together_takes_at_most_twelve_programs(n, k, sm_count):
     facts = DeviceFacts(90, sm_count, stated_facts(90).smem_budget)
-    programs = {choice(m, n, k, facts).kernel.kernel for m in (*range(1, 300), *range(300, 8193, 31))}
+    with programs_for(facts) as programs:
+        for m in (*range(1, 300), *range(300, 8193, 31)):
+            GemmFwdOp()(meta(m, k), meta(n, k))
     assert 3 <= len(programs) <= 12
 
 
@@ -65,7 +73,7 @@ def allocated_beyond_the_output(op, *inputs):
         (GemmFwdOp(), (meta(256, 192)[:, 64:128], meta(512, 128)[:, 64:])),
         (BmmFwdOp(), (meta(100, 8, 64).transpose(0, 1), meta(100, 8, 64).permute(1, 2, 0))),
         (BmmFwdOp(), (meta(8, 100, 64), meta(64, 32).expand(8, 64, 32))),
-        (BmmFwdOp(), (meta(8, 100, 64), meta(64, 33).expand(8, 64, 33))),
+        (BmmFwdOp(), (meta(8, 100, 56), meta(56, 33).expand(8, 56, 33))),
         (BmmFwdOp(), (meta(8, 100, 63), meta(32, 63).T.expand(8, 63, 32))),
         (LinearFwdOp(), (meta(2, 50, 192)[..., 64:128], meta(512, 64))),
     ],
@@ -77,6 +85,18 @@ def test_a_view_is_read_where_it_lies(op, inputs):
 @pytest.mark.parametrize("a", [meta(256, 65)[:, 1:], meta(256, 128)[:, ::2], meta(64).expand(256, 64)])
 def test_a_view_that_no_kernel_can_read_is_copied(a):
     assert allocated_beyond_the_output(GemmFwdOp(), a, meta(512, 64)) == a.nbytes
+
+
+@pytest.mark.parametrize("m", [1, 16, 200, 4096])
+def test_an_aligned_product_takes_no_scratch(m):
+    assert allocated_beyond_the_output(GemmFwdOp(), meta(m, 4096), meta(1024, 4096)) == 0
+    assert allocated_beyond_the_output(GatedLinearFwdOp(), meta(m, 4096), *meta(2, 1024, 4096)) == 0
+
+
+def test_only_an_operand_of_unaligned_rows_is_padded():
+    assert allocated_beyond_the_output(GemmFwdOp(trans_b=False), meta(100, 255), meta(255, 64)) == 100 * 512
+    shared = meta(256, 33).expand(8, 256, 33)
+    assert allocated_beyond_the_output(BmmFwdOp(), meta(8, 100, 256), shared) == 256 * 128
 
 
 def test_a_size_past_32_bits_is_refused():

@@ -64,6 +64,7 @@ torch.cuda.synchronize()
         "gemm_split_k 300 67 72",
         "gemv 1 7 520",
         "gemm_cp_async 65 67 70",
+        "gemm_padded 65 67 139",
     ],
 )
 def test_no_access_is_out_of_bounds(case):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tileops.core import accuracy, dispatch
-from tileops.gemm import BmmFwdOp, GemmFwdOp, LinearFwdOp
+from tileops.gemm import BmmFwdOp, GemmFwdOp, LinearFwdOp, QKVLinearFwdOp
 from tileops.testing import TestBase
 
 BF16, FP16 = torch.bfloat16, torch.float16
@@ -47,6 +47,12 @@ class TestGemm(TestBase):
         pytest.param(gemm("gemm_cp_async", 65, 67, 69), marks=pytest.mark.smoke),
         gemm("gemm_cp_async", 1540, 1540, 34),
         gemm("gemm_cp_async", 3, 5, 0),
+        pytest.param(gemm("gemm_padded", 5, 67, 133), marks=pytest.mark.smoke),
+        gemm("gemm_padded", 2200, 4360, 135),
+        gemm("gemm_padded", 264, 200, 133, trans_b=False),
+        gemm("gemm_padded", 40, 203, 136, trans_b=False),
+        gemm("gemm_padded", 267, 203, 136, trans_a=True, trans_b=False),
+        gemm("gemm_padded", 2203, 4352, 136, trans_a=True, trans_b=False),
     ]
 
     def ref_program(self, a, b, *, trans_a, trans_b):
@@ -59,6 +65,7 @@ class TestBmm(TestBase):
         {"kernel": "gemm_tma", "B": 150, "M": 40, "N": 72, "K": 24, "T": BF16},
         {"kernel": "gemm_split_k", "B": 70000, "M": 1, "N": 8, "K": 8, "T": BF16},
         {"kernel": "gemm_cp_async", "B": 3, "M": 5, "N": 7, "K": 9, "T": BF16},
+        {"kernel": "gemm_padded", "B": 3, "M": 5, "N": 7, "K": 131, "T": BF16},
     ]
 
     def ref_program(self, a, b):
@@ -95,6 +102,17 @@ class TestLinear(TestBase):
         return z * gate + (0 if residual is None else residual)
 
 
+class TestQKV(TestBase):
+    op = QKVLinearFwdOp
+    PARAMS: ClassVar = [
+        {"kernel": "gemm_padded", "L": (4,), "Q": queries, "N": keys, "K": 133, "T": BF16}
+        for queries, keys in ((1, 16), (16, 1), (1, 1))
+    ]
+
+    def ref_program(self, x, *weights):
+        return tuple(product(x, weight.T) for weight in weights[:3])
+
+
 @pytest.mark.gpu
 @pytest.mark.full
 @pytest.mark.parametrize(
@@ -116,6 +134,16 @@ def test_every_width_that_a_call_may_get(key, m, n, k):
             if width:
                 kernel._width = lambda *sizes, width=width: width
             expected.check(kernel(a, b))
+
+
+@pytest.mark.gpu
+@pytest.mark.full
+def test_padding_a_slice_of_wider_rows_and_a_matrix_that_the_batch_shares():
+    a = torch.randn(3, 5, 144, dtype=BF16, device="cuda")
+    a[..., 131:] = math.nan
+    inputs, op = [a[..., :131], torch.randn(131, 21, dtype=BF16, device="cuda").expand(3, -1, -1)], BmmFwdOp()
+    accuracy.expect(op.reference, inputs).check(op(*inputs))
+    assert op.last_call.kernels == ("gemm_padded",)
 
 
 @pytest.mark.gpu

@@ -240,7 +240,8 @@ class Sizes:
         first = self.rows[0].varied(variant)
         yield from (first.resized(**dict.fromkeys(self.names, size)) for size in (64, 8, 1))
         yield from (row.varied(variant) for row in self.rows)
-        yield from (first.resized(**{name: size}) for size in (1, 8, 64, 8192) for name in self.names)
+        # A kernel may take only sizes that are small, large or odd.
+        yield from (first.resized(**{name: size}) for size in (1, 8, 64, 8192, 65) for name in self.names)
 
     def at_random(self, count: int) -> Iterator[Call]:
         """Admitted calls of every variant, at sizes from 1 to 2**17, the same ones on every run."""

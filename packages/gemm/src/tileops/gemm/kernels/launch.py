@@ -81,6 +81,8 @@ class GemmKernel(Kernel, JointGemmFwdInterface):
             results.append(a.new_empty(m, len(matrix)))
             more += [matrix, results[-1], its_bias, len(matrix)]
             columns += len(matrix)
+            if len(matrix) > 1:  # All have one stride, which a first one of a single row would not show.
+                b_rows, b_strides = len(matrix), matrix.stride()
         # The stride of an axis of one element may be anything.
         self.kernel.on(a)(
             *(a, b, d, bias, extra),

@@ -55,6 +55,14 @@ class Operands(NamedTuple):
         """Return how many columns of the result come from a tile with so many ``rows`` of weights."""
         return rows // 2 if self.variant.epilogue.gated else rows
 
+    @property
+    def ends(self) -> tuple[Any, Any]:
+        """``m`` and ``n`` with any padding. Along a stored row, TMA can start only at a whole vector."""
+        return (
+            self.a.shape[2] if self.variant.trans_a else self.m,
+            self.n if self.variant.trans_b else self.b.shape[2],
+        )
+
 
 def gemm_function(schedule: Callable[..., None], variant: Variant, config: Any) -> Any:
     """Return the ``T.prim_func`` that runs the macro ``schedule(operands, config)``."""
@@ -110,7 +118,8 @@ def _operands(variant: Variant, addresses: Any, sizes: Any, strides: Any, tiling
     def operand(address: Any, rows: Any, columns: Any, batch_stride: Any, row_stride: Any) -> Any:
         # TMA takes no stride of 0, so a matrix that the batch shares becomes a batch of one: see `item_of`.
         width = variant.load_width
-        shape = (T.Select(batch_stride == 0, 1, batch), rows, multiple(columns, width))
+        # Rows that were padded with zeros are read with those.
+        shape = (T.Select(batch_stride == 0, 1, batch), rows, multiple(columns + (width - 1), width))
         strides = (multiple(T.max(batch_stride, width), width), multiple(row_stride, width), 1)
         return T.make_tensor(address, shape, variant.dtype, strides)
 

@@ -169,7 +169,7 @@ def _schedule(given: Operands, config: SplitKConfig) -> None:
         warp, rank = slots.warp, block % split
         item, tile_row, tile_column = locate_tile(pin(block // split), pin(row_tiles), pin(column_tiles), 8)
         x, tile, number = weights.product_at(given, tile_column, block_n)
-        row, column = start_of(tile_row, x.width, x.m), start_of(tile, x.columns(block_n), x.n)
+        row, column = start_of(tile_row, x.width, x.ends[0]), start_of(tile, x.columns(block_n), x.ends[1])
         # A block whose share of K is empty takes one step past the end, which TMA fills with zeros.
         share = pin(blocks_of(blocks_of(x.k, block_k), split))
         steps = pin(T.max(T.min(share, blocks_of(x.k, block_k) - rank * share), 1))
@@ -236,7 +236,7 @@ def _reduce(
     group = max(1, min(16 // (split * sides), 8, -(-config.heights[-1] * pieces_a_row // (split * threads))))
     terms = T.alloc_local((group, sides, split, width), "float32")
     result = T.alloc_local((width,), x.variant.dtype)
-    pieces = pin(T.min(x.m, x.width) * pieces_a_row)
+    pieces = pin(T.min(x.m - row, x.width) * pieces_a_row)
     columns = pin(x.n - column)
     for turn in T.serial(blocks_of(pieces, group * split * threads)):
         start = pin((turn * group * split + rank) * threads + T.get_thread_binding())

@@ -156,7 +156,7 @@ def _locate(x: Operands, index: Any) -> tuple[Any, Any, Any, Any]:
     """Return a tile's batch item, first row and first column, and how many rows repeat another tile's."""
     row_tiles, column_tiles = pin(blocks_of(x.m, BLOCK_M)), pin(weights.tiles_across(x, x.width))
     item, row, column = locate_tile(pin(index), row_tiles, column_tiles, _BAND)
-    top = start_of(row, BLOCK_M, x.m)
+    top = start_of(row, BLOCK_M, x.ends[0])
     return item, top, start_of(column, x.columns(x.width), x.n), pin(row * BLOCK_M - top)
 
 

@@ -12,6 +12,7 @@ from tileops.core import Kernel, Op, tensor_core_roof
 from tileops.gemm.kernels.call_spec import Epilogue, GemmCall
 from tileops.gemm.kernels.cp_async import GemmCpAsyncKernel
 from tileops.gemm.kernels.gemv import GemvKernel
+from tileops.gemm.kernels.padded import GemmPaddedKernel
 from tileops.gemm.kernels.split_k import GemmSplitKKernel
 from tileops.gemm.kernels.tma import GemmTMAKernel
 from tileops.tiles.host import check_count
@@ -25,13 +26,14 @@ class TensorCoreOp(Op):
 
 
 class ProductOp(TensorCoreOp):
-    """An op that is one launch of the family's kernels, through an interface named ``gemm``."""
+    """An op that is one call of the family's kernels, through an interface named ``gemm``."""
 
     kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {
         "gemm_tma": GemmTMAKernel,
         "gemm_split_k": GemmSplitKKernel,
         "gemv": GemvKernel,
         "gemm_cp_async": GemmCpAsyncKernel,
+        "gemm_padded": GemmPaddedKernel,
     }
 
     def _multiply(

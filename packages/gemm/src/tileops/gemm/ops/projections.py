@@ -1,4 +1,4 @@
-"""Linear layers that share their input, in one launch. The weights stay separate tensors."""
+"""Linear layers that share their input, in one kernel. The weights stay separate tensors."""
 
 from collections.abc import Mapping
 from dataclasses import replace
