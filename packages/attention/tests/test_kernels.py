@@ -162,15 +162,21 @@ def test_a_paged_batch_of_decodes_and_chunks(size, key):
     check(op, normal(sum(queries), 8, 128), *caches, *places, offsets(queries), key=key)
 
 
-@pytest.mark.parametrize("size", [64, 128, 208])
-def test_a_cache_of_codes(size):
-    cache, *places = paged([700, 0, 1, 2500, 333], 16, 2, 2, size)
-    caches, scales = (20 * cache).to(torch.float8_e4m3fn).unbind(2), torch.tensor([0.04, 3.0], device="cuda")
-    for queries, key in (([1] * 5, "split_kv"), ([150, 0, 1, 16, 60], "forward_mma")):
-        q = normal(sum(queries), 8, size)
-        check(
-            attention.GQAPagedFP8FwdOp(is_causal=True), q, *caches, *places, offsets(queries), scales, key=key
-        )
+@pytest.mark.parametrize("key", ["split_kv", *PREFILL])
+@pytest.mark.parametrize(
+    ("sizes", "page"),
+    [((16, 16), 16), ((64, 128), 256), ((128, 128), 16), ((176, 80), 48), ((208, 208), 16)],
+    ids=str,
+)
+def test_a_cache_of_codes(sizes, page, key):
+    cache, *places = paged([700, 0, 1, 2500, 333, 0], page, 2, sum(sizes))
+    caches = (20 * cache).to(torch.float8_e4m3fn).split(sizes, -1)
+    scales = torch.tensor([0.04, 3.0], device="cuda")
+    # The long chunk gives a block several tiles, some of which see no key.
+    queries = [1] * 6 if key == "split_kv" else [150, 0, 1, 16, 2200, 40]
+    inputs = normal(sum(queries), 8, sizes[0]), *caches, *places, offsets(queries), scales
+    for params in BANDS[:3]:
+        check(attention.GQAPagedFP8FwdOp(**params), *inputs, key=key)
 
 
 def test_a_write_of_codes_saturates():

@@ -1,4 +1,4 @@
-"""Rings of shared-memory slots between a thread that loads by TMA and the warps that multiply."""
+"""Rings of shared-memory slots between those who load tiles and the warps that multiply."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -44,8 +44,9 @@ class Channel:
 
 
 @macro
-def new_channel(start: int, size: int, stages: int, warps: int) -> Channel:
-    full = T.alloc_barrier([1] * stages)
+def new_channel(start: int, size: int, stages: int, warps: int, writers: int = 1) -> Channel:
+    """Return one whose slots are full once so many ``writers`` have each called `expect`."""
+    full = T.alloc_barrier([writers] * stages)
     empty = T.alloc_barrier([warps] * stages)
     passed = T.alloc_local((1,), "uint32")
     passed[0] = 0

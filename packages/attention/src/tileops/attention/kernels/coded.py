@@ -53,7 +53,8 @@ def column_of(i: Any) -> Any:
     return i // 4 * 16 + lane() % 4 * 4 + i % 2 * 2 + i // 2 % 2
 
 
-def _widened(dtype: str, word: Any, selector: Any) -> Any:
+def widened(dtype: str, word: Any, selector: Any) -> Any:
+    """Return as a word of values the two codes whose bytes in ``word`` the ``selector`` names."""
     return T.call_pure_extern(
         "uint32", f"widen_{dtype}", T.call_pure_extern("uint32", "__byte_perm", word, 0, selector)
     )
@@ -74,7 +75,7 @@ def dot_rows(dtype: str, sums: Any, left: Any, tile: Strips, first: Any, vector:
         for at in T.unroll(sums.shape[0] // 8):
             _load(words, tile, first + 16 * at, vector // 2 + step, False)
             for r in T.unroll(4):
-                right[r] = _widened(dtype, words[r // 2], 0x10 + r % 2 * 0x22)
+                right[r] = widened(dtype, words[r // 2], 0x10 + r % 2 * 0x22)
             strips.multiply(dtype, sums, at, left, step, right)
 
 
@@ -86,5 +87,5 @@ def add_rows(dtype: str, sums: Any, weights: Any, tile: Strips, first: Any, vect
         for at in T.unroll(sums.shape[0] // 8):
             _load(words, tile, first + 16 * step, vector // 2 + at, True)
             for r in T.unroll(4):
-                right[r] = _widened(dtype, words[r % 2], 0x20 + r // 2 * 0x11)
+                right[r] = widened(dtype, words[r % 2], 0x20 + r // 2 * 0x11)
             strips.multiply(dtype, sums, at, weights, step, right)

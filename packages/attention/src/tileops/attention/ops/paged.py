@@ -12,7 +12,6 @@ from tileops.attention.kernels.call_spec import (
     CacheWriteFwdInterface,
     CodedCacheWriteFwdInterface,
 )
-from tileops.attention.kernels.forward_mma import ForwardMmaKernel
 from tileops.attention.kernels.split_kv import SplitKVKernel
 from tileops.attention.ops.base import ForwardOp, OutputOp, as_heads
 from tileops.core import Kernel, KernelInterface, Op
@@ -66,10 +65,6 @@ class GQAPagedFwdOp(OutputOp):
 class GQAPagedFP8FwdOp(ForwardOp):
     """`GQAPagedLseFwdOp` on caches of e4m3 codes. ``cache_scales`` has the factors of keys and of values."""
 
-    kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {
-        "split_kv": SplitKVKernel,
-        "forward_mma": ForwardMmaKernel,
-    }
     strided_inputs = _STRIDED
 
     def forward(
