@@ -1,7 +1,8 @@
 """Between a weight and its 4-bit codes.
 
 A thread holds eight rows by eight columns, which is eight words in either layout, and so transposes in its
-registers. Sixteen neighbouring threads lie along a row.
+registers. Sixteen neighbouring threads lie along a row. Where each column has a group of its own, only four
+do: a warp then spans 64 rows, whose scales of one group are one line of the cache.
 """
 
 from collections.abc import Callable, Hashable
@@ -29,6 +30,7 @@ from tileops.tiles.maths import cuda, infinity, larger, not_a_number, wide
 
 _EIGHT = tuple(range(8))
 _LANES, _BANDS = 16, 8
+_INDEXED_LANES = 4
 _ROUNDER = 1.5 * 2**23  # Adding it leaves a float32 no fraction, and the integer in its low bits.
 _ROUNDER_BITS = 0x4B400000
 
@@ -112,7 +114,7 @@ def int4(variant: Variant) -> Any:
             vectors_at(qweight, 4 if variant.layout == "gptq" else 1, "uint32"),
             vectors_at(scales, 8, variant.scale_dtype),
             vectors_at(qzeros, 1, "uint32"),
-            vectors_at(g_idx, 1, "int32"),
+            vectors_at(g_idx, 4, "int32"),
             height, width, groups,
         )
         _schedule(variant, tensors)
@@ -127,9 +129,10 @@ def _schedule(variant: Variant, t: _Tensors) -> None:
     blocks = across * T.ceildiv(t.height, _BANDS)
     with T.Kernel(blocks, threads=_LANES * _BANDS, name="four_bits", prelude=codes.PRELUDE) as block:
         thread, down = T.get_thread_binding(), pin(T.truncdiv(block, across))
+        side = _INDEXED_LANES if variant.indexed else _LANES
         wanted = (
-            pin(down * _BANDS + thread // _LANES),
-            pin((block - down * across) * _LANES + thread % _LANES),
+            pin(down * _BANDS + thread // side % _BANDS),
+            pin((block - down * across) * _LANES + thread // (side * _BANDS) * side + thread % side),
         )
         band, column = pin(T.min(wanted[0], t.height - 1)), pin(T.min(wanted[1], t.width - 1))
         inside = T.And(wanted[0] < t.height, wanted[1] < t.width)
@@ -252,9 +255,13 @@ def _unpack(variant: Variant, t: _Tensors, band: Any, column: Any) -> None:
         at = _word_at(variant, t, band, column, number)
         for v in T.vectorized(vector):
             words[number + v] = t.words[at, v]
+    groups = T.alloc_local((8,), "int32")
+    for half in (0, 1) if variant.indexed else ():
+        for v in T.vectorized(4):
+            groups[4 * half + v] = t.g_idx[2 * column + half, v]
     for own in _EIGHT[:sets]:
         if variant.indexed:
-            group = _at(T.max(T.min(t.g_idx[8 * column + own, 0], t.groups - 1), 0), t.height, band)
+            group = _at(T.max(T.min(groups[own], t.groups - 1), 0), t.height, band)
         else:
             group = _at(T.truncdiv(column, T.truncdiv(t.width, t.groups)), t.height, band)
         zeros[own] = t.zeros[group, 0]
