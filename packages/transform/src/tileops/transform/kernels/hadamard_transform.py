@@ -4,6 +4,9 @@ A block takes a tile of whole rows, as vectors of four elements. A thread holds 
 numbers differ in four adjacent bits, and does the butterflies of those bits. The block then deals the tile
 out anew through shared memory, for the next four. In the first and the last deal, neighbouring threads hold
 neighbouring vectors, for global memory.
+
+An SM holds too few wide tiles for one's loads to overlap another's arithmetic. So each asks L2 for a later
+tile, which pays in 16 bits; float32 is bound by memory as it is.
 """
 
 from collections.abc import Callable, Hashable
@@ -22,14 +25,16 @@ from tileops.transform.kernels.call_spec import HadamardTransformCall, HadamardT
 _BITS = 4
 _HELD = 1 << _BITS
 _LEAST_TILE = 128 * _HELD
-_MOST_SHARED = 96 * 1024
+_WIDE = 8192
+_LINE_BYTES = 128
 
 
 @dataclass(frozen=True)
 class Tile:
-    """How a block holds rows of ``width`` elements."""
+    """How a block holds rows of ``width`` elements, in at most ``room`` bytes of shared memory."""
 
     width: int
+    room: int
 
     @property
     def vector(self) -> int:
@@ -47,7 +52,7 @@ class Tile:
     @property
     def piece(self) -> int:
         """How many elements of each vector pass through shared memory at once."""
-        return self.vector if self.slots * self.vector * 4 <= _MOST_SHARED else self.vector // 2
+        return self.vector if self.slots * self.vector * 4 <= self.room else self.vector // 2
 
     def deals(self) -> tuple[tuple[int, tuple[int, ...]], ...]:
         """Return, for each, the lowest bit that a thread holds, and the bits of its array to combine."""
@@ -70,35 +75,30 @@ class HadamardTransformKernel(Kernel, HadamardTransformFwdInterface):
     general = True
     replayable = True
 
-    def __init__(self, tile: Tile, dtype: str, overlap: bool, scale: float) -> None:
-        self._program, self._tile, self._scale = hadamard_transform(tile, dtype, overlap), tile, scale
+    def __init__(self, tile: Tile, dtype: str, overlap: bool, ahead: int, scale: float) -> None:
+        self._program = hadamard_transform(tile, dtype, overlap, ahead > 0)
+        self._tile, self._ahead, self._scale = tile, ahead, scale
 
     @classmethod
     def entry_for(
         cls, call: HadamardTransformCall, config: Any = None
     ) -> tuple[Hashable, Callable[[], Kernel]]:
-        identity = Tile(call.n), dtype_name(call.dtype), call.arch >= 90, call.scale
+        ahead = call.sm_count if call.n >= _WIDE and call.dtype.itemsize == 2 else 0
+        identity = Tile(call.n, call.smem_budget), dtype_name(call.dtype), call.arch >= 90, ahead, call.scale
         return identity, partial(cls, *identity)
 
     def forward(self, x: Tensor) -> Tensor:
         y, count = x.new_empty(x.shape), x.numel() // self._tile.vector
-        self._program.on(x)(x, y, -(-count // self._tile.vectors), count, self._scale)
+        self._program.on(x)(x, y, -(-count // self._tile.vectors), count, self._ahead, self._scale)
         return y
 
 
 @program(EXPLICIT_PASSES, by_address=True)
-def hadamard_transform(tile: Tile, dtype: str, overlap: bool) -> Any:
+def hadamard_transform(tile: Tile, dtype: str, overlap: bool, prefetches: bool) -> Any:
     @T.prim_func  # type: ignore[untyped-decorator]
-    def main(x: T.ptr, y: T.ptr, blocks: T.int32, count: T.int64, scale: T.float32):  # type: ignore[no-untyped-def]
-        _schedule(
-            tile,
-            overlap,
-            vectors_at(x, tile.vector, dtype),
-            vectors_at(y, tile.vector, dtype),
-            blocks,
-            count,
-            scale,
-        )
+    def main(x: T.ptr, y: T.ptr, blocks: T.int32, count: T.int64, ahead: T.int32, scale: T.float32):  # type: ignore[no-untyped-def]
+        tensors = vectors_at(x, tile.vector, dtype), vectors_at(y, tile.vector, dtype)
+        _schedule(tile, overlap, tensors, (blocks, count, ahead if prefetches else None), scale)
 
     return main
 
@@ -110,8 +110,10 @@ def _first_held(low: int) -> Any:
 
 
 @macro
-def _schedule(tile: Tile, overlap: bool, x: Any, y: Any, blocks: Any, count: Any, scale: Any) -> None:
-    deals, vector = tile.deals(), tile.vector
+def _schedule(
+    tile: Tile, overlap: bool, tensors: tuple[Any, Any], sizes: tuple[Any, ...], scale: Any
+) -> None:
+    (x, y), (blocks, count, ahead), deals, vector = tensors, sizes, tile.deals(), tile.vector
     with T.Kernel(blocks, threads=tile.vectors // _HELD, name="hadamard_transform") as block:
         shared = T.alloc_shared((tile.slots, tile.piece), "float32")
         stored, values = (
@@ -127,6 +129,8 @@ def _schedule(tile: Tile, overlap: bool, x: Any, y: Any, blocks: Any, count: Any
             place = pin(start + T.min(first + k * (1 << deals[0][0]), last))
             for v in T.vectorized(vector):
                 stored[k * vector + v] = x[place, v]
+        if ahead is not None:
+            _prefetch(tile, x, start + ahead * tile.vectors, count)
         for i in T.unroll(_HELD * vector):
             values[i] = T.cast(stored[i], "float32")
         for turn in tuple(range(len(deals))):
@@ -141,6 +145,14 @@ def _schedule(tile: Tile, overlap: bool, x: Any, y: Any, blocks: Any, count: Any
             if kept + k * step <= last:
                 for v in T.vectorized(vector):
                     y[start + kept + k * step, v] = stored[k * vector + v]
+
+
+@macro
+def _prefetch(tile: Tile, x: Any, start: Any, count: Any) -> None:
+    """Ask L2 for the tile at ``start``. In 16 bits it has a line for each thread."""
+    place = pin(start + T.get_thread_binding() * (_LINE_BYTES // (tile.vector * x.dtype.bytes)))
+    if place < count:
+        T.prefetch_l2(x[place, 0])
 
 
 @macro
