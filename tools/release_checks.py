@@ -81,11 +81,17 @@ def _lack_of_a_pass(package: Member) -> str | None:
     for card, tally in tallies.items():
         if tally["failed"]:
             return f"{tally['failed']} of the GPU tests failed on {card}"
-    options = "-q", "--collect-only", "-pno:cacheprovider", "-mgpu"
-    listing = output(sys.executable, "-m", "pytest", *options, package.folder / "tests")
-    count = sum("::" in line for line in listing.splitlines())
-    ran = max(tally["passed"] for tally in tallies.values())
-    return None if ran >= count else f"the record has passes for {ran} of the {count} GPU tests"
+    ran, rows = max(tally["passed"] for tally in tallies.values()), max(len(one.rows) for one in current)
+    if ran < (count := _gpu_items(package.folder / "tests")):
+        return f"the record has passes for {ran} of the {count} GPU tests"
+    if rows < (count := _gpu_items(package.folder / "benchmarks")):
+        return f"the record has {rows} rows for {count} benchmark cases"
+    return None
+
+
+def _gpu_items(folder: Path) -> int:
+    listing = output(sys.executable, "-m", "pytest", "-q", "--co", "-pno:cacheprovider", "-mgpu", folder)
+    return sum("::" in line for line in listing.splitlines())
 
 
 def _specs(member: Member) -> Iterator[str]:

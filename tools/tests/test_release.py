@@ -70,7 +70,10 @@ def repository(tmp_path):
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(ROOT / name, tmp_path / name)
     tests = {"passed": 9999, "failed": 0, "skipped": 0}
-    record = {"format": 1, "family": "rope", "card": "Card", "versions": {}, "gpu_tests": tests, "rows": []}
+    time = {"device_us": 1, "spread": 0, "host_us": 1}
+    row = {"op": "Op", "group": "", "kernels": [], "ours": time, "peers": {"one": time}, "roofline_share": 1}
+    rows = [row | {"case": str(case)} for case in range(99)]
+    record = {"format": 1, "family": "rope", "card": "Card", "versions": {}, "gpu_tests": tests, "rows": rows}
     (tmp_path / RESULTS).parent.mkdir()
     (tmp_path / RESULTS).write_text(json.dumps(record | {"kernel_digest": kernel_digest("tileops.rope")}))
     made = Repository(tmp_path)
@@ -131,6 +134,7 @@ def test_every_reason_is_given_at_once(repository):
     [
         ('"failed": 0', '"failed": 2', "2 of the GPU tests failed on Card"),
         ('9999, "failed": 0, "skipped": 0', '3, "failed": 0, "skipped": 9999', "has passes for 3 of the"),
+        ('"rows": [', '"rows": [], "dropped": [', "the record has 0 rows for"),
     ],
 )
 def test_a_failed_or_partial_run_is_no_pass(repository, old, new, words):
