@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tileops.core import accuracy, dispatch
-from tileops.gemm import BmmFwdOp, GemmFwdOp, LinearFwdOp, QKVLinearFwdOp
+from tileops.gemm import BmmFwdOp, GatedLinearFwdOp, GemmFwdOp, LinearActBwdOp, LinearFwdOp, QKVLinearFwdOp
 from tileops.testing import TestBase
 
 BF16, FP16 = torch.bfloat16, torch.float16
@@ -144,6 +144,22 @@ def test_padding_a_slice_of_wider_rows_and_a_matrix_that_the_batch_shares():
     inputs, op = [a[..., :131], torch.randn(131, 21, dtype=BF16, device="cuda").expand(3, -1, -1)], BmmFwdOp()
     accuracy.expect(op.reference, inputs).check(op(*inputs))
     assert op.last_call.kernels == ("gemm_padded",)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 16, 700])
+@pytest.mark.parametrize("op_type", [LinearActBwdOp, GatedLinearFwdOp])
+def test_infinity_times_a_saturated_tanh_gelu_is_nan_as_in_torch(op_type, rows):
+    sums = torch.arange(-12, -3, 2**-8, device="cuda")
+    x, weight, up = (torch.zeros(n, 512, dtype=FP16, device="cuda") for n in (rows, len(sums), len(sums)))
+    x[:, 0], weight[:, 0], up[:, 0] = 1, sums, math.inf
+    grad_y = x.new_full((rows, len(sums)), math.inf)
+    inputs = [grad_y, x, weight] if op_type is LinearActBwdOp else [x, weight, up]
+    op = op_type(activation="gelu_tanh")
+    result = op(*inputs)
+    accuracy.expect(op.reference, inputs).check(result)
+    assert result[:, sums < -5.2].isnan().all()
+    assert result[:, sums > -5.1].isneginf().all()
 
 
 @pytest.mark.gpu

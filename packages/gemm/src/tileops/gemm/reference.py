@@ -65,17 +65,7 @@ def linear_fwd(
 def linear_act_bwd(
     grad_y: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None, *, activation: str
 ) -> Tensor:
-    z = functional.linear(x, weight, bias)
-    grad_z = _BACKWARD[activation](grad_y, z)
-    if activation != "gelu_tanh":
-        return grad_z
-
-    def tipped(side: int) -> Tensor:
-        # Below -5 torch's tanh rounds to -1 and the slope to 0, which makes NaN of an infinite gradient.
-        # The true slope is negative there, so the opposite infinity is right too.
-        return torch.where(grad_y.isinf() & z.isfinite() & (z < -5), -grad_y, grad_z) if side else grad_z
-
-    return accuracy.at_a_step(tipped)
+    return _BACKWARD[activation](grad_y, functional.linear(x, weight, bias))
 
 
 def linear_bwd(

@@ -10,6 +10,8 @@ from tileops.gemm.kernels.call_spec import Epilogue
 from tileops.tiles import T, macro, pin
 from tileops.tiles.activations import activate, backpropagate
 
+_TANH_SATURATES = -5.157855  # Below this input of tanh GELU, CUDA's float32 tanh gives exactly -1.
+
 
 class Variant(NamedTuple):
     """The facts of a call that a program is compiled for.
@@ -182,13 +184,23 @@ def finish(operands: Operands, product: Any, bias: Any, extra: Any) -> Any:
     epilogue = operands.variant.epilogue
     value = product + T.cast(bias, "float32") if epilogue.bias else product
     if epilogue.activation and epilogue.gated:
-        value = activate(epilogue.activation, value) * extra
+        value = activate(epilogue.activation, _saturated(epilogue, value)) * extra
     elif epilogue.activation and epilogue.derivative:
-        value = backpropagate(epilogue.activation, value, T.cast(extra, "float32"))
+        value = backpropagate(epilogue.activation, _saturated(epilogue, value), T.cast(extra, "float32"))
     else:
         value = activate(epilogue.activation, value) if epilogue.activation else value
         value = value + T.cast(extra, "float32") if epilogue.extra else value
     return T.cast(value, operands.variant.dtype)
+
+
+def _saturated(epilogue: Epilogue, value: Any) -> Any:
+    """Where torch's tanh GELU and its slope are 0, return an input at which ours are 0 too.
+
+    An infinite factor then makes NaN, as in torch.
+    """
+    if epilogue.activation != "gelu_tanh":
+        return value
+    return T.Select(value < _TANH_SATURATES, value - 16, value)
 
 
 def finish_at(operands: Operands, product: Any, item: Any, row: Any, column: Any, up: Any = None) -> Any:
