@@ -30,6 +30,7 @@ def lint(session: nox.Session) -> None:
     session.run(sys.executable, "-m", "ruff", "format", "--check", ".")
     sources = [str(folder / "src") for folder in PACKAGES.values()]
     session.run(sys.executable, "-m", "mypy", *sources, "tools", "examples/backend/src", "noxfile.py")
+    session.run(sys.executable, "tools/api_changes.py")
     for doc in (ROOT / "README.md", *ROOT.glob("packages/*/README.md")):
         if "<!-- tileops table" in doc.read_text():
             session.run(sys.executable, "-m", "tileops.cli", "table", "--check", str(doc))

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from packaging.version import Version
 
+from api_changes import SNAPSHOT, snapshot
 from environment import Environment
 from index_packages import index
 from release_checks import refusals
@@ -36,6 +37,7 @@ def prepare(member: Member, version: Version, clone: Path) -> list[str]:
             print(f"Warning: {member.folder}/CHANGELOG.md has no `## Unreleased` for {version}.")
     if member.name == "core":
         (clone / member.folder / "src/tileops/manifest" / INDEX.name).write_text(index())
+    (clone / SNAPSHOT).write_text(snapshot([member.name]), "utf-8")
     return git("diff", "--name-only", cwd=clone).splitlines()
 
 

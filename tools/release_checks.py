@@ -8,6 +8,7 @@ from pathlib import Path
 from packaging.version import Version
 
 import records
+from api_changes import package_breaks
 from spec_changes import breaks
 from tileops.manifest import SpecError, family_specs, load_specs
 from workspace import EXAMPLES, MEMBERS, PACKAGES, Member, check_out, git, output
@@ -24,6 +25,7 @@ def refusals(member: Member, version: Version) -> list[str]:
         *_tiles(member),
         *_gpu_passes(member),
         *_specs(member),
+        *package_breaks(member.name),
     ]
 
 

@@ -14,6 +14,7 @@ from workspace import MEMBERS, ROOT, git
 
 ROPE = "packages/rope"
 RESULTS, SOURCE = f"{ROPE}/benchmarks/results/card.json", f"{ROPE}/src/tileops/rope"
+API = "tools/released_api.txt"
 VERSION = MEMBERS["rope"].version
 NEXT = f"{VERSION.major}.{VERSION.minor + 1}.0"
 
@@ -93,6 +94,7 @@ def repository(tmp_path):
 
 def test_a_dry_run_changes_nothing_and_a_release_one_package(repository):
     repository.commit((f"{ROPE}/CHANGELOG.md", "# Changelog\n", "# Changelog\n\n## Unreleased\n\nFaster.\n"))
+    repository.commit((API, "tileops.rope:rope_tables(", "# tileops.rope:rope_tables("))
     before = repository.state()
     status, text = repository.release("rope", "minor", "--dry-run")
     assert (status, repository.state()) == (0, before), text
@@ -102,10 +104,11 @@ def test_a_dry_run_changes_nothing_and_a_release_one_package(repository):
     status, text = repository.release("rope", "minor")
     assert status == 0, text
     assert repository.git("describe", "--dirty") == f"tileops-rope-v{NEXT}"
-    assert repository.git("diff", "--numstat", "HEAD^").split("\n") == [
+    assert repository.git("diff", "--numstat", "HEAD^", "--", f":!{API}").split("\n") == [
         f"1\t1\t{name}" for name in (f"{ROPE}/CHANGELOG.md", f"{ROPE}/pyproject.toml", "uv.lock")
     ]
     assert f"## {NEXT}\n\nFaster." in (repository.root / ROPE / "CHANGELOG.md").read_text()
+    assert "\ntileops.rope:rope_tables(" in (repository.root / API).read_text()
     built = sorted(path.name for path in (repository.root / "dist").iterdir())
     assert built == [f"tileops_rope-{NEXT}-py3-none-any.whl", f"tileops_rope-{NEXT}.tar.gz"]
 
@@ -121,12 +124,14 @@ def test_every_reason_is_given_at_once(repository):
         (f"{ROPE}/pyproject.toml", "tileops-core>=", "tileops-core>99,>="),
         (f"{SOURCE}/kernels/rotate.py", "", "# A change.\n"),
         (f"{SOURCE}/spec.yaml", "default: false", "default: true"),
+        (f"{SOURCE}/__init__.py", "", "del yarn_tables\n"),
     )
     text = repository.refusal("rope", "minor")
     assert f"the tag tileops-rope-v{NEXT} is there already" in text
     assert f"and core is at {MEMBERS['core'].version}" in text
     assert "the kernels have changed since their last recorded GPU run" in text
     assert "RoPEFwdOp: the default of interleaved was False, and is True" in text
+    assert "tileops.rope:yarn_tables is gone" in text
 
 
 @pytest.mark.parametrize(
