@@ -20,7 +20,7 @@ from typing import Any
 import griffe
 
 # Op authors and backends import from these, so whatever they define is public, with or without `__all__`.
-_OPEN_MODULES = ("*.tiles.*", "*.kernels.call_spec")
+_OPEN_MODULES = ("*.tiles.[!_]*", "*.kernels.call_spec")
 _LINE = re.compile(r"([\w.]+:[\w.]+)(\(.*\))?(?: < (.+))?")
 
 

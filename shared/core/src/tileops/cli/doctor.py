@@ -2,7 +2,6 @@
 
 import argparse
 import ctypes
-import os
 import platform
 import re
 import subprocess
@@ -10,7 +9,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, distributions, version
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from packaging.requirements import Requirement
@@ -21,6 +20,8 @@ from tileops.core import targets, toolchain
 from tileops.core.cache import NO_COMPILE, cache_dir, may_compile
 from tileops.core.device import OLDEST_ARCH, DeviceFacts, facts_of, too_old
 from tileops.manifest import SpecError, families, family_specs
+from tileops.tiles import T
+from tileops.tiles._importing import import_tilelang, is_writable
 
 
 class Line(NamedTuple):
@@ -112,8 +113,37 @@ def _compilers(archs: set[int], serves_only: bool) -> Iterator[Line]:
         yield Line("compiler", fact, f"install a newer nvcc, which knows sm_{min(unknown)}")
     elif driver and int(release[2]) > driver[0]:
         yield Line("compiler", fact, f"the driver cannot load its code; update that, or use nvcc {driver[0]}")
+    elif fault := _trial_compile(min(archs, default=OLDEST_ARCH)):
+        remedy = "see that nvcc has its headers and accepts this C++ compiler, and that TileLang imports"
+        yield Line("compiler", f"{fact}; a trial kernel does not compile: {fault}", remedy)
     else:
-        yield Line("compiler", fact)
+        yield Line("compiler", f"{fact}; a trial kernel compiles")
+
+
+def _trial_compile(arch: int) -> str | None:
+    """Take the least of kernels through TileLang, nvcc and the linker, and return what stops it."""
+    try:
+        tilelang = import_tilelang()
+        was_enabled = tilelang.is_cache_enabled()
+        tilelang.disable_cache()  # With a stored cubin, nvcc would not run.
+        try:
+            toolchain.compile_library(_trial_kernel, arch, toolchain.Options({}, by_address=False))
+        finally:
+            if was_enabled:
+                tilelang.enable_cache()
+    except Exception as error:
+        lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [repr(error)]
+        return next((line for line in lines if re.search(r"\b(error|fatal)\b\s*:\s*\S", line)), lines[0])
+    return None
+
+
+def _trial_kernel() -> Any:
+    @T.prim_func  # type: ignore[untyped-decorator]
+    def trial(x: T.Tensor((32,), "float32")) -> None:  # type: ignore[valid-type]
+        with T.Kernel(1, threads=32):
+            x[T.get_thread_binding()] = 0.0
+
+    return trial
 
 
 def _versions() -> Iterator[Line]:
@@ -161,12 +191,11 @@ def _cache(archs: set[int], serves_only: bool) -> Iterator[Line]:
     folder, found = cache_dir(), contents()
     held = ", ".join(f"{len(kernels)} for sm_{arch}" for arch, kernels in sorted(found.kernels.items()))
     fact = f"{folder}; kernels: {held or 'none'}; tuned calls: {found.winners.total()}"
-    nearest = next(path for path in (folder / "kernels", folder, *folder.parents) if os.path.exists(path))
     if serves_only and not (found.kernels and archs <= found.kernels.keys()):
         yield Line(
             "cache", fact, "fill it with `tileops precompile`, or point TILEOPS_CACHE_DIR at one that is"
         )
-    elif not serves_only and not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+    elif not serves_only and not is_writable(folder / "kernels"):
         yield Line(
             "cache", fact, f"it cannot be written; set TILEOPS_CACHE_DIR to another, or {NO_COMPILE}=1"
         )

@@ -16,6 +16,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tileops.tiles._importing import import_tilelang, is_writable
+
 # Importing TileLang and tracing a program both change state that TileLang shares between threads.
 _tracing = threading.Lock()
 # Loading a library again would take its kernels from under those who loaded it first.
@@ -60,6 +62,9 @@ def lack() -> str | None:
         return f"nvcc: {first}install the CUDA toolkit, or `pip install 'tileops-core[nvcc]'`"
     if find_host_compiler() is None:
         return "a C++ compiler: install g++, or name another in CXX"
+    # Python would go on to another folder, but nvcc tries only this one.
+    if not is_writable(folder := Path(os.environ.get("TMPDIR") or "/tmp")) or not folder.is_dir():
+        return f"a folder for temporary files: set TMPDIR to one that can be written, which {folder} cannot"
     return None
 
 
@@ -88,8 +93,7 @@ def compile_library(define: Callable[[], Any], arch: int, options: Options) -> t
 
 def _compile(define: Callable[[], Any], arch: int, options: Options) -> tuple[bytes, int]:
     with _tracing:
-        import tilelang
-
+        tilelang = import_tilelang()
         function = define()
     try:
         artifact = _lower(function, arch, options, binary=True)
@@ -137,8 +141,8 @@ def _anchored(function: Any, by_address: bool) -> Any:
 
 
 def _lower(function: Any, arch: int, options: Options, *, binary: bool) -> Any:
-    import tilelang
-    from tilelang import tvm
+    tilelang = import_tilelang()
+    tvm = tilelang.tvm
 
     # From Hopper on, the suffix admits the instructions that only that architecture has.
     target = tvm.target.Target({"kind": "cuda", "arch": f"sm_{arch}{'a' if arch >= 90 else ''}"})

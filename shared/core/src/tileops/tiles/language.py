@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 from functools import cache, wraps
-from importlib import import_module
 from typing import Any
+
+from tileops.tiles._importing import import_tilelang
 
 # Roles, barriers and bounds are written out in such a program, so TileLang is to add none of its own.
 EXPLICIT_PASSES = {
@@ -19,7 +20,7 @@ class _Language:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):  # Tools that inspect a module's globals must not cause the import.
             raise AttributeError(name)
-        return getattr(import_module("tilelang.language"), name)
+        return getattr(import_tilelang().language, name)
 
 
 T: Any = _Language()
