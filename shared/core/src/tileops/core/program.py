@@ -4,13 +4,14 @@ import hashlib
 import inspect
 import os
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from ctypes import c_void_p
 from functools import cache, partial, wraps
 from importlib.metadata import version
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, ParamSpec
 
@@ -36,6 +37,7 @@ _compiled: list[str] = []
 
 Launch = tuple[Callable[..., None], tuple[Any, ...]]
 _log: ContextVar[list[Launch] | None] = ContextVar("tileops_launches", default=None)
+_dry_log: ContextVar[list[Any] | None] = ContextVar("tileops_dry_launches", default=None)
 _wanted: ContextVar["dict[Program, None] | None"] = ContextVar("tileops_wanted", default=None)
 
 
@@ -53,6 +55,17 @@ def launch_log() -> Iterator[list[Launch]]:
         yield log
     finally:
         _log.reset(token)
+
+
+@contextmanager
+def dry_launches() -> Iterator[list[Any]]:
+    """Collect each program that a call on meta tensors would launch, with its arguments."""
+    log: list[Any] = []
+    token = _dry_log.set(log)
+    try:
+        yield log
+    finally:
+        _dry_log.reset(token)
 
 
 @contextmanager
@@ -116,11 +129,15 @@ class Program:
                     self.build(facts_of(tensor.device))
                 elif (wanted := _wanted.get()) is not None:
                     wanted[self] = None
-                return lambda *args: None
+                return self._dry_launch
             launch = toolchain.load(self.build(facts_of(tensor.device)), tensor.device)
             launch = partial(_by_address, launch) if self._options.by_address else launch
             self._launchers[tensor.get_device()] = launch
         return launch
+
+    def _dry_launch(self, *arguments: Any) -> None:
+        if (log := _dry_log.get()) is not None:
+            log.append((self, arguments))
 
     def build(self, facts: DeviceFacts) -> Path:
         """Return the library for a GPU with these facts, compiling it unless it is stored."""
@@ -139,6 +156,20 @@ class Program:
     def source(self, arch: int) -> str:
         """Return the CUDA C++ that TileLang generates for ``arch``."""
         return toolchain.cuda_source(self._define(**self._arguments), arch, self._options)
+
+    def script(self) -> str:
+        """Return the traced IR, as TVM prints it."""
+        return toolchain.script(lambda: self._define(**self._arguments))
+
+    @property
+    def settings(self) -> tuple[Any, ...]:
+        """What decides the compiled code besides the IR: TileLang's version and passes."""
+        return _versions()[0], sorted(self._options.passes.items()), self._options.by_address
+
+    @property
+    def by_address(self) -> bool:
+        """Whether it takes addresses in place of tensors."""
+        return self._options.by_address
 
     def path(self, arch: int) -> Path:
         """Return where the cache has the library, or would."""
@@ -167,8 +198,8 @@ class Program:
 
     def _name(self, arch: int) -> str:
         # The version of nvcc is left out, so that a machine without it finds what another has built.
-        folder = Path(inspect.getfile(self._define)).parent
-        parts = (FORMAT_VERSION, _versions(), _digest(folder), _digest(_TILES), self._define.__module__, self)
+        sources = _sources_of(Path(inspect.getfile(self._define)).parent), _shared_sources()
+        parts = (FORMAT_VERSION, _versions(), sources, self._define.__module__, self)
         digest = hashlib.sha256(repr(parts).encode()).hexdigest()
         return f"{self._define.__name__.strip('_')}-sm{arch}-{digest[:24]}"
 
@@ -179,8 +210,8 @@ def program(
     """Make a function that returns a ``T.prim_func`` return a `Program`, the same one for equal arguments.
 
     The function runs only when the program has to be compiled. Its arguments must be hashable, with a
-    ``repr`` that states their value. It may use code from its own folder and from `tileops.tiles`: a
-    change to either compiles it anew.
+    ``repr`` that states their value. It may use code from `tileops.tiles` and from the ``kernels`` folder
+    that it lies under, or else its own folder: a change to either compiles it anew.
 
     Args:
         passes: TileLang's pass configuration.
@@ -210,6 +241,16 @@ def _versions() -> tuple[str, ...]:
 
 
 @cache
-def _digest(folder: Path) -> str:
-    sources = (path.read_bytes() for path in sorted(folder.glob("*.py")))
-    return hashlib.sha256(b"\0".join(sources)).hexdigest()
+def _sources_of(folder: Path) -> str:
+    packages = takewhile(lambda one: (one / "__init__.py").is_file(), (folder, *folder.parents))
+    kernels = next((one for one in packages if one.name == "kernels"), None)
+    return _digest(folder.glob("*.py") if kernels is None else kernels.rglob("*.py"))
+
+
+@cache
+def _shared_sources() -> str:
+    return _digest([*_TILES.glob("*.py"), Path(toolchain.__file__)])
+
+
+def _digest(files: Iterable[Path]) -> str:
+    return hashlib.sha256(b"\0".join(path.read_bytes() for path in sorted(files))).hexdigest()

@@ -107,6 +107,12 @@ def _compile(define: Callable[[], Any], arch: int, options: Options) -> tuple[by
         return library.read_bytes(), _shared_bytes(artifact)
 
 
+def script(define: Callable[[], Any]) -> str:
+    """Return the IR of ``define()`` as text."""
+    with _tracing:
+        return str(define().script(show_meta=True))
+
+
 def cuda_source(function: Any, arch: int, options: Options) -> str:
     """Return the CUDA C++ of a ``T.prim_func``."""
     return str(_lower(function, arch, options, binary=False).kernel_source)
