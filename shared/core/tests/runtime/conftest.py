@@ -21,7 +21,7 @@ def _isolated(monkeypatch, tmp_path):
     for name in ("_detectors", "_builders", "_kernel_types"):
         monkeypatch.setattr(targets, name, dict(getattr(targets, name)))
     monkeypatch.setattr(targets, "_default", None)
-    tuned._shelf.cache_clear()
+    tuned._winners.cache_clear()
     memo.forget()
     yield
     memo.forget()

@@ -224,6 +224,9 @@ def test_mistakes_in_an_op_class_are_named(scale):
     class Forgetful(Op):
         spec = ScaleFwdOp.spec
 
+        def __init__(self):
+            super().__init__()
+
     with pytest.raises(TypeError, match="Nameless has no spec"):
         Nameless()
     with pytest.raises(TypeError, match=r"must set self\.factor"):

@@ -35,7 +35,7 @@ def records():
 
 
 def restart():
-    tuned._shelf.cache_clear()
+    tuned._winners.cache_clear()
     memo.forget()
 
 

@@ -1,8 +1,10 @@
 """The three classes that a family's kernels are written against."""
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any, ClassVar
 
 import torch
@@ -47,6 +49,8 @@ class Kernel(ABC):
         preferred_over: Keys of the kernels that it wins against, directly or through them.
         replayable: Whether ``forward`` does nothing but allocate and launch programs that take addresses,
             in a way that follows from its tensors' layouts. Core may then repeat that without calling it.
+        tuning_name: The name under which its tuning is stored, if not ``<module>.<class>``. Set it when
+            either is renamed. It is not inherited.
         config: Its tile sizes and the like, as a frozen dataclass; see `init_config`.
     """
 
@@ -54,6 +58,7 @@ class Kernel(ABC):
     general: ClassVar[bool] = False
     preferred_over: ClassVar[Collection[str]] = ()
     replayable: ClassVar[bool] = False
+    tuning_name: ClassVar[str | None] = None
 
     config: Any = None
 
@@ -68,13 +73,25 @@ class Kernel(ABC):
         return ()
 
     @classmethod
-    @abstractmethod
+    def config_for(cls, call: Any) -> Any:
+        """Return the config that serves ``call`` until it is tuned."""
+        return next(iter(cls.candidates(call)), None)
+
+    @classmethod
     def entry_for(cls, call: Any, config: Any = None) -> tuple[Hashable, Callable[[], "Kernel"]]:
         """Return the build identity of ``call`` and a function that constructs its kernel.
 
         Calls of equal identity on one device share a kernel, so it holds only what the constructor
         takes. ``config`` is one of `candidates`, or None for the default.
+
+        By default the identity is the constructor's arguments. The one named ``config`` is the
+        config. Any other, ``x``, is ``cls.x_for(call)`` if the class has that method, and else ``call.x``.
         """
+        arguments = {
+            name: config if name == "config" and config is not None else _argument(cls, name, call)
+            for name in _constructor_parameters(cls)
+        }
+        return tuple(arguments.values()), partial(cls, **arguments)
 
     @property
     def default_config(self) -> Any:
@@ -91,3 +108,19 @@ class Kernel(ABC):
 
     def __call__(self, *args: Any) -> Any:
         return self.forward(*args)
+
+
+@cache
+def _constructor_parameters(cls: type) -> tuple[str, ...]:
+    return tuple(inspect.signature(cls).parameters)
+
+
+def _argument(cls: type[Kernel], name: str, call: CallSpec) -> Any:
+    if derive := getattr(cls, f"{name}_for", None):
+        return derive(call)
+    if not hasattr(call, name):
+        raise TypeError(
+            f"{cls.__name__} takes {name}, which {type(call).__name__} does not have; "
+            f"give the kernel a classmethod {name}_for(call), or write its entry_for"
+        )
+    return getattr(call, name)

@@ -2,9 +2,9 @@
 
 import threading
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from functools import lru_cache
-from typing import Any, ClassVar
+from typing import Any, ClassVar, dataclass_transform
 
 import torch
 from torch import is_grad_enabled
@@ -12,7 +12,7 @@ from torch._C import _len_torch_dispatch_stack
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from tileops.core import boundary, catalog, dispatch, memo, plan, targets, tuning
+from tileops.core import boundary, catalog, constructor, dispatch, memo, plan, targets, tuning
 from tileops.core.device import DeviceFacts
 from tileops.core.dispatch import Choice, KernelTable, listeners
 from tileops.core.kernel import CallSpec, Kernel, KernelInterface
@@ -45,12 +45,22 @@ class _Last(threading.local):
         self.call: tuple[Plan | None, dict[Choice, None]] = None, {}
 
 
-class Op:
+@dataclass_transform(eq_default=False)
+class _Declared:
+    """Tells editors and type checkers that the annotated attributes of an op class are its params."""
+
+    _key: str = ""
+    _tune_requested = False
+
+
+class Op(_Declared):
     """An operator. A subclass says how a call reaches a kernel, and its spec says the rest.
 
     The spec is the one of the class's name in the enclosing family, unless the class sets ``spec``.
-    ``__init__`` assigns each param to the attribute of its name and then calls this one. Ops of one class
-    with equal params and target are equal.
+    Ops of one class with equal params and target are equal.
+
+    ``__init__`` follows from the spec. Annotate the params as a dataclass's fields, and editors know it too.
+    One that is written out assigns each param to the attribute of its name, and then calls this class's.
 
     Attributes:
         kernel_types: The kernels that can serve the op, by key.
@@ -68,8 +78,9 @@ class Op:
     _param_names: ClassVar[tuple[str, ...]]
     _tables: ClassVar[dict[str, KernelTable]]
     _operator: ClassVar[Any]
-    _key: str = ""
-    _tune_requested = False
+
+    _: KW_ONLY
+    target: str | None = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -84,6 +95,8 @@ class Op:
             raise TypeError(f"{name}: strided_inputs names {', '.join(unknown)}, which the spec does not")
         if cls.spec.composition and cls.interfaces:
             raise TypeError(f"{name} is a composition, so it calls ops and has no interfaces of its own")
+        if cls.__init__ is Op.__init__ or ("spec" in vars(cls) and hasattr(cls.__init__, "is_derived")):
+            cls.__init__ = constructor.derive(cls, cls.spec, Op.__init__)  # type: ignore[method-assign]
         cls._tables = {
             key: KernelTable(name, key, interface, cls.kernel_types)
             for key, interface in cls.interfaces.items()
@@ -109,6 +122,9 @@ class Op:
         if not is_dynamo_compiling():
             self._last = _Last()
         self._key = key
+
+    def __post_init__(self) -> None:
+        """What a derived ``__init__`` calls last. A composition constructs its stages here."""
 
     def __call__(self, *inputs: torch.Tensor | None, **named: torch.Tensor | None) -> Any:
         """Check the inputs against the spec and compute the outputs: None, a tensor, or a tuple."""

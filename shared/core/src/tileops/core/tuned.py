@@ -1,11 +1,15 @@
-"""The stored winners of tuning: ``tuning/<card>/<kernel class>/<call>.json`` under `cache_dir`."""
+"""The stored winners of tuning: ``tuning/<card>/<kernel>/<call>.json`` under `cache_dir`.
+
+A record is matched by the values in its call and its config, in their order. So the fields and classes of
+either can be renamed, and with `Kernel.tuning_name` the kernel too.
+"""
 
 import dataclasses
 import hashlib
 import json
-import os
 import re
 import warnings
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -15,59 +19,67 @@ from tileops.core.kernel import CallSpec, Kernel
 
 FORMAT_VERSION = 1
 
+_NAMES = re.compile(r"\w+=|\w+(?=\(\w+=)")
+Values = tuple[str, ...]
+
 
 def config_for(kernel_type: type[Kernel], call: CallSpec) -> Any:
     """Return the candidate that won for ``call``, or None."""
-    if call.calibration is None:
+    if call.calibration is None or not (winners := _winners(kernel_type, call.calibration)):
         return None
-    folder, winners = _shelf(kernel_type, call.calibration)
-    if not winners or (name := _file_name(call)) not in winners:
+    if (winner := winners.get(_values(_facts(call).values()))) is None:
         return None
-    if winners[name] is None:
-        winners[name] = _read(folder / name)
     # A record only points at a candidate, so none can build a config that the kernel no longer offers.
-    return next((config for config in kernel_type.candidates(call) if repr(config) == winners[name]), None)
+    return next(
+        (config for config in kernel_type.candidates(call) if _values([repr(config)]) == winner), None
+    )
 
 
 def store(kernel_type: type[Kernel], call: CallSpec, config: Any, time_us: float) -> None:
     """Make ``config`` the winner for ``call``, in this process and in those that start later."""
-    folder, winners = _shelf(kernel_type, str(call.calibration))
-    name = _file_name(call)
-    winners[name] = repr(config)
-    record = {"format_version": FORMAT_VERSION, "call": _facts(call), "config": repr(config), "us": time_us}
+    card, facts = str(call.calibration), _facts(call)
+    _winners(kernel_type, card)[_values(facts.values())] = _values([repr(config)])
+    folder = _folder(kernel_type, card)
+    record = {"format_version": FORMAT_VERSION, "call": facts, "config": repr(config), "us": time_us}
+    name = hashlib.sha256(repr(facts).encode()).hexdigest()[:24]
     try:
-        write_atomically(folder / name, json.dumps(record, indent=1).encode())
+        write_atomically(folder / f"{name}.json", json.dumps(record, indent=1).encode())
     except OSError as error:
         message = f"cannot write to {folder} ({error.strerror}), so this tuning ends with the process"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
+def _folder(kernel_type: type[Kernel], card: str) -> Path:
+    name = vars(kernel_type).get("tuning_name") or f"{kernel_type.__module__}.{kernel_type.__qualname__}"
+    return cache_dir().joinpath("tuning", *(re.sub(r"[^\w.]+", "-", part) for part in (card, name)))
+
+
 @cache
-def _shelf(kernel_type: type[Kernel], card: str) -> tuple[Path, dict[str, str | None]]:
-    """Return a folder and its files' winners, None until read. Listed once, so that a miss is free."""
-    parts = card, f"{kernel_type.__module__}.{kernel_type.__qualname__}"
-    folder = cache_dir().joinpath("tuning", *(re.sub(r"[^\w.]+", "-", part) for part in parts))
+def _winners(kernel_type: type[Kernel], card: str) -> dict[Values, Values]:
+    """Return the config of each tuned call. Of two records for one call, the later holds."""
+    winners = {}
+    for path in sorted(_folder(kernel_type, card).glob("*.json"), key=_written_at):
+        try:
+            record = json.loads(path.read_bytes())
+            if record["format_version"] != FORMAT_VERSION:
+                raise ValueError(f"format version {record['format_version']} is not {FORMAT_VERSION}")
+            winners[_values(record["call"].values())] = _values([record["config"]])
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            message = f"{path} is damaged ({error!r}); using the default config until the op is tuned again"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return winners
+
+
+def _written_at(path: Path) -> float:
     try:
-        return folder, dict.fromkeys(os.listdir(folder))
-    except OSError:
-        return folder, {}
+        return path.stat().st_mtime
+    except OSError:  # Reading it will say why.
+        return 0
 
 
 def _facts(call: CallSpec) -> dict[str, str]:
     return {f.name: repr(getattr(call, f.name)) for f in dataclasses.fields(call) if f.name != "device"}
 
 
-def _file_name(call: CallSpec) -> str:
-    return hashlib.sha256(repr(_facts(call)).encode()).hexdigest()[:24] + ".json"
-
-
-def _read(path: Path) -> str:
-    try:
-        record = json.loads(path.read_bytes())
-        if record["format_version"] != FORMAT_VERSION:
-            raise ValueError(f"format version {record['format_version']} is not {FORMAT_VERSION}")
-        return str(record["config"])
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        message = f"{path} is damaged ({error!r}); using the default config until the op is tuned again"
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
-        return ""
+def _values(reprs: Iterable[str]) -> Values:
+    return tuple(_NAMES.sub("", text) for text in reprs)

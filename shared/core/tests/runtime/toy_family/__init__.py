@@ -56,11 +56,6 @@ class ToyKernel(Kernel):
     def candidates(cls, call):
         return cls.configs
 
-    @classmethod
-    def entry_for(cls, call, config=None):
-        config = config or cls.configs[0]
-        return (call.factor, config), lambda: cls(call.factor, config)
-
     def launch(self, x, *others):
         launches[:] = [*launches[-99:], (self, x, *others)]
         if self.config.delay and x.is_cuda:
@@ -115,10 +110,7 @@ class ScaleFwdOp(Op):
 
 
 class ScaleBwdOp(Op):
-    def __init__(self, factor=2.0, needs_bias=False, *, target=None):
-        self.factor = factor
-        self.needs_bias = needs_bias
-        super().__init__(target=target)
+    pass
 
 
 class AccumulateFwdOp(Op):
@@ -139,10 +131,10 @@ class SquareBwdOp(Op):
 
 
 class TwiceFwdOp(Op):
-    def __init__(self, factor=2.0, *, target=None):
-        self.factor = factor
-        super().__init__(target=target)
-        self.scale = ScaleFwdOp(factor, target=target)
+    factor: float = 2.0
+
+    def __post_init__(self):
+        self.scale = ScaleFwdOp(self.factor, target=self.target)
 
     def forward(self, x):
         return self.scale(self.scale(x))

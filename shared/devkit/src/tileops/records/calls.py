@@ -2,7 +2,8 @@
 
 ``GemmFwdOp{"trans_b":false} float16[5,64]:128,1+2 float16[64,8] @gemm_tma`` names the op, the params that are
 not its defaults, the inputs, and the kernels that `dispatch.prefer` had named. An input has its dtype, its
-shape, its strides unless it is contiguous, and the elements by which it is off alignment. An absent one is ``-``.
+shape, its strides unless it is contiguous, and the elements by which it is off alignment.
+An absent one is ``-``.
 """
 
 import json

@@ -2,7 +2,7 @@
 
 TVM prints the IR as Python. Each variable of that text is replaced by a number, and a name for a pure
 expression by that expression. Parameters and local buffers are numbered at their first use, so their order
-does not count, nor does one that is never used. The generated CUDA would not do: it omits the TMA descriptors.
+does not count, nor does one that is never used. The generated CUDA would not do: it has no TMA descriptors.
 """
 
 import ast
