@@ -2,7 +2,12 @@
 
 from collections.abc import Callable
 from functools import cache, wraps
-from typing import Any
+from typing import Any, TypeAlias, overload
+
+Buffer: TypeAlias = Any
+"""A TileLang buffer, in global memory, shared memory or registers."""
+Expr: TypeAlias = Any
+"""A TileLang expression, or a Python number that stands for one."""
 
 from tileops.tiles._importing import import_tilelang
 
@@ -47,6 +52,17 @@ def pin(value: Any) -> Any:
     cell = T.alloc_local((1,), getattr(value, "dtype", "int32"))
     cell[0] = value
     return cell[0]
+
+
+@overload
+def ceil_div(size: int, step: int) -> int: ...
+@overload
+def ceil_div(size: Expr, step: Expr) -> Expr: ...
+def ceil_div(size: Expr, step: Expr) -> Expr:
+    """Return how many ``step`` cover ``size``, which is not negative: on the host, or in a program."""
+    if isinstance(size, int) and isinstance(step, int):
+        return (size + (step - 1)) // step
+    return T.truncdiv(size + (step - 1), step)
 
 
 def running_sum(value: Any) -> Any:
