@@ -12,6 +12,8 @@ import torch
 from .binding import Binding, TensorMeta, environment
 from .functions import Random, dtype_name
 
+MAX_DISTINCT = 1 << 26
+
 
 def make_inputs(
     binding: Binding, device: torch.device | str, seed: int = 0
@@ -86,6 +88,8 @@ def fill(meta: TensorMeta, values: Any, generator: torch.Generator) -> torch.Ten
         return torch.randint(low, high, shape, dtype=drawn, device=device, generator=generator).to(dtype)
     if high - low < count:
         raise ValueError(f"distinct({low}, {high}) has fewer than the {count} values needed")
+    if high - low > MAX_DISTINCT:  # They are all shuffled.
+        raise ValueError(f"distinct({low}, {high}) draws from more than the limit of {MAX_DISTINCT} values")
     return (
         (torch.randperm(high - low, device=device, generator=generator)[:count] + low)
         .reshape(shape)

@@ -2,6 +2,7 @@
 
 The author's text is never evaluated. ``_Translator`` writes new source from the nodes that it knows
 and refuses every other, so the result can reach nothing but its environment and ``functions.GLOBALS``.
+``guards`` then adds the checks that bound its memory and time.
 """
 
 from __future__ import annotations
@@ -15,11 +16,14 @@ from typing import Any
 
 from .document import Node
 from .errors import SpecError, hint
-from .functions import DTYPES, FILLS, FUNCTIONS, GLOBALS
+from .functions import DTYPES, FILLS, FUNCTIONS
+from .guards import guarded_function
+from .limits import charge_load
 
 MAX_CHARS = 1000
 MAX_EXPANDED_CHARS = 20_000  # once named values are substituted
 MAX_NESTING = 40
+STEPS_TO_COMPILE = 16  # for each character
 
 # The key under which an environment holds the inputs, for present().
 PASSED = "?"
@@ -33,23 +37,29 @@ _OPERATORS: dict[type[ast.AST], str] = {
     ast.In: "in", ast.NotIn: "not in", ast.Is: "is", ast.IsNot: "is not",
 }  # fmt: skip
 _LOOKUP = re.compile(r"env\['(\w+)'\]")
+_NAME_ALONE = re.compile(rf"(?:_axes\()?{_LOOKUP.pattern}\)?")
 
 
 @dataclass(frozen=True)
 class Expr:
-    """A checked expression. Call it with a mapping of params and indices."""
+    """A checked expression. Call it with a mapping of params and indices.
+
+    ``kinds`` says what its names are, as a `Scope` does. ``source`` is without the checks of the limits.
+    """
 
     text: str
     source: str = field(repr=False)
+    kinds: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)
     names: frozenset[str] = field(init=False, repr=False, compare=False)
     _function: Callable[[Mapping[str, Any]], Any] = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
+        charge_load(len(self.source) * STEPS_TO_COMPILE)
         object.__setattr__(self, "names", frozenset(_LOOKUP.findall(self.source)))
-        object.__setattr__(self, "_function", eval(f"lambda env: {self.source}", GLOBALS))
+        object.__setattr__(self, "_function", guarded_function(self.source, self.kinds))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Expr, (self.text, self.source)
+        return Expr, (self.text, self.source, self.kinds)
 
     def __str__(self) -> str:
         return self.text
@@ -57,7 +67,7 @@ class Expr:
     @property
     def name(self) -> str | None:
         """The param or index that the expression consists of, if that is all it is."""
-        match = _LOOKUP.fullmatch(self.source)
+        match = _NAME_ALONE.fullmatch(self.source)
         return match[1] if match else None
 
     @property
@@ -95,10 +105,13 @@ class Expr:
             else:
                 return None
             tree = tree.left if on_left else tree.right
-        return Expr(self.text, result) if ast.unparse(tree) == lookup else None
+        return (
+            Expr(self.text, result, {**self.kinds, "_size": "Dim"}) if ast.unparse(tree) == lookup else None
+        )
 
 
-# What each name means: "param", "input", "output", the kind of an index, or an expression to substitute.
+# What each name means: "param", "number" for a param that is never text or a sequence, "input", "output",
+# the kind of an index, or an expression to substitute.
 Scope = Mapping[str, str | Expr]
 
 
@@ -117,11 +130,16 @@ def parse_tree(node: Node) -> tuple[str, ast.expr]:
         raise node.error(f"`{text}` is not an expression: {reason}") from None
 
 
-def translate(tree: ast.expr, node: Node, scope: Scope, text: str = "", *, fills: bool = False) -> Expr:
+def translate(
+    tree: ast.expr, node: Node, scope: Scope, text: str = "", *, fills: bool = False, spliced: bool = False
+) -> Expr:
     """Check ``tree``, a part of the expression at ``node``, against the language and ``scope``."""
     source = _Translator(node, scope, fills).visit(tree, frozenset(), 0)
+    if spliced:
+        source = f"_axes({source})"
+    kinds = {name: kind for name in _LOOKUP.findall(source) if isinstance(kind := scope.get(name), str)}
     try:
-        return Expr(text or ast.unparse(tree), source)
+        return Expr(text or ast.unparse(tree), source, kinds)
     except (SyntaxError, RecursionError, MemoryError):
         raise node.error("an expression is nested too deeply once named values are substituted") from None
 
@@ -202,9 +220,9 @@ class _Translator:
             case ast.Call(ast.Name("present"), [ast.Name(name)], []):
                 if self.scope.get(name) == "input":
                     return f"(env[{PASSED!r}].get({name!r}) is not None)"
-                if self.scope.get(name) == "param":
+                if self.scope.get(name) in ("param", "number"):
                     return f"(env[{name!r}] is not None)"
-                valid = [n for n, kind in self.scope.items() if kind in ("input", "param")]
+                valid = [n for n, kind in self.scope.items() if kind in ("input", "param", "number")]
                 raise self.node.error(f"present() takes an input or a param, not '{name}'{hint(name, valid)}")
             case ast.Call(ast.Name(name), arguments, []) if name != "present":
                 self.check_call(name, len(arguments))

@@ -1,15 +1,14 @@
 """The constants and functions of the expression language. The functions accept ``SymInt``."""
 
-import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, reduce
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
 
-MAX_ITEMS = 1 << 20
-MAX_BITS = 1024
+from . import limits
+from .limits import scanned
 
 DTYPES: dict[str, torch.dtype] = {
     name: getattr(torch, name)
@@ -49,7 +48,7 @@ def _is_one(size: Any) -> bool:
 def _broadcast(*shapes: Sequence[Any]) -> tuple[Any, ...]:
     result = [1] * max(map(len, shapes))
     for shape in shapes:
-        for axis, size in enumerate(shape, len(result) - len(shape)):
+        for axis, size in enumerate(scanned(shape), len(result) - len(shape)):
             if _is_one(result[axis]):
                 result[axis] = size
             elif not _is_one(size) and not holds(size == result[axis]):
@@ -58,9 +57,9 @@ def _broadcast(*shapes: Sequence[Any]) -> tuple[Any, ...]:
 
 
 def _reduced(shape: Sequence[Any], dim: int | Sequence[int] | None, keepdim: bool = False) -> tuple[Any, ...]:
-    rank = max(len(shape), 1)  # as in torch, a scalar has the axes 0 and -1
+    rank = max(len(scanned(shape)), 1)  # as in torch, a scalar has the axes 0 and -1
     dims = (dim,) if isinstance(dim, int) else dim or range(rank)
-    axes = {d % rank for d in dims if -rank <= d < rank}
+    axes = {d % rank for d in scanned(dims) if -rank <= d < rank}
     if len(axes) != len(dims):
         raise ValueError(f"expected distinct axes in [{-rank}, {rank - 1}], got {dim}")
     return tuple(1 if i in axes else size for i, size in enumerate(shape) if keepdim or i not in axes)
@@ -90,36 +89,22 @@ def result_type(*operands: Any) -> torch.dtype:
 
 def _extreme(plain: Callable[..., Any], symbolic: Callable[..., Any]) -> Callable[..., Any]:
     def extreme(*args: Any) -> Any:
-        values = tuple(args[0]) if len(args) == 1 else args
+        values = limits.compared(tuple(args[0]) if len(args) == 1 else args)
         traced = any(isinstance(v, torch.SymInt | torch.SymFloat) for v in values)
         return reduce(symbolic, values) if traced else plain(values)
 
     return extreme
 
 
-def _within_limit(items: int) -> None:
-    if items > MAX_ITEMS:
-        raise ValueError(f"a sequence is longer than the limit of {MAX_ITEMS} items")
-
-
 def _range(*args: int) -> tuple[int, ...]:
-    _within_limit(len(range(*args)))
-    return tuple(range(*args))
+    numbers = range(*args)
+    limits.reserve(len(numbers[: limits.MAX_ITEMS + 1]))  # The length of the whole may not fit 64 bits.
+    return tuple(numbers)
 
 
-def _repeat(items: Sequence[Any], times: int) -> tuple[Any, ...]:
-    _within_limit(len(items) * times)
-    return tuple(items) * times
-
-
-def _prefix_sum(items: Iterable[int]) -> tuple[int, ...]:
+def _prefix_sum(items: Sequence[int]) -> tuple[int, ...]:
+    limits.reserve(len(items) + 1)
     return tuple(accumulate(items, initial=0))
-
-
-def _power(base: Any, exponent: Any) -> Any:
-    if isinstance(base, int) and isinstance(exponent, int) and (base.bit_length() - 1) * exponent > MAX_BITS:
-        raise ValueError(f"a power is larger than the limit of 2 ** {MAX_BITS}")
-    return base**exponent
 
 
 class Random(NamedTuple):
@@ -138,8 +123,8 @@ class Function(NamedTuple):
 
 FUNCTIONS = {
     "abs": Function(abs),
-    "all": Function(all),
-    "any": Function(any),
+    "all": Function(lambda items: all(scanned(items))),
+    "any": Function(lambda items: any(scanned(items))),
     "broadcast": Function(_broadcast, 2, 8),
     "ceil_div": Function(lambda a, b: (a + b - 1) // b, 2, 2),
     "is_float": Function(lambda dtype: dtype.is_floating_point),
@@ -148,13 +133,13 @@ FUNCTIONS = {
     "max": Function(_extreme(max, torch.sym_max), 1, 8),
     "min": Function(_extreme(min, torch.sym_min), 1, 8),
     "prefix_sum": Function(_prefix_sum),
-    "prod": Function(math.prod),
+    "prod": Function(limits.prod),
     "promote": Function(_promote, 2, 2),
     "range": Function(_range, 1, 3),
     "reduced": Function(_reduced, 2, 3),
-    "repeat": Function(lambda item, times: _repeat((item,), times), 2, 2),
+    "repeat": Function(lambda item, times: limits.multiply((item,), times), 2, 2),
     "result_type": Function(result_type, 1, 8),
-    "sum": Function(sum),
+    "sum": Function(lambda items: sum(scanned(items))),
 }
 
 # These have a meaning only under `values`.
@@ -167,8 +152,9 @@ FILLS = {
 # All that a translated expression can reach.
 GLOBALS: dict[str, Any] = {
     "__builtins__": {},
-    "_power": _power,
-    "_repeat": _repeat,
+    "_axes": limits.axes,
+    "_power": limits.power,
+    "_repeat": limits.multiply,
     "_quotient": lambda size, factor: size // factor if factor != 0 else 0,
     "_tuple": tuple,
     **{f"dtype_{name}": dtype for name, dtype in DTYPES.items()},

@@ -10,11 +10,13 @@ from pathlib import Path
 from .document import NOTHING, Node, parse_documents, read_text
 from .errors import SpecError
 from .expr import parse_expr
+from .limits import LoadLimitError, load_steps_left, loading
 from .model import Backward, OpSpec, Stage
 from .rows import parse_workloads
 from .signature import Signature
 
 FORMAT = 1
+_COMPILE_TO_EVALUATE = 64
 
 
 def load_specs(path: str | PathLike[str]) -> dict[str, OpSpec]:
@@ -31,6 +33,7 @@ def parse_specs(text: str, source: str = "<string>") -> dict[str, OpSpec]:
     return _specs(parse_documents(text, source), source)
 
 
+@loading()
 def _specs(documents: Iterable[Node], source: str) -> dict[str, OpSpec]:
     specs: dict[str, OpSpec] = {}
     for document in documents:
@@ -43,7 +46,10 @@ def _specs(documents: Iterable[Node], source: str) -> dict[str, OpSpec]:
                 continue
             if name in specs:
                 raise node.error(f"duplicate op '{name}', first given at {specs[name].where}")
-            specs[name] = _spec(name, node)
+            try:
+                specs[name] = _spec(name, node)
+            except LoadLimitError as error:
+                raise node.error(str(error)) from None
     if not specs:
         raise SpecError(f"{source}:1: there is no op spec here")
     return specs
@@ -55,6 +61,7 @@ def _spec(name: str, node: Node) -> OpSpec:
     fields = node.fields(
         ["family", "status", "signature"], ["ref_api", "workloads", "roofline", "composition", "backward"]
     )
+    steps_before = load_steps_left()
     signature = Signature(fields["signature"])
     roofline = fields["roofline"].fields(["flops"], ["bytes"]) if "roofline" in fields else {}
     amounts = {key: parse_expr(entry, signature.scope) for key, entry in roofline.items()}
@@ -80,8 +87,11 @@ def _spec(name: str, node: Node) -> OpSpec:
         splits=signature.splits,
         lets=tuple(signature.lets.items()),
     )
+    # Each row evaluates the op's expressions, which is far less work than it was to compile them.
+    row_steps = int(steps_before - load_steps_left()) // _COMPILE_TO_EVALUATE
     # A workload points back at its spec, so the rows come last.
-    object.__setattr__(spec, "workloads", parse_workloads(fields.get("workloads", NOTHING), spec, signature))
+    workloads = parse_workloads(fields.get("workloads", NOTHING), spec, signature, row_steps)
+    object.__setattr__(spec, "workloads", workloads)
     return spec
 
 

@@ -11,11 +11,14 @@ from .binding import instantiate
 from .document import NOTHING, Node
 from .expr import parse_expr
 from .functions import dtype_name
+from .limits import axes, charge_load
 from .model import OpSpec, Workload
 from .signature import ROW_KEYS, Signature, read_dtype
+from .sizes import check_numbers, check_tensors
 
 
-def parse_workloads(node: Node, spec: OpSpec, signature: Signature) -> tuple[Workload, ...]:
+def parse_workloads(node: Node, spec: OpSpec, signature: Signature, row_steps: int) -> tuple[Workload, ...]:
+    """``row_steps`` is what a row counts towards the limit on work, apart from its sequences."""
     workloads: dict[str, Workload] = {}
     names = [*signature.forall, *(param.name for param in spec.params)]
     for row in node.items():
@@ -23,8 +26,10 @@ def parse_workloads(node: Node, spec: OpSpec, signature: Signature) -> tuple[Wor
         values = _values({name: entry for name, entry in fields.items() if name in names}, signature)
         optional = [tensor.name for tensor in spec.inputs if tensor.optional]
         some = {entry.word(optional) for entry in fields.get("some", NOTHING).items()}
+        items = sum(len(value) for value in values.values() if isinstance(value, tuple))
         label = _label(fields.get("label"), values, some)
         for case in fields.get("dtype_cases", NOTHING).items() or [NOTHING]:
+            charge_load(row_steps + items)
             dtypes = _values(case.fields(optional=signature.dtype_options()), signature)
             if both := dtypes.keys() & values.keys():
                 raise case.error(f"{min(both)} is given both in the row and in its 'dtype_cases'")
@@ -59,6 +64,10 @@ def _values(fields: dict[str, Node], signature: Signature) -> dict[str, Any]:
                 values[name] = expr(known)
             except ValueError as error:
                 raise node.error(str(error)) from None
+        try:
+            check_numbers({name: axes(values[name]) if index.kind == "Shape" else values[name]})
+        except ValueError as error:
+            raise node.error(str(error)) from None
     return values
 
 
@@ -79,6 +88,7 @@ def _workload(spec: OpSpec, label: str, values: dict[str, Any], some: set[str]) 
     dtypes = [dtype_name(value) for value in (indices | params).values() if isinstance(value, torch.dtype)]
     indices |= {index.name: index.dtypes[0] for index in spec.forall if len(index.dtypes) == 1} | indices
     binding = instantiate(spec, params, indices, some)
+    check_tensors(binding)
     binding.bytes()
     if spec.flops is not None:
         binding.flops()

@@ -89,7 +89,7 @@ def parse_shape(node: Node, scope: Scope, types: dict[str, ShapeType]) -> Shape:
     match = parse_expr(declared.match, inner)
     return Shape(
         _pattern(declared.otherwise, inner, arguments, scope) if declared.otherwise else None,
-        Expr(_substitute(match.text, arguments), match.source),
+        Expr(_substitute(match.text, arguments), match.source, match.kinds),
         tuple((when, _pattern(shape, inner, arguments, scope)) for when, shape in declared.cases),
     )
 
@@ -112,7 +112,7 @@ def _pattern(node: Node, scope: Scope, arguments: dict[str, Expr], outer: Scope 
     terms = []
     for item in tree.elts:
         splice = isinstance(item, ast.Starred)
-        expr = translate(item.value if isinstance(item, ast.Starred) else item, node, scope)
+        expr = translate(item.value if isinstance(item, ast.Starred) else item, node, scope, spliced=splice)
         kind = kinds.get(expr.name or "")
         if kind in ("Dim", "Shape", "DType", "Seq") and kind != ("Shape" if splice else "Dim"):
             advice = {"Dim": f"write {expr.name} without the *", "Shape": f"splice it as *{expr.name}"}

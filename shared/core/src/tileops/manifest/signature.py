@@ -21,6 +21,7 @@ ROW_KEYS = ("label", "dtype_cases", "some")
 
 _KEYS = ("types", "forall", "params", "let", "inputs", "outputs", "shape_rules", "dtype_combos", "splits")
 _INPUT_KEYS = ("optional", "mutated", "values", "requires")
+_NUMBERS = {"bool", "int", "float", "None"}
 _RESERVED = ("self", "target", *CONSTANTS)
 
 
@@ -44,11 +45,12 @@ class Signature:
         for kind, entries in (("param", params), ("input", inputs), ("output", outputs)):
             for name, entry in entries.items():
                 self._declare(name, entry, kind)
+        self.params = _params(params)
+        self.scope |= {p.name: "number" for p in self.params if not p.choices and p.kinds <= _NUMBERS}
         self.lets: dict[str, Expr] = {}
         for name, entry in lets.items():
             self.lets[name] = parse_expr(entry, self.scope)
             self._declare(name, entry, self.lets[name])
-        self.params = _params(params)
         self.types = {name: parse_type(entry, self.scope) for name, entry in types.items()}
 
         # Inside `requires`, an input with stated contents stands for them, as nested lists.
