@@ -1,88 +1,115 @@
-"""TMA copies, which a single thread issues.
+"""TMA loads and stores, which a single thread issues.
 
 ``T.tma_copy`` needs the box's size at compile time. It also elects a thread and derives the shared address
 anew at each copy, and a loop of those takes longer than the tensor cores need for a narrow tile.
+
+Shapes, strides and coordinates are in torch's order here, with the contiguous axis last.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Any
 
-from tileops.tiles.language import T, macro
-from tileops.tiles.tile import ROW_BYTES, STRIP, Tile, address
+from tileops.tiles.language import Buffer, Expr, T, macro
+from tileops.tiles.tile import SWIZZLE_BYTES, SWIZZLE_ELEMENTS, OperandTile, Tile, _as_operand, address
 
 # Values of the driver's CUtensorMap enums.
 _DATA_TYPES = {"float16": 6, "bfloat16": 9}
 _SWIZZLE_128_BYTES = 3
-_PROMOTE_128_BYTES = 2
-_MAX_ROWS = 256
+_L2_PROMOTION_128_BYTES = 2
+_MAX_BOX_ROWS = 256
+
+
+def tensor_map(
+    data: Expr, dtype: str, shape: Sequence[Expr], strides: Sequence[Expr], box: Sequence[Expr]
+) -> Expr:
+    """Return the descriptor of a 16-bit tensor, with ``strides`` in bytes. A ``box`` 64 wide is swizzled.
+
+    TileLang moves this to the host, so it may depend on nothing but the program's parameters.
+    """
+    element_strides = (1,) * len(shape)
+    swizzle = _SWIZZLE_128_BYTES if box[-1] == SWIZZLE_ELEMENTS else 0
+    return T.create_tma_descriptor(
+        *(_DATA_TYPES[dtype], len(shape), data),
+        *(*reversed(shape), *reversed(strides), *reversed(box), *element_strides),
+        *(0, swizzle, _L2_PROMOTION_128_BYTES, 0),  # No interleaving, and zeros out of bounds.
+    )
+
+
+def issue_load(descriptor: Expr, coords: Sequence[Expr], pointer: Expr, barrier: Expr) -> None:
+    """Start loading the box of a `tensor_map` at ``coords``. ``barrier`` counts the bytes that land."""
+    _issue("tl.tma_load", descriptor, barrier, pointer, *reversed(coords), 0)
+
+
+def issue_store(descriptor: Expr, coords: Sequence[Expr], pointer: Expr) -> None:
+    """Start storing the box of a `tensor_map` at ``coords``."""
+    _issue("tl.tma_store", descriptor, pointer, *reversed(coords), 0, 0)
+
+
+def load_operand(
+    tile: OperandTile, batch: Expr, mn: Expr, k: Expr, smem: Buffer, stage_offset: Expr, barrier: Expr
+) -> None:
+    """Start loading the tile that begins at ``(batch, mn, k)`` into a stage, with zeros out of bounds."""
+    rows, columns = (tile.mn, tile.k) if tile.k_major else (tile.k, tile.mn)
+    first_row, first_column = (mn, k) if tile.k_major else (k, mn)
+    boxes_per_panel = (rows + _MAX_BOX_ROWS - 1) // _MAX_BOX_ROWS
+    descriptor = _matrix_map(tile.tensor, rows // boxes_per_panel, SWIZZLE_ELEMENTS)
+
+    def load(panel: Expr, row: Expr) -> None:
+        pointer = address(smem, stage_offset + tile.offset + (panel * rows + row) * SWIZZLE_BYTES)
+        coords = batch, first_row + row, first_column + panel * SWIZZLE_ELEMENTS
+        issue_load(descriptor, coords, pointer, barrier)
+
+    _for_each_box(load, columns // SWIZZLE_ELEMENTS, rows)
+
+
+def store_tile(
+    tensor: Buffer, coords: tuple[Expr, Expr, Expr], box: tuple[int, int], smem: Buffer, offset: Expr
+) -> None:
+    """Start storing a ``box`` from byte ``offset`` of ``smem``. What lies out of bounds is dropped.
+
+    A box that is 64 wide is swizzled in shared memory, and a narrower one is row-major.
+    """
+    issue_store(_matrix_map(tensor, *box), coords, address(smem, offset))
+
+
+@macro
+def _for_each_box(load: Callable[[Expr, Expr], None], panels: Expr, rows: Expr) -> None:
+    for panel in T.serial(panels):
+        load(panel, 0)
+        if rows > _MAX_BOX_ROWS:
+            load(panel, rows // 2)
+
+
+def _issue(name: str, *arguments: Expr) -> None:
+    T.evaluate(T.call_intrin("handle", import_module("tvm.ir").Op.get(name), *arguments))
+
+
+def _matrix_map(tensor: Buffer, rows: Expr, columns: int) -> Expr:
+    strides = [stride * tensor.dtype.bytes for stride in tensor.strides]
+    return tensor_map(tensor.data, str(tensor.dtype), list(tensor.shape), strides, (1, rows, columns))
+
+
+# Compatibility only: the older names, which released kernels import.
 
 
 def load_tile(tile: Tile, item: Any, start: Any, k: Any, arena: Any, slot: Any, barrier: Any) -> None:
-    """Start loading the tile that begins at ``start``, and at ``k`` on the summed axis; zeros past the edge.
-
-    Args:
-        slot: The offset of the slot in ``arena``.
-        barrier: Counts the bytes that land.
-    """
-    rows = tile.extent if tile.k_last else tile.depth
-    column, top = (k, start) if tile.k_last else (start, k)
-    descriptor = _descriptor(tile.matrices, rows // ((rows + _MAX_ROWS - 1) // _MAX_ROWS), STRIP)
-
-    def box(strip: Any, row: Any) -> None:
-        place = address(arena, slot + tile.offset + (strip * rows + row) * ROW_BYTES)
-        load_box(descriptor, (item, top + row, column + strip * STRIP), place, barrier)
-
-    _boxes(box, (tile.depth if tile.k_last else tile.extent) // STRIP, rows)
+    """`load_operand`."""
+    load_operand(_as_operand(tile), item, start, k, arena, slot, barrier)
 
 
 def store(
     matrices: Any, corner: tuple[Any, Any, Any], shape: tuple[int, int], arena: Any, place: Any
 ) -> None:
-    """Start storing a box from ``place`` in ``arena`` at ``corner``. What lies past the edge is dropped.
-
-    A box as wide as a strip is swizzled, and a narrower one is plain.
-    """
-    store_box(_descriptor(matrices, *shape), corner, address(arena, place))
+    """`store_tile`."""
+    store_tile(matrices, corner, shape, arena, place)
 
 
 def load_box(descriptor: Any, corner: Sequence[Any], pointer: Any, barrier: Any) -> None:
-    """Start loading the box of a `tensor_map` that begins at ``corner``."""
-    _issue("tl.tma_load", descriptor, barrier, pointer, *reversed(corner), 0)
+    """`issue_load`."""
+    issue_load(descriptor, corner, pointer, barrier)
 
 
 def store_box(descriptor: Any, corner: Sequence[Any], pointer: Any) -> None:
-    """Start storing the box of a `tensor_map` that begins at ``corner``."""
-    _issue("tl.tma_store", descriptor, pointer, *reversed(corner), 0, 0)
-
-
-def tensor_map(
-    data: Any, dtype: str, shape: Sequence[Any], strides: Sequence[Any], box: Sequence[Any]
-) -> Any:
-    """Describe a 16-bit tensor, with ``strides`` in bytes. A ``box`` as wide as a strip is swizzled.
-
-    TileLang moves this to the host, so it may depend on nothing but the program's parameters.
-    """
-    return T.create_tma_descriptor(
-        *(_DATA_TYPES[dtype], len(shape), data),
-        *(*reversed(shape), *reversed(strides), *reversed(box)),
-        *(1,) * len(shape),  # The steps within the box.
-        *(0, _SWIZZLE_128_BYTES if box[-1] == STRIP else 0, _PROMOTE_128_BYTES, 0),
-    )
-
-
-@macro
-def _boxes(box: Any, strips: Any, rows: Any) -> None:
-    for strip in T.serial(strips):
-        box(strip, 0)
-        if rows > _MAX_ROWS:
-            box(strip, rows // 2)
-
-
-def _issue(name: str, *arguments: Any) -> None:
-    T.evaluate(T.call_intrin("handle", import_module("tvm.ir").Op.get(name), *arguments))
-
-
-def _descriptor(matrices: Any, rows: Any, columns: int) -> Any:
-    strides = [stride * matrices.dtype.bytes for stride in matrices.strides]
-    return tensor_map(matrices.data, str(matrices.dtype), list(matrices.shape), strides, (1, rows, columns))
+    """`issue_store`."""
+    issue_store(descriptor, corner, pointer)
