@@ -60,6 +60,8 @@ def test_explain(tileops_command):
         ("explain ScaleFwdOp M=1 N=1 dtype=int8", "float32 or bfloat16"),
         ("explain ScaleFwdOp M=1 N=1 factor=big", "'factor' must be float"),
         ("explain ScaleFwdOp M=1 N=1 bias=4", "true or false"),
+        (f"explain ScaleFwdOp M=1 N=1 --sms {10**20}", "--sms must be at most"),
+        (f"precompile --model any --max-batch {10**20}", "--max-batch must be at most"),
         ("explain ScaleFwdOp M=1 N=1 --arch 75", "arch must be one of"),
     ],
 )
@@ -67,6 +69,33 @@ def test_a_mistake_gets_one_line(tileops_command, line, message):
     status, out, err = tileops_command(line)
     assert (status, out, err.count("\n")) == (2, "", 1)
     assert message in err
+
+
+@pytest.mark.parametrize("command", ["explain", "precompile", "tune"])
+@pytest.mark.parametrize(
+    ("sizes", "message"),
+    [
+        (f"M={10**20} N=8", "M is past the limit"),
+        (f"M={2**40} N={2**40}", "'x' cannot have the shape"),
+        (f"M={2**61} N=1", "'x' cannot have the shape"),
+        (f"M=0 N={2**62}", "'x' cannot have the shape"),
+        (f"M=1 N=1 factor={10**400}", "'factor' is too large"),
+    ],
+    ids=["size", "elements", "bytes", "stride", "param"],
+)
+def test_a_size_that_no_tensor_can_have_gets_one_line(tileops_command, command, sizes, message):
+    status, out, err = tileops_command(f"{command} ScaleFwdOp {sizes}")
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert message in err
+
+
+@pytest.mark.parametrize("command", ["explain", "precompile"])
+@pytest.mark.parametrize("shape", [(2**70,), (2**40, 2**40)])
+def test_so_does_a_scratch_tensor_that_cannot_be(tileops_command, monkeypatch, command, shape):
+    monkeypatch.setattr(toy_family.ScaleFwdOp, "forward", lambda self, x, bias: x.new_empty(shape))
+    status, out, err = tileops_command(f"{command} ScaleFwdOp M=1 N=1")
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert "these sizes need a tensor past the limit" in err
 
 
 def test_other_distributions_add_commands(tileops_command):

@@ -12,6 +12,8 @@ import torch
 from tileops.core.cache import NO_COMPILE, cache_dir
 from tileops.core.device import DeviceFacts, facts_of, stated_facts
 
+_MOST_SMS = 2**16
+
 
 def count(text: str) -> int:
     """An argument's type: a whole number from 1."""
@@ -28,6 +30,8 @@ def add_card(parser: argparse.ArgumentParser) -> None:
 
 
 def card_of(args: argparse.Namespace) -> DeviceFacts:
+    if args.sms and args.sms > _MOST_SMS:
+        raise ValueError(f"--sms must be at most {_MOST_SMS}, got {args.sms}")
     if args.arch is None and torch.cuda.is_available():
         facts = facts_of(torch.device("cuda"))
     else:

@@ -5,6 +5,7 @@ import itertools
 import math
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,9 +14,11 @@ import torch
 from tileops.core import Op
 from tileops.core.catalog import op_class
 from tileops.manifest import Binding, OpSpec, instantiate
+from tileops.manifest.sizes import check_numbers, check_tensors
 
 MOST_CALLS = 2**20
 _WORDS = {"true": True, "false": False, "none": None}
+_OVERFLOW = re.compile("multiplication overflow|calculation overflowed|Overflow when unpacking")
 _RANGE = re.compile(r"(\d+)\.\.(\d+)(?::(\d+))?")
 
 
@@ -32,21 +35,40 @@ class Calls:
         return math.prod(map(len, (*self.params.values(), *self.indices.values())))
 
     def __iter__(self) -> Iterator[Binding]:
-        """Yield those that the spec admits, such as the multiples of 8 in a range. Raise if none is."""
+        """Yield those that the spec admits, such as the multiples of 8 in a range. Raise if none is.
+
+        A size that no tensor can have is a mistake, and raises wherever in a range it comes.
+        """
         runs = {index.name for index in self.spec.forall if index.kind in ("Shape", "Seq")}
+        whole = {param.name for param in self.spec.params if "float" not in param.kinds}
         refusal, admitted = None, False
         for params in _combinations(self.params):
             for given in _combinations(self.indices):
                 indices = {k: (v,) if k in runs and type(v) is int else v for k, v in given.items()}
+                check_numbers({k: v for k, v in params.items() if k in whole} | indices)
                 try:
                     binding = instantiate(self.spec, params, indices, self.some)
                 except ValueError as error:
                     refusal = refusal or error
                     continue
+                check_tensors(binding)
                 admitted = True
                 yield binding
         if refusal and not admitted:
             raise refusal
+
+
+@contextmanager
+def scratch_must_fit(binding: Binding) -> Iterator[None]:
+    """Blame the sizes if the op's own views or scratch tensors are too large for torch to describe."""
+    try:
+        yield
+    except (RuntimeError, TypeError) as error:
+        if not _OVERFLOW.search(str(error)):
+            raise
+        raise ValueError(
+            f"{binding.spec.name}: these sizes need a tensor past the limit of 2 ** 63 - 1 bytes"
+        ) from None
 
 
 def one_call(spec: OpSpec, settings: Sequence[str]) -> Binding:
@@ -140,5 +162,5 @@ def _values(text: str) -> Sequence[Any]:
         return [dtype]
     try:
         return [ast.literal_eval(text)]
-    except (ValueError, SyntaxError):
+    except (ValueError, SyntaxError, MemoryError, RecursionError):
         return [text]

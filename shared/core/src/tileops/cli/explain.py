@@ -3,7 +3,7 @@
 import argparse
 
 from tileops.cli.arguments import add_card, card_of
-from tileops.cli.calls import one_call
+from tileops.cli.calls import one_call, scratch_must_fit
 from tileops.core import BUILTIN, dispatch
 from tileops.core.catalog import op_class
 from tileops.core.tensors import blanks
@@ -26,7 +26,8 @@ def main(argv: list[str]) -> int:
     binding = one_call(cls.spec, args.settings)
     facts = card_of(args)
     op = cls(**binding.params, target=BUILTIN)
-    choices = dispatch.explain(op, *blanks(binding.inputs.values(), "meta"), arch=facts)
+    with scratch_must_fit(binding):
+        choices = dispatch.explain(op, *blanks(binding.inputs.values(), "meta"), arch=facts)
 
     shown = ", ".join(f"{name}={value}" for name, value in {**binding.indices, **binding.params}.items())
     print(f"{args.op} with {shown.replace('torch.', '')}")

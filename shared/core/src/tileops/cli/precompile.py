@@ -8,12 +8,14 @@ from importlib.metadata import entry_points
 import torch
 
 from tileops.cli import arguments, building
-from tileops.cli.calls import by_op
+from tileops.cli.calls import by_op, scratch_must_fit
 from tileops.core import cache_dir
 from tileops.core.program import programs_for
 from tileops.core.tuning import compile_threads
 from tileops.manifest.published import remedy
 
+_MOST_PROMPTS = 2**14
+"""Each batch size up to ``--max-batch`` is tried, so the time and memory grow with its square."""
 _MODELS = "tileops.models"
 """The entry-point group of the function that makes, on meta tensors, each call that a model can lead to."""
 _EXAMPLES = """examples:
@@ -29,6 +31,8 @@ def main(argv: list[str]) -> int:
         parser.error("name an op, or give --model")
     if not args.model and (args.max_batch or args.dtype or args.fp8):
         parser.error("--max-batch, --dtype and --fp8 go with --model; an op takes dtype=")
+    if args.max_batch and args.max_batch > _MOST_PROMPTS:
+        raise ValueError(f"--max-batch must be at most {_MOST_PROMPTS}, got {args.max_batch}")
     facts, wanted = arguments.card_of(args), by_op(args.calls)
     if args.backward and not any(cls.spec.backward or cls.spec.composition for cls, _ in wanted):
         parser.error("--backward needs an op that has gradients")
@@ -43,7 +47,8 @@ def main(argv: list[str]) -> int:
                     print(f"Finding the kernels of {len(calls)} calls of {cls.spec.name}.", file=sys.stderr)
                 for binding in calls:
                     backward = args.backward and bool(cls.spec.backward or cls.spec.composition)
-                    building.rehearse(cls, binding, backward)
+                    with scratch_must_fit(binding):
+                        building.rehearse(cls, binding, backward)
         card = f"sm_{facts.arch} with {facts.sm_count} SMs"
         missing = [program for program in programs if not building.is_stored(program, facts)]
         if args.check:

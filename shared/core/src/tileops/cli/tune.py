@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from tileops.cli import arguments
-from tileops.cli.calls import by_op
+from tileops.cli.calls import by_op, scratch_must_fit
 from tileops.core import BUILTIN, Op, cache_dir, tuned
 from tileops.manifest import Binding, make_inputs
 
@@ -43,7 +43,8 @@ def _device() -> torch.device:
 def _tune(cls: type[Op], binding: Binding, device: torch.device) -> Iterator[str]:
     op = cls(**binding.params, target=BUILTIN)
     op.request_tune()
-    op(*make_inputs(binding, device).values())
+    with scratch_must_fit(binding):
+        op(*make_inputs(binding, device).values())
     for choice in op.last_call.choices:
         configs = choice.kernel_type.candidates(choice.call)
         winner = tuned.config_for(choice.kernel_type, choice.call)

@@ -42,7 +42,10 @@ class Param:
         elif isinstance(value, int | float) and "float" in kinds:
             if value != value:
                 raise ValueError(f"{op}: param '{self.name}' must be a number, got nan")
-            return float(value)
+            try:
+                return float(value)
+            except OverflowError:
+                raise ValueError(f"{op}: param '{self.name}' is too large for a float") from None
         elif isinstance(value, str):
             admitted = "str" in kinds or value in self.choices
             if not admitted and self.choices:
