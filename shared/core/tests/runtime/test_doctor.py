@@ -6,6 +6,7 @@ from importlib.metadata import version
 import pytest
 import torch
 
+from tileops.backend import register_kernel_builder
 from tileops.cli import doctor, main
 from tileops.core import DeviceFacts, cache, stated_facts, targets, toolchain
 from tileops.tiles._importing import _takes_tilelangs_cache
@@ -108,7 +109,7 @@ def test_a_damaged_kernel_a_broken_backend_and_a_wrong_version(
     machine, capsys, install, tmp_path, monkeypatch
 ):
     cache.write_atomically(cache.kernel_path(KERNEL), b"half")
-    install("[tileops.backends]\nbroken = toy_broken\n", toy_broken="1 / 0")
+    install("[tileops.backends]\nbroken = toy_faulty\n", toy_faulty="1 / 0")
     monkeypatch.setattr(targets, "_failures", {})
     monkeypatch.setattr(targets, "_loaded", False)
     for registry in (targets._detectors, targets._builders, targets._kernel_types):
@@ -119,3 +120,11 @@ def test_a_damaged_kernel_a_broken_backend_and_a_wrong_version(
     assert "install 'tileops-core>=99'" in package
     assert f"{KERNEL}.so is damaged" in kernel
     assert "broken fails to load: ZeroDivisionError" in backend
+
+
+def test_a_builder_for_an_unknown_op_is_listed():
+    for op in "GemmFwdOp", "SelectiveScanFwdOp":
+        register_kernel_builder(op, "acme", print)
+    assert [line for line in doctor._backends() if "acme" in line.fact] == [
+        ("backend", "target 'acme' serves SelectiveScanFwdOp, which is no known op", "")
+    ]

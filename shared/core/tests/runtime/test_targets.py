@@ -1,11 +1,13 @@
 """Targets, backends and the torch target."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from toy_family import AnyKernel, RowKernel, ScaleFwdOp, SquareFwdOp, ToyKernel, TwiceFwdOp, ViewFwdOp
 
 from tileops import backend
-from tileops.backend import BUILTIN, BackendError, OpNotAvailableError, set_default_target
+from tileops.backend import BUILTIN, BackendError, OpNotAvailableError, builders, set_default_target
 from tileops.core import Op, targets
 
 X = torch.arange(12.0).reshape(3, 4)
@@ -119,6 +121,54 @@ def test_two_claims_are_an_error_and_a_failing_detector_is_a_warning():
 def test_bad_names_and_registrations_are_refused(mistake, error):
     with pytest.raises(error):
         mistake()
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("ScaelFwdOp", "ScaleFwdOp"),
+        ("GemFwdOp", "GemmFwdOp"),
+        ("GemmFwdOpp", "GemmFwdOp"),
+        ("GemmFwd", "GemmFwdOp"),
+        ("ExpFdwOp", "ExpFwdOp"),
+        ("RmsNormFwdOp", "RMSNormFwdOp"),
+        ("LayerNrmFwdOp", "LayerNormFwdOp"),
+        ("rms_norm_fwd", "RMSNormFwdOp"),
+        ("ReluFwdOp ", "ReluFwdOp"),
+    ],
+)
+def test_a_misspelt_op_is_refused(typed, meant):
+    with pytest.raises(BackendError, match=f"did you mean '{meant}'"):
+        backend.register_kernel_builder(typed, "acme", sevens)
+    with pytest.raises(backend.UnknownTargetError):
+        set_default_target("acme")
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", ["GemmFwdOp", "HadamardTransformFwdOp", "ExpBwdOp", "SelectiveScanFwdOp"])
+def test_an_op_of_an_absent_family_is_accepted(name, monkeypatch):
+    monkeypatch.setattr(builders, "families", dict)
+    backend.register_kernel_builder(name, "acme", sevens)
+    assert targets.builder("acme", name) is sevens
+
+
+@pytest.mark.parametrize("name", ["CeluFwdOp", "GluFwdOp", "GemvFwdOp", "Relu6FwdOp"])
+def test_an_op_that_may_be_anothers_warns_and_is_served_once_it_is_defined(name):
+    with pytest.warns(RuntimeWarning, match=f"no known op is named '{name}'; did you mean"):
+        backend.register_kernel_builder(name, "acme", sevens)
+    outside = type(name, (Op,), {"spec": replace(ViewFwdOp.spec, name=name)})
+    assert outside(target="acme")(X[:, :3]).eq(7).all()
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_op_that_is_defined_or_installed_is_no_misspelling(tileops_command):
+    class SoftMaxFwdOp(Op):
+        spec = replace(ViewFwdOp.spec, name="SoftMaxFwdOp")
+
+    backend.register_kernel_builder("SoftMaxFwdOp", "acme", sevens)
+    assert SoftMaxFwdOp(target="acme")(X[:, :3]).eq(7).all()
+    with pytest.raises(BackendError, match="did you mean 'PlannedFwdOp'"):  # It has a spec and no class.
+        backend.register_kernel_builder("PlanedFwdOp", "acme", sevens)
 
 
 def test_a_backend_adds_a_kernel_to_an_op_in_use():

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from packaging.requirements import Requirement
 
+from tileops.backend.builders import is_known
 from tileops.cli import arguments
 from tileops.cli.cache import contents
 from tileops.core import targets, toolchain
@@ -211,3 +212,6 @@ def _backends() -> Iterator[Line]:
             yield Line("backend", name)
         else:
             yield Line("backend", f"{name} fails to load: {error!r}", "update or uninstall its package")
+    for target, op in targets.served_ops():
+        if not is_known(op):
+            yield Line("backend", f"target {target!r} serves {op}, which is no known op")

@@ -42,16 +42,9 @@ def register_detector(target: str, detect: Callable[[torch.device], bool]) -> No
     _add(_detectors, target, detect, f"a detector of target {target!r}")
 
 
-def register_kernel_builder(op: str, target: str, build: Builder) -> None:
-    """Let ``target`` serve the op of that name, or with ``"*"`` each op that it has no other builder for.
-
-    ``build(op, binding, device)`` runs when a call's shapes or dtypes are new, and returns a function of
-    the op's inputs. That gets them in the spec's order, contiguous, with None for an absent one, and
-    returns new, contiguous outputs.
-    """
+def add_builder(op: str, target: str, build: Builder) -> None:
+    """Register what `tileops.backend.register_kernel_builder` was given, once that has checked ``op``."""
     _check_name(target)
-    if not isinstance(op, str):
-        raise TypeError(f"op must be the name of an op, got {op!r}")
     _add(_builders, (target, op), build, f"a builder of {op} for target {target!r}")
 
 
@@ -110,6 +103,12 @@ def resolve(target: str | None, device: torch.device) -> str:
 def builder(target: str, op: str) -> Builder | None:
     """Return what ``target`` registered under exactly this op name."""
     return _builders.get((target, op))
+
+
+def served_ops() -> list[tuple[str, str]]:
+    """Return the target and the op name of each builder."""
+    _load_backends()
+    return list(_builders)
 
 
 def reserve_keys(interface: type, keys: Collection[str]) -> None:
