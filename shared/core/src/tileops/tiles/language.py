@@ -4,12 +4,12 @@ from collections.abc import Callable
 from functools import cache, wraps
 from typing import Any, TypeAlias, overload
 
+from tileops.tiles._importing import import_tilelang
+
 Buffer: TypeAlias = Any
 """A TileLang buffer, in global memory, shared memory or registers."""
 Expr: TypeAlias = Any
 """A TileLang expression, or a Python number that stands for one."""
-
-from tileops.tiles._importing import import_tilelang
 
 # Roles, barriers and bounds are written out in such a program, so TileLang is to add none of its own.
 EXPLICIT_PASSES = {
