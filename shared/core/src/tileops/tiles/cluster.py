@@ -1,8 +1,6 @@
-"""The shared memory of another block of the cluster, which TileLang has no word for."""
+"""Distributed shared memory: loads from and stores to another CTA of the cluster, which TileLang lacks."""
 
-from typing import Any
-
-from tileops.tiles.language import T
+from tileops.tiles.language import Expr, T
 
 # Pass as ``T.Kernel(prelude=)`` in a program that calls either function.
 PRELUDE = r"""
@@ -24,16 +22,17 @@ __device__ __forceinline__ void write_to_block(unsigned word, const unsigned* mi
 """
 
 
-def read_from_block(target: Any, element: Any, rank: Any, count: int) -> Any:
-    """Copy ``count`` (1 or 4) floats, from ``element`` on, out of block ``rank`` to ``target``."""
+def read_from_block(target: Expr, element: Expr, rank: Expr, count: int) -> Expr:
+    """Load ``count`` (1 or 4) floats at ``element`` from the CTA of ``rank`` to the registers ``target``."""
     source = T.access_ptr(element, "r", count)
     return T.call_extern("void", f"read_from_block<{count}>", T.access_ptr(target, "w", count), source, rank)
 
 
-def write_to_block(word: Any, element: Any, rank: Any) -> Any:
-    """Store a uint32 at ``element`` of block ``rank``, which must have started."""
+def write_to_block(word: Expr, element: Expr, rank: Expr) -> Expr:
+    """Store a uint32 at ``element`` in the CTA of ``rank``, which must have started."""
     return T.call_extern("void", "write_to_block", word, T.access_ptr(element, "rw", 1), rank)
 
 
 def has_clusters(arch: int) -> bool:
+    """Return whether kernels launch thread block clusters on this architecture."""
     return arch in (90, 100)

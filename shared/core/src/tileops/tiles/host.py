@@ -10,15 +10,15 @@ from tileops.manifest.functions import dtype_name
 __all__ = ["VECTOR_BYTES", "as_rows", "check_count", "dense", "dtype_name", "row_stride", "storage_name"]
 
 VECTOR_BYTES = 16
-"""The most that a thread moves with one instruction, from an address that is a multiple of it."""
-_MOST = 2_000_000_000
+"""The widest vectorised access of a thread. Its address must be a multiple of this."""
+_MAX_COUNT = 2_000_000_000
 
 
 def check_count(owner: str, what: str, count: int) -> None:
     """Raise if there are more of something than a kernel counts in 32 bits. Addresses have 64."""
     # Not a rule of the spec, where torch.export would take it for a constraint on each dynamic size.
-    if count > _MOST:
-        raise ValueError(f"{owner} must have at most {_MOST} {what}, got {count}")
+    if count > _MAX_COUNT:
+        raise ValueError(f"{owner} must have at most {_MAX_COUNT} {what}, got {count}")
 
 
 def storage_name(dtype: torch.dtype) -> str:
@@ -37,12 +37,12 @@ def as_rows(tensor: Tensor, width: int) -> Tensor:
     """Return the tensor if its rows are dense, aligned and evenly spaced, and else `dense` of it."""
     if not tensor.is_contiguous() and tensor.data_ptr() % VECTOR_BYTES == 0:
         with suppress(RuntimeError):  # Its axes may not merge.
-            row, column = tensor.view(-1, width).stride()
-            if column == 1 and row * tensor.element_size() % VECTOR_BYTES == 0:
+            pitch, element_stride = tensor.view(-1, width).stride()
+            if element_stride == 1 and pitch * tensor.element_size() % VECTOR_BYTES == 0:
                 return tensor
     return dense(tensor)
 
 
 def row_stride(tensor: Tensor | None, width: int) -> int:
-    """Return how far apart the rows of a tensor from `as_rows` lie."""
+    """Return the stride, in elements, between the rows of a tensor from `as_rows`."""
     return width if tensor is None or tensor.is_contiguous() else tensor.view(-1, width).stride(0)

@@ -11,7 +11,7 @@ Buffer: TypeAlias = Any
 Expr: TypeAlias = Any
 """A TileLang expression, or a Python number that stands for one."""
 
-# Roles, barriers and bounds are written out in such a program, so TileLang is to add none of its own.
+# For a program that writes out its own warp specialisation, barriers and bounds checks: TileLang adds none.
 EXPLICIT_PASSES = {
     "tl.disable_warp_specialized": True,
     "tl.disable_thread_storage_sync": True,
@@ -43,15 +43,15 @@ def macro(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @macro
-def pin(value: Any) -> Any:
+def pin(value: Expr) -> Expr:
     """Return ``value``, computed once into a register.
 
     TileLang copies a named expression into each of its uses. After a few divisions that build on each
     other, its simplifier takes minutes over the result.
     """
-    cell = T.alloc_local((1,), getattr(value, "dtype", "int32"))
-    cell[0] = value
-    return cell[0]
+    register = T.alloc_local((1,), getattr(value, "dtype", "int32"))
+    register[0] = value
+    return register[0]
 
 
 @overload
@@ -65,28 +65,32 @@ def ceil_div(size: Expr, step: Expr) -> Expr:
     return T.truncdiv(size + (step - 1), step)
 
 
-def running_sum(value: Any) -> Any:
-    """Return the sum of ``value`` over this lane of a whole warp and those below it."""
-    value = pin(value)
-    for distance in (1, 2, 4, 8, 16):
-        below = pin(T.shfl_up(value, distance))
-        value = pin(T.Select(T.get_thread_binding() % 32 >= distance, value + below, value))
-    return value
-
-
-def vectors_at(address: Any, vector: int, dtype: str) -> Any:
+def vectors_at(address: Expr, vector: int, dtype: str) -> Buffer:
     """Return the tensor at ``address`` as rows of one vector. Nothing checks its length."""
     return T.make_tensor(address, (T.int64(2**40), vector), dtype)
 
 
 @macro
 def wait_for_previous(overlap: bool) -> None:
-    """With ``overlap`` (Hopper on) a launch begins early, and must not touch memory before this."""
+    """Wait for the stream's previous kernel, and let the next one start.
+
+    ``overlap`` turns on programmatic dependent launch (PDL), which needs Hopper or later. The kernel then
+    starts early, and must not touch what the previous one reads or writes before this call.
+    """
     if overlap:
         T.pdl_sync()
         T.pdl_trigger()
 
 
-def copy_async(target: Any, to: tuple[Any, ...], source: Any, at: tuple[Any, ...], count: int) -> Any:
-    """Start to copy ``count`` elements, of 4, 8 or 16 bytes in all, from global to shared memory."""
+def copy_async(
+    target: Buffer, to: tuple[Expr, ...], source: Buffer, at: tuple[Expr, ...], count: int
+) -> Expr:
+    """Issue a ``cp.async`` of ``count`` elements, 4, 8 or 16 bytes in all, from global to shared memory."""
     return T.ptx_cp_async(T.access_ptr(target[to], "w", count), T.access_ptr(source[at], "r", count), count)
+
+
+def running_sum(value: Expr) -> Expr:
+    """An older name for `tileops.tiles.reduce.warp_prefix_sum`."""
+    from tileops.tiles.reduce import warp_prefix_sum  # That module imports this one.
+
+    return warp_prefix_sum(value)
