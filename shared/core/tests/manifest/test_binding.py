@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, Stateles
 from tileops.manifest import TensorMeta, bind, check_params, instantiate, load_specs, parse_specs
 
 SPECS = load_specs(Path(__file__).parent)
-GEMM, NORM, GATE = SPECS["GemmFwdOp"], SPECS["NormFwdOp"], SPECS["GateFwdOp"]
+DISTANCE, NORM, GATE = SPECS["DistanceFwdOp"], SPECS["NormFwdOp"], SPECS["GateFwdOp"]
 ADD, SUM, PAGED = SPECS["AddFwdOp"], SPECS["SumFwdOp"], SPECS["PagedFwdOp"]
 
 seeded = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
@@ -32,13 +32,15 @@ def paged_inputs(**changed):
 
 @seeded
 @given(sizes, sizes, sizes, st.booleans(), st.booleans(), halves)
-def test_gemm_round_trip(m, n, k, trans_a, trans_b, dtype):
-    params, indices = {"trans_a": trans_a, "trans_b": trans_b}, {"M": m, "N": n, "K": k, "T": dtype}
-    a, b = TensorMeta((k, m) if trans_a else (m, k), dtype), TensorMeta((n, k) if trans_b else (k, n), dtype)
-    call = bind(GEMM, params, {"a": a, "b": b})
-    assert call == instantiate(GEMM, params, indices)
-    assert (call.indices, call.outputs) == (indices, {"d": ((m, n), dtype)})
-    assert (call.flops(), call.bytes()) == (2 * m * n * k, 2 * (m * k + k * n + m * n))
+def test_round_trip_through_a_shape_type(p, c, d, x_by_column, means_by_row, dtype):
+    params = {"x_by_column": x_by_column, "means_by_row": means_by_row}
+    indices = {"P": p, "C": c, "D": d, "T": dtype}
+    x = TensorMeta((d, p) if x_by_column else (p, d), dtype)
+    means = TensorMeta((c, d) if means_by_row else (d, c), dtype)
+    call = bind(DISTANCE, params, {"x": x, "means": means})
+    assert call == instantiate(DISTANCE, params, indices)
+    assert (call.indices, call.outputs) == (indices, {"dist": ((p, c), dtype)})
+    assert (call.flops(), call.bytes()) == (3 * p * c * d, 2 * (p * d + c * d + p * c))
 
 
 def agrees_with_torch(spec, params, inputs, oracle):
@@ -52,12 +54,14 @@ def agrees_with_torch(spec, params, inputs, oracle):
 
 
 @seeded
-@given(*[st.lists(st.integers(0, 2), min_size=1, max_size=3)] * 2, st.booleans(), st.booleans())
-def test_gemm_admits_what_torch_mm_does(a_shape, b_shape, trans_a, trans_b):
-    a, b = torch.ones(a_shape).bfloat16(), torch.ones(b_shape).bfloat16()
-    params = {"trans_a": trans_a, "trans_b": trans_b}
+@given(*[st.lists(st.integers(0, 2), min_size=1, max_size=2)] * 2, st.booleans(), st.booleans())
+def test_the_distance_admits_what_torch_cdist_does(x_shape, means_shape, x_by_column, means_by_row):
+    x, means = torch.ones(x_shape), torch.ones(means_shape)
     agrees_with_torch(
-        GEMM, params, {"a": a, "b": b}, lambda: (a.t() if trans_a else a).mm(b.t() if trans_b else b)
+        DISTANCE,
+        {"x_by_column": x_by_column, "means_by_row": means_by_row},
+        {"x": x.half(), "means": means.half()},
+        lambda: torch.cdist(x.t() if x_by_column else x, means if means_by_row else means.t()).half(),
     )
 
 
@@ -110,19 +114,20 @@ def test_norm_round_trip_and_any_wrong_size_is_refused(batch, tail, dtypes, weig
 
 
 @pytest.mark.parametrize(
-    ("b", "error", "message"),
+    ("means", "error", "message"),
     [
-        (half(5, 9), ValueError, "must have shape [N, K] with K = 8 (from 'a'), got (5, 9)"),
-        (half(8), ValueError, "must have rank 2, as [N, K], got rank 1: (8,)"),
-        (torch.ones(5, 8), TypeError, "must have dtype float16 (from 'a'), got float32"),
+        (half(5, 9), ValueError, "must have shape [C, D] with D = 8 (from 'x'), got (5, 9)"),
+        (half(8), ValueError, "must have rank 2, as [C, D], got rank 1: (8,)"),
+        (half(1, 5, 8), ValueError, "must have rank 2, as [C, D], got rank 3: (1, 5, 8)"),
+        (torch.ones(5, 8), TypeError, "must have dtype float16 (from 'x'), got float32"),
         ([[1.0]], TypeError, "must be a tensor, got list"),
         (None, TypeError, "must be a tensor, got None"),
     ],
 )
-def test_an_error_names_op_argument_expected_and_actual(b, error, message):
+def test_an_error_names_op_argument_expected_and_actual(means, error, message):
     with pytest.raises(error) as caught:
-        bind(GEMM, {}, {"a": half(3, 8), "b": b})
-    assert str(caught.value) == f"GemmFwdOp: argument 'b' {message}"
+        bind(DISTANCE, {}, {"x": half(3, 8), "means": means})
+    assert str(caught.value) == f"DistanceFwdOp: argument 'means' {message}"
 
 
 @pytest.mark.parametrize(
@@ -192,8 +197,8 @@ def test_params():
         (NORM, {"normalized_shape": True}, TypeError, "must be int"),
         (NORM, {"normalized_shape": [1.5]}, TypeError, "must be int"),
         (NORM, {"normalized_shape": 1, "eps": math.nan}, ValueError, "got nan"),
-        (GEMM, {"trans_a": 1}, TypeError, r"'trans_a' must be bool, got 1 \(int\)"),
-        (GEMM, {"transa": True}, TypeError, "did you mean 'trans_a'"),
+        (DISTANCE, {"x_by_column": 1}, TypeError, r"'x_by_column' must be bool, got 1 \(int\)"),
+        (DISTANCE, {"x_bycolumn": True}, TypeError, "did you mean 'x_by_column'"),
         (GATE, {"activation": "relu"}, ValueError, "'silu', 'gelu'"),
         (GATE, {"out_dtype": "float32"}, TypeError, "must be dtype"),
     ]:
@@ -222,7 +227,7 @@ def test_instantiate_refuses_with_value_errors():
 @pytest.mark.parametrize(
     ("spec", "params", "shapes", "output"),
     [
-        (GEMM, {}, {"a": (3, 8), "b": (5, 8)}, (3, 5)),
+        (DISTANCE, {}, {"x": (3, 8), "means": (5, 8)}, (3, 5)),
         (GATE, {}, {"x": (3, 5, 8)}, (3, 5, 4)),
         (ADD, {}, {"a": (3, 1, 8), "b": (5, 8)}, (3, 5, 8)),
     ],
@@ -246,5 +251,5 @@ def test_symbolic_sizes_are_not_specialised(spec, params, shapes, output):
 def test_sizes_that_depend_on_data_are_asserted_at_run_time():
     env = ShapeEnv()
     m, k1, k2 = (env.create_unbacked_symint() for _ in range(3))
-    assert bind(GEMM, {}, {"a": half(m, k1), "b": half(5, k2)}).outputs["d"].shape[0] is m
+    assert bind(DISTANCE, {}, {"x": half(m, k1), "means": half(5, k2)}).outputs["dist"].shape[0] is m
     assert any(env.deferred_runtime_asserts.values())

@@ -12,24 +12,24 @@ import torch
 from tileops.manifest import SpecError, families, family_specs, find_spec, load_specs, parse_specs
 
 HERE = Path(__file__).parent
-GEMM = (HERE / "gemm.yaml").read_text()
+DISTANCE = (HERE / "distance.yaml").read_text()
 EXAMPLES = (HERE / "examples.yaml").read_text()
 
 
-def test_the_gemm_spec():
-    spec = load_specs(HERE / "gemm.yaml")["GemmFwdOp"]
-    assert (spec.family, spec.status, spec.ref_api) == ("gemm", "spec-only", "torch.matmul")
+def test_a_whole_spec():
+    spec = load_specs(HERE / "distance.yaml")["DistanceFwdOp"]
+    assert (spec.family, spec.status, spec.ref_api) == ("kmeans", "spec-only", "torch.cdist")
     assert [(p.name, p.type, p.default) for p in spec.params] == [
-        ("trans_a", "bool", False),
-        ("trans_b", "bool", True),
+        ("x_by_column", "bool", False),
+        ("means_by_row", "bool", True),
     ]
-    assert [t.name for t in spec.inputs + spec.outputs] == ["a", "b", "d"]
-    assert [w.id for w in spec.workloads] == ["ds-v3-prefill-mlp-up-float16", "ds-v3-prefill-mlp-up-bfloat16"]
+    assert [t.name for t in spec.inputs + spec.outputs] == ["x", "means", "dist"]
+    assert [w.id for w in spec.workloads] == ["sentence-codebook-float16", "sentence-codebook-bfloat16"]
     call = spec.workloads[1].binding()
-    assert call.inputs == {"a": ((4096, 7168), torch.bfloat16), "b": ((4096, 7168), torch.bfloat16)}
-    assert call.outputs == {"d": ((4096, 4096), torch.bfloat16)}
-    assert call.flops() == 2 * 4096 * 4096 * 7168
-    assert call.bytes() == 2 * (2 * 4096 * 7168 + 4096 * 4096)
+    assert call.inputs == {"x": ((2048, 384), torch.bfloat16), "means": ((2048, 384), torch.bfloat16)}
+    assert call.outputs == {"dist": ((2048, 2048), torch.bfloat16)}
+    assert call.flops() == 3 * 2048 * 2048 * 384
+    assert call.bytes() == 2 * (2 * 2048 * 384 + 2048 * 2048)
 
 
 def test_scalars_are_read_by_their_declared_type():
@@ -50,105 +50,107 @@ def test_scalars_are_read_by_their_declared_type():
 
 @pytest.mark.parametrize("label", ["1e3", "no", "010", "1.10", "2024-01-02"])
 def test_a_label_stays_text(label):
-    assert parse_specs(GEMM.replace("ds-v3-prefill-mlp-up", label))["GemmFwdOp"].workloads[0].label == label
+    assert (
+        parse_specs(DISTANCE.replace("sentence-codebook", label))["DistanceFwdOp"].workloads[0].label == label
+    )
 
 
 @pytest.mark.parametrize(
     "data",
     [
-        GEMM.encode("utf-8-sig"),
-        GEMM.encode("utf-16"),
-        GEMM.replace("\n", "\r\n").encode(),
-        GEMM.replace("\n", "\r").encode(),
-        f"# café\n---\n{GEMM}...\n".encode(),
-        GEMM.replace("false", "No").replace("true", "TRUE").encode(),
-        GEMM.replace("M: 4096", 'M: "4096"')
-        .replace("N: 4096", "N: 04096")
-        .replace("7168", "7 * 1024")
+        DISTANCE.encode("utf-8-sig"),
+        DISTANCE.encode("utf-16"),
+        DISTANCE.replace("\n", "\r\n").encode(),
+        DISTANCE.replace("\n", "\r").encode(),
+        f"# café\n---\n{DISTANCE}...\n".encode(),
+        DISTANCE.replace("false", "No").replace("true", "TRUE").encode(),
+        DISTANCE.replace("P: 2048", 'P: "2048"')
+        .replace("C: 2048", "C: 02048")
+        .replace("384", "3 * 128")
         .encode(),
-        GEMM.replace("M: 4096, N: 4096", "M: &wide 4_096, N: *wide").encode(),
-        GEMM.replace("M: 4096, N: 4096", "<<: {M: 4096, N: 1}, N: 4096").encode(),
-        GEMM.replace('"[M, N]"', "[M, N]").replace("T: float16", "T: torch.float16").encode(),
-        GEMM.replace('"2 * M * N * K"', "|\n      2 * M\n      * N * K").encode(),
+        DISTANCE.replace("P: 2048, C: 2048", "P: &wide 2_048, C: *wide").encode(),
+        DISTANCE.replace("P: 2048, C: 2048", "<<: {P: 2048, C: 1}, C: 2048").encode(),
+        DISTANCE.replace('"[P, C]"', "[P, C]").replace("T: float16", "T: torch.float16").encode(),
+        DISTANCE.replace('"3 * P * C * D"', "|\n      3 * P\n      * C * D").encode(),
     ],
     ids=["bom", "utf16", "crlf", "cr", "markers", "bools", "numbers", "anchor", "merge", "unquoted", "block"],
 )
 def test_other_ways_to_write_the_same_spec(tmp_path, data):
     (tmp_path / "spec.yaml").write_bytes(data)
-    assert load_specs(tmp_path / "spec.yaml") == parse_specs(GEMM)
+    assert load_specs(tmp_path / "spec.yaml") == parse_specs(DISTANCE)
 
 
 # Each fault replaces the first text with the second, and must be reported on the line that holds the third.
-GEMM_FAULTS = [
-    ("    outputs:", "    splits: [M, T]\n    outputs:", "splits", "cannot be 'T'"),
-    ("    outputs:", "    splits: [{along: K, sums: 2}]\n    outputs:", "splits", "true or false"),
+DISTANCE_FAULTS = [
+    ("    outputs:", "    splits: [P, T]\n    outputs:", "splits", "cannot be 'T'"),
+    ("    outputs:", "    splits: [{along: D, sums: 2}]\n    outputs:", "splits", "true or false"),
     (
         "    outputs:",
-        "    splits: [{along: K, when: axes > 0}]\n    outputs:",
+        "    splits: [{along: D, when: axes > 0}]\n    outputs:",
         "splits",
         "did you mean 'axis'",
     ),
     ("status:", "staus:", "staus", "did you mean 'status'"),
     ("spec-only", "spec_only", "spec_only", "did you mean 'spec-only'"),
-    ("  family: gemm\n", "", "GemmFwdOp", "lacks the key 'family'"),
-    ("N: 4096,", "N: 4096, M: 1,", "M: 1", "duplicate key 'M'"),
-    ('"[M, N]"', '"[M, n]"', "[M, n]", "did you mean 'N'"),
-    ('"[M, N]"', '"M"', '"M"', "a shape is a list"),
-    ('"[M, N]"', '"[*M, N]"', "*M", "without the *"),
-    ('"[M, N]"', "[*M, N]", "*M", "put the shape in quotes"),
-    ('"[M, N]"', '"[M, T]"', "[M, T]", "not a size"),
-    ('"[M, N]"', '"[M, N / 2]"', "M: 4096", "whole sizes"),
-    ("Mat[trans_b, K, N]", "Mat[trans_b, K, 8]", "d: {", "'d' cannot be inferred: it uses N"),
-    ("Mat[trans_b, K, N]", "Mat[trans_b, K, N // 2]", "N // 2", "do not determine"),
-    ("Mat[trans_b, K, N]", "Matt[trans_b, K, N]", "Matt", "did you mean 'Mat'"),
-    ("Mat[trans_b, K, N]", "Mat[K, N]", "Mat[K", "takes [t, R, C]"),
-    ("Mat[trans_b, K, N]", "Mat[K, trans_b, N]", "Mat[K", "takes a Bool as 't'"),
-    ('"Mat[trans_b, K, N]"', "Mat[trans_b, K, N]", "Mat[trans_b", "put quotes"),
-    ('          - {when: true, is: "[C, R]"}\n', "", "cases:", "do not cover"),
-    ('when: true, is: "[C', 'when: false, is: "[C', '"[C', "already has"),
+    ("  family: kmeans\n", "", "DistanceFwdOp", "lacks the key 'family'"),
+    ("C: 2048,", "C: 2048, P: 1,", "P: 1", "duplicate key 'P'"),
+    ('"[P, C]"', '"[P, c]"', "[P, c]", "did you mean 'C'"),
+    ('"[P, C]"', '"P"', '"P"', "a shape is a list"),
+    ('"[P, C]"', '"[*P, C]"', "*P", "without the *"),
+    ('"[P, C]"', "[*P, C]", "*P", "put the shape in quotes"),
+    ('"[P, C]"', '"[P, T]"', "[P, T]", "not a size"),
+    ('"[P, C]"', '"[P, C / 2]"', "P: 2048", "whole sizes"),
+    ("row, C, D", "row, 8, D", "dist: {", "'dist' cannot be inferred: it uses C"),
+    ("row, C, D", "row, C // 2, D", "C // 2", "do not determine"),
+    ("Vectors[not", "Vector[not", "Vector[", "did you mean 'Vectors'"),
+    ("not means_by_row, C, D", "C, D", "Vectors[C", "takes [planar, Count, Width]"),
+    ("not means_by_row, C, D", "D, means_by_row, C", "Vectors[D", "takes a Bool as 'planar'"),
+    ('"Vectors[x_by_column, P, D]"', "Vectors[x_by_column, P, D]", "Vectors[x", "put quotes"),
+    ('          - {when: true, is: "[Width, Count]"}\n', "", "cases:", "do not cover"),
+    ("when: false", "when: true", '"[Count', "already has"),
     ("| bfloat16]", "| bflaot16]", "bflaot16", "did you mean 'bfloat16'"),
-    ("K: Dim,", "K: Dimm,", "Dimm", "did you mean 'Dim'"),
-    ("K: Dim,", "K: Dim, a: Dim,", "      a: {", "declared twice"),
-    ("K: Dim,", "K: Dim, target: Dim,", "target", "reserved"),
-    ("d: {dtype: T", "d: {dtype: K", "d: {", "not a dtype"),
-    ("d: {dtype: T", "d: {dtype: float16 | float32", "d: {", "under forall"),
-    ("d: {dtype: T", "d: {nullable: true, dtype: T", "d: {", "say when 'd' is None"),
-    ("d: {dtype: T", "d: {optional: true, dtype: T", "d: {", "unknown key 'optional'"),
-    ("a: {dtype: T", "a: {optional: true, dtype: T", "      b: {", "must come before"),
-    ("b: {dtype: T", "b: {optional: true, dtype: T", "d: {", "only an optional input gives N"),
-    ("b: {dtype: T", "b: {optional: M > 1, dtype: T", "M > 1", "can use only params"),
+    ("D: Dim,", "D: Dimm,", "Dimm", "did you mean 'Dim'"),
+    ("D: Dim,", "D: Dim, x: Dim,", "      x: {", "declared twice"),
+    ("D: Dim,", "D: Dim, target: Dim,", "target", "reserved"),
+    ("dist: {dtype: T", "dist: {dtype: D", "dist: {", "not a dtype"),
+    ("dist: {dtype: T", "dist: {dtype: float16 | float32", "dist: {", "under forall"),
+    ("dist: {dtype: T", "dist: {nullable: true, dtype: T", "dist: {", "say when 'dist' is None"),
+    ("dist: {dtype: T", "dist: {optional: true, dtype: T", "dist: {", "unknown key 'optional'"),
+    ("x: {dtype: T", "x: {optional: true, dtype: T", "      means: {", "must come before"),
+    ("means: {dtype: T", "means: {optional: true, dtype: T", "dist: {", "only an optional input gives C"),
+    ("means: {dtype: T", "means: {optional: P > 1, dtype: T", "P > 1", "can use only params"),
     ("bool, default: true", "boolean, default: true", "boolean", "did you mean 'bool'"),
     ("default: true", "default: 1", "default: 1", "must be bool"),
-    ("bool, default: true", "bool", "trans_b: {", "needs one too"),
-    ("default: false", "default: false, kw_only: true", "trans_b: {", "before the kw_only"),
-    ("M: 4096,", "M: 4,096,", "4,096", "needs quotes"),
-    ("M: 4096,", 'M: "4,096",', "4,096", "is not an expression"),
-    ("M: 4096,", "M: 4.096,", "4.096", "must be an int"),
-    ("M: 4096,", "M: -1,", "M: -1", "at least 0"),
-    ("M: 4096,", "", "N: 4096", "needs M"),
+    ("bool, default: true", "bool", "means_by_row: {", "needs one too"),
+    ("default: false", "default: false, kw_only: true", "means_by_row: {", "before the kw_only"),
+    ("P: 2048,", "P: 2,048,", "2,048", "needs quotes"),
+    ("P: 2048,", 'P: "2,048",', "2,048", "is not an expression"),
+    ("P: 2048,", "P: 2.048,", "2.048", "must be an int"),
+    ("P: 2048,", "P: -1,", "P: -1", "at least 0"),
+    ("P: 2048,", "", "C: 2048", "needs P"),
     ("{T: bfloat16}", "{T: float32}", "T: float32", "cannot be 'float32'"),
-    ("{T: bfloat16}", "{T: float16}", "M: 4096", "two workloads have the id"),
-    ("label:", "some: [c], label:", "some", "cannot be 'c'"),
-    ("ds-v3-prefill-mlp-up", "\u201cup\u201d", "label", "made of letters"),
-    ("torch.matmul", "\u201ctorch.matmul\u201d", "ref_api", "dotted Python name"),
+    ("{T: bfloat16}", "{T: float16}", "P: 2048", "two workloads have the id"),
+    ("label:", "some: [z], label:", "some", "cannot be 'z'"),
+    ("sentence-codebook", "\u201cup\u201d", "label", "made of letters"),
+    ("torch.cdist", "\u201ctorch.cdist\u201d", "ref_api", "dotted Python name"),
     ("  family", "\tfamily", "family", "not tabs"),
-    ("family: gemm", "family: !!python/name:os.sep ''", "family", "YAML tag"),
-    ("family: gemm", "family: ge\0mm", "family", "control character"),
-    ("GemmFwdOp:", "format: 2\nGemmFwdOp:", "format", "must be 1"),
-    ("2 * M * N * K", "M - 2 * N", "M: 4096", "at least 0"),
-    ("2 * M * N * K", "M // (M - N)", "M: 4096", "by zero"),
-    ("2 * M * N * K", "2 ** 10 ** 10", "M: 4096", "limit"),
-    ("2 * M * N * K", "len([1] * 10 ** 10)", "M: 4096", "limit"),
-    ("2 * M * N * K", "sum(range(10 ** 10))", "M: 4096", "limit"),
-    ("2 * M * N * K", "2 M N K", "flops", "is not an expression"),
-    ("2 * M * N * K", "prd([M])", "flops", "did you mean 'prod'"),
-    ("2 * M * N * K", "ceil_div(M)", "flops", "takes 2"),
-    ("2 * M * N * K", "randint(0, M)", "flops", "only under 'values'"),
-    ("2 * M * N * K", "present(M)", "flops", "takes an input or a param"),
-    ("2 * M * N * K", "len(a)", "flops", "is a tensor"),
-    ("2 * M * N * K", "M is N", "flops", "only with None"),
-    ("2 * M * N * K", "M" + " + M" * 100, "flops", "limit of 40 levels"),
-    ("2 * M * N * K", "1" * 2000, "flops", "limit of 1000 characters"),
+    ("family: kmeans", "family: !!python/name:os.sep ''", "family", "YAML tag"),
+    ("family: kmeans", "family: km\0eans", "family", "control character"),
+    ("DistanceFwdOp:", "format: 2\nDistanceFwdOp:", "format", "must be 1"),
+    ("3 * P * C * D", "P - 2 * C", "P: 2048", "at least 0"),
+    ("3 * P * C * D", "P // (P - C)", "P: 2048", "by zero"),
+    ("3 * P * C * D", "2 ** 10 ** 10", "P: 2048", "limit"),
+    ("3 * P * C * D", "len([1] * 10 ** 10)", "P: 2048", "limit"),
+    ("3 * P * C * D", "sum(range(10 ** 10))", "P: 2048", "limit"),
+    ("3 * P * C * D", "3 P C D", "flops", "is not an expression"),
+    ("3 * P * C * D", "prd([P])", "flops", "did you mean 'prod'"),
+    ("3 * P * C * D", "ceil_div(P)", "flops", "takes 2"),
+    ("3 * P * C * D", "randint(0, P)", "flops", "only under 'values'"),
+    ("3 * P * C * D", "present(P)", "flops", "takes an input or a param"),
+    ("3 * P * C * D", "len(x)", "flops", "is a tensor"),
+    ("3 * P * C * D", "P is C", "flops", "only with None"),
+    ("3 * P * C * D", "P" + " + P" * 100, "flops", "limit of 40 levels"),
+    ("3 * P * C * D", "1" * 2000, "flops", "limit of 1000 characters"),
 ]
 EXAMPLE_FAULTS = [
     ('x: {dtype: T, shape: "[*B, 2 * N]"}', 'x: {dtype: T, shape: "[B, 2 * N]"}', "[B, 2", "splice it as *B"),
@@ -167,7 +169,7 @@ EXAMPLE_FAULTS = [
 
 @pytest.mark.parametrize(
     ("text", "old", "new", "marker", "message"),
-    [pytest.param(GEMM, *f, id=f[3]) for f in GEMM_FAULTS]
+    [pytest.param(DISTANCE, *f, id=f[3]) for f in DISTANCE_FAULTS]
     + [pytest.param(EXAMPLES, *f, id=f[3]) for f in EXAMPLE_FAULTS],
 )
 def test_a_fault_is_reported_at_its_line(text, old, new, marker, message):
@@ -183,38 +185,38 @@ def test_a_fault_is_reported_at_its_line(text, old, new, marker, message):
 @pytest.mark.parametrize(
     "expr",
     [
-        "M.real",
+        "P.real",
         "(lambda: 1)()",
         "(x := 1)",
-        "f'{M}'",
-        "{M}",
-        "M << 2",
-        "max(M, key=abs)",
-        "max(*[M])",
+        "f'{P}'",
+        "{P}",
+        "P << 2",
+        "max(P, key=abs)",
+        "max(*[P])",
         "b'x'",
     ],
 )
 def test_python_outside_the_language_is_refused(expr):
     with pytest.raises(SpecError, match="not in the expression language"):
-        parse_specs(GEMM.replace("2 * M * N * K", expr))
+        parse_specs(DISTANCE.replace("3 * P * C * D", expr))
 
 
 @pytest.mark.parametrize("expr", ["open('x')", "env", "_power(2, 2)", "__builtins__"])
 def test_no_name_outside_the_spec_can_be_reached(expr):
     with pytest.raises(SpecError, match=r"unknown (name|function)"):
-        parse_specs(GEMM.replace("2 * M * N * K", expr))
+        parse_specs(DISTANCE.replace("3 * P * C * D", expr))
 
 
 def test_limits():
     aliases = "_a0: &a0 [x, x]\n" + "".join(f"_a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(60))
-    lets = "    let: {v0: M, " + "".join(f"v{i + 1}: v{i} + v{i}, " for i in range(60)) + "}\n    inputs:"
+    lets = "    let: {v0: P, " + "".join(f"v{i + 1}: v{i} + v{i}, " for i in range(60)) + "}\n    inputs:"
     for text, message in [
-        (GEMM + "#" * 2**20, "1048576 bytes"),
+        (DISTANCE + "#" * 2**20, "1048576 bytes"),
         ("_a: " + "[" * 100_000, "32 levels"),
         ("_a: " + "[" * 40 + "]" * 40, "32 levels"),
         (aliases, "200000 values"),
         ("_a: &a [*a]", "no earlier anchor"),
-        (GEMM.replace("    inputs:", lets), "20000 characters"),
+        (DISTANCE.replace("    inputs:", lets), "20000 characters"),
     ]:
         with pytest.raises(SpecError, match=message):
             parse_specs(text)
@@ -225,11 +227,13 @@ def test_files_and_folders(tmp_path):
         load_specs(tmp_path)
     with pytest.raises(SpecError, match=r"a\.yaml: cannot be read"):
         load_specs(tmp_path / "a.yaml")
-    (tmp_path / "a.yaml").write_text(GEMM)
-    (tmp_path / "b.yml").write_text(GEMM.replace("GemmFwdOp", "OtherFwdOp"))
-    assert list(load_specs(tmp_path)) == ["GemmFwdOp", "OtherFwdOp"]
-    (tmp_path / "c.yaml").write_text(GEMM)
-    with pytest.raises(SpecError, match=r"c\.yaml:1: duplicate op 'GemmFwdOp', first given at .*a\.yaml:1"):
+    (tmp_path / "a.yaml").write_text(DISTANCE)
+    (tmp_path / "b.yml").write_text(DISTANCE.replace("DistanceFwdOp", "OtherFwdOp"))
+    assert list(load_specs(tmp_path)) == ["DistanceFwdOp", "OtherFwdOp"]
+    (tmp_path / "c.yaml").write_text(DISTANCE)
+    with pytest.raises(
+        SpecError, match=r"c\.yaml:2: duplicate op 'DistanceFwdOp', first given at .*a\.yaml:2"
+    ):
         load_specs(tmp_path)
     (tmp_path / "c.yaml").write_bytes("\n# café".encode("latin-1"))
     with pytest.raises(SpecError, match=r"c\.yaml:2: not UTF-8"):
@@ -238,7 +242,7 @@ def test_files_and_folders(tmp_path):
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda spec: pickle.loads(pickle.dumps(spec))])
 def test_specs_are_frozen_values(clone):
-    for spec in parse_specs(GEMM + "---\n" + EXAMPLES).values():
+    for spec in parse_specs(DISTANCE + "---\n" + EXAMPLES).values():
         other = clone(spec)
         assert other == spec
         assert hash(other) == hash(spec)

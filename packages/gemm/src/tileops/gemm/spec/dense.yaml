@@ -7,11 +7,11 @@ _shared:
   gemm: &gemm
     types:
       Mat:
-        params: {t: Bool, R: Dim, C: Dim}
-        match: t
+        params: {transposed: Bool, Rows: Dim, Columns: Dim}
+        match: transposed
         cases:
-          - {when: false, is: "[R, C]"}
-          - {when: true, is: "[C, R]"}
+          - {when: true, is: "[Columns, Rows]"}
+          - {when: false, is: "[Rows, Columns]"}
     forall: {M: Dim, N: Dim, K: Dim, T: *half}
   bmm: &bmm
     forall: {B: Dim, M: Dim, N: Dim, K: Dim, T: *half}
