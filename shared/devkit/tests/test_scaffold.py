@@ -126,6 +126,7 @@ def test_a_refused_family_writes_nothing(tmp_path, monkeypatch, capsys, argument
 
 def test_inside_the_workspace_a_family_joins_it(tmp_path, monkeypatch):
     settings = Path(shutil.copy(ROOT / "pyproject.toml", tmp_path))
+    shutil.copy(ROOT / "LICENSE", tmp_path)
     before = settings.read_text().splitlines()
     (tmp_path / "docs").mkdir()
     monkeypatch.chdir(tmp_path / "docs")
@@ -137,3 +138,12 @@ def test_inside_the_workspace_a_family_joins_it(tmp_path, monkeypatch):
         '"packages/fresh/src",',
     ]
     assert tomllib.loads(settings.read_text())["tool"]["uv"]["sources"]["tileops-fresh"]
+    project = tomllib.loads((tmp_path / "packages/fresh/pyproject.toml").read_text())["project"]
+    assert (project["license"], project["license-files"]) == ("MIT", ["LICENSE"])
+    assert (tmp_path / "packages/fresh/LICENSE").read_text() == (ROOT / "LICENSE").read_text()
+
+
+def test_a_family_made_elsewhere_gets_no_licence(tmp_path):
+    assert cli.main(["new-family", "fresh", str(tmp_path)]) == 0
+    assert "license" not in (tmp_path / "pyproject.toml").read_text()
+    assert not (tmp_path / "LICENSE").exists()

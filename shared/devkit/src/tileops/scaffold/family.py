@@ -25,7 +25,7 @@ name = "tileops-{name}"
 version = "0.1.0"
 description = "The {name} operators of tileops."
 readme = "README.md"
-requires-python = ">=3.11"
+{license}requires-python = ">=3.11"
 dependencies = ["tileops-core>={core},<{next_core}", "torch>=2.11"]
 
 [project.entry-points."tileops.families"]
@@ -75,7 +75,7 @@ TestContracts = contract_tests("{name}")
 
 
 def main(argv: Sequence[str]) -> int:
-    """Write the package of a new family. Inside the tileops workspace, it is added to that."""
+    """Write the package of a new family. Inside the tileops workspace, it joins that, under its licence."""
     parser = argparse.ArgumentParser(prog="tileops new-family", description=main.__doc__)
     parser.add_argument("name", help="such as `transform`, for the module tileops.transform")
     parser.add_argument(
@@ -97,7 +97,10 @@ def main(argv: Sequence[str]) -> int:
     if folder.exists() and (not folder.is_dir() or any(path.name != ".git" for path in folder.iterdir())):
         raise ValueError(f"{folder} is there already, and is not an empty folder")
     major, minor = map(int, version("tileops-core").split(".")[:2])
+    joins = workspace is not None and folder.resolve() == workspace / "packages" / name
     words = {
+        # A family that is made elsewhere is its author's to license.
+        "license": 'license = "MIT"\nlicense-files = ["LICENSE"]\n' if joins else "",
         "name": name,
         "title": name.title().replace("_", ""),
         "core": f"{major}.{minor}",
@@ -105,7 +108,8 @@ def main(argv: Sequence[str]) -> int:
     }
     files = {folder / path.format(**words): text.format(**words) for path, text in _FILES.items()}
     install = f"pip install -e {shlex.quote(str(folder))}"
-    if workspace and folder.resolve() == workspace / "packages" / name:
+    if workspace and joins:
+        files[folder / "LICENSE"] = (workspace / "LICENSE").read_text("utf-8")
         files[Path(os.path.relpath(workspace / "pyproject.toml"))], install = (
             _joined(workspace, name),
             "tools/uv sync --extra nvcc",
