@@ -6,7 +6,7 @@ from tileops import bench, elementwise
 
 
 def liger_peers(case):
-    """Liger's gates take the halves apart, and its GELU is the tanh form."""
+    """Liger takes gate and up as two tensors, and its GELU is the tanh form."""
     name = {
         (elementwise.SiLUAndMulFwdOp, None): "liger_swiglu",
         (elementwise.SwiGLUFwdOp, None): "liger_swiglu",

@@ -1,4 +1,4 @@
-"""The tests that follow from the specs: in full for one op of each schedule and count of operands."""
+"""The tests that follow from the specs: in full for one op of each kernel and count of operands."""
 
 from tileops.testing import contract_tests
 

@@ -1,4 +1,4 @@
-"""The schedules on the shapes and strides that reach each of their ways to read."""
+"""The kernels on the shapes and strides that reach each of their access patterns."""
 
 import pytest
 import torch
@@ -23,7 +23,7 @@ CASES = {
 
 
 @pytest.mark.parametrize(("operands", "accesses"), CASES.values(), ids=CASES)
-def test_an_operand_is_read_in_the_widest_way_that_it_allows(operands, accesses):
+def test_an_operand_gets_the_widest_load_that_it_allows(operands, accesses):
     inputs = operands(lambda *shape: torch.empty(shape, dtype=torch.float16))
     (choice,) = dispatch.explain(elementwise.SubFwdOp(), *inputs)
     assert [access for _, access in choice.call.pattern.operands[:2]] == accesses

@@ -1,4 +1,4 @@
-"""Each pointwise function against torch's of the same name, on the values where they could part."""
+"""Each pointwise function against torch's of the same name, on the values where they could differ."""
 
 import itertools
 import math
@@ -20,7 +20,7 @@ BINARY = "add sub mul div remainder floor_divide maximum minimum eq ne lt le gt 
 LOGICAL, BITWISE = ([f"{kind}_{word}" for word in ("and", "or", "xor")] for kind in ("logical", "bitwise"))
 
 
-def torchs(name):
+def torch_function(name):
     return getattr(torch, name, None) or getattr(functional, name)
 
 
@@ -35,11 +35,14 @@ def every_value(dtype, device):
 
 
 def every_pair(dtype, device):
-    draw = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(0)
     if dtype.is_floating_point:
         sizes = [0, 0.1, 0.5, 1, 2, 3, 7, 33, 1000, torch.finfo(dtype).tiny, torch.finfo(dtype).max, INF]
         values = torch.cat(
-            [torch.tensor([*sizes, *(-s for s in sizes), math.nan]), 4 * torch.randn(103, generator=draw)]
+            [
+                torch.tensor([*sizes, *(-s for s in sizes), math.nan]),
+                4 * torch.randn(103, generator=generator),
+            ]
         )
     else:
         big = [] if dtype.itemsize < 8 else [2**40 + 1, -(2**50)]
@@ -48,11 +51,11 @@ def every_pair(dtype, device):
 
 
 def assert_rounds(actual, truth, floor=1e-35):
-    """Within a step of the dtype at each element's own size; in float32, within eight."""
+    """Within one ulp of each element; in float32, within eight."""
     info = torch.finfo(actual.dtype)
-    step = info.eps * (8 if actual.dtype == torch.float32 else 1)
+    rtol = info.eps * (8 if actual.dtype == torch.float32 else 1)
     atol = max(floor, info.tiny * info.eps)
-    torch.testing.assert_close(actual, truth.to(actual.dtype), rtol=step, atol=atol, equal_nan=True)
+    torch.testing.assert_close(actual, truth.to(actual.dtype), rtol=rtol, atol=atol, equal_nan=True)
 
 
 def assert_same(actual, expected):
@@ -78,7 +81,7 @@ def test_a_function_rounds_right_at_every_value(name, params, dtype):
     x = every_value(dtype, "cuda")
     # Far below 0, GELU is a difference from 1: in the truth, and in float32 as torch computes it too.
     floor = 1e-35 if name != "gelu" else 1e-6 if dtype == torch.float32 else 1e-9
-    assert_rounds(getattr(elementwise, name)(x, **params), torchs(name)(x.double(), **params), floor)
+    assert_rounds(getattr(elementwise, name)(x, **params), torch_function(name)(x.double(), **params), floor)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -86,7 +89,7 @@ def test_a_function_rounds_right_at_every_value(name, params, dtype):
 def test_an_exact_function_is_exact(name, device):
     for dtype in FLOATS[1:]:
         x = every_value(dtype, device)
-        assert_same(getattr(elementwise, name)(x), torchs(name)(x))
+        assert_same(getattr(elementwise, name)(x), torch_function(name)(x))
 
 
 @pytest.mark.gpu
@@ -95,8 +98,8 @@ def test_an_exact_function_is_exact(name, device):
 @pytest.mark.parametrize("name", [*BINARY.split(), "pow", *LOGICAL])
 def test_a_binary_function_on_every_pair(name, dtype):
     a, b = every_pair(dtype, "cuda")
-    actual, truth = getattr(elementwise, name)(a, b), torchs(name)(a.double(), b.double())
-    assert actual.dtype == torchs(name)(a, b).dtype
+    actual, truth = getattr(elementwise, name)(a, b), torch_function(name)(a.double(), b.double())
+    assert actual.dtype == torch_function(name)(a, b).dtype
     (assert_same if actual.dtype == torch.bool else assert_rounds)(actual, truth)
 
 
@@ -121,11 +124,11 @@ def test_a_binary_function_on_every_pair(name, dtype):
 def test_integers_are_exact(name, dtype, params, device):
     a, b = every_pair(dtype, device)
     b = b.masked_fill(b == 0, 1) if "div" in name or name == "remainder" else b
-    assert_same(getattr(elementwise, name)(a, b, **params), torchs(name)(a, b, **params))
+    assert_same(getattr(elementwise, name)(a, b, **params), torch_function(name)(a, b, **params))
 
 
 CALLS = {
-    "a number is not rounded": lambda f, x, n: f.mul(x, 0.1),
+    "a scalar is not rounded": lambda f, x, n: f.mul(x, 0.1),
     "but is for a comparison": lambda f, x, n: f.eq(x, 0.1),
     "and for a remainder": lambda f, x, n: f.remainder(x.clamp(-9, 9), 0.7),
     "a float promotes integers": lambda f, x, n: f.gt(n, 2.5),
@@ -134,14 +137,14 @@ CALLS = {
     "not of bits": lambda f, x, n: f.bitwise_not(n),
     "not of bools": lambda f, x, n: f.bitwise_not(n > 0),
     "signs of integers": lambda f, x, n: f.mul(f.sign(n), f.abs(f.neg(n))),
-    "wider floats": lambda f, x, n: f.add(x, x.T.half()),
+    "mixed float dtypes": lambda f, x, n: f.add(x, x.T.half()),
     "no axes, no promotion": lambda f, x, n: f.mul(x, torch.full((), 3.0, device=x.device)),
     "times a mask": lambda f, x, n: f.mul(x, x.T > 0),
     "zeros of either sign": lambda f, x, n: torch.stack([f.div(x, 0.0), f.div(x, -0.0)]),
     "squares": lambda f, x, n: f.pow(x, 2),
     "roots": lambda f, x, n: f.pow(x.float(), 0.5),
     "where": lambda f, x, n: f.where(x > 0, x, x.T.float()),
-    "where of numbers": lambda f, x, n: f.where(x > 0, 0.0, -INF),
+    "where of scalars": lambda f, x, n: f.where(x > 0, 0.0, -INF),
     "where of integers": lambda f, x, n: f.where(n > 0, -100, n),
     "fill": lambda f, x, n: f.masked_fill(x, x[:, 3] > 0, -INF),
     "fill of bools": lambda f, x, n: f.masked_fill(n > 0, n < -5, True),
@@ -155,7 +158,7 @@ CALLS = {
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
-def test_numbers_and_promotion_are_torchs(call, device):
+def test_scalars_and_promotion_are_torchs(call, device):
     x, n = every_pair(torch.bfloat16, device)[0], every_pair(torch.int64, device)[0]
     assert_same(call(elementwise, x, n), call(torch, x, n))
 
@@ -164,15 +167,15 @@ def test_numbers_and_promotion_are_torchs(call, device):
 def test_the_spec_gives_torchs_dtype_or_refuses(name):
     dtypes = [*FLOATS, torch.bool, torch.uint8, torch.int8, torch.int64]
     tensors = [torch.ones(shape, dtype=dtype) for dtype in dtypes for shape in ((), (2,))]
-    numbers = [] if "imum" in name or name in LOGICAL else [2, 1.5]
+    scalars = [] if "imum" in name or name in LOGICAL else [2, 1.5]
     served = 0
-    for a, b in itertools.product(tensors, [*tensors, *numbers]):
+    for a, b in itertools.product(tensors, [*tensors, *scalars]):
         try:  # On meta tensors, only the spec answers.
             ours = getattr(elementwise, name)(a.to("meta"), b.to("meta") if torch.is_tensor(b) else b)
         except (TypeError, ValueError):
             continue
         served += 1
-        assert ours.dtype == torchs(name)(a, b).dtype, (a, b)
+        assert ours.dtype == torch_function(name)(a, b).dtype, (a, b)
     assert served >= 64
 
 
@@ -202,6 +205,6 @@ def test_a_bad_call_says_why(call, message):
         lambda x: elementwise.add(x, 2**70),
     ],
 )
-def test_a_number_that_would_overflow_is_refused_before_a_launch(call):
+def test_a_scalar_that_would_overflow_is_refused_before_a_launch(call):
     with building_for(stated_facts(90), compile=False), pytest.raises(ValueError, match="must fit"):
         call(torch.empty(3, dtype=torch.uint8, device="meta"))

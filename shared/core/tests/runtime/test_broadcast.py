@@ -1,4 +1,4 @@
-"""The arithmetic on positions that the pointwise schedule is launched with."""
+"""The index arithmetic that the pointwise kernel is launched with."""
 
 import math
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tileops.core import Op, shared_op
 from tileops.elementwise.ops import binary, gated, ternary, unary
-from tileops.elementwise.ops.pointwise import Number
+from tileops.elementwise.ops.pointwise import Scalar
 
 
 def _call(op_type: type[Op], x: Tensor, *params: Any) -> Tensor:
@@ -15,14 +15,14 @@ def _call(op_type: type[Op], x: Tensor, *params: Any) -> Tensor:
     return y
 
 
-def _split(operand: Tensor | Number | None) -> tuple[Tensor | None, Any]:
+def _split(operand: Tensor | Scalar | None) -> tuple[Tensor | None, Any]:
     """Return an operand as the op's input and its param, one of which is None."""
     return (operand, None) if isinstance(operand, Tensor) else (None, operand)
 
 
-def _binary(op_type: type[Op], x: Tensor, other: Tensor | Number, *params: Any) -> Tensor:
+def _binary(op_type: type[Op], x: Tensor, other: Tensor | Scalar, *params: Any) -> Tensor:
     tensor, scalar = _split(other)
-    # To the cache of ops, 0.0 and -0.0 are one number.
+    # To the cache of ops, 0.0 and -0.0 are the same key.
     make: Any = op_type if isinstance(scalar, float) and scalar == 0 else partial(shared_op, op_type)
     y: Tensor = make(*params, scalar=scalar)(x, tensor)
     return y
@@ -190,101 +190,103 @@ def bitwise_not(input: Tensor) -> Tensor:
     return _call(unary.BitwiseNotFwdOp, input)
 
 
-def add(input: Tensor, other: Tensor | Number, *, alpha: float = 1) -> Tensor:
+def add(input: Tensor, other: Tensor | Scalar, *, alpha: float = 1) -> Tensor:
     return _binary(binary.AddFwdOp, input, other, alpha)
 
 
-def sub(input: Tensor, other: Tensor | Number, *, alpha: float = 1) -> Tensor:
+def sub(input: Tensor, other: Tensor | Scalar, *, alpha: float = 1) -> Tensor:
     return _binary(binary.SubFwdOp, input, other, alpha)
 
 
-def mul(input: Tensor, other: Tensor | Number) -> Tensor:
+def mul(input: Tensor, other: Tensor | Scalar) -> Tensor:
     return _binary(binary.MulFwdOp, input, other)
 
 
 def div(
-    input: Tensor, other: Tensor | Number, *, rounding_mode: Literal["trunc", "floor"] | None = None
+    input: Tensor, other: Tensor | Scalar, *, rounding_mode: Literal["trunc", "floor"] | None = None
 ) -> Tensor:
     return _binary(binary.DivFwdOp, input, other, rounding_mode)
 
 
-def pow(input: Tensor, exponent: Tensor | Number) -> Tensor:
+def pow(input: Tensor, exponent: Tensor | Scalar) -> Tensor:
     return _binary(binary.PowFwdOp, input, exponent)
 
 
-def remainder(input: Tensor, other: Tensor | Number) -> Tensor:
+def remainder(input: Tensor, other: Tensor | Scalar) -> Tensor:
     return _binary(binary.RemainderFwdOp, input, other)
 
 
-def floor_divide(input: Tensor, other: Tensor | Number) -> Tensor:
+def floor_divide(input: Tensor, other: Tensor | Scalar) -> Tensor:
     return _binary(binary.FloorDivideFwdOp, input, other)
 
 
-def maximum(input: Tensor, other: Tensor | Number) -> Tensor:
+def maximum(input: Tensor, other: Tensor | Scalar) -> Tensor:
     return _binary(binary.MaximumFwdOp, input, other)
 
 
-def minimum(input: Tensor, other: Tensor | Number) -> Tensor:
+def minimum(input: Tensor, other: Tensor | Scalar) -> Tensor:
     return _binary(binary.MinimumFwdOp, input, other)
 
 
-def eq(input: Tensor, other: Tensor | Number) -> Tensor:
+def eq(input: Tensor, other: Tensor | Scalar) -> Tensor:
     return _binary(binary.EqFwdOp, input, other)
 
 
-def ne(input: Tensor, other: Tensor | Number) -> Tensor:
+def ne(input: Tensor, other: Tensor | Scalar) -> Tensor:
     return _binary(binary.NeFwdOp, input, other)
 
 
-def lt(input: Tensor, other: Tensor | Number) -> Tensor:
+def lt(input: Tensor, other: Tensor | Scalar) -> Tensor:
     return _binary(binary.LtFwdOp, input, other)
 
 
-def le(input: Tensor, other: Tensor | Number) -> Tensor:
+def le(input: Tensor, other: Tensor | Scalar) -> Tensor:
     return _binary(binary.LeFwdOp, input, other)
 
 
-def gt(input: Tensor, other: Tensor | Number) -> Tensor:
+def gt(input: Tensor, other: Tensor | Scalar) -> Tensor:
     return _binary(binary.GtFwdOp, input, other)
 
 
-def ge(input: Tensor, other: Tensor | Number) -> Tensor:
+def ge(input: Tensor, other: Tensor | Scalar) -> Tensor:
     return _binary(binary.GeFwdOp, input, other)
 
 
-def logical_and(input: Tensor, other: Tensor | Number) -> Tensor:
+def logical_and(input: Tensor, other: Tensor | Scalar) -> Tensor:
     return _binary(binary.LogicalAndFwdOp, input, other)
 
 
-def logical_or(input: Tensor, other: Tensor | Number) -> Tensor:
+def logical_or(input: Tensor, other: Tensor | Scalar) -> Tensor:
     return _binary(binary.LogicalOrFwdOp, input, other)
 
 
-def logical_xor(input: Tensor, other: Tensor | Number) -> Tensor:
+def logical_xor(input: Tensor, other: Tensor | Scalar) -> Tensor:
     return _binary(binary.LogicalXorFwdOp, input, other)
 
 
-def bitwise_and(input: Tensor, other: Tensor | Number) -> Tensor:
+def bitwise_and(input: Tensor, other: Tensor | Scalar) -> Tensor:
     return _binary(binary.BitwiseAndFwdOp, input, other)
 
 
-def bitwise_or(input: Tensor, other: Tensor | Number) -> Tensor:
+def bitwise_or(input: Tensor, other: Tensor | Scalar) -> Tensor:
     return _binary(binary.BitwiseOrFwdOp, input, other)
 
 
-def bitwise_xor(input: Tensor, other: Tensor | Number) -> Tensor:
+def bitwise_xor(input: Tensor, other: Tensor | Scalar) -> Tensor:
     return _binary(binary.BitwiseXorFwdOp, input, other)
 
 
-def where(condition: Tensor, input: Tensor | Number, other: Tensor | Number) -> Tensor:
-    (first, if_true), (second, if_false) = _split(input), _split(other)
+def where(condition: Tensor, input: Tensor | Scalar, other: Tensor | Scalar) -> Tensor:
+    first, if_true = _split(input)
+    second, if_false = _split(other)
     y: Tensor = shared_op(ternary.WhereFwdOp, if_true=if_true, if_false=if_false)(condition, first, second)
     return y
 
 
 def clamp(input: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None) -> Tensor:
-    (low, least), (high, most) = _split(min), _split(max)
-    y: Tensor = shared_op(ternary.ClampFwdOp, least, most)(input, low, high)
+    low, min_scalar = _split(min)
+    high, max_scalar = _split(max)
+    y: Tensor = shared_op(ternary.ClampFwdOp, min_scalar, max_scalar)(input, low, high)
     return y
 
 
@@ -294,6 +296,6 @@ def lerp(input: Tensor, end: Tensor, weight: Tensor | float) -> Tensor:
     return y
 
 
-def masked_fill(input: Tensor, mask: Tensor, value: Number) -> Tensor:
+def masked_fill(input: Tensor, mask: Tensor, value: Scalar) -> Tensor:
     y: Tensor = shared_op(ternary.MaskedFillFwdOp, value)(input, mask)
     return y

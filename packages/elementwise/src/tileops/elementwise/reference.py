@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-Number = bool | int | float
+Scalar = bool | int | float
 
 
 def silu_and_mul_fwd(x: Tensor) -> Tensor:
@@ -43,9 +43,9 @@ def _unary(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda x, **params: function(x, **params)
 
 
-def _binary(function: Callable[..., Tensor], *, takes_numbers: bool = True) -> Callable[..., Tensor]:
-    def reference(x: Tensor, other: Tensor | None = None, *, scalar: Number | None, **params: Any) -> Tensor:
-        if other is None and not takes_numbers:
+def _binary(function: Callable[..., Tensor], *, takes_scalars: bool = True) -> Callable[..., Tensor]:
+    def reference(x: Tensor, other: Tensor | None = None, *, scalar: Scalar | None, **params: Any) -> Tensor:
+        if other is None and not takes_scalars:
             other = x.new_full((), scalar or 0, dtype=torch.result_type(x, scalar))  # type: ignore[arg-type]
         return function(x, scalar if other is None else other, **params)
 
@@ -96,24 +96,24 @@ div_fwd = _binary(torch.div)
 pow_fwd = _binary(torch.pow)
 remainder_fwd = _binary(torch.remainder)
 floor_divide_fwd = _binary(torch.floor_divide)
-maximum_fwd = _binary(torch.maximum, takes_numbers=False)
-minimum_fwd = _binary(torch.minimum, takes_numbers=False)
+maximum_fwd = _binary(torch.maximum, takes_scalars=False)
+minimum_fwd = _binary(torch.minimum, takes_scalars=False)
 eq_fwd = _binary(torch.eq)
 ne_fwd = _binary(torch.ne)
 lt_fwd = _binary(torch.lt)
 le_fwd = _binary(torch.le)
 gt_fwd = _binary(torch.gt)
 ge_fwd = _binary(torch.ge)
-logical_and_fwd = _binary(torch.logical_and, takes_numbers=False)
-logical_or_fwd = _binary(torch.logical_or, takes_numbers=False)
-logical_xor_fwd = _binary(torch.logical_xor, takes_numbers=False)
+logical_and_fwd = _binary(torch.logical_and, takes_scalars=False)
+logical_or_fwd = _binary(torch.logical_or, takes_scalars=False)
+logical_xor_fwd = _binary(torch.logical_xor, takes_scalars=False)
 bitwise_and_fwd = _binary(torch.bitwise_and)
 bitwise_or_fwd = _binary(torch.bitwise_or)
 bitwise_xor_fwd = _binary(torch.bitwise_xor)
 
 
 def where_fwd(
-    condition: Tensor, x: Any = None, other: Any = None, *, if_true: Number | None, if_false: Number | None
+    condition: Tensor, x: Any = None, other: Any = None, *, if_true: Scalar | None, if_false: Scalar | None
 ) -> Tensor:
     return torch.where(condition, if_true if x is None else x, if_false if other is None else other)  # type: ignore[arg-type]
 
@@ -128,5 +128,5 @@ def lerp_fwd(x: Tensor, end: Tensor, weight: Any = None, *, scalar: float | None
     return torch.lerp(x, end, scalar if weight is None else weight)  # type: ignore[arg-type]
 
 
-def masked_fill_fwd(x: Tensor, mask: Tensor, *, value: Number) -> Tensor:
+def masked_fill_fwd(x: Tensor, mask: Tensor, *, value: Scalar) -> Tensor:
     return x.masked_fill(mask, value)

@@ -1,4 +1,4 @@
-"""The host side of `pointwise`: how each operand's elements follow from those of a contiguous result."""
+"""The host side of `pointwise`: it coalesces the axes, and chooses how each operand is loaded."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -13,10 +13,17 @@ from tileops.tiles.maths import divider
 
 OPERANDS = 3
 RANK = 4
-"""The most axes that a program tells apart, once those that it need not are merged."""
+"""The most axes that a program indexes, after they are coalesced."""
+_INT32_LIMIT = 2**31 - 2**20  # The last CTA computes indices past the end, which must fit too.
 
 Access = Literal["flat", "vector", "repeated", "gathered"]
-"""For a vector of the result, an operand has: one at the same place, one elsewhere, one element, or any."""
+"""How an operand is loaded for one vector of the output.
+
+- ``flat``: a vector load at the output's own index.
+- ``vector``: a vector load at an offset that follows from the strides.
+- ``repeated``: one scalar load, broadcast to the vector.
+- ``gathered``: a scalar load for each element.
+"""
 
 
 class Pattern(NamedTuple):
@@ -24,7 +31,9 @@ class Pattern(NamedTuple):
 
     Attributes:
         operands: The dtype and access of each, or None for one that is absent.
-        index_type: The dtype of positions.
+        vector: The elements in a vector.
+        rank: The axes that remain after coalescing.
+        index_type: The dtype of indices and offsets.
     """
 
     operands: tuple[tuple[str, Access] | None, ...]
@@ -41,12 +50,13 @@ class Arrangement(NamedTuple):
 
 
 _Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype, bool]
+"""An operand's shape, strides and dtype, and whether its address is aligned."""
 
 
 def arrange(
     shape: tuple[int, ...], dtype: torch.dtype, operands: Sequence[Tensor | None]
 ) -> tuple[Arrangement, Sequence[Tensor | None]]:
-    """Return how to compute a result that has elements, and the operands: copies, if it takes many axes."""
+    """Return how to compute a non-empty output, and the operands. Beyond `RANK` axes, those are copies."""
     layouts = [
         None if t is None else (t.shape, t.stride(), t.dtype, t.data_ptr() % VECTOR_BYTES == 0)
         for t in operands
@@ -59,46 +69,51 @@ def arrange(
 @lru_cache(maxsize=4096)
 def _arrange(shape: tuple[int, ...], itemsize: int, *layouts: _Layout | None) -> Arrangement | None:
     layouts += (None,) * (OPERANDS - len(layouts))
-    axes = _merged(shape, [_spread(shape, layout) for layout in layouts])
+    axes = _coalesce(shape, [_broadcast_strides(shape, layout) for layout in layouts])
     if len(axes) > RANK:
         return None
     sizes = [size for size, _ in axes]
-    strides = [[steps[at] for _, steps in axes] for at in range(OPERANDS)]
+    operand_strides = [[strides[operand] for _, strides in axes] for operand in range(OPERANDS)]
     vector = VECTOR_BYTES // max(itemsize, *(layout[2].itemsize for layout in layouts if layout))
     operands = tuple(
-        layout and (storage_name(layout[2]), _access(sizes, steps, vector, aligned=layout[3]))
-        for layout, steps in zip(layouts, strides, strict=True)
+        layout and (storage_name(layout[2]), _access(sizes, strides, vector, aligned=layout[3]))
+        for layout, strides in zip(layouts, operand_strides, strict=True)
     )
-    reach = max(prod(sizes), *(sum(map(int.__mul__, sizes, steps)) for steps in strides))
-    pattern = Pattern(operands, vector, len(axes), "int32" if reach < 2**31 - 2**20 else "int64")
-    spare = [1] * (RANK - len(axes))
-    dividers = [part for size in (sizes + spare)[:-1] for part in divider(size)]
-    return Arrangement(pattern, (prod(sizes), *dividers, *(s for steps in strides for s in steps + spare)))
+    numel = prod(sizes)
+    spans = [sum(size * stride for size, stride in zip(sizes, s, strict=True)) for s in operand_strides]
+    pattern = Pattern(operands, vector, len(axes), "int32" if max(numel, *spans) < _INT32_LIMIT else "int64")
+    padding = [1] * (RANK - len(axes))
+    dividers = [part for size in (sizes + padding)[:-1] for part in divider(size)]
+    padded_strides = [stride for strides in operand_strides for stride in strides + padding]
+    return Arrangement(pattern, (numel, *dividers, *padded_strides))
 
 
-def _spread(shape: tuple[int, ...], layout: _Layout | None) -> list[int]:
-    """Return an operand's stride along each axis of the result."""
-    own = [] if layout is None else [0 if n == 1 else step for n, step in zip(*layout[:2], strict=True)]
+def _broadcast_strides(shape: tuple[int, ...], layout: _Layout | None) -> list[int]:
+    """Return an operand's stride along each axis of the output, which is 0 where it is broadcast."""
+    own = [] if layout is None else [0 if n == 1 else stride for n, stride in zip(*layout[:2], strict=True)]
     return [0] * (len(shape) - len(own)) + own
 
 
-def _merged(shape: tuple[int, ...], strides: list[list[int]]) -> list[tuple[int, list[int]]]:
-    """Return the fewest axes that describe every operand, the fastest first: their sizes and strides."""
+def _coalesce(shape: tuple[int, ...], operand_strides: list[list[int]]) -> list[tuple[int, list[int]]]:
+    """Return the fewest axes that describe every operand, the innermost first: their sizes and strides."""
     axes: list[tuple[int, list[int]]] = []
-    for size, *steps in reversed(list(zip(shape, *strides, strict=True))):
-        if axes and steps == [axes[-1][0] * step for step in axes[-1][1]]:
-            axes[-1] = axes[-1][0] * size, axes[-1][1]
-        elif size != 1:
-            axes.append((size, steps))
+    for size, *strides in reversed(list(zip(shape, *operand_strides, strict=True))):
+        if axes:
+            inner_size, inner_strides = axes[-1]
+            if strides == [inner_size * stride for stride in inner_strides]:
+                axes[-1] = inner_size * size, inner_strides
+                continue
+        if size != 1:
+            axes.append((size, strides))
     return axes or [(1, [1] * OPERANDS)]
 
 
 def _access(sizes: list[int], strides: list[int], vector: int, *, aligned: bool) -> Access:
-    if aligned and all(stride == prod(sizes[:at]) for at, stride in enumerate(strides)):
+    if aligned and all(stride == prod(sizes[:axis]) for axis, stride in enumerate(strides)):
         return "flat"
-    whole = sizes[0] % vector == 0
-    if not any(strides) or (whole and strides[0] == 0):
+    whole_vectors = sizes[0] % vector == 0
+    if not any(strides) or (whole_vectors and strides[0] == 0):
         return "repeated"
-    if aligned and whole and strides[0] == 1 and not any(stride % vector for stride in strides[1:]):
+    if aligned and whole_vectors and strides[0] == 1 and not any(stride % vector for stride in strides[1:]):
         return "vector"
     return "gathered"

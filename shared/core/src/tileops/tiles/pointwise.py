@@ -1,8 +1,8 @@
-"""A function of up to three tensors and three numbers, element by element, with broadcasting.
+"""An elementwise kernel over up to three tensors and three scalars, with broadcasting.
 
-A thread makes one or two 16-byte vectors of the contiguous result, whatever its shape, and reads each operand
-where it lies in the way that `broadcast` found. No size is compiled in. A launch begins while the previous
-kernel ends.
+Each thread computes one or two 16-byte vectors of the contiguous output, whatever its shape. It loads each
+operand in place, with the access pattern that `broadcast` chose. No size is compiled in. From Hopper on, a
+launch overlaps the end of the previous kernel (programmatic dependent launch).
 """
 
 from collections.abc import Callable, Sequence
@@ -11,15 +11,15 @@ from typing import Any
 
 from tileops.tiles import maths
 from tileops.tiles.broadcast import OPERANDS, RANK, Pattern
-from tileops.tiles.language import T, macro, pin, vectors_at, wait_for_previous
+from tileops.tiles.language import Buffer, Expr, T, macro, pin, vectors_at, wait_for_previous
 
-Formula = Callable[[Sequence[Any], Sequence[Any]], Any]
-"""From an element of each operand, or None, and the numbers, to an element of the result."""
+Formula = Callable[[Sequence[Expr], Sequence[Expr]], Expr]
+"""Computes an output element from one element of each operand (None if it is absent) and the scalars."""
 
 
 @dataclass(frozen=True)
 class PointwiseConfig:
-    """Each of a block's ``threads`` makes ``depth`` vectors."""
+    """A CTA has ``threads`` threads, each of which computes ``depth`` vectors."""
 
     threads: int
     depth: int
@@ -38,132 +38,171 @@ def define(
 ) -> Any:
     """Return the ``T.prim_func``, for a program that takes addresses.
 
-    Launch it with the result, three operands, three numbers, and an `Arrangement`'s ``sizes``.
+    Launch it with the output, three operands, three scalars, and an `Arrangement`'s ``sizes``.
 
     Args:
-        dtypes: That of the result as it is stored, and that of the numbers.
+        dtypes: The storage dtype of the output, and the dtype of the scalars.
+        overlap: Whether to use programmatic dependent launch.
     """
-    number = T.dtype(dtypes[1])
+    out_dtype = dtypes[0]
+    scalar = T.dtype(dtypes[1])
 
     # fmt: off
     @T.prim_func  # type: ignore[untyped-decorator]
     def main(  # type: ignore[no-untyped-def]
-        result: T.ptr, a: T.ptr, b: T.ptr, c: T.ptr,
-        first: number, second: number, third: number,  # type: ignore[valid-type]
-        count: T.int64,
-        size0: T.int64, factor0: T.int64, shift0: T.int64,
-        size1: T.int64, factor1: T.int64, shift1: T.int64,
-        size2: T.int64, factor2: T.int64, shift2: T.int64,
-        a0: T.int64, a1: T.int64, a2: T.int64, a3: T.int64,
-        b0: T.int64, b1: T.int64, b2: T.int64, b3: T.int64,
-        c0: T.int64, c1: T.int64, c2: T.int64, c3: T.int64,
+        out: T.ptr, a: T.ptr, b: T.ptr, c: T.ptr,
+        scalar0: scalar, scalar1: scalar, scalar2: scalar,  # type: ignore[valid-type]
+        numel: T.int64,
+        size0: T.int64, magic0: T.int64, shift0: T.int64,
+        size1: T.int64, magic1: T.int64, shift1: T.int64,
+        size2: T.int64, magic2: T.int64, shift2: T.int64,
+        a_stride0: T.int64, a_stride1: T.int64, a_stride2: T.int64, a_stride3: T.int64,
+        b_stride0: T.int64, b_stride1: T.int64, b_stride2: T.int64, b_stride3: T.int64,
+        c_stride0: T.int64, c_stride1: T.int64, c_stride2: T.int64, c_stride3: T.int64,
     ):
-        walk = _Walk(
+        offsets = _OffsetCalculator(
             pattern,
-            count,
-            ((size0, factor0, shift0), (size1, factor1, shift1), (size2, factor2, shift2)),
-            ((a0, a1, a2, a3), (b0, b1, b2, b3), (c0, c1, c2, c3)),
+            numel,
+            dividers=((size0, magic0, shift0), (size1, magic1, shift1), (size2, magic2, shift2)),
+            strides=(
+                (a_stride0, a_stride1, a_stride2, a_stride3),
+                (b_stride0, b_stride1, b_stride2, b_stride3),
+                (c_stride0, c_stride1, c_stride2, c_stride3),
+            ),
         )
-        sources = tuple([_source(pattern, at, address) for at, address in enumerate((a, b, c))])
-        target = vectors_at(result, pattern.vector, dtypes[0])
-        _schedule(name, formula, walk, config, overlap, sources, (first, second, third), target)
+        operands = tuple([_operand_at(address, pattern, i) for i, address in enumerate((a, b, c))])
+        output = vectors_at(out, pattern.vector, out_dtype)
+        _schedule(name, formula, offsets, config, overlap, operands, (scalar0, scalar1, scalar2), output)
     # fmt: on
 
     return main
 
 
 @dataclass(frozen=True)
-class _Walk:
-    pattern: Pattern
-    count: Any
-    dividers: Any
-    strides: Any
+class _OffsetCalculator:
+    """Maps a linear index of the output to an offset in each operand.
 
-    def index(self, value: Any) -> Any:
+    Attributes:
+        dividers: A fast divider for the size of each axis but the outermost, the innermost first.
+        strides: For each operand, its stride along each axis.
+    """
+
+    pattern: Pattern
+    numel: Expr
+    dividers: tuple[tuple[Expr, Expr, Expr], ...]
+    strides: tuple[tuple[Expr, ...], ...]
+
+    def as_index(self, value: Expr) -> Expr:
         return T.cast(value, self.pattern.index_type)
 
-    def offset(self, operand: int, position: Any) -> Any:
-        """Return where an operand has the element for a position in the result."""
-        total = 0
+    def offset(self, operand: int, index: Expr) -> Expr:
+        """Return the offset, in elements, at which an operand has its value for an output element."""
+        strides = self.strides[operand]
+        offset = 0
         for axis in range(min(self.pattern.rank, RANK) - 1):
-            above = maths.quotient(position, self.dividers[axis])
-            along = position - above * self.index(self.dividers[axis][0])
-            total, position = total + along * self.index(self.strides[operand][axis]), above
-        return pin(total + position * self.index(self.strides[operand][self.pattern.rank - 1]))
+            outer = maths.quotient(index, self.dividers[axis])
+            coordinate = index - outer * self.as_index(self.dividers[axis][0])
+            offset = offset + coordinate * self.as_index(strides[axis])
+            index = outer
+        return pin(offset + index * self.as_index(strides[self.pattern.rank - 1]))
 
 
-def _source(pattern: Pattern, at: int, address: Any) -> Any:
-    operand = pattern.operands[at]
-    if operand is None:
+def _operand_at(address: Expr, pattern: Pattern, operand: int) -> Buffer | None:
+    """Return an operand as rows of what one load takes: a vector, or a single element."""
+    layout = pattern.operands[operand]
+    if layout is None:
         return None
-    return vectors_at(address, pattern.vector if operand[1] in ("flat", "vector") else 1, operand[0])
+    dtype, access = layout
+    return vectors_at(address, pattern.vector if access in ("flat", "vector") else 1, dtype)
 
 
 @macro
 def _schedule(
     name: str,
     formula: Formula,
-    walk: _Walk,
+    offsets: _OffsetCalculator,
     config: PointwiseConfig,
     overlap: bool,
-    sources: Any,
-    numbers: Any,
-    target: Any,
+    operands: tuple[Buffer | None, ...],
+    scalars: tuple[Expr, ...],
+    output: Buffer,
 ) -> None:
-    vector, count, steps = walk.pattern.vector, walk.index(walk.count), tuple(range(config.depth))
-    blocks = T.cast(T.ceildiv(walk.count, config.threads * config.depth * vector), "int32")
-    with T.Kernel(blocks, threads=config.threads, prelude=maths.PRELUDE, name=name) as block:
-        held = tuple([None if s is None else T.alloc_local((config.depth, vector), s.dtype) for s in sources])
-        results = T.alloc_local((vector,), target.dtype)
-        start = walk.index(block) * (config.depth * config.threads) + walk.index(T.get_thread_binding())
-        places = tuple([pin(start + step * config.threads) for step in steps])
-        wait_for_previous(overlap)
-        # Only the last block checks its bounds as it reads, so that the others' loads all start together.
-        if (walk.index(block) + 1) * (config.depth * config.threads * vector) <= count:
+    vector = offsets.pattern.vector
+    numel = offsets.as_index(offsets.numel)
+    steps = tuple(range(config.depth))
+    tile_vectors = config.depth * config.threads
+    grid = T.cast(T.ceildiv(offsets.numel, tile_vectors * vector), "int32")
+    with T.Kernel(grid, threads=config.threads, prelude=maths.PRELUDE, name=name) as cta:
+        # Prologue: the output vectors of this thread.
+        loaded = tuple(
+            [None if x is None else T.alloc_local((config.depth, vector), x.dtype) for x in operands]
+        )
+        results = T.alloc_local((vector,), output.dtype)
+        first = offsets.as_index(cta) * tile_vectors + offsets.as_index(T.get_thread_binding())
+        indices = tuple([pin(first + step * config.threads) for step in steps])
+        wait_for_previous(overlap)  # Wait for the previous kernel of the stream.
+
+        # Load. Only the last CTA checks its bounds, so that the others issue all their loads at once.
+        if (offsets.as_index(cta) + 1) * (tile_vectors * vector) <= numel:
             for step in steps:
-                for at in tuple(range(OPERANDS)):
-                    _read(walk, at, sources[at], places[step], held[at], step, True)
+                for i in tuple(range(OPERANDS)):
+                    _load(offsets, i, operands[i], indices[step], loaded[i], step, in_bounds=True)
         else:
             for step in steps:
-                for at in tuple(range(OPERANDS)):
-                    _read(walk, at, sources[at], places[step], held[at], step, False)
+                for i in tuple(range(OPERANDS)):
+                    _load(offsets, i, operands[i], indices[step], loaded[i], step, in_bounds=False)
+
+        # Compute and store. The last vector of the output may be partial.
         for step in steps:
             for v in T.unroll(vector):
-                results[v] = formula(tuple([None if h is None else h[step, v] for h in held]), numbers)
-            if (places[step] + 1) * vector <= count:
+                results[v] = formula(tuple([None if x is None else x[step, v] for x in loaded]), scalars)
+            if (indices[step] + 1) * vector <= numel:
                 for v in T.vectorized(vector):
-                    target[places[step], v] = results[v]
+                    output[indices[step], v] = results[v]
             else:
                 for v in T.unroll(vector - 1):
-                    if places[step] * vector + v < count:
-                        target[places[step], v] = results[v]
+                    if indices[step] * vector + v < numel:
+                        output[indices[step], v] = results[v]
 
 
 @macro
-def _read(walk: _Walk, at: int, source: Any, place: Any, held: Any, step: int, inside: bool) -> None:
-    """Read what an operand has for one vector of the result. Past the end, any of its elements will do."""
-    operand, vector, last = walk.pattern.operands[at], walk.pattern.vector, walk.index(walk.count) - 1
-    access = None if operand is None else operand[1]
+def _load(
+    offsets: _OffsetCalculator,
+    operand: int,
+    source: Buffer,
+    index: Expr,
+    registers: Buffer,
+    step: int,
+    in_bounds: bool,
+) -> None:
+    """Load an operand's values for the output vector ``index``. Past the end, any of its elements will do."""
+    layout = offsets.pattern.operands[operand]
+    access = None if layout is None else layout[1]
+    vector = offsets.pattern.vector
+    last = offsets.as_index(offsets.numel) - 1
     if access == "flat":
-        if inside or (place + 1) * vector - 1 <= last:
+        if in_bounds or (index + 1) * vector - 1 <= last:
             for v in T.vectorized(vector):
-                held[step, v] = source[place, v]
+                registers[step, v] = source[index, v]
         else:
             for v in T.unroll(vector):
-                held[step, v] = 0
-                if place * vector + v <= last:
-                    held[step, v] = source[place, v]
+                registers[step, v] = 0
+                if index * vector + v <= last:
+                    registers[step, v] = source[index, v]
     elif access == "gathered":
         for v in T.unroll(vector):
-            position = pin(place * vector + v if inside else T.min(place * vector + v, last))
-            held[step, v] = source[walk.offset(at, position), 0]
+            element = pin(index * vector + v if in_bounds else T.min(index * vector + v, last))
+            registers[step, v] = source[offsets.offset(operand, element), 0]
     elif access is not None:
-        first = pin(place * vector if inside else T.Select(place * vector <= last, place * vector, last * 0))
-        offset = walk.offset(at, first)
+        # One offset serves the whole vector. Past the end it is that of element 0, in the index's dtype.
+        start = pin(
+            index * vector if in_bounds else T.Select(index * vector <= last, index * vector, last * 0)
+        )
+        offset = offsets.offset(operand, start)
         if access == "vector":
             for v in T.vectorized(vector):
-                held[step, v] = source[offset >> (vector.bit_length() - 1), v]
+                registers[step, v] = source[offset >> (vector.bit_length() - 1), v]
         else:
-            element = pin(source[offset, 0])
+            value = pin(source[offset, 0])
             for v in T.unroll(vector):
-                held[step, v] = element
+                registers[step, v] = value

@@ -19,9 +19,9 @@ class PointwiseCall(CallSpec):
     """One of the family's `formulas`, for each element of the broadcast operands.
 
     Attributes:
-        kinds: What each of the formula's arguments is; None for one that is left out.
+        kinds: Whether each argument of the formula is a tensor or a scalar; None for one that is absent.
         common: The dtype to which the tensors are promoted.
-        dtype: That of the result.
+        dtype: The dtype of the output.
     """
 
     formula: str
@@ -46,18 +46,18 @@ class PointwiseFwdInterface(KernelInterface):
     ) -> Tensor:
         """Return a new contiguous tensor of ``shape``.
 
-        ``tensors`` and ``numbers`` are the formula's arguments of each kind, in order. The tensors have any
-        strides and alignment, which ``call.pattern`` and ``sizes`` describe; see `tileops.tiles.broadcast`.
+        ``tensors`` and ``numbers`` are the formula's tensor and scalar arguments, in order. The tensors have
+        any strides and alignment, as ``call.pattern`` and ``sizes`` describe; see `tileops.tiles.broadcast`.
         """
 
 
 @dataclass(frozen=True, kw_only=True)
 class GatedCall(CallSpec):
-    """Rows of ``2 * width`` elements: the gate, then what it multiplies.
+    """Rows of ``2 * width`` elements: the gate, and then ``up``, which it multiplies.
 
     Attributes:
         activation: ``silu``, ``gelu`` or ``gelu_tanh``.
-        apart: Whether the two halves are tensors of their own.
+        apart: Whether gate and up are separate tensors.
     """
 
     activation: str
@@ -67,13 +67,13 @@ class GatedCall(CallSpec):
 
 
 class GatedFwdInterface(KernelInterface):
-    """``activation(gate) * up``, in float32 up to its one rounding."""
+    """``activation(gate) * up``, computed in float32 and rounded once."""
 
     request = GatedCall
 
     @abstractmethod
     def forward(self, x: Tensor) -> Tensor:
-        """Return a new contiguous tensor. ``x`` is contiguous or dense rows, aligned to 16 bytes."""
+        """Return a new contiguous tensor. Each row of ``x`` is contiguous, and aligned to 16 bytes."""
 
 
 class GatedBwdInterface(KernelInterface):
@@ -83,11 +83,11 @@ class GatedBwdInterface(KernelInterface):
 
     @abstractmethod
     def forward(self, grad_y: Tensor, x: Tensor) -> Tensor:
-        """Return a new contiguous tensor like ``x``. Both inputs are rows, as in the forward pass."""
+        """Return a new contiguous tensor like ``x``. Both inputs have rows as in the forward pass."""
 
 
 class GatedPairFwdInterface(KernelInterface):
-    """`GatedFwdInterface`, with the halves apart."""
+    """`GatedFwdInterface`, with gate and up as separate tensors."""
 
     request = GatedCall
 

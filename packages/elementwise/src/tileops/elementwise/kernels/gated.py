@@ -1,11 +1,10 @@
-"""Gated activations and their gradients: a thread takes a vector of the gate, and the one half a row on.
+"""Gated activations and their gradients: a thread loads a vector of the gate, and the same vector of ``up``.
 
-Threads are numbered over the vectors of all rows, so a block is full at any width. A launch begins while the
-previous kernel ends.
+Threads are numbered over the vectors of all rows, so a CTA is full at any width. From Hopper on, a launch
+overlaps the end of the previous kernel (programmatic dependent launch).
 """
 
-from collections.abc import Callable, Hashable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from math import gcd
 from typing import Any, ClassVar, NamedTuple
 
@@ -19,7 +18,7 @@ from tileops.elementwise.kernels.call_spec import (
     GatedPairBwdInterface,
     GatedPairFwdInterface,
 )
-from tileops.tiles import T, macro, pin
+from tileops.tiles import Buffer, Expr, T, macro, pin
 from tileops.tiles.activations import activate, backpropagate
 from tileops.tiles.host import VECTOR_BYTES, dtype_name, row_stride
 from tileops.tiles.language import EXPLICIT_PASSES, vectors_at, wait_for_previous
@@ -27,15 +26,20 @@ from tileops.tiles.maths import maths_for, wide
 from tileops.tiles.pointwise import PointwiseConfig
 
 
-class Variant(NamedTuple):
-    """The facts of a call that a program is compiled for."""
+class GatedVariant(NamedTuple):
+    """What a program is compiled for.
+
+    Attributes:
+        packed: Whether gate and up are the two halves of one tensor's rows.
+        overlap: Whether to use programmatic dependent launch.
+    """
 
     activation: str
     dtype: str
     width: int
     vector: int
     backward: bool
-    apart: bool
+    packed: bool
     overlap: bool
 
 
@@ -43,42 +47,40 @@ class _GatedKernel(Kernel):
     replayable = True
     backward: ClassVar[bool]
 
-    def __init__(self, variant: Variant, config: PointwiseConfig) -> None:
+    def __init__(self, variant: GatedVariant, config: PointwiseConfig) -> None:
         self.init_config(config)
         self.kernel = gated(variant, config)
-        self._width, self._vector = variant.width, variant.vector
+        self._width = variant.width
+        self._vector = variant.vector
 
     @classmethod
     def candidates(cls, call: GatedCall) -> Sequence[PointwiseConfig]:
-        # Narrow vectors need more of them in flight.
-        least = 1 if call.width * call.dtype.itemsize % VECTOR_BYTES == 0 else 4
-        return [PointwiseConfig(threads, least * more) for more in (1, 2) for threads in (128, 256)]
+        # Narrow vectors need more loads in flight.
+        depths = (1, 2) if call.width * call.dtype.itemsize % VECTOR_BYTES == 0 else (4, 8)
+        return [PointwiseConfig(threads, depth) for depth in depths for threads in (128, 256)]
 
     @classmethod
-    def entry_for(cls, call: GatedCall, config: Any = None) -> tuple[Hashable, Callable[[], Kernel]]:
-        vector = gcd(call.width, VECTOR_BYTES // call.dtype.itemsize)
-        variant = Variant(
-            call.activation,
-            dtype_name(call.dtype),
-            call.width,
-            vector,
-            cls.backward,
-            call.apart,
-            call.arch >= 90,
+    def variant_for(cls, call: GatedCall) -> GatedVariant:
+        return GatedVariant(
+            activation=call.activation,
+            dtype=dtype_name(call.dtype),
+            width=call.width,
+            vector=gcd(call.width, VECTOR_BYTES // call.dtype.itemsize),
+            backward=cls.backward,
+            packed=not call.apart,
+            overlap=call.arch >= 90,
         )
-        identity = variant, config or cls.candidates(call)[0]
-        return identity, partial(cls, *identity)
 
-    def _launch(self, x: Tensor, grad_y: Tensor | None, result: Tensor) -> Tensor:
-        strides = row_stride(x, 2 * self._width), row_stride(grad_y, self._width)
-        self.kernel.on(x)(
-            x, x, grad_y, result, result, *(n // self._vector for n in (x.numel() // 2, *strides))
-        )
-        return result
+    def _launch_packed(self, x: Tensor, grad_y: Tensor | None, out: Tensor) -> Tensor:
+        sizes = x.numel() // 2, row_stride(x, 2 * self._width), row_stride(grad_y, self._width)
+        self.kernel.on(x)(x, x, grad_y, out, out, *(size // self._vector for size in sizes))
+        return out
 
-    def _launch_apart(self, gate: Tensor, up: Tensor, grad_y: Tensor | None, *results: Tensor | None) -> None:
+    def _launch_pair(
+        self, gate: Tensor, up: Tensor, grad_y: Tensor | None, out: Tensor, grad_up: Tensor | None
+    ) -> None:
         sizes = gate.numel(), self._width, self._width
-        self.kernel.on(gate)(gate, up, grad_y, *results, *(n // self._vector for n in sizes))
+        self.kernel.on(gate)(gate, up, grad_y, out, grad_up, *(size // self._vector for size in sizes))
 
 
 class GatedKernel(_GatedKernel, GatedFwdInterface):
@@ -87,16 +89,16 @@ class GatedKernel(_GatedKernel, GatedFwdInterface):
     backward = False
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._launch(x, None, x.new_empty((*x.shape[:-1], self._width)))
+        return self._launch_packed(x, None, x.new_empty((*x.shape[:-1], self._width)))
 
 
 class GatedBwdKernel(_GatedKernel, GatedBwdInterface):
-    """The backward pass, which works out the activation again."""
+    """The backward pass, which recomputes the activation."""
 
     backward = True
 
     def forward(self, grad_y: Tensor, x: Tensor) -> Tensor:
-        return self._launch(x, grad_y, x.new_empty(x.shape))
+        return self._launch_packed(x, grad_y, x.new_empty(x.shape))
 
 
 class GatedPairKernel(_GatedKernel, GatedPairFwdInterface):
@@ -106,7 +108,7 @@ class GatedPairKernel(_GatedKernel, GatedPairFwdInterface):
 
     def forward(self, gate: Tensor, up: Tensor) -> Tensor:
         y = gate.new_empty(gate.shape)
-        self._launch_apart(gate, up, None, y, None)
+        self._launch_pair(gate, up, None, y, None)
         return y
 
 
@@ -117,72 +119,93 @@ class GatedPairBwdKernel(_GatedKernel, GatedPairBwdInterface):
 
     def forward(self, grad_y: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
         grads = gate.new_empty(gate.shape), up.new_empty(up.shape)
-        self._launch_apart(gate, up, grad_y, *grads)
+        self._launch_pair(gate, up, grad_y, *grads)
         return grads
 
 
 @program(EXPLICIT_PASSES, by_address=True)
-def gated(variant: Variant, config: PointwiseConfig) -> Any:
+def gated(variant: GatedVariant, config: PointwiseConfig) -> Any:
+    """``out`` is ``y`` in the forward pass, and the gate's gradient in the backward pass.
+
+    The count and the row strides are in vectors.
+    """
+
     @T.prim_func  # type: ignore[untyped-decorator]
     def main(  # type: ignore[no-untyped-def]
-        gates: T.ptr,
-        ups: T.ptr,
+        gate: T.ptr,
+        up: T.ptr,
         grad_y: T.ptr,
-        result: T.ptr,
-        second: T.ptr,
-        count: T.int64,
+        out: T.ptr,
+        grad_up: T.ptr,
+        num_vectors: T.int64,
         x_stride: T.int64,
-        grad_stride: T.int64,
+        grad_y_stride: T.int64,
     ):
-        tensors = tuple(
-            [
-                vectors_at(address, variant.vector, variant.dtype)
-                for address in (gates, ups, grad_y, result, second)
-            ]
-        )
-        _schedule(variant, config, tensors, count, (x_stride, grad_stride))
+        addresses = gate, up, grad_y, out, grad_up
+        tensors = tuple([vectors_at(address, variant.vector, variant.dtype) for address in addresses])
+        _schedule(variant, config, tensors, num_vectors, x_stride, grad_y_stride)
 
     return main
 
 
 @macro
-def _schedule(variant: Variant, config: PointwiseConfig, tensors: Any, count: Any, strides: Any) -> None:
-    (gates, ups, grad_y, result, second), vector = tensors, variant.vector
-    half = variant.width // vector
-    further = 0 if variant.apart else half  # How far on in its tensor a row's second half lies.
-    maths, steps = maths_for(variant.dtype), tuple(range(config.depth))
-    blocks = T.cast(T.ceildiv(count, config.threads * config.depth), "int32")
-    with T.Kernel(blocks, threads=config.threads, name="gated") as block:
-        gate, up, grad = (T.alloc_local((config.depth, vector), variant.dtype) for _ in "gug")
-        start = T.cast(block, "int64") * (config.depth * config.threads) + T.get_thread_binding()
-        places = tuple([pin(T.min(start + step * config.threads, count - 1)) for step in steps])
-        rows = tuple([pin(T.cast(T.cast(place, "uint64") // half, "int64")) for place in places])
-        wait_for_previous(variant.overlap)
+def _schedule(
+    variant: GatedVariant,
+    config: PointwiseConfig,
+    tensors: tuple[Buffer, ...],
+    num_vectors: Expr,
+    x_stride: Expr,
+    grad_y_stride: Expr,
+) -> None:
+    gate, up, grad_y, out, grad_up = tensors
+    vector = variant.vector
+    row_vectors = variant.width // vector
+    up_offset = row_vectors if variant.packed else 0
+    maths = maths_for(variant.dtype)
+    steps = tuple(range(config.depth))
+    tile_vectors = config.depth * config.threads
+    grid = T.cast(T.ceildiv(num_vectors, tile_vectors), "int32")
+    with T.Kernel(grid, threads=config.threads, name="gated") as cta:
+        # Prologue. Threads past the end repeat the last vector, and store nothing.
+        gate_regs = T.alloc_local((config.depth, vector), variant.dtype)
+        up_regs = T.alloc_local((config.depth, vector), variant.dtype)
+        grad_regs = T.alloc_local((config.depth, vector), variant.dtype)
+        first = T.cast(cta, "int64") * tile_vectors + T.get_thread_binding()
+        indices = tuple([pin(T.min(first + step * config.threads, num_vectors - 1)) for step in steps])
+        rows = tuple([pin(T.cast(T.cast(index, "uint64") // row_vectors, "int64")) for index in indices])
+        wait_for_previous(variant.overlap)  # Wait for the previous kernel of the stream.
+
+        # Issue all loads.
         for step in steps:
-            at = pin(places[step] + rows[step] * (strides[0] - half))
+            x_index = pin(indices[step] + rows[step] * (x_stride - row_vectors))
             for v in T.vectorized(vector):
-                gate[step, v] = gates[at, v]
+                gate_regs[step, v] = gate[x_index, v]
             for v in T.vectorized(vector):
-                up[step, v] = ups[at + further, v]
+                up_regs[step, v] = up[x_index + up_offset, v]
             if variant.backward:
                 for v in T.vectorized(vector):
-                    grad[step, v] = grad_y[places[step] + rows[step] * (strides[1] - half), v]
+                    grad_regs[step, v] = grad_y[indices[step] + rows[step] * (grad_y_stride - row_vectors), v]
+
         for step in steps:
+            # Compute in float32. The results overwrite the inputs' registers.
             for v in T.unroll(vector):
-                g, u = pin(wide(gate[step, v])), pin(wide(up[step, v]))
-                active = activate(variant.activation, g, maths)
+                g = pin(wide(gate_regs[step, v]))
+                u = pin(wide(up_regs[step, v]))
+                activated = activate(variant.activation, g, maths)
                 if variant.backward:
-                    incoming = pin(wide(grad[step, v]))
-                    gate[step, v] = T.cast(
-                        backpropagate(variant.activation, g, incoming * u, maths), variant.dtype
+                    dy = pin(wide(grad_regs[step, v]))
+                    gate_regs[step, v] = T.cast(
+                        backpropagate(variant.activation, g, dy * u, maths), variant.dtype
                     )
-                    up[step, v] = T.cast(incoming * active, variant.dtype)
+                    up_regs[step, v] = T.cast(dy * activated, variant.dtype)
                 else:
-                    gate[step, v] = T.cast(active * u, variant.dtype)
-            if start + step * config.threads < count:
-                to = pin(places[step] + rows[step] * further if variant.backward else places[step])
+                    gate_regs[step, v] = T.cast(activated * u, variant.dtype)
+
+            # Store.
+            if first + step * config.threads < num_vectors:
+                out_index = pin(indices[step] + rows[step] * up_offset if variant.backward else indices[step])
                 for v in T.vectorized(vector):
-                    result[to, v] = gate[step, v]
+                    out[out_index, v] = gate_regs[step, v]
                 if variant.backward:
                     for v in T.vectorized(vector):
-                        second[to + further, v] = up[step, v]
+                        grad_up[out_index + up_offset, v] = up_regs[step, v]

@@ -1,12 +1,13 @@
 """Pointwise functions of two operands. The second is the input ``other``, or else the param ``scalar``."""
 
+from dataclasses import KW_ONLY
 from typing import ClassVar, Literal
 
 from torch import Tensor
 
-from tileops.elementwise.ops.pointwise import Number, PointwiseOp, either
+from tileops.elementwise.ops.pointwise import PointwiseOp, Scalar, tensor_or_scalar
 
-# Torch takes these exponents apart too, which decides what -0 and -inf give.
+# Torch special-cases these exponents too, which decides what -0 and -inf give.
 _POWERS: dict[object, str] = {2: "square", 3: "cube", 0.5: "sqrt", -0.5: "rsqrt", -1: "reciprocal"}
 _DIVISIONS = {None: "div", "trunc": "trunc_divide", "floor": "floor_divide"}
 
@@ -15,21 +16,18 @@ class _BinaryOp(PointwiseOp):
     formula: ClassVar[str]
     strided_inputs = ("x", "other")
 
-    def __init__(self, *, scalar: Number | None = None, target: str | None = None) -> None:
-        self.scalar = scalar
-        super().__init__(target=target)
+    _: KW_ONLY
+    scalar: Scalar | None = None
 
     def forward(self, x: Tensor, other: Tensor | None = None) -> Tensor:
-        return self._apply(self.formula, x, either(other, self.scalar))
+        return self._apply(self.formula, x, tensor_or_scalar(other, self.scalar))
 
 
 class _ScaledOp(_BinaryOp):
-    def __init__(self, alpha: float = 1, *, scalar: Number | None = None, target: str | None = None) -> None:
-        self.alpha = alpha
-        super().__init__(scalar=scalar, target=target)
+    alpha: float = 1
 
     def forward(self, x: Tensor, other: Tensor | None = None) -> Tensor:
-        return self._apply(self.formula, x, either(other, self.scalar), self.alpha)
+        return self._apply(self.formula, x, tensor_or_scalar(other, self.scalar), self.alpha)
 
 
 class AddFwdOp(_ScaledOp):
@@ -53,18 +51,10 @@ class MulFwdOp(_BinaryOp):
 class DivFwdOp(_BinaryOp):
     """``torch.div``."""
 
-    def __init__(
-        self,
-        rounding_mode: Literal["trunc", "floor"] | None = None,
-        *,
-        scalar: Number | None = None,
-        target: str | None = None,
-    ) -> None:
-        self.rounding_mode = rounding_mode
-        super().__init__(scalar=scalar, target=target)
+    rounding_mode: Literal["trunc", "floor"] | None = None
 
     def forward(self, x: Tensor, other: Tensor | None = None) -> Tensor:
-        return self._apply(_DIVISIONS[self.rounding_mode], x, either(other, self.scalar))
+        return self._apply(_DIVISIONS[self.rounding_mode], x, tensor_or_scalar(other, self.scalar))
 
 
 class PowFwdOp(_BinaryOp):
@@ -73,7 +63,7 @@ class PowFwdOp(_BinaryOp):
     def forward(self, x: Tensor, other: Tensor | None = None) -> Tensor:
         if self.scalar in _POWERS:
             return self._apply(_POWERS[self.scalar], x)
-        return self._apply("pow", x, either(other, self.scalar))
+        return self._apply("pow", x, tensor_or_scalar(other, self.scalar))
 
 
 class RemainderFwdOp(_BinaryOp):

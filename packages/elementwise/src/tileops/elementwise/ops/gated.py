@@ -18,12 +18,13 @@ from tileops.tiles.host import as_rows
 
 Approximation = Literal["none", "tanh"]
 
+_ACTIVATIONS = {None: "silu", "none": "gelu", "tanh": "gelu_tanh"}
+"""By the param ``approximate``, which only the GELU ops have."""
+
 
 class _GatedOp(Op):
-    approximate: Approximation | None = None
-
     def _kernel(self, x: Tensor) -> Kernel:
-        activation = {None: "silu", "none": "gelu", "tanh": "gelu_tanh"}[self.approximate]
+        activation = _ACTIVATIONS[self.params.get("approximate")]
         call = GatedCall(activation=activation, width=x.shape[-1] // 2, dtype=x.dtype, device=x.device)
         return self.kernel_for("gated", call)
 
@@ -59,17 +60,13 @@ class SiLUAndMulBwdOp(_GatedBwdOp):
 class GELUAndMulFwdOp(_GatedFwdOp):
     """``gelu(x[..., :N], approximate) * x[..., N:]``."""
 
-    def __init__(self, approximate: Approximation = "none", *, target: str | None = None) -> None:
-        self.approximate = approximate
-        super().__init__(target=target)
+    approximate: Approximation = "none"
 
 
 class GELUAndMulBwdOp(_GatedBwdOp):
     """The gradient of `GELUAndMulFwdOp`."""
 
-    def __init__(self, approximate: Approximation = "none", *, target: str | None = None) -> None:
-        self.approximate = approximate
-        super().__init__(target=target)
+    approximate: Approximation = "none"
 
 
 class _SwiGLUOp(Op):
@@ -81,7 +78,7 @@ class _SwiGLUOp(Op):
 
 
 class SwiGLUFwdOp(_SwiGLUOp):
-    """``silu(gate) * up``, for halves that come from two layers."""
+    """``silu(gate) * up``, for a gate and an ``up`` that come from two layers."""
 
     kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {"gated_pair": GatedPairKernel}
     interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"gated": GatedPairFwdInterface}

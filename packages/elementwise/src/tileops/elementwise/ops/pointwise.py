@@ -1,4 +1,4 @@
-"""What the pointwise ops share: the way from a formula's arguments to a launch."""
+"""What the pointwise ops share: type promotion, and the call of the kernel."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -12,45 +12,49 @@ from tileops.elementwise.kernels.pointwise import PointwiseKernel
 from tileops.manifest.functions import result_type
 from tileops.tiles.broadcast import arrange
 
-Number = bool | int | float
+Scalar = bool | int | float
 
 
 class PointwiseOp(Op):
-    """An op that is one formula. It reads each input where it lies."""
+    """An op that is one formula. It reads each input in place, whatever its strides."""
 
     kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {"pointwise": PointwiseKernel}
     interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"pointwise": PointwiseFwdInterface}
 
-    def _apply(self, formula: str, *arguments: Tensor | Number | None) -> Tensor:
-        result: Any = self.last_call.binding.outputs["y"]
+    def _apply(self, formula: str, *arguments: Tensor | Scalar | None) -> Tensor:
+        output: Any = self.last_call.binding.outputs["y"]
         kinds: list[Kind] = []
-        tensors, numbers = [], []
+        tensors: list[Tensor] = []
+        scalars: list[Scalar] = []
         for argument in arguments:
-            if isinstance(argument, Tensor):
+            if argument is None:
+                kinds.append(None)
+            elif isinstance(argument, Tensor):
+                kinds.append("tensor")
                 tensors.append(argument)
-            elif argument is not None:
-                numbers.append(argument)
-            kinds.append(None if argument is None else "tensor" if isinstance(argument, Tensor) else "number")
-        common = result.dtype
-        if common == torch.bool:
-            common = result_type(*((t.dtype, t.shape) for t in tensors), *numbers)
-        if not common.is_floating_point and not all(-(2**63) <= number < 2**63 for number in numbers):
+            else:
+                kinds.append("number")
+                scalars.append(argument)
+        common_dtype = output.dtype
+        if common_dtype == torch.bool:
+            common_dtype = result_type(*((t.dtype, t.shape) for t in tensors), *scalars)
+        if not common_dtype.is_floating_point and not all(-(2**63) <= scalar < 2**63 for scalar in scalars):
             raise ValueError(
-                f"{self.spec.name}: a number for an integer tensor must fit in int64, got {numbers}"
+                f"{self.spec.name}: a scalar for an integer tensor must fit in int64, got {scalars}"
             )
-        (pattern, sizes), operands = arrange(result.shape, result.dtype, tensors)
+        (pattern, sizes), operands = arrange(output.shape, output.dtype, tensors)
         call = PointwiseCall(
             formula=formula,
             kinds=tuple(kinds),
-            common=common,
-            dtype=result.dtype,
+            common=common_dtype,
+            dtype=output.dtype,
             pattern=pattern,
             device=tensors[0].device,
         )
-        y: Tensor = self.kernel_for("pointwise", call)(result.shape, sizes, operands, numbers)
+        y: Tensor = self.kernel_for("pointwise", call)(output.shape, sizes, operands, scalars)
         return y
 
 
-def either(tensor: Tensor | None, number: Number | None) -> Tensor | Number | None:
+def tensor_or_scalar(tensor: Tensor | None, scalar: Scalar | None) -> Tensor | Scalar | None:
     """Return the form in which an operand was given."""
-    return number if tensor is None else tensor
+    return scalar if tensor is None else tensor

@@ -27,9 +27,7 @@ class ReluFwdOp(_UnaryOp):
 class GeluFwdOp(_UnaryOp):
     """``torch.nn.functional.gelu``."""
 
-    def __init__(self, approximate: Literal["none", "tanh"] = "none", *, target: str | None = None) -> None:
-        self.approximate = approximate
-        super().__init__(target=target)
+    approximate: Literal["none", "tanh"] = "none"
 
     def forward(self, x: Tensor) -> Tensor:
         return self._apply("gelu_tanh" if self.approximate == "tanh" else "gelu", x)
@@ -58,9 +56,7 @@ class LeakyReluFwdOp(_UnaryOp):
 
     formula = "leaky_relu"
 
-    def __init__(self, negative_slope: float = 0.01, *, target: str | None = None) -> None:
-        self.negative_slope = negative_slope
-        super().__init__(target=target)
+    negative_slope: float = 0.01
 
 
 class EluFwdOp(_UnaryOp):
@@ -68,9 +64,7 @@ class EluFwdOp(_UnaryOp):
 
     formula = "elu"
 
-    def __init__(self, alpha: float = 1.0, *, target: str | None = None) -> None:
-        self.alpha = alpha
-        super().__init__(target=target)
+    alpha: float = 1.0
 
 
 class SeluFwdOp(_UnaryOp):
@@ -84,10 +78,8 @@ class SoftplusFwdOp(_UnaryOp):
 
     formula = "softplus"
 
-    def __init__(self, beta: float = 1.0, threshold: float = 20.0, *, target: str | None = None) -> None:
-        self.beta = beta
-        self.threshold = threshold
-        super().__init__(target=target)
+    beta: float = 1.0
+    threshold: float = 20.0
 
 
 class MishFwdOp(_UnaryOp):
@@ -113,10 +105,8 @@ class HardtanhFwdOp(_UnaryOp):
 
     formula = "clamp"
 
-    def __init__(self, min_val: float = -1.0, max_val: float = 1.0, *, target: str | None = None) -> None:
-        self.min_val = min_val
-        self.max_val = max_val
-        super().__init__(target=target)
+    min_val: float = -1.0
+    max_val: float = 1.0
 
 
 class ExpFwdOp(_UnaryOp):
@@ -242,25 +232,15 @@ class IsfiniteFwdOp(_UnaryOp):
 class NanToNumFwdOp(_UnaryOp):
     """``torch.nan_to_num``."""
 
-    def __init__(
-        self,
-        nan: float | None = 0.0,
-        posinf: float | None = None,
-        neginf: float | None = None,
-        *,
-        target: str | None = None,
-    ) -> None:
-        self.nan = nan
-        self.posinf = posinf
-        self.neginf = neginf
-        super().__init__(target=target)
+    nan: float | None = 0.0
+    posinf: float | None = None
+    neginf: float | None = None
 
     def forward(self, x: Tensor) -> Tensor:
         info = torch.finfo(x.dtype)
         posinf = info.max if self.posinf is None else self.posinf
-        return self._apply(
-            "nan_to_num", x, self.nan or 0.0, posinf, info.min if self.neginf is None else self.neginf
-        )
+        neginf = info.min if self.neginf is None else self.neginf
+        return self._apply("nan_to_num", x, self.nan or 0.0, posinf, neginf)
 
 
 class LogicalNotFwdOp(_UnaryOp):

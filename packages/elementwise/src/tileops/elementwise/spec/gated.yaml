@@ -3,10 +3,10 @@ format: 1
 _shared:
   op: &op {family: elementwise, status: implemented, roofline: {flops: "0"}}
   forall: &forall {L: Shape, N: Dim, T: "DType[float16 | bfloat16 | float32]"}
-  whole: &whole {dtype: T, shape: "[*L, 2 * N]"}
+  packed: &packed {dtype: T, shape: "[*L, 2 * N]"}
   half: &half {dtype: T, shape: "[*L, N]"}
-  forward: &forward {forall: *forall, inputs: {x: *whole}, outputs: {y: *half}, splits: [L]}
-  backward: &backward {forall: *forall, inputs: {grad_y: *half, x: *whole}, outputs: {grad_x: *whole}, splits: [L]}
+  forward: &forward {forall: *forall, inputs: {x: *packed}, outputs: {y: *half}, splits: [L]}
+  backward: &backward {forall: *forall, inputs: {grad_y: *half, x: *packed}, outputs: {grad_x: *packed}, splits: [L]}
   gelu: &gelu
     approximate: {type: "Literal['none', 'tanh']", default: none}
 

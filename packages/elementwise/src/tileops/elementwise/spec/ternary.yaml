@@ -1,6 +1,6 @@
 format: 1
 
-# An optional input and the param beside it are the tensor and the number for one operand.
+# An optional input and the param beside it are the tensor and the scalar form of one operand.
 _shared:
   op: &op {family: elementwise, status: implemented, roofline: {flops: "0"}}
   floats: &floats "DType[float16 | bfloat16 | float32]"

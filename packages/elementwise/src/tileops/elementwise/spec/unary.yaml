@@ -3,7 +3,7 @@ format: 1
 _shared:
   op: &op {family: elementwise, status: implemented, roofline: {flops: "0"}}
   like_x: &like_x {dtype: T, shape: "[*X]"}
-  truth: &truth {y: {dtype: bool, shape: "[*X]"}}
+  mask: &mask {y: {dtype: bool, shape: "[*X]"}}
   floats: &floats
     forall: {X: Shape, T: "DType[float16 | bfloat16 | float32]"}
     inputs: {x: *like_x}
@@ -20,7 +20,7 @@ _shared:
     signature:
       <<: *floats
       forall: {X: Shape, T: "DType[float16 | bfloat16 | float32 | int8 | int16 | int32 | int64]"}
-  test: &test {<<: *unary, signature: {<<: *floats, outputs: *truth}}
+  predicate: &predicate {<<: *unary, signature: {<<: *floats, outputs: *mask}}
 
 ReluFwdOp: {<<: *unary, ref_api: torch.relu}
 GeluFwdOp:
@@ -82,9 +82,9 @@ FloorFwdOp: {<<: *unary, ref_api: torch.floor}
 CeilFwdOp: {<<: *unary, ref_api: torch.ceil}
 RoundFwdOp: {<<: *unary, ref_api: torch.round}
 TruncFwdOp: {<<: *unary, ref_api: torch.trunc}
-IsnanFwdOp: {<<: *test, ref_api: torch.isnan}
-IsinfFwdOp: {<<: *test, ref_api: torch.isinf}
-IsfiniteFwdOp: {<<: *test, ref_api: torch.isfinite}
+IsnanFwdOp: {<<: *predicate, ref_api: torch.isnan}
+IsinfFwdOp: {<<: *predicate, ref_api: torch.isinf}
+IsfiniteFwdOp: {<<: *predicate, ref_api: torch.isfinite}
 NanToNumFwdOp:
   <<: *unary
   ref_api: torch.nan_to_num
@@ -101,7 +101,7 @@ LogicalNotFwdOp:
   signature:
     <<: *floats
     forall: {X: Shape, T: "DType[bool | float16 | bfloat16 | float32 | uint8 | int8 | int16 | int32 | int64]"}
-    outputs: *truth
+    outputs: *mask
   workloads: [{X: [8192, 8192], T: bool, label: mask}]
 BitwiseNotFwdOp:
   <<: *op
