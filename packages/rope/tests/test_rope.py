@@ -1,4 +1,4 @@
-"""The rotation against products of complex numbers, and the tables against their definitions."""
+"""The rotation against complex multiplication, and the tables against their definitions."""
 
 import math
 
@@ -13,7 +13,7 @@ from tileops.testing.memory import Watch
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
-def turned(x, cos, sin, positions, interleaved):
+def rotate_as_complex(x, cos, sin, positions, interleaved):
     angles = cos.shape[1]
     rows = torch.arange(x.shape[-3], device=x.device) if positions is None else positions
     first = torch.arange(angles, device=x.device) * (2 if interleaved else 1)
@@ -55,7 +55,7 @@ class TestRoPE(TestBase):
     PARAMS = cases()
 
     def ref_program(self, q, k, *tables, interleaved):
-        return turned(q, *tables, interleaved), turned(k, *tables, interleaved)
+        return rotate_as_complex(q, *tables, interleaved), rotate_as_complex(k, *tables, interleaved)
 
 
 class TestFused(TestBase):
@@ -66,7 +66,10 @@ class TestFused(TestBase):
         def normalised(x, weight):
             return (x / (x.double().square().mean(-1, keepdim=True) + eps).sqrt() * weight).to(x.dtype)
 
-        return [turned(normalised(*pair), *tables, interleaved) for pair in ((q, q_weight), (k, k_weight))]
+        return [
+            rotate_as_complex(normalised(*pair), *tables, interleaved)
+            for pair in ((q, q_weight), (k, k_weight))
+        ]
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -80,7 +83,7 @@ def test_bfloat16_at_position_100000(device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_a_position_outside_the_tables_spoils_only_its_token(device):
+def test_a_position_outside_the_tables_gives_nan_only_for_its_token(device):
     q = torch.ones(4, 2, 128, dtype=torch.bfloat16, device=device)
     positions = torch.tensor([-1, 9, 10, 2**40], device=device)
     for rotated in rope.apply_rope(q, q, *rope.rope_tables(128, 10, device=device), positions):
@@ -102,7 +105,7 @@ def frequencies(tables):
     return torch.atan2(tables[1][1], tables[0][1]).double()
 
 
-def test_llama3_slows_long_waves_and_blends_the_middle():
+def test_llama3_scales_low_frequencies_and_interpolates_the_middle():
     expected = []
     for plain in (500000 ** (-i / 64) for i in range(64)):
         wavelength = 2 * math.pi / plain
@@ -119,7 +122,7 @@ def test_llama3_slows_long_waves_and_blends_the_middle():
 
 def test_yarn_ramps_between_two_pairs_and_scales_both_tables():
     tables = rope.yarn_tables(128, 2, 1e6, factor=4, original_length=32768)
-    # In 32768 positions, pair 23.6 turns 32 times, and pair 39.7 once.
+    # In 32768 positions, pair 23.6 has 32 periods, and pair 39.7 has one.
     ramp = ((torch.arange(64.0) - 23) / (40 - 23)).clamp(0, 1).double()
     torch.testing.assert_close(
         frequencies(tables), frequencies(rope.rope_tables(128, 2, 1e6)) * (1 - 0.75 * ramp), rtol=1e-6, atol=0

@@ -13,13 +13,13 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None, inter
     else:
         rows = positions.clamp(0, len(cos) - 1)
         cos, sin = cos[rows].masked_fill((rows != positions)[..., None], math.nan), sin[rows]
-    cos, sin, angles = cos.unsqueeze(-2), sin.unsqueeze(-2), cos.shape[-1]
-    turning, rest = x[..., : 2 * angles], x[..., 2 * angles :]
-    a, b = (
-        (turning[..., ::2], turning[..., 1::2])
-        if interleaved
-        else (turning[..., :angles], turning[..., angles:])
-    )
+    cos, sin = cos.unsqueeze(-2), sin.unsqueeze(-2)
+    pairs = cos.shape[-1]
+    rotary, rest = x[..., : 2 * pairs], x[..., 2 * pairs :]
+    if interleaved:
+        a, b = rotary[..., ::2], rotary[..., 1::2]
+    else:
+        a, b = rotary[..., :pairs], rotary[..., pairs:]
     halves = [(a * cos - b * sin).to(x.dtype), (b * cos + a * sin).to(x.dtype)]
     parts = [torch.stack(halves, -1).flatten(-2)] if interleaved else halves
     return torch.cat([*parts, rest], -1) if rest.shape[-1] else torch.cat(parts, -1)
@@ -84,8 +84,8 @@ def fused_rope_cache_write_fwd(
     if q_weight is not None:
         q, k = (functional.rms_norm(x, x.shape[-1:], w, eps) for x, w in ((q, q_weight), (k, k_weight)))
     q, k = rope_fwd(q, k, cos, sin, positions, interleaved=interleaved)
-    pages, size = k_cache.shape[:2]
-    kept = (slot_mapping >= 0) & (slot_mapping < pages * size)
-    k_cache[slot_mapping[kept] // size, slot_mapping[kept] % size] = k[kept]
-    v_cache[slot_mapping[kept] // size, slot_mapping[kept] % size] = v[kept]
+    pages, page_size = k_cache.shape[:2]
+    valid = (slot_mapping >= 0) & (slot_mapping < pages * page_size)
+    k_cache[slot_mapping[valid] // page_size, slot_mapping[valid] % page_size] = k[valid]
+    v_cache[slot_mapping[valid] // page_size, slot_mapping[valid] % page_size] = v[valid]
     return q

@@ -13,7 +13,7 @@ _shared:
     forall: *indices
     params: {interleaved: *interleaved}
     let:
-      # Only the rows of the tables that a call can name are read.
+      # Only the rows of the tables that a call can index are read.
       moved: >-
         2 * prod(B) * S * (H + G) * D * itemsize(T)
         + 2 * min(P, S * (prod(B) if present(positions) else 1)) * R * itemsize(W)

@@ -1,6 +1,6 @@
 """The cosines and sines of a model, as ``(length, rotary_dim / 2)`` tables in float32. Make them once.
 
-Angles are worked out in float64. In float32 they would be off by 0.004 at position 100000.
+Angles are computed in float64. In float32 they would be off by 0.004 at position 100000.
 """
 
 import math
@@ -37,15 +37,15 @@ def llama3_tables(
 ) -> tuple[Tensor, Tensor]:
     """Return the tables with Llama 3.1's scaling.
 
-    A pair that turns fewer than ``low_freq_factor`` times in ``original_length`` positions is slowed by
-    ``factor``. One that turns more than ``high_freq_factor`` times is left, and those between are blended.
+    A frequency with fewer than ``low_freq_factor`` periods in ``original_length`` positions is divided by
+    ``factor``. One with more than ``high_freq_factor`` is kept, and those between are interpolated.
     """
     _check_positive(factor=factor, low_freq_factor=low_freq_factor, original_length=original_length)
     _check_below(low_freq_factor=low_freq_factor, high_freq_factor=high_freq_factor)
     frequencies = _frequencies(rotary_dim, base, device)
-    turns = frequencies * original_length / math.tau
-    slowed = (high_freq_factor - turns) / (high_freq_factor - low_freq_factor)
-    return _tables(frequencies.lerp(frequencies / factor, slowed.clamp(0, 1)), length)
+    periods = frequencies * original_length / math.tau
+    ramp = (high_freq_factor - periods) / (high_freq_factor - low_freq_factor)
+    return _tables(frequencies.lerp(frequencies / factor, ramp.clamp(0, 1)), length)
 
 
 def yarn_tables(
@@ -63,7 +63,7 @@ def yarn_tables(
 ) -> tuple[Tensor, Tensor]:
     """Return the tables with YaRN's scaling (Peng et al., 2023).
 
-    The blend runs over the pairs that turn from ``beta_fast`` to ``beta_slow`` times in ``original_length``
+    The ramp covers the frequencies with ``beta_fast`` to ``beta_slow`` periods in ``original_length``
     positions, rounded outwards if ``truncate``. Both tables are multiplied by ``attention_factor``, which is
     ``1 + 0.1 ln(factor)`` unless given.
     """
@@ -71,16 +71,16 @@ def yarn_tables(
     _check_below(beta_slow=beta_slow, beta_fast=beta_fast)
     frequencies = _frequencies(rotary_dim, base, device)
     first, last = (
-        rotary_dim / 2 * math.log(original_length / (turns * math.tau), base)
-        for turns in (beta_fast, beta_slow)
+        rotary_dim / 2 * math.log(original_length / (periods * math.tau), base)
+        for periods in (beta_fast, beta_slow)
     )
     if truncate:
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, rotary_dim - 1)
     pairs = torch.arange(len(frequencies), dtype=torch.float64, device=device)
-    slowed = (pairs - first) / max(last - first, 1e-3)
-    size = 1 + 0.1 * math.log(max(factor, 1)) if attention_factor is None else attention_factor
-    return _tables(frequencies.lerp(frequencies / factor, slowed.clamp(0, 1)), length, size)
+    ramp = (pairs - first) / max(last - first, 1e-3)
+    scale = 1 + 0.1 * math.log(max(factor, 1)) if attention_factor is None else attention_factor
+    return _tables(frequencies.lerp(frequencies / factor, ramp.clamp(0, 1)), length, scale)
 
 
 def _frequencies(rotary_dim: int, base: float, device: Device) -> Tensor:
@@ -91,11 +91,11 @@ def _frequencies(rotary_dim: int, base: float, device: Device) -> Tensor:
     return torch.pow(base, -torch.arange(0, rotary_dim, 2, dtype=torch.float64, device=device) / rotary_dim)
 
 
-def _tables(frequencies: Tensor, length: int, size: float = 1.0) -> tuple[Tensor, Tensor]:
+def _tables(frequencies: Tensor, length: int, scale: float = 1.0) -> tuple[Tensor, Tensor]:
     if not isinstance(length, int) or length <= 0:
         raise ValueError(f"length must be a positive int, got {length!r}")
     angles = torch.arange(length, dtype=torch.float64, device=frequencies.device).outer(frequencies)
-    return (angles.cos() * size).float(), (angles.sin() * size).float()
+    return (angles.cos() * scale).float(), (angles.sin() * scale).float()
 
 
 def _check_positive(**values: float) -> None:

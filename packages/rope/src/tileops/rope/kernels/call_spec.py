@@ -15,12 +15,14 @@ class RotateCall(CallSpec):
     """Heads of ``width`` elements, whose first ``2 * angles`` are rotated in pairs.
 
     Attributes:
-        interleaved: Whether a pair is two neighbours, and not two elements ``angles`` apart.
+        width: The head size.
+        angles: Half the rotary dimension, which is the width of the tables.
+        interleaved: Whether a pair is two adjacent elements, and not two elements ``angles`` apart.
         inverse: Whether to rotate backwards, which gives the gradient.
-        position_dtype: None if a token's position is its place in its sequence.
+        position_dtype: None if a token's position is its index in its sequence.
         weight_dtype: None if the heads are not normalised first.
         slot_dtype: None unless keys and values go to a cache.
-        large: Whether the heads of all tokens are too many to count in 32 bits.
+        large: Whether the heads of all tokens are too many for a 32-bit index.
     """
 
     width: int
@@ -37,7 +39,7 @@ class RotateCall(CallSpec):
 
 
 class Cached(NamedTuple):
-    """Values, which may lie as keys may; and the caches and each token's slot in them, all contiguous."""
+    """What a write to the KV cache needs. ``v`` may be strided as ``k`` may; the others are contiguous."""
 
     v: Tensor
     k_cache: Tensor
@@ -46,7 +48,7 @@ class Cached(NamedTuple):
 
 
 class RotateFwdInterface(KernelInterface):
-    """The rotation of queries and keys, in float32 up to its one rounding."""
+    """The rotation of queries and keys, computed in float32 and rounded once."""
 
     request = RotateCall
 
@@ -61,16 +63,16 @@ class RotateFwdInterface(KernelInterface):
         q_weight: Tensor | None,
         k_weight: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
-        """Return new contiguous tensors like ``q`` and ``k``. A position that the tables lack gives NaN.
+        """Return new contiguous tensors like ``q`` and ``k``. A position outside the tables gives NaN.
 
         All tensors start on a 16-byte boundary. ``q`` and ``k`` are ``(..., tokens, heads, width)``, whose
-        leading axes merge; they are contiguous, or have dense heads that each start on such a boundary. One
-        of them may be empty. The others are contiguous.
+        leading axes can be viewed as one. Each head is contiguous, and in a strided tensor it starts on such
+        a boundary. One of the two may be empty. The other tensors are contiguous.
         """
 
 
 class RotateIntoCacheFwdInterface(RotateFwdInterface):
-    """That rotation, with the keys and their values going to a paged cache."""
+    """That rotation, which also writes the keys and values to a paged KV cache."""
 
     @abstractmethod
     def forward(
@@ -84,4 +86,4 @@ class RotateIntoCacheFwdInterface(RotateFwdInterface):
         k_weight: Tensor | None,
         cached: Cached | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """Return a new ``q``, and the cache of keys. A token whose slot the caches lack is not written."""
+        """Return a new ``q``, and the key cache. A token whose slot is out of range is not written."""

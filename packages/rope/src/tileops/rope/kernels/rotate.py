@@ -1,11 +1,13 @@
-"""Rotary embedding of q and k in one launch: a few threads take a head, and each two of its vectors.
+"""Rotary embedding of q and k in one launch: a few lanes of a warp take a head, two vectors each.
 
-A thread's vectors hold whole pairs, so nothing passes between threads but a norm's sum of squares. The heads
-of a token are neighbours in the grid, and find its angles in L1. A launch begins while the previous one ends.
-Where keys go to a cache, the values are further heads, which pass through unchanged.
+A thread's two vectors hold whole rotary pairs, so threads exchange nothing but the RMS norm's sum of squares.
+The heads of a token are neighbours in the grid, and find its cosines and sines in L1. Where keys go to a
+cache, the values are further heads, which are copied unchanged. From Hopper on, a launch overlaps the end of
+the previous kernel (programmatic dependent launch).
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from math import gcd, prod
 from typing import Any, NamedTuple
@@ -15,18 +17,18 @@ from torch import Tensor
 
 from tileops.core import Kernel, program
 from tileops.rope.kernels.call_spec import Cached, RotateCall, RotateIntoCacheFwdInterface
-from tileops.tiles import T, macro, pin
+from tileops.tiles import Buffer, Expr, T, ceil_div, macro, pin
 from tileops.tiles.host import VECTOR_BYTES, dtype_name
 from tileops.tiles.language import EXPLICIT_PASSES, vectors_at, wait_for_previous
 from tileops.tiles.maths import divider, not_a_number, quotient, wide
 from tileops.tiles.rows import add_across_lanes
 
 
-class Variant(NamedTuple):
-    """The facts of a call that a program is compiled for; see `RotateCall`."""
+class RotateVariant(NamedTuple):
+    """What a program is compiled for; see `RotateCall`."""
 
-    width: int
-    angles: int
+    head_dim: int
+    rotary_pairs: int
     interleaved: bool
     inverse: bool
     dtype: str
@@ -39,54 +41,77 @@ class Variant(NamedTuple):
     overlap: bool
 
     @property
-    def normalises(self) -> bool:
+    def has_norm(self) -> bool:
         return self.weight_dtype is not None
 
     @property
-    def units(self) -> int:
-        """Pairs of vectors in a head. If the vectors are an odd number, the last has no partner."""
-        return (self.width // self.vector + 1) // 2
+    def has_cache(self) -> bool:
+        return self.slot_dtype is not None
+
+    @property
+    def head_vectors(self) -> int:
+        return self.head_dim // self.vector
+
+    @property
+    def chunks(self) -> int:
+        """A chunk is the two vectors that a thread holds at a time. A head's last chunk may have only one."""
+        return ceil_div(self.head_vectors, 2)
+
+    @property
+    def rotary_chunks(self) -> int:
+        """How many chunks of a head are rotated. They come first."""
+        return self.rotary_pairs // self.vector
 
     @property
     def lanes(self) -> int:
-        return min(1 << (self.units - 1).bit_length(), 32)
+        """The threads of one head: a power of two, up to a warp."""
+        return min(1 << (self.chunks - 1).bit_length(), 32)
+
+    @property
+    def pairs_in_vector(self) -> bool:
+        """Whether a rotary pair lies in one vector. If not, it has the same place in both of a chunk's."""
+        return self.interleaved and self.vector > 1
+
+    @property
+    def table_vector(self) -> int:
+        """The elements in one load of cosines or sines."""
+        return self.vector // 2 if self.pairs_in_vector else self.vector
 
 
 class RotateKernel(Kernel, RotateIntoCacheFwdInterface):
-    """The schedule for any head size and share of it that turns."""
+    """The kernel for any head size and rotary dimension. Its config is the threads of a CTA."""
 
     replayable = True
 
-    def __init__(self, variant: Variant, threads: int, eps: float) -> None:
-        self.init_config(threads)
-        self.kernel = rotate(variant, threads)
-        self._vector, self._eps = variant.vector, eps
+    def __init__(self, variant: RotateVariant, config: int, eps: float) -> None:
+        self.init_config(config)
+        self.kernel = rotate(variant, config)
+        self._vector = variant.vector
+        self._eps = eps
 
     @classmethod
     def candidates(cls, call: RotateCall) -> Sequence[int]:
         return 64, 128, 256
 
     @classmethod
-    def entry_for(cls, call: RotateCall, config: Any = None) -> tuple[Hashable, Callable[[], Kernel]]:
-        def name(dtype: torch.dtype | None) -> str | None:
+    def variant_for(cls, call: RotateCall) -> RotateVariant:
+        def optional_name(dtype: torch.dtype | None) -> str | None:
             return None if dtype is None else dtype_name(dtype)
 
-        variant = Variant(
-            call.width,
-            call.angles,
-            call.interleaved,
-            call.inverse,
-            dtype_name(call.dtype),
-            dtype_name(call.table_dtype),
-            name(call.position_dtype),
-            name(call.weight_dtype),
-            name(call.slot_dtype),
+        return RotateVariant(
+            head_dim=call.width,
+            rotary_pairs=call.angles,
+            interleaved=call.interleaved,
+            inverse=call.inverse,
+            dtype=dtype_name(call.dtype),
+            table_dtype=dtype_name(call.table_dtype),
+            position_dtype=optional_name(call.position_dtype),
+            weight_dtype=optional_name(call.weight_dtype),
+            slot_dtype=optional_name(call.slot_dtype),
             vector=gcd(call.width, call.angles, VECTOR_BYTES // call.dtype.itemsize),
             index_type="int64" if call.large else "int32",
             overlap=call.arch >= 90,
         )
-        identity = variant, config or cls.candidates(call)[0], call.eps
-        return identity, partial(cls, *identity)
 
     def forward(
         self,
@@ -99,201 +124,269 @@ class RotateKernel(Kernel, RotateIntoCacheFwdInterface):
         k_weight: Tensor | None,
         cached: Cached | None = None,
     ) -> tuple[Tensor, Tensor]:
-        rotated = q.new_empty(q.shape), k.new_empty(k.shape) if cached is None else cached.k_cache
-        sources = (q, k) if cached is None else (q, k, cached.v)
-        batch, tokens, heads = prod(q.shape[:-3]), q.shape[-3], sum(t.shape[-2] for t in sources)
-        strides = [s // self._vector for t in sources for s in t.view(batch, *t.shape[-3:]).stride()[:3]]
-        if not batch * tokens * heads:
-            return rotated
-        counts = batch * tokens * heads, q.shape[-2], len(cos), *divider(heads), *divider(tokens)
-        more: tuple[Any, ...] = (0, 0, 0, None, None, None, 0)
-        if cached is not None:
-            more = cached.v, cached.v_cache, cached.slots, prod(cached.k_cache.shape[:2])
+        q_out = q.new_empty(q.shape)
+        k_out = k.new_empty(k.shape) if cached is None else cached.k_cache
+        inputs = (q, k) if cached is None else (q, k, cached.v)
+        batch = prod(q.shape[:-3])
+        seq_len = q.shape[-3]
+        heads = sum(t.shape[-2] for t in inputs)
+        strides = [s // self._vector for t in inputs for s in t.view(batch, *t.shape[-3:]).stride()[:3]]
+        total_heads = batch * seq_len * heads
+        if not total_heads:
+            return q_out, k_out
+        sizes = total_heads, q.shape[-2], len(cos), *divider(heads), *divider(seq_len)
+        cache: tuple[Any, ...] = None, None, None, 0
+        if cached is None:
+            strides += [0, 0, 0]  # Those of v.
+        else:
+            cache = cached.v, cached.v_cache, cached.slots, prod(cached.k_cache.shape[:2])
         self.kernel.on(q)(
-            q, k, *rotated, cos, sin, positions, q_weight, k_weight, self._eps, *counts, *strides, *more
+            q, k, q_out, k_out, cos, sin, positions, q_weight, k_weight, self._eps, *sizes, *strides, *cache
         )
-        return rotated
+        return q_out, k_out
+
+
+@dataclass(frozen=True)
+class _Arguments:
+    """A launch's arguments, by name. A triple has the values for q, k and v; strides are in vectors.
+
+    Attributes:
+        inputs, outputs, weights: Addresses.
+        total_heads: The heads of all tokens.
+        heads: A fast divider by the heads of one token: those of q, then of k, and then of v if it is cached.
+        seq_len: A fast divider by the tokens of one sequence.
+    """
+
+    inputs: tuple[Expr, Expr, Expr]
+    outputs: tuple[Expr, Expr, Expr]
+    weights: tuple[Expr, Expr, Expr]
+    batch_strides: tuple[Expr, Expr, Expr]
+    token_strides: tuple[Expr, Expr, Expr]
+    head_strides: tuple[Expr, Expr, Expr]
+    cos: Buffer
+    sin: Buffer
+    table_rows: Expr
+    positions: Buffer
+    slots: Buffer
+    num_slots: Expr
+    total_heads: Expr
+    q_heads: Expr
+    heads: tuple[Expr, Expr, Expr]
+    seq_len: tuple[Expr, Expr, Expr]
+    eps: Expr
 
 
 @program(EXPLICIT_PASSES, by_address=True)
-def rotate(variant: Variant, threads: int) -> Any:
+def rotate(variant: RotateVariant, threads: int) -> Any:
     index = T.dtype(variant.index_type)
-    position_dtype, slot_dtype = variant.position_dtype or "int64", variant.slot_dtype or "int64"
+    position_dtype = variant.position_dtype or "int64"
+    slot_dtype = variant.slot_dtype or "int64"
 
     # fmt: off
     @T.prim_func  # type: ignore[untyped-decorator]
     def main(  # type: ignore[no-untyped-def]
-        q: T.ptr, k: T.ptr, rotated_q: T.ptr, rotated_k: T.ptr,
+        q: T.ptr, k: T.ptr, q_out: T.ptr, k_out: T.ptr,
         cos: T.ptr, sin: T.ptr, positions: T.ptr, q_weight: T.ptr, k_weight: T.ptr, eps: T.float32,
-        count: index, q_heads: index, known: T.int64,  # type: ignore[valid-type]
-        heads: index, heads_factor: T.int64, heads_shift: T.int32,  # type: ignore[valid-type]
-        tokens: index, tokens_factor: T.int64, tokens_shift: T.int32,  # type: ignore[valid-type]
-        q_batch: T.int64, q_token: T.int64, q_head: T.int64,
-        k_batch: T.int64, k_token: T.int64, k_head: T.int64,
-        v_batch: T.int64, v_token: T.int64, v_head: T.int64,
-        v: T.ptr, v_cache: T.ptr, slots: T.ptr, slot_count: T.int64,
+        total_heads: index, q_heads: index, table_rows: T.int64,  # type: ignore[valid-type]
+        heads: index, heads_magic: T.int64, heads_shift: T.int32,  # type: ignore[valid-type]
+        seq_len: index, seq_len_magic: T.int64, seq_len_shift: T.int32,  # type: ignore[valid-type]
+        q_batch_stride: T.int64, q_token_stride: T.int64, q_head_stride: T.int64,
+        k_batch_stride: T.int64, k_token_stride: T.int64, k_head_stride: T.int64,
+        v_batch_stride: T.int64, v_token_stride: T.int64, v_head_stride: T.int64,
+        v: T.ptr, v_cache: T.ptr, slots: T.ptr, num_slots: T.int64,
     ):
-        _schedule(
-            variant,
-            threads,
-            ((q, k, v), (rotated_q, rotated_k, v_cache), (q_weight, k_weight, k_weight)),
-            [vectors_at(address, _table_vector(variant), variant.table_dtype) for address in (cos, sin)],
-            vectors_at(positions, 1, position_dtype),
-            (vectors_at(slots, 1, slot_dtype), slot_count),
-            (count, q_heads, known, (heads, heads_factor, heads_shift),
-             (tokens, tokens_factor, tokens_shift)),
-            ((q_batch, q_token, q_head), (k_batch, k_token, k_head), (v_batch, v_token, v_head)),
-            eps,
+        args = _Arguments(
+            inputs=(q, k, v),
+            outputs=(q_out, k_out, v_cache),
+            weights=(q_weight, k_weight, k_weight),  # A head of v loads k's weight, and does not use it.
+            batch_strides=(q_batch_stride, k_batch_stride, v_batch_stride),
+            token_strides=(q_token_stride, k_token_stride, v_token_stride),
+            head_strides=(q_head_stride, k_head_stride, v_head_stride),
+            cos=vectors_at(cos, variant.table_vector, variant.table_dtype),
+            sin=vectors_at(sin, variant.table_vector, variant.table_dtype),
+            table_rows=table_rows,
+            positions=vectors_at(positions, 1, position_dtype),
+            slots=vectors_at(slots, 1, slot_dtype),
+            num_slots=num_slots,
+            total_heads=total_heads,
+            q_heads=q_heads,
+            heads=(heads, heads_magic, heads_shift),
+            seq_len=(seq_len, seq_len_magic, seq_len_shift),
+            eps=eps,
         )
+        _schedule(variant, threads, args)
     # fmt: on
 
     return main
 
 
-def _pairs_within(variant: Variant) -> bool:
-    """Whether a pair lies in one vector. Else its halves are at the same place in a thread's two."""
-    return variant.interleaved and variant.vector > 1
-
-
-def _table_vector(variant: Variant) -> int:
-    return variant.vector // 2 if _pairs_within(variant) else variant.vector
-
-
-def _vectors_of(variant: Variant, unit: Any) -> list[Any]:
-    """Return which two vectors of a head a unit is. Past the head's end, they are its last."""
-    turning, last = variant.angles // variant.vector, variant.width // variant.vector - 1
-    if variant.interleaved and variant.vector == 1:
-        places = [2 * unit, 2 * unit + 1]
-    else:  # Neighbouring threads take neighbouring vectors, in what turns and in the rest.
-        first = T.Select(unit < turning, unit, unit + turning)
-        places = [first, first + T.Select(unit < turning, turning, variant.units - turning)]
-    return [pin(T.min(place, last)) for place in places]
-
-
 @macro
-def _schedule(
-    variant: Variant,
-    threads: int,
-    data: Any,
-    tables: Any,
-    positions: Any,
-    slots: Any,
-    sizes: Any,
-    strides: Any,
-    eps: Any,
-) -> None:
-    (count, q_heads, known, heads, tokens), vector, lanes = sizes, variant.vector, variant.lanes
-    vectors, turns = variant.width // vector, -(-variant.units // lanes)
-    with T.Kernel(
-        T.cast(T.ceildiv(count, threads // lanes), "int32"), threads=threads, name="rotate"
-    ) as block:
-        held, factors = (
-            T.alloc_local((2, vector), variant.dtype),
-            T.alloc_local((2, vector), variant.weight_dtype if variant.normalises else variant.dtype),
+def _schedule(variant: RotateVariant, threads: int, args: _Arguments) -> None:
+    vector = variant.vector
+    lanes = variant.lanes
+    iterations = ceil_div(variant.chunks, lanes)
+    heads_per_cta = threads // lanes
+    grid = T.cast(T.ceildiv(args.total_heads, heads_per_cta), "int32")
+    with T.Kernel(grid, threads=threads, name="rotate") as cta:
+        x_regs = T.alloc_local((2, vector), variant.dtype)
+        weight_regs = T.alloc_local((2, vector), variant.weight_dtype if variant.has_norm else variant.dtype)
+        values = T.alloc_local((2, vector), "float32")
+        sum_squares = T.alloc_local((1,), "float32")
+        cos_regs = T.alloc_local((vector,), variant.table_dtype)
+        sin_regs = T.alloc_local((vector,), variant.table_dtype)
+
+        # Prologue: find this thread's token and head. Threads past the last head repeat it and store nothing,
+        # so that all lanes take part in the shuffles.
+        lane = T.get_thread_binding() % lanes
+        unclamped = T.cast(cta, variant.index_type) * heads_per_cta + T.get_thread_binding() // lanes
+        index = pin(T.min(unclamped, args.total_heads - 1))
+        token = quotient(index, args.heads)
+        sequence = quotient(token, args.seq_len)
+        qkv_head = pin(index - token * args.heads[0])
+        token_in_sequence = pin(token - sequence * args.seq_len[0])
+
+        # Find whether the head is one of q, k or v, and where it is in that tensor.
+        kv_heads = args.heads[0] - args.q_heads
+        k_heads = kv_heads >> 1 if variant.has_cache else kv_heads
+        is_q = pin(qkv_head < args.q_heads)
+        is_v = pin(qkv_head >= args.q_heads + k_heads) if variant.has_cache else None
+        select = partial(_select_qkv, is_q, is_v)
+        head = pin(qkv_head - select([T.cast(0, variant.index_type), args.q_heads, args.q_heads + k_heads]))
+        input_offset = pin(
+            select(args.batch_strides) * sequence
+            + select(args.token_strides) * token_in_sequence
+            + select(args.head_strides) * head
         )
-        values, squares = T.alloc_local((2, vector), "float32"), T.alloc_local((1,), "float32")
-        cos, sin = (T.alloc_local((vector,), variant.table_dtype) for _ in "cs")
-        lane, wanted = (
-            T.get_thread_binding() % lanes,
-            T.cast(block, variant.index_type) * (threads // lanes) + T.get_thread_binding() // lanes,
+        source = _select_tensor(select, args.inputs, vector, variant.dtype)
+        output = _select_tensor(select, args.outputs, vector, variant.dtype)
+        weight = _select_tensor(select, args.weights, vector, weight_regs.dtype) if variant.has_norm else None
+        wait_for_previous(variant.overlap)  # Wait for the previous kernel of the stream.
+
+        # Load the token's cache slot and position. A key or value without a valid slot is not stored.
+        output_row = T.cast(token, "int64")
+        slot = (
+            pin(T.Select(is_q, output_row, T.cast(args.slots[token, 0], "int64")))
+            if variant.has_cache
+            else output_row
         )
-        index = pin(T.min(wanted, count - 1))
-        token = quotient(index, heads)
-        sequence = quotient(token, tokens)
-        number, place = pin(index - token * heads[0]), pin(token - sequence * tokens[0])
-        caches = variant.slot_dtype is not None
-        k_heads = (heads[0] - q_heads) >> int(caches)
-        is_q, is_v = pin(number < q_heads), pin(number >= q_heads + k_heads) if caches else None
-        own = partial(_of_tensor, is_q, is_v)
-        head = pin(number - own([T.cast(0, variant.index_type), q_heads, q_heads + k_heads]))
-        steps = [own(each) for each in zip(*strides, strict=True)]
-        start = pin(steps[0] * sequence + steps[1] * place + steps[2] * head)
-        source, result = (_tensor(own, each, vector, variant.dtype) for each in data[:2])
-        weight = _tensor(own, data[2], vector, factors.dtype) if variant.normalises else None
-        wait_for_previous(variant.overlap)
-        row = T.cast(token, "int64")
-        slot = pin(T.Select(is_q, row, T.cast(slots[0][token, 0], "int64"))) if caches else row
-        to = pin((slot * T.cast(T.Select(is_q, q_heads, k_heads), "int64") + T.cast(head, "int64")) * vectors)
-        stores = (
-            T.And(wanted < count, T.Or(is_q, T.And(slot >= 0, slot < slots[1]))) if caches else wanted < count
+        output_heads = T.cast(T.Select(is_q, args.q_heads, k_heads), "int64")
+        output_offset = pin((slot * output_heads + T.cast(head, "int64")) * variant.head_vectors)
+        in_bounds = unclamped < args.total_heads
+        has_slot = T.Or(is_q, T.And(slot >= 0, slot < args.num_slots)) if variant.has_cache else None
+        stores = T.And(in_bounds, has_slot) if variant.has_cache else in_bounds
+        position = pin(
+            T.cast(token_in_sequence if variant.position_dtype is None else args.positions[token, 0], "int64")
         )
-        position = pin(T.cast(place if variant.position_dtype is None else positions[token, 0], "int64"))
-        squares[0] = 0
-        if variant.normalises and turns > 1:  # Such a head is read twice.
-            for turn in T.serial(turns):
-                _read(source, start, _vectors_of(variant, turn * lanes + lane), held)
-                _add_squares(variant, turn * lanes + lane, held, squares)
-            add_across_lanes(squares, lanes)
-        for turn in T.serial(turns):
-            unit = turn * lanes + lane
-            mine, inside = _vectors_of(variant, unit), unit < variant.angles // vector
-            turning = T.And(inside, T.Not(is_v)) if caches else inside
-            _read(source, start, mine, held)
-            if variant.normalises:
-                _read(weight, 0, mine, factors)
-            if turning:
-                _read_angles(variant, tables, T.max(T.min(position, known - 1), 0), unit, (cos, sin))
-            if variant.normalises and turns == 1:
-                _add_squares(variant, unit, held, squares)
-                add_across_lanes(squares, lanes)
-            scale = pin(T.rsqrt(squares[0] * (1 / variant.width) + eps))
+
+        # A head that takes several iterations is read twice: first for its norm.
+        sum_squares[0] = 0
+        if variant.has_norm and iterations > 1:
+            for iteration in T.serial(iterations):
+                _load_chunk(source, input_offset, _chunk_vectors(variant, iteration * lanes + lane), x_regs)
+                _accumulate_squares(variant, iteration * lanes + lane, x_regs, sum_squares)
+            add_across_lanes(sum_squares, lanes)
+
+        # Mainloop: one chunk an iteration.
+        for iteration in T.serial(iterations):
+            chunk = iteration * lanes + lane
+            vectors = _chunk_vectors(variant, chunk)
+            is_rotary = chunk < variant.rotary_chunks
+            rotates = T.And(is_rotary, T.Not(is_v)) if variant.has_cache else is_rotary
+
+            # Issue all loads. The table's row is clamped, so that a bad position reads in bounds.
+            _load_chunk(source, input_offset, vectors, x_regs)
+            if variant.has_norm:
+                _load_chunk(weight, 0, vectors, weight_regs)
+            if rotates:
+                table_row = T.max(T.min(position, args.table_rows - 1), 0)
+                _load_cos_sin(variant, args, table_row, chunk, cos_regs, sin_regs)
+
+            # Upcast, and apply the RMS norm.
+            if variant.has_norm and iterations == 1:
+                _accumulate_squares(variant, chunk, x_regs, sum_squares)
+                add_across_lanes(sum_squares, lanes)
+            rstd = pin(T.rsqrt(sum_squares[0] * (1 / variant.head_dim) + args.eps))
             for i in tuple(range(2)):
                 for v in T.unroll(vector):
-                    value = wide(held[i, v])
-                    normal = value * scale * wide(factors[i, v]) if variant.normalises else value
-                    values[i, v] = T.Select(is_v, value, normal) if caches else normal
-            if turning:
-                _turn(variant, values, cos, sin, T.And(position >= 0, position < known))
+                    value = wide(x_regs[i, v])
+                    normalized = value * rstd * wide(weight_regs[i, v]) if variant.has_norm else value
+                    values[i, v] = T.Select(is_v, value, normalized) if variant.has_cache else normalized
+
+            if rotates:
+                _rotate_pairs(
+                    variant, values, cos_regs, sin_regs, T.And(position >= 0, position < args.table_rows)
+                )
+
+            # Round and store.
             for i in tuple(range(2)):
-                if stores and 2 * unit + i < vectors:
+                if stores and 2 * chunk + i < variant.head_vectors:
                     for v in T.unroll(vector):
-                        held[i, v] = T.cast(values[i, v], variant.dtype)
+                        x_regs[i, v] = T.cast(values[i, v], variant.dtype)
                     for v in T.vectorized(vector):
-                        result[to + mine[i], v] = held[i, v]
+                        output[output_offset + vectors[i], v] = x_regs[i, v]
 
 
-def _of_tensor(is_q: Any, is_v: Any, values: Sequence[Any]) -> Any:
+def _select_qkv(is_q: Expr, is_v: Expr | None, values: Sequence[Expr]) -> Expr:
     """Return the one of q's, k's and v's values that belongs to this head."""
-    return T.Select(is_q, values[0], values[1] if is_v is None else T.Select(is_v, values[2], values[1]))
+    of_q, of_k, of_v = values
+    return T.Select(is_q, of_q, of_k if is_v is None else T.Select(is_v, of_v, of_k))
 
 
-def _tensor(own: Callable[..., Any], addresses: Any, vector: int, dtype: Any) -> Any:
-    """Return this head's tensor. A branch between their stores would be merged, and lose its vectors."""
-    address = own([T.call_pure_extern("uint64", "reinterpret_cast<uint64_t>", one) for one in addresses])
+def _select_tensor(select: Callable[..., Expr], addresses: Sequence[Expr], vector: int, dtype: str) -> Buffer:
+    """Return this head's tensor. Stores in branches would be merged into one, which is not vectorized."""
+    address = select([T.call_pure_extern("uint64", "reinterpret_cast<uint64_t>", one) for one in addresses])
     return T.make_tensor_from_addr(address, (T.int64(2**40), vector), dtype)
 
 
-@macro
-def _read(source: Any, start: Any, mine: Any, held: Any) -> None:
-    for i in tuple(range(2)):
-        for v in T.vectorized(held.shape[1]):
-            held[i, v] = source[start + mine[i], v]
+def _chunk_vectors(variant: RotateVariant, chunk: Expr) -> list[Expr]:
+    """Return the indices in the head of a chunk's two vectors. They are clamped to the head's last."""
+    if variant.interleaved and variant.vector == 1:
+        indices = [2 * chunk, 2 * chunk + 1]
+    else:  # Accesses coalesce, in the rotated part and in the rest: adjacent lanes take adjacent vectors.
+        rotary = variant.rotary_chunks
+        first = T.Select(chunk < rotary, chunk, chunk + rotary)
+        indices = [first, first + T.Select(chunk < rotary, rotary, variant.chunks - rotary)]
+    return [pin(T.min(index, variant.head_vectors - 1)) for index in indices]
 
 
 @macro
-def _add_squares(variant: Variant, unit: Any, held: Any, squares: Any) -> None:
+def _load_chunk(source: Buffer, offset: Expr, vectors: Sequence[Expr], registers: Buffer) -> None:
     for i in tuple(range(2)):
-        if 2 * unit + i < variant.width // variant.vector:
+        for v in T.vectorized(registers.shape[1]):
+            registers[i, v] = source[offset + vectors[i], v]
+
+
+@macro
+def _accumulate_squares(variant: RotateVariant, chunk: Expr, x_regs: Buffer, sum_squares: Buffer) -> None:
+    for i in tuple(range(2)):
+        if 2 * chunk + i < variant.head_vectors:
             for v in T.unroll(variant.vector):
-                squares[0] += wide(held[i, v]) * wide(held[i, v])
+                sum_squares[0] += wide(x_regs[i, v]) * wide(x_regs[i, v])
 
 
 @macro
-def _read_angles(variant: Variant, tables: Any, row: Any, unit: Any, held: Any) -> None:
-    vector = _table_vector(variant)
-    first = pin(row * (variant.angles // vector) + unit)
-    for which in tuple(range(2)):
+def _load_cos_sin(
+    variant: RotateVariant, args: _Arguments, row: Expr, chunk: Expr, cos_regs: Buffer, sin_regs: Buffer
+) -> None:
+    """Load a cosine and a sine for each rotary pair of the chunk."""
+    vector = variant.table_vector
+    first = pin(row * (variant.rotary_pairs // vector) + chunk)
+    for table, registers in ((args.cos, cos_regs), (args.sin, sin_regs)):
         for i in tuple(range(variant.vector // vector)):
             for v in T.vectorized(vector):
-                held[which][i * vector + v] = tables[which][first + i * (variant.angles // variant.vector), v]
+                registers[i * vector + v] = table[first + i * variant.rotary_chunks, v]
 
 
 @macro
-def _turn(variant: Variant, values: Any, cos: Any, sin: Any, known: Any) -> None:
+def _rotate_pairs(
+    variant: RotateVariant, values: Buffer, cos: Buffer, sin: Buffer, valid_position: Expr
+) -> None:
+    """Rotate a chunk in place. Without a valid position, the results are NaN."""
     for pair in tuple(range(variant.vector)):
         i, v = divmod(2 * pair, variant.vector)
-        a, b = ((i, v), (i, v + 1)) if _pairs_within(variant) else ((0, pair), (1, pair))
-        x, y = pin(values[a]), pin(values[b])
-        c, s = pin(T.Select(known, wide(cos[pair]), not_a_number())), wide(sin[pair])
-        values[a[0], a[1]] = x * c + y * s if variant.inverse else x * c - y * s
-        values[b[0], b[1]] = y * c - x * s if variant.inverse else y * c + x * s
+        first, second = ((i, v), (i, v + 1)) if variant.pairs_in_vector else ((0, pair), (1, pair))
+        x, y = pin(values[first]), pin(values[second])
+        c = pin(T.Select(valid_position, wide(cos[pair]), not_a_number()))
+        s = wide(sin[pair])
+        values[first[0], first[1]] = x * c + y * s if variant.inverse else x * c - y * s
+        values[second[0], second[1]] = y * c - x * s if variant.inverse else y * c + x * s

@@ -13,14 +13,13 @@ from tileops.tiles.host import VECTOR_BYTES, dense
 
 
 def _as_heads(tensor: Tensor) -> Tensor:
-    """Return the tensor if its heads are dense and aligned, in whatever order, and else a copy."""
+    """Return the tensor if its heads are contiguous and aligned, in whatever order, and else a copy."""
     if not tensor.is_contiguous() and tensor.data_ptr() % VECTOR_BYTES == 0:
-        with suppress(RuntimeError):  # Its leading axes may not merge.
+        with suppress(RuntimeError):  # Its leading axes may not be viewable as one.
             heads = tensor.view(-1, *tensor.shape[-3:])
-            steps = [step for size, step in zip(heads.shape[:3], heads.stride(), strict=False) if size > 1]
-            if heads.stride(3) == 1 and not any(
-                step * tensor.element_size() % VECTOR_BYTES for step in steps
-            ):
+            strides = [heads.stride(axis) for axis in range(3) if heads.shape[axis] > 1]
+            misaligned = any(stride * tensor.element_size() % VECTOR_BYTES for stride in strides)
+            if heads.stride(3) == 1 and not misaligned:
                 return tensor
     return dense(tensor)
 
@@ -29,11 +28,9 @@ class _RotateOp(Op):
     kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {"rotate": RotateKernel}
     interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"rotate": RotateFwdInterface}
     inverse = False
+    # Each op annotates those of these that are its params, in its own order.
     eps = 0.0
-
-    def __init__(self, interleaved: bool = False, *, target: str | None = None) -> None:
-        self.interleaved = interleaved
-        super().__init__(target=target)
+    interleaved = False
 
     def _rotate(
         self,
@@ -69,14 +66,16 @@ class _RotateOp(Op):
 class RoPEFwdOp(_RotateOp):
     """Rotate the first ``2 * R`` elements of each head, by the row of the ``(P, R)`` tables for its token.
 
-    Without ``positions``, a token's row is its place on the axis of tokens. A position outside the tables
+    Without ``positions``, a token's row is its index in its sequence. A position outside the tables
     gives NaN.
 
     Args:
-        interleaved: Pair neighbours, as GPT-J does. Else ``i`` pairs with ``i + R``, as in NeoX and Llama.
+        interleaved: Pair adjacent elements, as GPT-J does. Else ``i`` pairs with ``i + R``, as in Llama.
     """
 
     strided_inputs = ("q", "k")
+
+    interleaved: bool = False
 
     def forward(
         self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None = None
@@ -89,6 +88,8 @@ class RoPEBwdOp(_RotateOp):
 
     strided_inputs = ("grad_rotated_q", "grad_rotated_k")
     inverse = True
+
+    interleaved: bool = False
 
     def forward(
         self,
@@ -106,9 +107,8 @@ class FusedQKNormRoPEFwdOp(_RotateOp):
 
     strided_inputs = ("q", "k")
 
-    def __init__(self, eps: float = 1e-6, interleaved: bool = False, *, target: str | None = None) -> None:
-        self.eps = eps
-        super().__init__(interleaved, target=target)
+    eps: float = 1e-6
+    interleaved: bool = False
 
     def forward(
         self,
@@ -127,15 +127,14 @@ class FusedRoPECacheWriteFwdOp(_RotateOp):
     """Return the rotated ``q`` of packed tokens, and write the rotated ``k`` and the ``v`` to a paged cache.
 
     With weights, each head of q and k is normalised first, as in `FusedQKNormRoPEFwdOp`. A token goes to slot
-    ``page * page size + place``, unless the caches lack that, as they do -1. No two may have the same slot.
+    ``page * page size + offset``, unless that is out of range, as -1 is. No two may have the same slot.
     """
 
     interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"rotate": RotateIntoCacheFwdInterface}
     strided_inputs = ("q", "k", "v")
 
-    def __init__(self, eps: float = 1e-6, interleaved: bool = False, *, target: str | None = None) -> None:
-        self.eps = eps
-        super().__init__(interleaved, target=target)
+    eps: float = 1e-6
+    interleaved: bool = False
 
     def forward(
         self,
