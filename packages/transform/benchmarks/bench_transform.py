@@ -1,4 +1,4 @@
-"""The transform against butterflies in torch, and against two small products by cuBLAS."""
+"""The transform against butterflies in torch, and against two small cuBLAS GEMMs."""
 
 import pytest
 import torch
@@ -9,7 +9,7 @@ from tileops.transform import HadamardTransformBwdOp, HadamardTransformFwdOp, re
 CASES = bench.cases(HadamardTransformFwdOp) + bench.cases(HadamardTransformBwdOp)
 
 
-def by_products(case):
+def as_two_gemms(case):
     """The matrix is the Kronecker product of two smaller ones."""
     width, dtype = case.binding.indices["N"], case.binding.indices["T"]
     inner = min(width, 128)
@@ -24,5 +24,5 @@ def by_products(case):
 
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_hadamard_transform(case):
-    peers = {"torch": case.reference, "compiled": case.compiled(), "cublas": by_products(case)}
+    peers = {"torch": case.reference, "compiled": case.compiled(), "cublas": as_two_gemms(case)}
     bench.Runner(case.op_type(**case.arguments), case).compare(peers)

@@ -12,8 +12,8 @@ from tileops.transform import HadamardTransformFwdOp, hadamard_transform
 
 def matrix(size, like):
     """An entry is -1 where its row and column have an odd number of bits in common."""
-    numbers = torch.arange(size, device=like.device)
-    common = numbers[:, None] & numbers
+    indices = torch.arange(size, device=like.device)
+    common = indices[:, None] & indices
     return (1 - sum(common >> bit & 1 for bit in range(8)) % 2 * 2).to(like.dtype)
 
 
@@ -27,8 +27,12 @@ class TestHadamard(TestBase):
 
     def ref_program(self, x, *, scale):
         inner = min(x.shape[-1], 128)
-        wide = x.double().unflatten(-1, (-1, inner))
-        return (matrix(wide.shape[-2], wide) @ wide @ matrix(inner, wide) * scale).flatten(-2).to(x.dtype)
+        blocks = x.double().unflatten(-1, (-1, inner))
+        return (
+            (matrix(blocks.shape[-2], blocks) @ blocks @ matrix(inner, blocks) * scale)
+            .flatten(-2)
+            .to(x.dtype)
+        )
 
 
 @pytest.mark.parametrize("width", [0, 3, 12, 65536])

@@ -1,4 +1,4 @@
-"""The target ``dense``: the Hadamard transform as one product with its matrix, on any device."""
+"""The target ``dense``: the Hadamard transform as one GEMM with its matrix, on any device."""
 
 from collections.abc import Callable
 
@@ -11,7 +11,8 @@ from tileops.manifest import Binding
 
 
 def build(op: Op, binding: Binding, device: torch.device) -> Callable[[Tensor], Tensor]:
-    width, scale = binding.indices["N"], binding.params["scale"]
+    width = binding.indices["N"]
+    scale = binding.params["scale"]
     if width > 1024:
         raise OpNotAvailableError(f"the target 'dense' takes widths up to 1024, got {width}")
     matrix = torch.full((1, 1), scale, dtype=torch.float64, device=device)

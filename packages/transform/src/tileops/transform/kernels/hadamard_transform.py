@@ -1,40 +1,52 @@
-"""Butterflies in registers: one read and one write of each element, and no shuffles.
+"""A fast Walsh-Hadamard transform in registers: one load and one store of each element, and no shuffles.
 
-A block takes a tile of whole rows, as vectors of four elements. A thread holds 16 vectors in float32, whose
-numbers differ in four adjacent bits, and does the butterflies of those bits. The block then deals the tile
-out anew through shared memory, for the next four. In the first and the last deal, neighbouring threads hold
-neighbouring vectors, for global memory.
+A CTA takes a tile of whole rows, as vectors of four elements, and transforms it in radix-16 passes. In a pass
+a thread holds, in float32, 16 vectors whose indices differ in four adjacent bits, and does the butterflies of
+those bits. Between passes the CTA transposes the tile through shared memory. In the first and the last pass,
+adjacent threads hold adjacent vectors, so that accesses to global memory coalesce.
 
-An SM holds too few wide tiles for one's loads to overlap another's arithmetic. So each asks L2 for a later
-tile, which pays in 16 bits; float32 is bound by memory as it is.
+Too few wide tiles fit on an SM for one's loads to overlap another's arithmetic. So each CTA prefetches a
+later tile into L2. That pays in 16 bits; float32 is memory-bound without it.
 """
 
-from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tileops.core import Kernel, program
-from tileops.tiles import T, macro, pin
+from tileops.tiles import Buffer, Expr, T, ceil_div, macro, pin
 from tileops.tiles.host import dtype_name
 from tileops.tiles.language import EXPLICIT_PASSES, vectors_at, wait_for_previous
 from tileops.transform.kernels.call_spec import HadamardTransformCall, HadamardTransformFwdInterface
 
-_BITS = 4
-_HELD = 1 << _BITS
-_LEAST_TILE = 128 * _HELD
-_WIDE = 8192
-_LINE_BYTES = 128
+_RADIX_BITS = 4
+_RADIX = 1 << _RADIX_BITS
+_MIN_THREADS = 128
+_PREFETCH_MIN_WIDTH = 8192
+_CACHE_LINE_BYTES = 128
 
 
 @dataclass(frozen=True)
-class Tile:
-    """How a block holds rows of ``width`` elements, in at most ``room`` bytes of shared memory."""
+class RadixPass:
+    """One pass over a tile.
+
+    Attributes:
+        low_bit: A thread's vectors are ``1 << low_bit`` apart in the tile.
+        butterfly_bits: The bits of the index into a thread's registers that the pass combines.
+    """
+
+    low_bit: int
+    butterfly_bits: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class HadamardTile:
+    """How a CTA holds rows of ``width`` elements, in at most ``smem_budget`` bytes of shared memory."""
 
     width: int
-    room: int
+    smem_budget: int
 
     @property
     def vector(self) -> int:
@@ -42,144 +54,193 @@ class Tile:
 
     @property
     def vectors(self) -> int:
-        return max(self.width // self.vector, _LEAST_TILE)
+        return max(self.width // self.vector, _MIN_THREADS * _RADIX)
 
     @property
-    def slots(self) -> int:
-        """Shared memory has a gap after every 16 vectors, which keeps each deal free of bank conflicts."""
-        return self.vectors + self.vectors // _HELD
+    def padded_vectors(self) -> int:
+        """Shared memory has a vector of padding after every 16, so that no transpose has bank conflicts."""
+        return self.vectors + self.vectors // _RADIX
 
     @property
-    def piece(self) -> int:
+    def smem_vector(self) -> int:
         """How many elements of each vector pass through shared memory at once."""
-        return self.vector if self.slots * self.vector * 4 <= self.room else self.vector // 2
+        fits = self.padded_vectors * self.vector * 4 <= self.smem_budget
+        return self.vector if fits else self.vector // 2
 
-    def deals(self) -> tuple[tuple[int, tuple[int, ...]], ...]:
-        """Return, for each, the lowest bit that a thread holds, and the bits of its array to combine."""
-        inside, row = self.vector.bit_length() - 1, (self.width // self.vector).bit_length() - 1
-        highest = self.vectors.bit_length() - 1 - _BITS
-        lowest = [_BITS, 0, *(min(bit, highest) for bit in range(2 * _BITS, row, _BITS))] if row else [_BITS]
-        lowest += [_BITS] * (lowest[-1] == 0)
-        found: list[tuple[int, tuple[int, ...]]] = []
-        left = set(range(row))
-        for low in lowest:
-            bits = left & set(range(low, low + _BITS))
-            found.append((low, (*range(0 if found else inside), *sorted(bit - low + inside for bit in bits))))
-            left -= bits
-        return tuple(found)
+    def passes(self) -> tuple[RadixPass, ...]:
+        """Return the passes, which together combine each bit of an element's index in its row once."""
+        element_bits = self.vector.bit_length() - 1
+        row_bits = (self.width // self.vector).bit_length() - 1
+        highest_low_bit = self.vectors.bit_length() - 1 - _RADIX_BITS
+
+        # A low bit of 0 does not coalesce, so that pass is neither the first nor the last.
+        low_bits = [_RADIX_BITS]
+        if row_bits:
+            upper = [min(bit, highest_low_bit) for bit in range(2 * _RADIX_BITS, row_bits, _RADIX_BITS)]
+            low_bits += [0, *(upper or [_RADIX_BITS])]
+
+        passes: list[RadixPass] = []
+        remaining = set(range(row_bits))
+        for low_bit in low_bits:
+            bits = remaining & set(range(low_bit, low_bit + _RADIX_BITS))
+            remaining -= bits
+            within_vector = () if passes else range(element_bits)
+            across_vectors = sorted(bit - low_bit + element_bits for bit in bits)
+            passes.append(RadixPass(low_bit, (*within_vector, *across_vectors)))
+        return tuple(passes)
 
 
 class HadamardTransformKernel(Kernel, HadamardTransformFwdInterface):
-    """The schedule for every width."""
+    """The kernel for every width."""
 
     general = True
     replayable = True
 
-    def __init__(self, tile: Tile, dtype: str, overlap: bool, ahead: int, scale: float) -> None:
-        self._program = hadamard_transform(tile, dtype, overlap, ahead > 0)
-        self._tile, self._ahead, self._scale = tile, ahead, scale
+    def __init__(
+        self, tile: HadamardTile, dtype: torch.dtype, overlap: bool, prefetch_distance: int, scale: float
+    ) -> None:
+        self._program = hadamard_transform(tile, dtype_name(dtype), overlap, prefetch_distance > 0)
+        self._tile = tile
+        self._prefetch_distance = prefetch_distance
+        self._scale = scale
 
     @classmethod
-    def entry_for(
-        cls, call: HadamardTransformCall, config: Any = None
-    ) -> tuple[Hashable, Callable[[], Kernel]]:
-        ahead = call.sm_count if call.n >= _WIDE and call.dtype.itemsize == 2 else 0
-        identity = Tile(call.n, call.smem_budget), dtype_name(call.dtype), call.arch >= 90, ahead, call.scale
-        return identity, partial(cls, *identity)
+    def tile_for(cls, call: HadamardTransformCall) -> HadamardTile:
+        return HadamardTile(call.n, call.smem_budget)
+
+    @classmethod
+    def overlap_for(cls, call: HadamardTransformCall) -> bool:
+        """Return whether to use programmatic dependent launch."""
+        return call.arch >= 90
+
+    @classmethod
+    def prefetch_distance_for(cls, call: HadamardTransformCall) -> int:
+        """Return how many tiles ahead a CTA prefetches, or 0 for none."""
+        return call.sm_count if call.n >= _PREFETCH_MIN_WIDTH and call.dtype.itemsize == 2 else 0
 
     def forward(self, x: Tensor) -> Tensor:
-        y, count = x.new_empty(x.shape), x.numel() // self._tile.vector
-        self._program.on(x)(x, y, -(-count // self._tile.vectors), count, self._ahead, self._scale)
+        y = x.new_empty(x.shape)
+        num_vectors = x.numel() // self._tile.vector
+        grid = ceil_div(num_vectors, self._tile.vectors)
+        self._program.on(x)(x, y, grid, num_vectors, self._prefetch_distance, self._scale)
         return y
 
 
 @program(EXPLICIT_PASSES, by_address=True)
-def hadamard_transform(tile: Tile, dtype: str, overlap: bool, prefetches: bool) -> Any:
+def hadamard_transform(tile: HadamardTile, dtype: str, overlap: bool, prefetches: bool) -> Any:
     @T.prim_func  # type: ignore[untyped-decorator]
-    def main(x: T.ptr, y: T.ptr, blocks: T.int32, count: T.int64, ahead: T.int32, scale: T.float32):  # type: ignore[no-untyped-def]
-        tensors = vectors_at(x, tile.vector, dtype), vectors_at(y, tile.vector, dtype)
-        _schedule(tile, overlap, tensors, (blocks, count, ahead if prefetches else None), scale)
+    def main(  # type: ignore[no-untyped-def]
+        x: T.ptr, y: T.ptr, grid: T.int32, num_vectors: T.int64, prefetch_distance: T.int32, scale: T.float32
+    ):
+        _schedule(
+            tile,
+            overlap,
+            x=vectors_at(x, tile.vector, dtype),
+            y=vectors_at(y, tile.vector, dtype),
+            grid=grid,
+            num_vectors=num_vectors,
+            prefetch_distance=prefetch_distance if prefetches else None,
+            scale=scale,
+        )
 
     return main
 
 
-def _first_held(low: int) -> Any:
-    """Return the number of this thread's first vector. The others follow at steps of ``1 << low``."""
-    thread = T.get_thread_binding()
-    return pin(thread % (1 << low) + thread // (1 << low) * (_HELD << low))
-
-
 @macro
 def _schedule(
-    tile: Tile, overlap: bool, tensors: tuple[Any, Any], sizes: tuple[Any, ...], scale: Any
+    tile: HadamardTile,
+    overlap: bool,
+    x: Buffer,
+    y: Buffer,
+    grid: Expr,
+    num_vectors: Expr,
+    prefetch_distance: Expr | None,
+    scale: Expr,
 ) -> None:
-    (x, y), (blocks, count, ahead), deals, vector = tensors, sizes, tile.deals(), tile.vector
-    with T.Kernel(blocks, threads=tile.vectors // _HELD, name="hadamard_transform") as block:
-        shared = T.alloc_shared((tile.slots, tile.piece), "float32")
-        stored, values = (
-            T.alloc_local((_HELD * vector,), x.dtype),
-            T.alloc_local((_HELD * vector,), "float32"),
-        )
-        start = pin(T.cast(block, "int64") * tile.vectors)
-        last = pin(T.cast(T.min(count - start, tile.vectors), "int32") - 1)
-        first = _first_held(deals[0][0])
-        wait_for_previous(overlap)
-        # Rows past the end take the last vector, and are not stored.
-        for k in T.unroll(_HELD):
-            place = pin(start + T.min(first + k * (1 << deals[0][0]), last))
+    passes = tile.passes()
+    vector = tile.vector
+    with T.Kernel(grid, threads=tile.vectors // _RADIX, name="hadamard_transform") as cta:
+        shared = T.alloc_shared((tile.padded_vectors, tile.smem_vector), "float32")
+        io_regs = T.alloc_local((_RADIX * vector,), x.dtype)
+        values = T.alloc_local((_RADIX * vector,), "float32")
+        tile_start = pin(T.cast(cta, "int64") * tile.vectors)
+        last_in_tile = pin(T.cast(T.min(num_vectors - tile_start, tile.vectors), "int32") - 1)
+        first_loaded = _first_vector(passes[0].low_bit)
+        load_stride = 1 << passes[0].low_bit
+        wait_for_previous(overlap)  # Wait for the previous kernel of the stream.
+
+        # Prologue: load and upcast. Rows past the end repeat the last vector, and are not stored.
+        for k in T.unroll(_RADIX):
+            index = pin(tile_start + T.min(first_loaded + k * load_stride, last_in_tile))
             for v in T.vectorized(vector):
-                stored[k * vector + v] = x[place, v]
-        if ahead is not None:
-            _prefetch(tile, x, start + ahead * tile.vectors, count)
-        for i in T.unroll(_HELD * vector):
-            values[i] = T.cast(stored[i], "float32")
-        for turn in tuple(range(len(deals))):
-            if turn:
-                _deal(tile, values, shared, deals[turn - 1][0], deals[turn][0])
-            for bit in deals[turn][1]:
+                io_regs[k * vector + v] = x[index, v]
+        if prefetch_distance is not None:
+            _prefetch(tile, x, tile_start + prefetch_distance * tile.vectors, num_vectors)
+        for i in T.unroll(_RADIX * vector):
+            values[i] = T.cast(io_regs[i], "float32")
+
+        # The passes, with a transpose between each two.
+        for p in tuple(range(len(passes))):
+            if p:
+                _transpose(tile, values, shared, passes[p - 1].low_bit, passes[p].low_bit)
+            for bit in passes[p].butterfly_bits:
                 _butterflies(values, 1 << bit)
-        for i in T.unroll(_HELD * vector):
-            stored[i] = T.cast(values[i] * scale, x.dtype)
-        kept, step = _first_held(deals[-1][0]), 1 << deals[-1][0]
-        for k in T.unroll(_HELD):
-            if kept + k * step <= last:
+
+        # Epilogue: scale, round and store.
+        for i in T.unroll(_RADIX * vector):
+            io_regs[i] = T.cast(values[i] * scale, x.dtype)
+        first_stored = _first_vector(passes[-1].low_bit)
+        store_stride = 1 << passes[-1].low_bit
+        for k in T.unroll(_RADIX):
+            if first_stored + k * store_stride <= last_in_tile:
                 for v in T.vectorized(vector):
-                    y[start + kept + k * step, v] = stored[k * vector + v]
+                    y[tile_start + first_stored + k * store_stride, v] = io_regs[k * vector + v]
+
+
+def _first_vector(low_bit: int) -> Expr:
+    """Return the index in the tile of this thread's first vector. The others are ``1 << low_bit`` apart."""
+    thread = T.get_thread_binding()
+    return pin(thread % (1 << low_bit) + thread // (1 << low_bit) * (_RADIX << low_bit))
 
 
 @macro
-def _prefetch(tile: Tile, x: Any, start: Any, count: Any) -> None:
-    """Ask L2 for the tile at ``start``. In 16 bits it has a line for each thread."""
-    place = pin(start + T.get_thread_binding() * (_LINE_BYTES // (tile.vector * x.dtype.bytes)))
-    if place < count:
-        T.prefetch_l2(x[place, 0])
+def _prefetch(tile: HadamardTile, x: Buffer, start: Expr, num_vectors: Expr) -> None:
+    """Prefetch the tile at ``start`` into L2. In 16 bits it has one cache line for each thread."""
+    index = pin(start + T.get_thread_binding() * (_CACHE_LINE_BYTES // (tile.vector * x.dtype.bytes)))
+    if index < num_vectors:
+        T.prefetch_l2(x[index, 0])
 
 
 @macro
-def _butterflies(values: Any, apart: int) -> None:
+def _butterflies(values: Buffer, stride: int) -> None:
     for pair in T.unroll(values.shape[0] // 2):
-        at = pair // apart * 2 * apart + pair % apart
-        low = pin(values[at])
-        values[at] = low + values[at + apart]
-        values[at + apart] = low - values[at + apart]
+        i = pair // stride * 2 * stride + pair % stride
+        low = pin(values[i])
+        values[i] = low + values[i + stride]
+        values[i + stride] = low - values[i + stride]
 
 
 @macro
-def _deal(tile: Tile, values: Any, shared: Any, before: int, after: int) -> None:
-    """A thread writes the slots that it read last, so only a second piece has to wait for the others."""
-    giving, taking = _first_held(before), _first_held(after)
-    for offset in tuple(range(0, tile.vector, tile.piece)):
+def _transpose(tile: HadamardTile, values: Buffer, shared: Buffer, from_bit: int, to_bit: int) -> None:
+    """Exchange the threads' vectors, from the layout of one pass to that of the next.
+
+    A thread writes the locations that it read in the previous transpose, so the first write needs no barrier.
+    """
+    first_written = _first_vector(from_bit)
+    first_read = _first_vector(to_bit)
+    for offset in tuple(range(0, tile.vector, tile.smem_vector)):
         if offset:
-            T.sync_threads()
-        for k in T.unroll(_HELD):
-            for v in T.vectorized(tile.piece):
-                shared[_slot(giving, k, before), v] = values[k * tile.vector + offset + v]
-        T.sync_threads()
-        for k in T.unroll(_HELD):
-            for v in T.vectorized(tile.piece):
-                values[k * tile.vector + offset + v] = shared[_slot(taking, k, after), v]
+            T.sync_threads()  # Wait until the whole CTA has read the first half of each vector.
+        for k in T.unroll(_RADIX):
+            for v in T.vectorized(tile.smem_vector):
+                shared[_padded_index(first_written, k, from_bit), v] = values[k * tile.vector + offset + v]
+        T.sync_threads()  # Wait for the whole CTA's writes.
+        for k in T.unroll(_RADIX):
+            for v in T.vectorized(tile.smem_vector):
+                values[k * tile.vector + offset + v] = shared[_padded_index(first_read, k, to_bit), v]
 
 
-def _slot(first: Any, k: Any, low: int) -> Any:
-    # The two numbers have no bit in common, so their gaps add up.
-    return first + (first >> _BITS) + k * (1 << low) + k * (1 << low) // _HELD
+def _padded_index(first: Expr, k: Expr, low_bit: int) -> Expr:
+    """Return where a thread's vector ``k`` is in shared memory."""
+    # The two terms of its index have no bit in common, so their paddings add up.
+    return first + (first >> _RADIX_BITS) + k * (1 << low_bit) + k * (1 << low_bit) // _RADIX

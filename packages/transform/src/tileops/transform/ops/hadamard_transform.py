@@ -11,16 +11,14 @@ from tileops.transform.kernels.hadamard_transform import HadamardTransformKernel
 
 
 class HadamardTransformFwdOp(Op):
-    """``scale * x @ H`` for Sylvester's matrix of the last axis's size, with sums in float32."""
+    """``scale * x @ H`` for Sylvester's matrix of the last axis's size, accumulated in float32."""
 
     kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {"hadamard_transform": HadamardTransformKernel}
     interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {
         "hadamard_transform": HadamardTransformFwdInterface
     }
 
-    def __init__(self, scale: float = 1.0, *, target: str | None = None) -> None:
-        self.scale = scale
-        super().__init__(target=target)
+    scale: float = 1.0
 
     def forward(self, x: Tensor) -> Tensor:
         call = HadamardTransformCall(n=x.shape[-1], dtype=x.dtype, scale=self.scale, device=x.device)

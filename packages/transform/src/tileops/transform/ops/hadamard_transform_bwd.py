@@ -9,10 +9,10 @@ from tileops.transform.ops.hadamard_transform import HadamardTransformFwdOp
 class HadamardTransformBwdOp(Op):
     """The same transform of the gradient, as the matrix is symmetric."""
 
-    def __init__(self, scale: float = 1.0, *, target: str | None = None) -> None:
-        self.scale = scale
-        super().__init__(target=target)
-        self.transform = HadamardTransformFwdOp(scale, target=target)
+    scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        self.transform = HadamardTransformFwdOp(self.scale, target=self.target)
 
     def forward(self, grad_y: Tensor) -> Tensor:
         grad_x: Tensor = self.transform(grad_y)
