@@ -1,7 +1,7 @@
 """Gated activations: the first half of each row, activated, times the second half."""
 
 from collections.abc import Mapping
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, cast
 
 from torch import Tensor
 
@@ -19,12 +19,13 @@ from tileops.tiles.host import as_rows
 Approximation = Literal["none", "tanh"]
 
 _ACTIVATIONS = {None: "silu", "none": "gelu", "tanh": "gelu_tanh"}
-"""By the param ``approximate``, which only the GELU ops have."""
 
 
 class _GatedOp(Op):
+    approximate = cast(Approximation | None, None)  # Not annotated, as it is a param of the GELU ops alone.
+
     def _kernel(self, x: Tensor) -> Kernel:
-        activation = _ACTIVATIONS[self.params.get("approximate")]
+        activation = _ACTIVATIONS[self.approximate]
         call = GatedCall(activation=activation, width=x.shape[-1] // 2, dtype=x.dtype, device=x.device)
         return self.kernel_for("gated", call)
 
