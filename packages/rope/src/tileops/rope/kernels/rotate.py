@@ -21,7 +21,7 @@ from tileops.tiles import Buffer, Expr, T, ceil_div, macro, pin
 from tileops.tiles.host import VECTOR_BYTES, dtype_name
 from tileops.tiles.language import EXPLICIT_PASSES, vectors_at, wait_for_previous
 from tileops.tiles.maths import divider, not_a_number, quotient, wide
-from tileops.tiles.rows import add_across_lanes
+from tileops.tiles.reduce import SUM, warp_reduce_array
 
 
 class RotateVariant(NamedTuple):
@@ -284,7 +284,7 @@ def _schedule(variant: RotateVariant, threads: int, args: _Arguments) -> None:
             for iteration in T.serial(iterations):
                 _load_chunk(source, input_offset, _chunk_vectors(variant, iteration * lanes + lane), x_regs)
                 _accumulate_squares(variant, iteration * lanes + lane, x_regs, sum_squares)
-            add_across_lanes(sum_squares, lanes)
+            warp_reduce_array(sum_squares, SUM, lanes)
 
         # Mainloop: one chunk an iteration.
         for iteration in T.serial(iterations):
@@ -304,7 +304,7 @@ def _schedule(variant: RotateVariant, threads: int, args: _Arguments) -> None:
             # Upcast, and apply the RMS norm.
             if variant.has_norm and iterations == 1:
                 _accumulate_squares(variant, chunk, x_regs, sum_squares)
-                add_across_lanes(sum_squares, lanes)
+                warp_reduce_array(sum_squares, SUM, lanes)
             rstd = pin(T.rsqrt(sum_squares[0] * (1 / variant.head_dim) + args.eps))
             for i in tuple(range(2)):
                 for v in T.unroll(vector):
