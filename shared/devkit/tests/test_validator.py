@@ -15,10 +15,48 @@ Planned:
   status: spec-only
   signature: {inputs: {}, outputs: {y: {dtype: bool, shape: []}}}
 """
+INIT_OF_FORWARD = """\
+    def __init__(self, factor=2.0, *, target=None):
+        self.factor = factor
+        super().__init__(target=target)
+"""
+SHIFT = "      shift: {type: int, default: 0}\n"
+SHIFT_BY_NAME = "      shift: {type: int, default: 0, kw_only: true}\n"
+FACTOR = "factor: float = 2.0"
+DERIVED_ENTRY = KERNEL, "def entry_for", "def unused"
+GROUP = "src/tileops/sample/kernels/group"
+# The backward op loses its param and its constructor, and gains an annotated attribute.
+NO_PARAMS = [
+    (SPEC, "    params:\n      factor: {type: float, default: 2.0}  # As the forward's.\n", ""),
+    ("reference.py", "(grad_y, *, factor)", "(grad_y, *, factor=2.0)"),
+    (
+        OPS,
+        f"{INIT_OF_FORWARD}        self.scale = ScaleFwdOp(factor, target=target)\n",
+        "    by: float = 2.0\n",
+    ),
+]
 
 
 def renamed_interface(name):
     return [(CALL, "class ScaleFwdInterface", f"class {name}"), (CALL, "", f"\nScaleFwdInterface = {name}\n")]
+
+
+def annotated(*lines, params=""):
+    """The edits that give ScaleFwdOp these lines in place of its ``__init__``, and its spec more params."""
+    return [
+        (OPS, INIT_OF_FORWARD, "".join(f"    {line}\n" for line in lines)),
+        (
+            OPS,
+            "from tileops.core",
+            "from dataclasses import KW_ONLY\nfrom typing import ClassVar\nfrom tileops.core",
+        ),
+        (SPEC, "default: 2.0}\n", f"default: 2.0}}\n{params}"),
+        ("reference.py", "*, factor)", "*, factor, **others)"),
+    ]
+
+
+def in_subfolder(text):
+    return [(f"{GROUP}/__init__.py", "", ""), (f"{GROUP}/wide.py", "", text)]
 
 
 FAULTS = [
@@ -48,6 +86,27 @@ FAULTS = [
     ("exports", "which no spec gives", [(INIT, "", 'OldOp = ScaleFwdOp\n__all__ += ["OldOp"]\n')]),
     ("constructor", "(factor=2.0, *, target=None), not (factor=1.0", [(OPS, "factor=2.0", "factor=1.0")]),
     ("constructor", "not (factor=2.0, target=None)", [(OPS, "*, target", "target")]),
+    ("constructor", "not (factor=1.0, *, target=None)", annotated("factor = 1.0")),
+    ("annotated-params", "(factor=2.0), not (factor=1.0)", annotated("factor: float = 1.0")),
+    ("annotated-params", "(factor=2.0), not (factor)", annotated("factor: float")),
+    ("annotated-params", "(factor=2.0), not (*, factor=2.0)", annotated("_: KW_ONLY", FACTOR)),
+    (
+        "annotated-params",
+        "not (factor=2.0, shift=0)",
+        annotated(FACTOR, "shift: int = 0", params=SHIFT_BY_NAME),
+    ),
+    ("annotated-params", "not (shift=0, factor=2.0)", annotated("shift: int = 0", FACTOR, params=SHIFT)),
+    (
+        "annotated-params",
+        "not (shift=0, factor=2.0)",
+        [
+            *annotated(FACTOR, "shift: int = 0", params=SHIFT),
+            (OPS, "class ScaleFwdOp(Op)", "class Base(Op):\n    shift: int = 0\nclass ScaleFwdOp(Base)"),
+        ],
+    ),
+    ("annotated-params", "annotate shift too", annotated(FACTOR, params=SHIFT)),
+    ("annotated-params", "annotates width, which editors", annotated(FACTOR, "width: int = 4")),
+    ("annotated-params", "annotates by, which editors", [*NO_PARAMS, *annotated(FACTOR)]),
     ("attributes", "keeps {'factor': 2.0", [(OPS, "self.factor = factor", "self.factor = 2.0")]),
     ("attributes", "'target': None", [(OPS, "__init__(target=target)", "__init__()")]),
     ("attributes", "must set self.factor", [(OPS, "self.factor = factor", "self.by = factor")]),
@@ -70,7 +129,12 @@ FAULTS = [
     ("interfaces", "docstring is the contract", [(CALL, '"""Return a new tensor."""', "...")]),
     ("interfaces", "no kernel in kernel_types", [(KERNEL, "(Kernel, ScaleFwdInterface)", "(Kernel)")]),
     ("kernels", "one of the op's interfaces", [(KERNEL, "WideKernel(AnyKernel)", "WideKernel(Kernel)")]),
-    ("kernels", "does not define entry_for", [(KERNEL, "def entry_for", "def entry")]),
+    ("kernels", "does not define forward", [(KERNEL, "def forward", "def run")]),
+    (
+        "kernel-arguments",
+        "AnyKernel takes depth, which ScaleCall does not have",
+        [DERIVED_ENTRY, (KERNEL, "(self, factor)", "(self, factor, depth=2)")],
+    ),
     ("kernels", "must take (x, bias), not (bias, x)", [(KERNEL, "self, x, bias", "self, bias, x")]),
     ("precedence", "over 'narrow', which", [(KERNEL, "general = False", "preferred_over = ('narrow',)")]),
     ("precedence", "several general kernels", [(KERNEL, "general = False", "pass")]),
@@ -90,6 +154,17 @@ FAULTS = [
             (OPS, ": call_spec.ScaleFwd", ": WideFwd"),
         ],
     ),
+    (
+        "interface-home",
+        "belongs in kernels/call_spec.py",
+        [
+            *in_subfolder("from ..call_spec import *\nclass WideFwdInterface(ScaleFwdInterface): ...\n"),
+            (KERNEL, "", None),
+            (OPS, "scale import AnyKernel, WideKernel", "group.wide import WideFwdInterface"),
+            (OPS, '"any": AnyKernel, "wide": WideKernel', ""),
+            (OPS, ": call_spec.ScaleFwd", ": WideFwd"),
+        ],
+    ),
     ("benchmark-calls", "lacks compare", [(BENCH, ".compare(", ".time(")]),
     ("op-is-benchmarked", "bench.cases(ScaleBwdOp)", [(BENCH, " + bench.cases(ScaleBwdOp)", "")]),
     ("entry-point", "exactly one entry", [(PROJECT, "tileops.families", "tileops.family")]),
@@ -98,7 +173,9 @@ FAULTS = [
     ("typed-marker", "py.typed is missing", [("py.typed", "", None)]),
     ("parses", "syntax", [("tests/test_more.py", "", "def def\n"), ("test_contracts.py", "", None)]),
     ("import-direction", "part of the devkit", [(OPS, "", "from tileops import bench\n")]),
-    ("import-direction", "a kernel knows no op", [(KERNEL, "", "def late():\n    from .. import ops\n")]),
+    ("import-direction", "depends on no op", [(KERNEL, "", "def late():\n    from .. import ops\n")]),
+    ("import-direction", "depends on no op", in_subfolder("from ... import ops\n")),
+    ("import-direction", "tileops.records, which is part of", [(OPS, "", "from tileops import records\n")]),
     (
         "import-direction",
         "tileops.core must not import tileops.gemm",
@@ -115,8 +192,44 @@ FAULTS = [
 ]
 
 
-def test_the_sample_has_no_fault(plant):
-    assert validate(plant()[0]) == []
+SOUND = {
+    "written out": [],
+    "written out, with annotated attributes": [
+        (OPS, "    kernel_types", "    width: int = 4\n    kernel_types")
+    ],
+    "written out, with an op that has no params": NO_PARAMS,
+    "derived, without annotations": annotated(),
+    "annotated": annotated(
+        FACTOR, "width: ClassVar[int] = 4", "_: KW_ONLY", "shift: int = 0", params=SHIFT_BY_NAME
+    ),
+    "annotated as strings": [
+        *annotated(FACTOR, "width: ClassVar[int] = 4", "_: KW_ONLY", "shift: int = 0", params=SHIFT_BY_NAME),
+        (OPS, "from dataclasses", "from __future__ import annotations\nfrom dataclasses"),
+    ],
+    "keyword-only in a base class": [
+        *annotated(FACTOR, params=SHIFT_BY_NAME),
+        (
+            OPS,
+            "class ScaleFwdOp(Op)",
+            "class Base(Op):\n    _: KW_ONLY\n    shift: int = 0\nclass ScaleFwdOp(Base)",
+        ),
+    ],
+    "derived entry_for": [
+        (KERNEL, "def entry_for", "def depth_for"),
+        (KERNEL, "(self, factor)", "(self, factor, arch, depth, config)"),
+    ],
+    "kernels in a subfolder": [
+        *in_subfolder(
+            "from ..scale import AnyKernel, WideKernel\nfrom tileops.sample.kernels import call_spec\n"
+        ),
+        (OPS, "kernels.scale import", "kernels.group.wide import"),
+    ],
+}
+
+
+@pytest.mark.parametrize("edits", SOUND.values(), ids=SOUND)
+def test_each_form_of_the_sample_has_no_fault(plant, edits):
+    assert validate(plant(*edits)[0]) == []
 
 
 @pytest.mark.parametrize(("rule", "words", "edits"), FAULTS, ids=[fault[0] for fault in FAULTS])

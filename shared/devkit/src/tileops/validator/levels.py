@@ -4,12 +4,12 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
 from tileops.manifest import SpecError
-from tileops.validator import benchmarks, naming, packaging, schema, signature
+from tileops.validator import benchmarks, constructors, naming, packaging, schema, signature
 from tileops.validator.package import Faults, Finding, Package
 
 RULES: dict[str, Sequence[Callable[[Package], Faults]]] = {
     "schema": schema.RULES,
-    "signature": signature.RULES,
+    "signature": (*signature.RULES, *constructors.RULES),
     "bench": benchmarks.RULES,
     "interface-names-lint": naming.RULES,
     "package": packaging.RULES,

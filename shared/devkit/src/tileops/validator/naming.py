@@ -2,8 +2,8 @@
 
 import re
 
+from tileops.validator.inspection import place_of
 from tileops.validator.package import Faults, Package
-from tileops.validator.signature import place_of
 
 
 def _interfaces(package: Package) -> list[type]:
@@ -18,7 +18,7 @@ def interface_name(package: Package) -> Faults:
 
 
 def interface_home(package: Package) -> Faults:
-    files = [path for path in (package.folder / "kernels").glob("*.py") if path.name != "__init__.py"]
+    files = [path for path in (package.folder / "kernels").rglob("*.py") if path.name != "__init__.py"]
     for interface in _interfaces(package):
         request = getattr(interface, "request", interface)
         if len(files) > 1 and not interface.__module__.endswith(".kernels.call_spec"):

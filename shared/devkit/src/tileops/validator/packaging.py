@@ -12,7 +12,7 @@ from typing import NamedTuple
 from tileops.validator.package import Faults, Package, calls_of
 
 _CORE_LAYERS = {"manifest": 0, "tiles": 0, "core": 1, "backend": 2, "ops": 2, "cli": 3}
-_DEVKIT = ("validator", "testing", "bench", "scaffold")
+_DEVKIT = ("validator", "testing", "bench", "records", "scaffold")
 _COMPILER = ("tilelang", "tvm")
 
 
@@ -75,7 +75,10 @@ def import_direction(package: Package) -> Faults:
         elif importer[: len(family) + 1] == [*family, "kernels"]:
             in_family = imported[: len(family)] == family and imported[len(family) :][:1] != ["kernels"]
             if in_family or theirs in ("ops", "manifest"):
-                yield where, f"a kernel knows no op and no spec, so it must not import {'.'.join(imported)}"
+                yield (
+                    where,
+                    f"a kernel depends on no op and no spec, so it must not import {'.'.join(imported)}",
+                )
 
 
 def lazy_compiler(package: Package) -> Faults:

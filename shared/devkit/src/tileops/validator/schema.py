@@ -12,7 +12,7 @@ from tileops.validator.package import Faults, Package
 def family_name(package: Package) -> Faults:
     for spec in package.specs:
         if spec.family != package.family:
-            yield spec.where, f"{spec.name} says family {spec.family!r}, and lies in {package.family!r}"
+            yield spec.where, f"{spec.name} says family {spec.family!r}, but is in {package.family!r}"
 
 
 def op_name(package: Package) -> Faults:

@@ -3,32 +3,14 @@
 import ast
 import inspect
 import re
-from collections.abc import Callable
 from graphlib import CycleError, TopologicalSorter
 from inspect import Parameter
-from typing import Any
 
 from tileops.core import CallSpec, Kernel, KernelInterface, Op, OpNotAvailableError, catalog
+from tileops.validator.inspection import mismatch, parameters_of, place_of
 from tileops.validator.package import Faults, Package, last_name
 
 _GENERATED = ("__call__", "_infer_output_shapes", "eval_roofline", "kernel_for", "entry_for")
-
-
-def place_of(cls: type) -> str:
-    """Return the file and line of a class."""
-    return f"{inspect.getsourcefile(cls)}:{inspect.getsourcelines(cls)[1]}"
-
-
-def _parameters(method: Callable[..., Any]) -> list[Parameter]:
-    return [p.replace(annotation=Parameter.empty) for p in inspect.signature(method).parameters.values()][1:]
-
-
-def _shown(parameters: list[Parameter]) -> str:
-    words = [str(parameter) for parameter in parameters]
-    kinds = [parameter.kind for parameter in parameters]
-    if Parameter.KEYWORD_ONLY in kinds:
-        words.insert(kinds.index(Parameter.KEYWORD_ONLY), "*")
-    return f"({', '.join(words)})"
 
 
 def exports(package: Package) -> Faults:
@@ -47,47 +29,18 @@ def exports(package: Package) -> Faults:
             yield where, f"__all__ has {name}, which no spec gives as implemented; see `--check-op {name}`"
 
 
-def constructor(package: Package) -> Faults:
-    for op in package.ops:
-        wanted = [
-            Parameter(
-                param.name,
-                Parameter.KEYWORD_ONLY if param.kw_only else Parameter.POSITIONAL_OR_KEYWORD,
-                default=Parameter.empty if param.required else param.default,
-            )
-            for param in op.spec.params
-        ]
-        wanted.append(Parameter("target", Parameter.KEYWORD_ONLY, default=None))
-        if (found := _parameters(op.__init__)) != wanted:
-            yield place_of(op), f"{op.__name__}.__init__ must take {_shown(wanted)}, not {_shown(found)}"
-
-
-def attributes(package: Package) -> Faults:
-    for op in package.ops:
-        for row in op.spec.workloads:
-            try:
-                made = op(**row.params, target="torch")
-                kept = {**made.params, "target": made.target}
-            except (AttributeError, TypeError, ValueError) as error:
-                yield place_of(op), f"{op.__name__} cannot be constructed for the row {row.id}: {error}"
-                break
-            if kept != (given := {**row.params, "target": "torch"}):
-                yield place_of(op), f"{op.__name__} was given {given}, and keeps {kept}"
-                break
-
-
 def forward(package: Package) -> Faults:
     for op in package.ops:
         if not (op.interfaces or op.spec.composition):
-            continue  # Only a target serves it.
+            continue  # It has no kernels, so only a target can run it.
         wanted = [
             Parameter(
                 t.name, Parameter.POSITIONAL_OR_KEYWORD, default=None if t.optional else Parameter.empty
             )
             for t in op.spec.inputs
         ]
-        if (found := _parameters(op.forward)) != wanted:
-            yield place_of(op), f"{op.__name__}.forward must take {_shown(wanted)}, not {_shown(found)}"
+        if (found := parameters_of(op.forward)) != wanted:
+            yield place_of(op), f"{op.__name__}.forward must take {mismatch(wanted, found)}"
 
 
 def generated_members(package: Package) -> Faults:
@@ -153,13 +106,13 @@ def kernels(package: Package) -> Faults:
             elif missing := sorted(kernel.__abstractmethods__):
                 yield place_of(kernel), f"{about} does not define {', '.join(missing)}"
             else:
-                found = _parameters(kernel.forward)
+                found = parameters_of(kernel.forward)
                 for interface in inherited:
-                    wanted = _parameters(getattr(interface, "forward", kernel.forward))
-                    # It may serve a wider interface too, whose further parameters have defaults.
+                    wanted = parameters_of(getattr(interface, "forward", kernel.forward))
+                    # It may implement a wider interface too, whose further parameters have defaults.
                     further = found[len(wanted) :]
                     if found[: len(wanted)] != wanted or any(p.default is Parameter.empty for p in further):
-                        yield place_of(kernel), f"{about} must take {_shown(wanted)}, not {_shown(found)}"
+                        yield place_of(kernel), f"{about} must take {mismatch(wanted, found)}"
 
 
 def precedence(package: Package) -> Faults:
@@ -194,8 +147,6 @@ def unfinished(package: Package) -> Faults:
 
 RULES = (
     exports,
-    constructor,
-    attributes,
     forward,
     generated_members,
     reference,
