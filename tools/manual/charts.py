@@ -46,7 +46,7 @@ def roofline(rows: Sequence[Row]) -> str:
     axes.xaxis.set_major_locator(LogLocator(subs=(1,) if max(least) > 100 * min(least) else (1, 2, 5)))
     axes.xaxis.set_major_formatter(FuncFormatter(lambda us, _: _time(us)))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
-    axes.set(xlabel="Least time that the card's bandwidth and FLOP/s allow", ylabel="Share of the roofline")
+    axes.set(xlabel="Least time that the GPU's bandwidth and FLOP/s allow", ylabel="Share of the roofline")
     return _svg(axes)
 
 

@@ -51,11 +51,12 @@ def _prose(docstring: str) -> str:
 
 
 def _signature(spec: OpSpec) -> str:
-    by_name = [one.name for one in spec.params if one.kw_only]
-    params = [*(one.name for one in spec.params if not one.kw_only), "*", *by_name, "target"]
+    """The constructor as `help` shows it, less the types, which the table has; and then a call."""
+    params = inspect.signature(op_class(spec.name)).parameters.values()
+    constructor = inspect.Signature([one.replace(annotation=inspect.Parameter.empty) for one in params])
     outputs = ", ".join(one.name for one in spec.outputs)
     call = f"op({', '.join(one.name for one in spec.inputs)})"
-    return f"op = {spec.name}({', '.join(params)})\n{f'{outputs} = {call}' if outputs else call}"
+    return f"op = {spec.name}{constructor}\n{f'{outputs} = {call}' if outputs else call}"
 
 
 def _role(role: str, tensor: TensorSpec) -> str:

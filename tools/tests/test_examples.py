@@ -1,5 +1,6 @@
 """The Python in the manual. A page's blocks run in order, and one with a title is a file of the guide's."""
 
+import ast
 import os
 import re
 import shlex
@@ -59,10 +60,11 @@ def test_the_guide_leads_to_an_implemented_op(tmp_path):
 
     python(*new_op, **installed)
     assert "to do: compute the outputs" in python(*check, status=1, **installed)
+    op = source / "ops/scale_example.py"
+    written = re.sub(r'TODO\(ScaleExampleFwdOp\)[^"\n]*', "Multiply by a scalar.", op.read_text())
     for title, code in BLOCK.findall(guide):
         (source / title).write_text(code)
-    op = source / "ops/scale_example.py"
-    op.write_text(re.sub(r'TODO\(ScaleExampleFwdOp\)[^"\n]*', "Multiply by a number.", op.read_text()))
+    assert ast.dump(ast.parse(op.read_text())) == ast.dump(ast.parse(written)), "the guide shows another op"
     python(*check, **installed)
 
     spec = source / "spec.yaml"

@@ -36,7 +36,14 @@ def test_the_performance_page_shows_losses_and_what_is_stale_or_missing(monkeypa
 
 def test_the_reference_states_the_spec():
     gemm = reference.page(MEMBERS["gemm"]).split("## GemmFwdOp\n")[1].split("\n## ")[0]
-    assert "op = GemmFwdOp(trans_a, trans_b, *, target)\nd = op(a, b)" in gemm
+    assert "op = GemmFwdOp(trans_a=False, trans_b=True, *, target=None)\nd = op(a, b)" in gemm
     assert "| `trans_b` | `bool` | `True` |" in gemm
     assert "`[K, M]` if `trans_a` is `True`" in gemm
     assert "Its gradients come from `GemmBwdOp`" in gemm
+
+
+def test_the_reference_shows_derived_signatures():
+    page = reference.page(MEMBERS["elementwise"])
+    assert "op = AddFwdOp(alpha=1, *, scalar=None, target=None)\n" in page
+    assert "op = MaskedFillFwdOp(value, *, target=None)\n" in page
+    assert "op = ReluFwdOp(*, target=None)\n" in page

@@ -1,5 +1,6 @@
 """``tileops new-family`` and ``tileops new-op``."""
 
+import importlib
 import shutil
 import subprocess
 import sys
@@ -7,8 +8,10 @@ import tomllib
 from pathlib import Path
 
 import pytest
+import torch
 
 from tileops import cli
+from tileops.core import building_for, dispatch, stated_facts
 from tileops.manifest import load_specs
 from tileops.validator import validate
 
@@ -24,6 +27,7 @@ OptionsFwdOp:
     forall: {M: Dim, N: Dim, T: "DType[float16 | float32]", U: "DType[int32 | int64]"}
     params:
       device: {type: int}
+      config: {type: int, default: 3}
       mode: {type: "Literal['a', 'dtype']", default: a}
       limit: {type: float | None, default: .inf}
       axes: {type: "tuple[int, ...]", default: [1]}
@@ -87,6 +91,28 @@ def test_what_is_written_leaves_only_the_marked_work(family):
     subprocess.run([sys.executable, "-m", "ruff", "check", "--select=F", root], check=True)
 
 
+def test_a_new_op_has_the_short_forms_and_reaches_its_kernel(family):
+    _, source = family
+    assert cli.main(["new-op", "OptionsFwdOp"]) == 0
+    op_type = importlib.import_module(f"tileops.{source.name}").OptionsFwdOp
+    kernel_type = op_type.kernel_types["options"]
+    assert "__init__" not in (source / "ops/options.py").read_text()
+    assert "entry_for" not in vars(kernel_type)
+
+    op = op_type(1, config=5)
+    inputs = torch.empty(4, 8, device="meta"), torch.empty(4, dtype=torch.int32, device="meta")
+    with (
+        building_for(stated_facts(90), compile=False),
+        dispatch.recording() as choices,
+        pytest.raises(NotImplementedError, match="unfinished"),
+    ):
+        op(*inputs)
+    (choice,) = choices
+    assert (kernel_type.replayable, choice.kernel._program.by_address) == (True, True)
+    assert repr(choice.kernel._program).startswith("options_program(n=8, x_dtype=torch.float32, ")
+    assert "device_=1, config_=5" in repr(choice.kernel._program)
+
+
 @pytest.mark.parametrize(
     ("prepare", "op", "message"),
     [
@@ -95,6 +121,7 @@ def test_what_is_written_leaves_only_the_marked_work(family):
         (lambda source: (source / "functional.py").write_text("def ("), "FillFwdOp", "functional.py:1"),
         (lambda source: (source / "__init__.py").write_text("x = 1"), "FillFwdOp", "needs an __all__"),
         (lambda source: (source / "ops.py").touch(), "FillFwdOp", "must be a folder"),
+        (lambda source: (source / "kernels/fill").mkdir(), "FillFwdOp", "would hide the op's fill.py"),
     ],
 )
 def test_a_refused_op_writes_nothing(family, capsys, prepare, op, message):

@@ -1,1 +1,1 @@
-"""The commands that write a new family, and the places of a new op."""
+"""The commands that write a new family, and the files of a new op."""

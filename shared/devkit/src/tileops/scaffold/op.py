@@ -28,6 +28,8 @@ def main(argv: Sequence[str]) -> int:
     for part in ("ops", "kernels"):
         if (source / f"{part}.py").exists():
             raise ValueError(f"{source / part}.py must be a folder, to take a file for each op")
+        if (source / part / code.snake).is_dir():
+            raise ValueError(f"the folder {source / part / code.snake} would hide the op's {code.snake}.py")
     additions = {source / "reference.py": code.reference(), source / f"ops/{code.snake}.py": code.op()}
     exported = {spec.name: f"ops.{code.snake}"}
     if not spec.composition:

@@ -14,9 +14,8 @@ from tileops.scaffold.files import Addition
 _IMPORTS = """\
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -27,12 +26,11 @@ from tileops.core import CallSpec, Kernel, KernelInterface, Op, program, shared_
 
 
 class _Field(NamedTuple):
-    """A field of the call spec, how ``forward`` gets its value, and whether it is to be compiled in."""
+    """A field of the call spec, and how ``forward`` gets its value."""
 
     name: str
     type: str
     value: str
-    fixed: bool = True
 
 
 class OpCode:
@@ -41,10 +39,13 @@ class OpCode:
     def __init__(self, spec: OpSpec, module: str) -> None:
         if not (match := re.fullmatch(r"([A-Z][A-Za-z0-9]*)(Fwd|Bwd)Op", spec.name)):
             raise ValueError(f"{spec.where}: {spec.name} must be in CamelCase, and end in FwdOp or BwdOp")
-        self.spec, self.module = spec, module
+        self.spec = spec
+        self.module = module
         self.stem = match[1] + match[2].replace("Fwd", "")
-        self.snake, self.interface = snake_name(self.stem), f"{match[1]}{match[2]}Interface"
-        self.snake += "_" * keyword.iskeyword(self.snake)
+        self.interface = f"{match[1]}{match[2]}Interface"
+        self.snake = snake_name(self.stem)
+        if keyword.iskeyword(self.snake):
+            self.snake += "_"
         self.names = ", ".join(tensor.name for tensor in spec.inputs)
         outputs = ["Tensor | None" if output.nullable else "Tensor" for output in spec.outputs]
         self.result = f"tuple[{', '.join(outputs)}]" if outputs[1:] else outputs[0] if outputs else "None"
@@ -77,87 +78,85 @@ class {self.interface}(KernelInterface):
     def forward({self._kernel_inputs()}) -> {self.result}:
         """Return new, contiguous outputs. The inputs are contiguous, and aligned to 16 bytes."""
 '''
-        return Addition("What each call of the family is to the kernels that can serve it.", _IMPORTS, code)
+        return Addition("The family's call specs and kernel interfaces.", _IMPORTS, code)
 
     def kernel(self) -> Addition:
-        fixed = [field for field in self.fields if field.fixed]
-        arguments = "".join(f"{field.name}: {field.type}, " for field in fixed).removesuffix(", ")
+        arguments = ", ".join(f"{field.name}: {field.type}" for field in self.fields)
         code = f"""
 class {self.stem}Kernel(Kernel, {self.interface}):
     general = True
+    replayable = True
 
     def __init__(self, {arguments}) -> None:
-        self._program = {self.snake}_program({", ".join(field.name for field in fixed)})
-
-    @classmethod
-    def entry_for(cls, call: {self.stem}Call, config: Any = None) -> tuple[Hashable, Callable[[], Kernel]]:
-        {self._todo("keep only what is compiled in: no length, batch size or token count")}
-        identity = ({", ".join(f"call.{field.name}" for field in fixed)}{"," * (len(fixed) == 1)})
-        return identity, partial(cls, *identity)
+        {self._todo(f"remove any batch size or token count, here and from {self.stem}Call")}
+        self._program = {self.snake}_program({", ".join(field.name for field in self.fields)})
 
     def forward({self._kernel_inputs()}) -> {self.result}:
-        {self._todo("allocate the outputs, and launch self._program.on(tensor)(...)")}
+        {self._todo("allocate the outputs, and launch self._program.on(tensor)(*tensors, *sizes)")}
         {self._unwritten}
 
 
-@program()
+@program(by_address=True)
 def {self.snake}_program({arguments}) -> Any:
-    {self._todo("return a T.prim_func, with `from tileops.tiles import T`")}
+    {self._todo("return a T.prim_func that takes a T.ptr for each tensor, and the sizes")}
     {self._unwritten}
 """
-        imports = f"from {self.module}.kernels.call_spec import {self.stem}Call, {self.interface}"
-        return Addition(
-            self._todo("say who loads, who computes, and what lives where")[2:], _IMPORTS + imports, code
-        )
+        imports = f"from {self.module}.kernels.call_spec import {self.interface}"
+        about = self._todo("describe the schedule: what a CTA and a thread do, and what is kept where")
+        return Addition(about.removeprefix("# "), _IMPORTS + imports, code)
 
     def op(self) -> Addition:
-        plain, named = self._params()
-        arguments = ", ".join(["self", *plain, "*", *named, "target: str | None = None"])
-        kept = "".join(f"        self.{param.name} = {param.name}\n" for param in self.spec.params)
+        positional, keyword_only = self._params()
+        annotations = [*positional, "_: KW_ONLY", *keyword_only] if keyword_only else positional
+        params = "".join(f"    {annotation}\n" for annotation in annotations)
         if self.spec.composition:
-            tables = imports = ""
-            stages = "".join(
-                f"        {self._todo(f'self.{stage.name} = {stage.op}(..., target=target)')}\n"
-                for stage in self.spec.composition
-            )
-            body = f"{self._todo('call the stages')}\n        {self._unwritten}"
+            imports = ""
+            members = self._composition_members(params)
         else:
-            tables, stages = (
-                f"""
-    kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {{"{self.snake}": {self.stem}Kernel}}
-    interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {{"{self.snake}": {self.interface}}}
-""",
-                "",
-            )
             imports = (
                 f"from {self.module}.kernels.call_spec import {self.stem}Call, {self.interface}\n"
                 f"from {self.module}.kernels.{self.snake} import {self.stem}Kernel"
             )
-            first = next(
-                (f"{t.name}.device" for t in self.spec.inputs if not t.optional), "torch.get_default_device()"
-            )
-            values = ", ".join([*(f"{field.name}={field.value}" for field in self.fields), f"device={first}"])
-            body = f"call = {self.stem}Call({values})\n" + self._returning(
-                f'self.kernel_for("{self.snake}", call)({self.names})', " " * 8
-            )
-        code = f'''
-class {self.spec.name}(Op):
-    """{self._todo("say what it computes")[2:]}"""
-{tables}
-    def __init__({arguments}) -> None:
-{kept}        super().__init__(target=target)
-{stages}
-    def forward({", ".join(["self", *self.inputs])}) -> {self.result}:
-        {body}
-'''
+            members = self._kernel_op_members(params)
+        about = self._todo("say what it computes").removeprefix("# ")
+        code = f'class {self.spec.name}(Op):\n    """{about}"""\n{members}'
         return Addition(f"`{self.spec.name}`.", _IMPORTS + imports, code)
 
+    def _composition_members(self, params: str) -> str:
+        stages = "".join(
+            f"        {self._todo(f'self.{stage.name} = {stage.op}(..., target=self.target)')}\n"
+            for stage in self.spec.composition
+        )
+        return f"""
+{params}
+    def __post_init__(self) -> None:
+{stages}        pass
+
+    def forward({", ".join(["self", *self.inputs])}) -> {self.result}:
+        {self._todo("call the stages")}
+        {self._unwritten}
+"""
+
+    def _kernel_op_members(self, params: str) -> str:
+        devices = (f"{tensor.name}.device" for tensor in self.spec.inputs if not tensor.optional)
+        device = next(devices, "torch.get_default_device()")
+        values = ", ".join([*(f"{field.name}={field.value}" for field in self.fields), f"device={device}"])
+        return f"""
+    kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {{"{self.snake}": {self.stem}Kernel}}
+    interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {{"{self.snake}": {self.interface}}}
+
+{params}
+    def forward({", ".join(["self", *self.inputs])}) -> {self.result}:
+        call = {self.stem}Call({values})
+{self._returning(f'self.kernel_for("{self.snake}", call)({self.names})', " " * 8)}
+"""
+
     def function(self) -> Addition:
-        plain, named = self._params()
+        positional, keyword_only = self._params()
         # A param without a default cannot follow an optional input, except by name.
         if any(t.optional for t in self.spec.inputs) and any(p.required for p in self.spec.params):
-            plain, named = [], plain + named
-        arguments = ", ".join([*self.inputs, *plain, *(["*", *named] if named else [])])
+            positional, keyword_only = [], positional + keyword_only
+        arguments = ", ".join([*self.inputs, *positional, *(["*", *keyword_only] if keyword_only else [])])
         given = "".join(f", {p.name}={p.name}" if p.kw_only else f", {p.name}" for p in self.spec.params)
         code = f'''
 def {self.snake}({arguments}) -> {self.result}:
@@ -185,7 +184,7 @@ def test_{self.snake}(case):
         return f"# TODO({self.spec.name}): {text}"
 
     def _params(self) -> tuple[list[str], list[str]]:
-        """Return the params as arguments: those by position, and those by name only."""
+        """Return the params as arguments: the positional ones, and the keyword-only ones."""
         texts = {
             p: f"{p.name}: {_type(p)}{'' if p.required else f' = {_literal(p.default)}'}"
             for p in self.spec.params
@@ -212,9 +211,12 @@ def _literal(value: Any) -> str:
 
 
 def _fields(spec: OpSpec) -> list[_Field]:
-    """Return the sizes and dtypes that a required input shows, the optional inputs, and the params."""
+    """Return the sizes and dtypes of the required inputs, a flag for each optional one, and the params.
+
+    The leading axes are left out: they count tokens, which a kernel reads from its tensors at each launch.
+    """
     kinds = {index.name: index.kind for index in spec.forall}
-    found: dict[str, _Field] = {}
+    found: dict[str, _Field | None] = {}
     for tensor in (tensor for tensor in spec.inputs if not tensor.optional):
         patterns = tensor.shape.patterns()
         terms = patterns[0].terms if len(patterns) == 1 and len(patterns[0].splices) < 2 else ()
@@ -222,22 +224,21 @@ def _fields(spec: OpSpec) -> list[_Field]:
         for at, term in enumerate(terms):
             if term.index in kinds:
                 value = f"{tensor.name}.shape[{at if at < splice else at - len(terms)}]"
-                if term.splice:
-                    value = f"{tensor.name}.shape[{at or ''}:{at + 1 - len(terms) or ''}].numel()"
                 is_length = term.splice or (at == 0 and tensor is spec.inputs[0])
-                found.setdefault(term.index, _Field(term.index.lower(), "int", value, not is_length))
+                found.setdefault(term.index, None if is_length else _Field(term.index.lower(), "int", value))
         if index := tensor.dtype_index:
             name = "dtype" if list(kinds.values()).count("DType") == 1 else f"{tensor.name}_dtype"
             found.setdefault(index.name, _Field(name, "torch.dtype", f"{tensor.name}.dtype"))
     fields = [
-        *found.values(),
+        *filter(None, found.values()),
         *(_Field(f"has_{t.name}", "bool", f"{t.name} is not None") for t in spec.inputs if t.optional),
         *(_Field(param.name, _type(param), f"self.{param.name}") for param in spec.params),
     ]
-    taken = {"l", "call", "self", *CallSpec.__dataclass_fields__, *keyword.kwlist}  # Linters refuse an `l`.
+    # Linters refuse an `l`. A kernel's `config_for` and `entry_for` would hide a `config` and an `entry`.
+    taken = {"l", "config", "entry", "self", *CallSpec.__dataclass_fields__, *keyword.kwlist}
     for at, field in enumerate(fields):
         while field.name in taken:
-            field = field._replace(name="rows" if field.name == "l" else f"{field.name}_")
+            field = field._replace(name=f"{field.name}_")
         fields[at] = field
         taken.add(field.name)
     return fields
