@@ -25,7 +25,7 @@ def assert_greedy(truth, given, results):
 
 
 def test_unequal_prompts_across_pages_and_chunks(tiny, kind, device, monkeypatch):
-    monkeypatch.setattr(batches, "CHUNK", 128)
+    monkeypatch.setattr(batches, "PREFILL_CHUNK", 128)
     given = prompts(1, 124, 3, 150, 40)
     results = generate(tiny(kind, device), given, max_new_tokens=9)
     assert list(map(len, results)) == [9] * 5
@@ -97,7 +97,7 @@ def test_each_step_draws_anew(tiny, device):
 
 @pytest.mark.gpu
 @pytest.mark.full
-def test_a_streamer_may_use_the_cards_memory(tiny):
+def test_a_streamer_may_use_gpu_memory(tiny):
     class Scribbler(Recorder):
         def put(self, tokens):
             self.calls += [torch.zeros(size, device="cuda") for size in (1, 4096, 2**16) for _ in range(40)]
@@ -123,19 +123,21 @@ def test_later_calls_compile_nothing_and_keep_no_more_memory(tiny):
 
 
 @pytest.mark.parametrize("lengths", [range(1, 65), range(513, 1025, 13)], ids=str)
-def test_one_prompt_builds_what_its_whole_range_needs(tiny, lengths, monkeypatch):
+def test_one_prompt_builds_what_its_whole_bucket_needs(tiny, lengths, monkeypatch):
     built, needed = set(), set()
     wide = {"hidden_size": 2048, "intermediate_size": 4096, "num_attention_heads": 32}
     weights, meta = decoder_of(tiny("qwen3", "meta", **wide)), torch.device("meta")
     monkeypatch.setattr(warmup, "_built", set())
     monkeypatch.setattr(Program, "build", lambda program, facts: built.add(program))
-    warmup.build(weights, batches.Layout(prompts(lengths[3]), 5, meta), stated_facts(90), decoder.logits_of)
+    warmup.build(
+        weights, batches.PageLayout(prompts(lengths[3]), 5, meta), stated_facts(90), decoder.logits_of
+    )
     monkeypatch.setattr(Program, "build", lambda program, facts: needed.add(program))
-    pages = torch.empty(2, 2, 99, batches.PAGE, 2, 64, dtype=torch.bfloat16, device=meta)
-    cache = decoder.Cache(pages, *torch.empty(2, 9999, 32, device=meta))
+    pages = torch.empty(2, 2, 99, batches.PAGE_SIZE, 2, 64, dtype=torch.bfloat16, device=meta)
+    cache = decoder.KVCache(pages, *torch.empty(2, 9999, 32, device=meta))
     with torch.no_grad(), warmup.building_together(stated_facts(90)):
         for length in lengths:
-            batch, _ = batches.Layout(prompts(length), 8 * length, meta).prefill([(0, range(length))])
+            batch, _ = batches.PageLayout(prompts(length), 8 * length, meta).prefill([(0, range(length))])
             decoder.hidden_states(weights, cache, batch)
     assert len(needed) >= 6
     assert needed <= built

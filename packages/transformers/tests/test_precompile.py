@@ -11,7 +11,7 @@ import torch
 from tileops.cli import main
 from tileops.core import stated_facts
 from tileops.core.program import programs_for
-from tileops.transformers import generate, precompile, quantize_fp8, stepping
+from tileops.transformers import decode_loop, generate, precompile, quantize_fp8
 
 WIDE = {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 32, "vocab_size": 32000}
 SERVE = """
@@ -36,18 +36,16 @@ def test_no_call_of_generate_needs_another_kernel(tiny, tmp_path, monkeypatch, k
     model = tiny(kind, **WIDE).to("meta")
     model.config.save_pretrained(tmp_path)
     with programs_for(stated_facts(90)) as ahead:
-        precompile.rehearse(str(tmp_path), max_batch=24, dtype=None, fp8=fp8)
-    monkeypatch.setattr(stepping, "steps", one_step)
-    draw = random.Random(0)
+        precompile.dry_run(str(tmp_path), max_batch=24, dtype=None, fp8=fp8)
+    monkeypatch.setattr(decode_loop, "steps", one_step)
+    rng = random.Random(0)
     with programs_for(stated_facts(90)) as needed:
         if fp8:
             quantize_fp8(model)
         for _ in range(30):
-            longest = draw.choice([1, 9, 300, 3000, 20000])
-            prompts = [
-                [0] * draw.randint(1, longest) for _ in range(draw.choice([1, 2, draw.randint(1, 24)]))
-            ]
-            generate(model, prompts, max_new_tokens=draw.choice([2, 30000]))
+            longest = rng.choice([1, 9, 300, 3000, 20000])
+            prompts = [[0] * rng.randint(1, longest) for _ in range(rng.choice([1, 2, rng.randint(1, 24)]))]
+            generate(model, prompts, max_new_tokens=rng.choice([2, 30000]))
     assert len(needed) >= 12
     assert set(needed) <= set(ahead)
 
@@ -68,8 +66,8 @@ def test_the_command_takes_a_config_file_or_says_what_is_wrong(tiny, tmp_path, c
 @pytest.mark.full
 def test_a_folder_made_without_a_gpu_serves_without_nvcc(tiny, tmp_path):
     tiny().save_pretrained(tmp_path / "model")
-    card, folder = torch.cuda.get_device_properties(), tmp_path / "kernels"
-    flags = f"--max-batch=3 --arch={card.major}{card.minor} --sms={card.multi_processor_count}".split()
+    gpu, folder = torch.cuda.get_device_properties(), tmp_path / "kernels"
+    flags = f"--max-batch=3 --arch={gpu.major}{gpu.minor} --sms={gpu.multi_processor_count}".split()
 
     def python(*arguments, **variables):
         variables = {**os.environ, "TILEOPS_CACHE_DIR": str(folder), **variables}

@@ -8,7 +8,7 @@ import torch
 
 from tileops.transformers.fp8 import quantize_fp8
 from tileops.transformers.generation import generate
-from tileops.transformers.support import half_of, load_config
+from tileops.transformers.support import half_dtype_of, load_config
 from transformers import AutoModelForCausalLM, AutoTokenizer, TextStreamer
 
 
@@ -23,8 +23,8 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("--top-k", type=int, default=0, metavar="K")
     parser.add_argument("--top-p", type=float, default=1.0, metavar="P")
     parser.add_argument("--min-p", type=float, default=0.0, metavar="P")
-    parser.add_argument("--fp8", action="store_true", help="quantise the linear layers first")
-    parser.add_argument("--seed", type=int, help="for the same draws again")
+    parser.add_argument("--fp8", action="store_true", help="quantize the linear layers first")
+    parser.add_argument("--seed", type=int, help="to sample the same tokens again")
     args = parser.parse_args(argv)
     config = load_config(args.model)  # Refused before the weights are fetched.
     tokenizer = AutoTokenizer.from_pretrained(args.model)
@@ -39,7 +39,7 @@ def main(argv: Sequence[str]) -> int:
     # Most CPUs have no 16-bit arithmetic.
     device, dtype = "cpu", torch.bfloat16 if args.fp8 else torch.float32
     if torch.cuda.is_available():
-        device, dtype = "cuda", half_of(config)
+        device, dtype = "cuda", half_dtype_of(config)
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype).to(device)
     if args.fp8:
         quantize_fp8(model)

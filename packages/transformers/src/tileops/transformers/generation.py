@@ -12,11 +12,11 @@ from torch import Tensor
 
 from tileops.core.device import facts_of
 from tileops.core.tensors import without_autocast
-from tileops.transformers import stepping, warmup
-from tileops.transformers.batches import PAGE, Layout
-from tileops.transformers.choosing import choose, per_row
-from tileops.transformers.decoder import Attended, Cache, hidden_states
+from tileops.transformers import decode_loop, warmup
+from tileops.transformers.batches import PAGE_SIZE, PageLayout
+from tileops.transformers.decoder import AttentionOutput, KVCache, hidden_states
 from tileops.transformers.layers import tables
+from tileops.transformers.sampling import sample, sampling_args_for
 from tileops.transformers.weights import Decoder, decoder_of
 
 Prompts = Tensor | Sequence[Tensor | Sequence[int]]
@@ -40,7 +40,7 @@ def generate(
 
     Args:
         input_ids: Prompts of any lengths; or a tensor of them, whose padding ``attention_mask`` marks with 0.
-        temperature: 0 takes the likeliest token. That is the default, or 1 if a filter is set.
+        temperature: 0 is greedy decoding. That is the default, or 1 if a filter is set.
         top_k, top_p, min_p: The filters of `tileops.sampling.sample_from_logits`.
         stop_tokens: By default the ``eos_token_id`` of the model's generation config.
         generator: The source of seeds, if not torch's default one for the model's device.
@@ -48,14 +48,16 @@ def generate(
             each step's tokens, where a sequence that has stopped repeats its last.
     """
     decoder = decoder_of(model)
-    prompts, device = _prompts(input_ids, attention_mask, len(decoder.embedding)), decoder.embedding.device
+    prompts = _prompts(input_ids, attention_mask, len(decoder.embedding))
+    device = decoder.embedding.device
     if temperature is None:
         temperature = float((top_k, top_p, min_p) != (0, 1, 0))
     settings = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
     _check_numbers(max_new_tokens=max_new_tokens, **settings)
     if not isinstance(generator, torch.Generator | None):
         raise TypeError(f"generator must be a torch.Generator, got {type(generator).__name__}")
-    stops, layout = _stops(model, stop_tokens), Layout(prompts, max_new_tokens, device)
+    stops = _stops(model, stop_tokens)
+    layout = PageLayout(prompts, max_new_tokens, device)
     _check_length(model.base_model.rotary_emb, layout.longest - 1)
     if streamer is not None:
         width = layout.longest - max_new_tokens
@@ -86,36 +88,44 @@ def generate(
 def _tokens(
     model: Any,
     decoder: Decoder,
-    layout: Layout,
+    layout: PageLayout,
     count: int,
     settings: dict[str, Any],
     generator: torch.Generator | None,
 ) -> Iterator[list[int]]:
-    like, rows = decoder.embedding, len(layout.prompts)
+    like = decoder.embedding
+    rows = len(layout.prompts)
     # Each step adds 1 to the seeds, so the graph needs no generator.
     seeds = like.new_zeros(rows, dtype=torch.int64)
     if settings["temperature"]:
         seeds = torch.randint(2**62, (rows,), generator=generator, device=(generator or like).device).to(
             like.device
         )
-    drawn = per_row(seeds, **settings)
+    sampling_args = sampling_args_for(seeds, **settings)
     if like.is_cuda:
-        warmup.build(decoder, layout, facts_of(like.device), partial(choose, [t.to("meta") for t in drawn]))
-    pages = like.new_empty(len(decoder.layers), 2, layout.pages, PAGE, decoder.kv_heads, decoder.head_size)
+        warmup.build(
+            decoder, layout, facts_of(like.device), partial(sample, [t.to("meta") for t in sampling_args])
+        )
+    pages = like.new_empty(
+        len(decoder.layers), 2, layout.pages, PAGE_SIZE, decoder.kv_heads, decoder.head_size
+    )
     positions = torch.arange(layout.longest - 1, device=like.device)[None]
-    cache, ends = Cache(pages, *tables(model.base_model.rotary_emb, like, positions)), []
+    cache = KVCache(pages, *tables(model.base_model.rotary_emb, like, positions))
+
+    # Chunked prefill, which keeps the hidden states of each prompt's last token.
+    ends = []
     for parts in layout.chunks():
-        batch, lasts = layout.prefill(parts)
-        ends.append([part.index_select(0, lasts) for part in hidden_states(decoder, cache, batch)])
-    hidden = Attended(*map(torch.cat, zip(*ends, strict=True)))
-    batch, counters = layout.decode(choose(drawn, decoder, hidden))
+        batch, last_tokens = layout.prefill(parts)
+        ends.append([part.index_select(0, last_tokens) for part in hidden_states(decoder, cache, batch)])
+    hidden = AttentionOutput(*map(torch.cat, zip(*ends, strict=True)))
+    batch, counters = layout.decode(sample(sampling_args, decoder, hidden))
 
     def step() -> None:
         seeds.add_(1)
-        batch.tokens.copy_(choose(drawn, decoder, hidden_states(decoder, cache, batch)))
+        batch.tokens.copy_(sample(sampling_args, decoder, hidden_states(decoder, cache, batch)))
         counters.add_(1)
 
-    return stepping.steps(batch.tokens, step, count)
+    return decode_loop.steps(batch.tokens, step, count)
 
 
 def _prompts(input_ids: Prompts, mask: Tensor | None, vocabulary: int) -> list[list[int]]:

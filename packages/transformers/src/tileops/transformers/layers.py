@@ -8,12 +8,12 @@ from torch import Tensor, nn
 from tileops import elementwise, gemm, moe, norm, reduction, rope
 from tileops.transformers.attention import computes_in_half
 from tileops.transformers.support import (
-    HALVES,
-    WITH_HEAD_NORMS,
-    has_coded_products,
-    is_bare,
+    HALF_DTYPES,
+    WITH_QK_NORM,
+    is_plain,
     is_silu,
     original_class,
+    supports_fp8_and_grouped_gemm,
     window_of,
 )
 from transformers.loss.loss_utils import ForCausalLMLoss
@@ -22,21 +22,21 @@ from transformers.models.llama.modeling_llama import eager_attention_forward
 
 
 def _can_fuse(x: Tensor, *layers: Any) -> bool:
-    """The fused products have no gradients, and do not call the layers."""
+    """The fused GEMMs have no gradients, and do not call the layers."""
     return (
         not torch.is_grad_enabled()
         and computes_in_half(x.dtype, x.device)
-        and all(is_bare(layer, nn.Linear) and _is_dense(layer.weight) for layer in layers)
+        and all(is_plain(layer, nn.Linear) and _is_plain_tensor(layer.weight) for layer in layers)
     )
 
 
-def _is_dense(weight: Tensor) -> bool:
-    """A weight that is quantised in place, or sharded, is of a subclass."""
+def _is_plain_tensor(weight: Tensor) -> bool:
+    """A weight that is quantized in place, or sharded, is of a subclass."""
     return type(weight) in (Tensor, nn.Parameter)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None = None) -> Tensor:
-    """The product by the op, or in float32, which it does not take, by torch."""
+    """A linear layer by the GEMM op; or by torch in float32, which the op does not take."""
     if computes_in_half(x.dtype, x.device):
         return gemm.linear(x, weight, bias, residual=residual)
     y = nn.functional.linear(x, weight, bias)
@@ -53,7 +53,7 @@ def tables(rotary: Any, like: Tensor, positions: Tensor) -> tuple[Tensor, Tensor
 class Linear:
     def forward(self: Any, input: Tensor) -> Tensor:
         # A row-parallel bias is to be added once, which torch's own rule sees to.
-        if _is_dense(self.weight) or (self.bias is None and hasattr(self.weight, "device_mesh")):
+        if _is_plain_tensor(self.weight) or (self.bias is None and hasattr(self.weight, "device_mesh")):
             return linear(input, self.weight, self.bias)
         return nn.functional.linear(input, self.weight, self.bias)
 
@@ -84,10 +84,12 @@ class MLP:
 class Experts:
     def forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
         x, matrices = hidden_states, (self.gate_up_proj, self.down_proj)
-        plain = all(_is_dense(one) and one.dtype == x.dtype for one in matrices) and is_silu(self.act_fn)
+        plain = all(_is_plain_tensor(one) and one.dtype == x.dtype for one in matrices) and is_silu(
+            self.act_fn
+        )
         fits = not any(size % 8 for size in self.down_proj.shape[1:]) and top_k_index.shape[1] <= 32
         if torch.is_grad_enabled() or not (
-            x.dtype in HALVES and plain and fits and has_coded_products(x.device)
+            x.dtype in HALF_DTYPES and plain and fits and supports_fp8_and_grouped_gemm(x.device)
         ):
             return original_class(self).forward(self, x, top_k_index, top_k_weights)
         return moe.fused_moe_experts(x, top_k_weights.float(), top_k_index.int(), *matrices)
@@ -111,7 +113,7 @@ class Attention:
         else:
             projected = tuple([layer(hidden_states) for layer in layers])
         q, k, v = [tensor.unflatten(-1, (-1, self.head_dim)) for tensor in projected]
-        if self.config.model_type in WITH_HEAD_NORMS:
+        if self.config.model_type in WITH_QK_NORM:
             q, k = self.q_norm(q), self.k_norm(k)
         q, k, v = [tensor.transpose(1, 2) for tensor in (*rope.apply_rope(q, k, *position_embeddings), v)]
         if cache is not None:

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from tileops.transformers import attention, layers
-from tileops.transformers.support import ARCHITECTURES, HALVES, architecture_of, original_class
+from tileops.transformers.support import ARCHITECTURES, HALF_DTYPES, architecture_of, original_class
 from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
@@ -67,7 +67,7 @@ def patch(model: Any) -> PatchReport:
     classes = architecture_of(model)
     if model.config.attention_dropout:
         raise ValueError(f"the model's attention_dropout must be 0, got {model.config.attention_dropout}")
-    if model.dtype not in (*HALVES, torch.float32):
+    if model.dtype not in (*HALF_DTYPES, torch.float32):
         raise ValueError(f"the model must be in bfloat16, float16 or float32, got {model.dtype}")
     chosen, left = {}, {}
     for name, module in model.named_modules():
@@ -92,7 +92,7 @@ def patch(model: Any) -> PatchReport:
         model.loss_function, replaced["loss"] = layers.causal_loss, "loss"
     if model.dtype == torch.float32:
         left |= dict.fromkeys(
-            ("products", "attention"), "outside autocast, float32 products and attention are torch's"
+            ("products", "attention"), "outside autocast, float32 matmuls and attention are torch's"
         )
     if Qwen3MoeExperts.__name__ in replaced.values():
         left["experts"] = (

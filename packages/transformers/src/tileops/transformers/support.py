@@ -1,4 +1,4 @@
-"""Which models the package knows, and whether a layer can be passed over for a fused op."""
+"""Which models the package knows, and whether a layer can be bypassed by a fused op."""
 
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from transformers.models.qwen2 import modeling_qwen2
 from transformers.models.qwen3 import modeling_qwen3
 from transformers.models.qwen3_moe import modeling_qwen3_moe
 
-HALVES = (torch.float16, torch.bfloat16)
+HALF_DTYPES = (torch.float16, torch.bfloat16)
 
 
 class Architecture(NamedTuple):
@@ -40,7 +40,7 @@ ARCHITECTURES = {
         ("mistral", "Mistral", modeling_mistral),
     )
 }
-WITH_HEAD_NORMS = ("qwen3", "qwen3_moe")
+WITH_QK_NORM = ("qwen3", "qwen3_moe")
 
 
 def check_config(config: Any) -> None:
@@ -66,7 +66,7 @@ def load_config(name: str) -> Any:
     return config
 
 
-def half_of(config: Any) -> torch.dtype:
+def half_dtype_of(config: Any) -> torch.dtype:
     """Return the dtype in which the commands run such a model on a GPU."""
     return torch.float16 if config.dtype == torch.float16 else torch.bfloat16
 
@@ -91,7 +91,7 @@ def original_class(module: nn.Module) -> type[nn.Module]:
     return original
 
 
-def is_bare(module: nn.Module, kind: type[nn.Module]) -> bool:
+def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
     """Return whether the module is just a ``kind``: no subclass, adapter or hook would miss its call."""
     # Transformers leaves hooks of its own in place, once it has returned the outputs of layers.
     for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values()):
@@ -100,8 +100,8 @@ def is_bare(module: nn.Module, kind: type[nn.Module]) -> bool:
     return original_class(module) is kind and "forward" not in module.__dict__
 
 
-def has_coded_products(device: torch.device) -> bool:
-    """Return whether FP8 and grouped products run there."""
+def supports_fp8_and_grouped_gemm(device: torch.device) -> bool:
+    """Return whether FP8 and grouped GEMMs run there."""
     return device.type != "cuda" or _is_hopper(device.index)
 
 
@@ -111,11 +111,11 @@ def _is_hopper(index: int | None) -> bool:
 
 
 def is_silu(module: nn.Module) -> bool:
-    return is_bare(module, SiLUActivation) or is_bare(module, nn.SiLU)
+    return is_plain(module, SiLUActivation) or is_plain(module, nn.SiLU)
 
 
 def window_of(attention: Any) -> int | None:
-    """Return how many keys a query of this layer sees, its own included, if not all."""
+    """Return the layer's sliding window, in keys and with the query's own; None if it has none."""
     config = attention.config
     window: int | None = (
         config.sliding_window

@@ -6,25 +6,32 @@ import torch
 from torch import Tensor, nn
 
 from tileops.transformers import fp8
-from tileops.transformers.fp8 import Codes, FP8Linear
-from tileops.transformers.support import HALVES, WITH_HEAD_NORMS, architecture_of, is_bare, is_silu, window_of
+from tileops.transformers.fp8 import FP8Linear, FP8Weights
+from tileops.transformers.support import (
+    HALF_DTYPES,
+    WITH_QK_NORM,
+    architecture_of,
+    is_plain,
+    is_silu,
+    window_of,
+)
 from transformers.models.qwen3_moe import modeling_qwen3_moe as sparse
 
 Linear = tuple[Tensor, Tensor | None]
 
 
-class Dense(NamedTuple):
+class DenseMLP(NamedTuple):
     gate: Linear
     up: Linear
     down: Linear
 
 
-class Quantised(NamedTuple):
-    gate_up: Codes
-    down: Codes
+class FP8MLP(NamedTuple):
+    gate_up: FP8Weights
+    down: FP8Weights
 
 
-class Experts(NamedTuple):
+class MoEMLP(NamedTuple):
     router: Tensor
     gate_up: Tensor
     down: Tensor
@@ -33,15 +40,15 @@ class Experts(NamedTuple):
 
 
 class Layer(NamedTuple):
-    """The weights of one layer. ``left`` is how many keys before its own a query sees, or -1."""
+    """The weights of one layer. ``window_left`` is how many keys before its own a query sees, or -1."""
 
     norms: tuple[Tensor, Tensor]
-    qkv: tuple[Linear, ...] | Codes
-    head_norms: tuple[Tensor, ...]
-    out: Linear | Codes
-    mlp: Dense | Quantised | Experts
+    qkv: tuple[Linear, ...] | FP8Weights
+    qk_norms: tuple[Tensor, ...]
+    out: Linear | FP8Weights
+    mlp: DenseMLP | FP8MLP | MoEMLP
     scale: float
-    left: int
+    window_left: int
 
 
 class Decoder(NamedTuple):
@@ -64,7 +71,7 @@ def decoder_of(model: Any) -> Decoder:
             f"generate needs a causal {classes.ForCausalLM.__name__}, got a {type(model).__name__}"
         )
     inner, first = model.base_model, model.lm_head.weight
-    if first.dtype not in HALVES and (first.dtype, first.device.type) != (torch.float32, "cpu"):
+    if first.dtype not in HALF_DTYPES and (first.dtype, first.device.type) != (torch.float32, "cpu"):
         raise ValueError(
             f"generate needs a model in bfloat16 or float16 on {first.device}, got {first.dtype}"
         )
@@ -73,8 +80,8 @@ def decoder_of(model: Any) -> Decoder:
     def name_of(module: Any) -> str:
         return next(str(name) for name, other in model.named_modules() if other is module)
 
-    def bare(module: Any, kind: type[nn.Module]) -> Any:
-        if not is_bare(module, kind):
+    def plain(module: Any, kind: type[nn.Module]) -> Any:
+        if not is_plain(module, kind):
             raise ValueError(
                 f"generate does not call {name_of(module)}, so that must be a plain {kind.__name__} "
                 "without hooks; merge any adapters, or use model.generate"
@@ -86,59 +93,59 @@ def decoder_of(model: Any) -> Decoder:
                 )
         return module
 
-    def product(module: Any) -> Linear:
-        own = bare(module, nn.Linear)._parameters  # The first token waits for this, and attributes are slow.
+    def linear_of(module: Any) -> Linear:
+        own = plain(module, nn.Linear)._parameters  # The first token waits for this, and attributes are slow.
         return own["weight"], own.get("bias")
 
-    def scales(*modules: Any) -> Any:
-        return tuple(bare(module, classes.RMSNorm).weight for module in modules)
+    def norm_weights(*modules: Any) -> Any:
+        return tuple(plain(module, classes.RMSNorm).weight for module in modules)
 
-    def codes(*modules: Any) -> Codes:
-        found = fp8.joined([bare(module, FP8Linear) for module in modules])
+    def fp8_weights_of(*modules: Any) -> FP8Weights:
+        found = fp8.concatenate([plain(module, FP8Linear) for module in modules])
         if (found.weight.device, found.weight.dtype) != (first.device, torch.float8_e4m3fn):
             raise ValueError(f"generate needs {name_of(modules[0])} on {first.device}, and still in FP8")
         return found
 
-    def gated(module: Any, kind: type[nn.Module]) -> Any:
-        if not is_silu(bare(module, kind).act_fn):
+    def silu_gated(module: Any, kind: type[nn.Module]) -> Any:
+        if not is_silu(plain(module, kind).act_fn):
             raise ValueError(f"generate needs a plain SiLU in {name_of(module)}")
         return module
 
-    def mlp_of(mlp: Any, quantised: bool) -> Dense | Quantised | Experts:
+    def mlp_of(mlp: Any, quantized: bool) -> DenseMLP | FP8MLP | MoEMLP:
         if isinstance(mlp, sparse.Qwen3MoeSparseMoeBlock):
-            router = bare(bare(mlp, sparse.Qwen3MoeSparseMoeBlock).gate, sparse.Qwen3MoeTopKRouter)
-            experts = gated(mlp.experts, sparse.Qwen3MoeExperts)
+            router = plain(plain(mlp, sparse.Qwen3MoeSparseMoeBlock).gate, sparse.Qwen3MoeTopKRouter)
+            experts = silu_gated(mlp.experts, sparse.Qwen3MoeExperts)
             matrices = router.weight, experts.gate_up_proj, experts.down_proj
-            return Experts(*matrices, router.top_k, bool(router.norm_topk_prob))
-        gate, up, down = gated(mlp, classes.MLP).gate_proj, mlp.up_proj, mlp.down_proj
+            return MoEMLP(*matrices, router.top_k, bool(router.norm_topk_prob))
+        gate, up, down = silu_gated(mlp, classes.MLP).gate_proj, mlp.up_proj, mlp.down_proj
         return (
-            Quantised(codes(gate, up), codes(down))
-            if quantised
-            else Dense(product(gate), product(up), product(down))
+            FP8MLP(fp8_weights_of(gate, up), fp8_weights_of(down))
+            if quantized
+            else DenseMLP(linear_of(gate), linear_of(up), linear_of(down))
         )
 
     def layer_of(layer: Any) -> Layer:
-        attention = bare(bare(layer, classes.DecoderLayer).self_attn, classes.Attention)
+        attention = plain(plain(layer, classes.DecoderLayer).self_attn, classes.Attention)
         if not attention.is_causal:
             raise ValueError(f"generate needs causal attention in {name_of(layer)}")
         qkv, out = (attention.q_proj, attention.k_proj, attention.v_proj), attention.o_proj
-        quantised = isinstance(out, FP8Linear)
+        quantized = isinstance(out, FP8Linear)
         return Layer(
-            scales(layer.input_layernorm, layer.post_attention_layernorm),
-            codes(*qkv) if quantised else tuple(map(product, qkv)),
-            scales(attention.q_norm, attention.k_norm) if config.model_type in WITH_HEAD_NORMS else (),
-            codes(out) if quantised else product(out),
-            mlp_of(layer.mlp, quantised),
+            norm_weights(layer.input_layernorm, layer.post_attention_layernorm),
+            fp8_weights_of(*qkv) if quantized else tuple(map(linear_of, qkv)),
+            norm_weights(attention.q_norm, attention.k_norm) if config.model_type in WITH_QK_NORM else (),
+            fp8_weights_of(out) if quantized else linear_of(out),
+            mlp_of(layer.mlp, quantized),
             attention.scaling,
             (window_of(attention) or 0) - 1,
         )
 
     first_attention = inner.layers[0].self_attn
     return Decoder(
-        bare(bare(inner, classes.Model).embed_tokens, nn.Embedding).weight,
+        plain(plain(inner, classes.Model).embed_tokens, nn.Embedding).weight,
         tuple(map(layer_of, inner.layers[: config.num_hidden_layers])),
-        scales(inner.norm)[0],
-        product(model.lm_head),
+        norm_weights(inner.norm)[0],
+        linear_of(model.lm_head),
         first_attention.head_dim,
         len(first_attention.k_proj.weight) // first_attention.head_dim,
         config.rms_norm_eps,

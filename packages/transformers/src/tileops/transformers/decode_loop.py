@@ -1,4 +1,4 @@
-"""Repeating a decode step: on a GPU as one CUDA graph, with the host a step behind the card."""
+"""Repeating a decode step: on a GPU as one CUDA graph, with the host a step behind the GPU."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 
-class _Kept(threading.local):
-    """By device, this thread's capturing stream and last graph, whose memory the next one takes over."""
+class _CaptureState(threading.local):
+    """By device, this thread's capture stream and last graph, whose memory pool the next one reuses."""
 
     def __init__(self) -> None:
-        self.of: dict[torch.device, tuple[torch.cuda.Stream, torch.cuda.CUDAGraph | None]] = {}
+        self.by_device: dict[torch.device, tuple[torch.cuda.Stream, torch.cuda.CUDAGraph | None]] = {}
 
 
-_kept = _Kept()
+_capture_state = _CaptureState()
 
 
 def steps(tokens: Tensor, step: Callable[[], None], count: int) -> Iterator[list[int]]:
@@ -25,24 +25,25 @@ def steps(tokens: Tensor, step: Callable[[], None], count: int) -> Iterator[list
                 step()
             yield tokens.tolist()
         return
-    copies = torch.empty(2, len(tokens), dtype=tokens.dtype, device="cpu", pin_memory=True)
+    host_tokens = torch.empty(2, len(tokens), dtype=tokens.dtype, device="cpu", pin_memory=True)
+    copied = torch.cuda.Event()
     # `step` holds the tensors that its graph uses, so it has to live as long as that is replayed.
-    arrived, replay = torch.cuda.Event(), step
+    replay = step
     for done in range(count):
-        copies[done % 2].copy_(tokens, non_blocking=True)
-        arrived.record()
+        host_tokens[done % 2].copy_(tokens, non_blocking=True)
+        copied.record()
         if done + 1 < count and done > 0:
-            replay = _captured(step, tokens.device) if done == 1 else replay
+            replay = _capture(step, tokens.device) if done == 1 else replay
             replay()
-        arrived.synchronize()
-        yield copies[done % 2].tolist()
+        copied.synchronize()
+        yield host_tokens[done % 2].tolist()
         if done == 0 and count > 1:
             step()  # Once eagerly, which loads the kernels. The first token has not had to wait for it.
 
 
-def _captured(step: Callable[[], None], device: torch.device) -> Callable[[], None]:
+def _capture(step: Callable[[], None], device: torch.device) -> Callable[[], None]:
     # Not torch.cuda.graph, which waits for the device and empties the allocator's cache.
-    stream, last = _kept.of.get(device) or (torch.cuda.Stream(device), None)
+    stream, last = _capture_state.by_device.get(device) or (torch.cuda.Stream(device), None)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.stream(stream):
         graph.capture_begin(pool=None if last is None else last.pool(), capture_error_mode="thread_local")
@@ -50,5 +51,5 @@ def _captured(step: Callable[[], None], device: torch.device) -> Callable[[], No
             step()
         finally:
             graph.capture_end()
-    _kept.of[device] = stream, graph
+    _capture_state.by_device[device] = stream, graph
     return graph.replay

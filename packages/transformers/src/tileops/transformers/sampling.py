@@ -1,4 +1,4 @@
-"""From the last hidden states to each sequence's next token."""
+"""Sampling each sequence's next token from the last hidden states."""
 
 from collections.abc import Sequence
 
@@ -7,11 +7,11 @@ from torch import Tensor
 
 from tileops.core import shared_op
 from tileops.sampling import SamplingFromLogitsFwdOp
-from tileops.transformers.decoder import Attended, logits_of
+from tileops.transformers.decoder import AttentionOutput, logits_of
 from tileops.transformers.weights import Decoder
 
 
-def per_row(
+def sampling_args_for(
     seeds: Tensor, temperature: float = 0, top_k: int = 0, top_p: float = 1, min_p: float = 0
 ) -> list[Tensor]:
     """Return the seeds, and a tensor like them for each setting. No setting is compiled in."""
@@ -27,7 +27,7 @@ def per_row(
     ]
 
 
-def choose(drawn: Sequence[Tensor], decoder: Decoder, hidden: Attended) -> Tensor:
-    """Return a token for each row. ``drawn`` is from `per_row`."""
-    tokens: Tensor = shared_op(SamplingFromLogitsFwdOp)(logits_of(decoder, hidden), *drawn)
+def sample(sampling_args: Sequence[Tensor], decoder: Decoder, hidden: AttentionOutput) -> Tensor:
+    """Return a token for each row. ``sampling_args`` is from `sampling_args_for`."""
+    tokens: Tensor = shared_op(SamplingFromLogitsFwdOp)(logits_of(decoder, hidden), *sampling_args)
     return tokens
