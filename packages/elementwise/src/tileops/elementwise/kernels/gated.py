@@ -22,7 +22,7 @@ from tileops.tiles import Buffer, Expr, T, macro, pin
 from tileops.tiles.activations import activate, backpropagate
 from tileops.tiles.host import VECTOR_BYTES, dtype_name, row_stride
 from tileops.tiles.language import EXPLICIT_PASSES, vectors_at, wait_for_previous
-from tileops.tiles.maths import maths_for, wide
+from tileops.tiles.maths import maths_for, upcast
 from tileops.tiles.pointwise import PointwiseConfig
 
 
@@ -189,11 +189,11 @@ def _schedule(
         for step in steps:
             # Compute in float32. The results overwrite the inputs' registers.
             for v in T.unroll(vector):
-                g = pin(wide(gate_regs[step, v]))
-                u = pin(wide(up_regs[step, v]))
+                g = pin(upcast(gate_regs[step, v]))
+                u = pin(upcast(up_regs[step, v]))
                 activated = activate(variant.activation, g, maths)
                 if variant.backward:
-                    dy = pin(wide(grad_regs[step, v]))
+                    dy = pin(upcast(grad_regs[step, v]))
                     gate_regs[step, v] = T.cast(
                         backpropagate(variant.activation, g, dy * u, maths), variant.dtype
                     )

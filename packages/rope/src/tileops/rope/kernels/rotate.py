@@ -20,7 +20,7 @@ from tileops.rope.kernels.call_spec import Cached, RotateCall, RotateIntoCacheFw
 from tileops.tiles import Buffer, Expr, T, ceil_div, macro, pin
 from tileops.tiles.host import VECTOR_BYTES, dtype_name
 from tileops.tiles.language import EXPLICIT_PASSES, vectors_at, wait_for_previous
-from tileops.tiles.maths import divider, not_a_number, quotient, wide
+from tileops.tiles.maths import divider, not_a_number, quotient, upcast
 from tileops.tiles.reduce import SUM, warp_reduce_array
 
 
@@ -308,8 +308,8 @@ def _schedule(variant: RotateVariant, threads: int, args: _Arguments) -> None:
             rstd = pin(T.rsqrt(sum_squares[0] * (1 / variant.head_dim) + args.eps))
             for i in tuple(range(2)):
                 for v in T.unroll(vector):
-                    value = wide(x_regs[i, v])
-                    normalized = value * rstd * wide(weight_regs[i, v]) if variant.has_norm else value
+                    value = upcast(x_regs[i, v])
+                    normalized = value * rstd * upcast(weight_regs[i, v]) if variant.has_norm else value
                     values[i, v] = T.Select(is_v, value, normalized) if variant.has_cache else normalized
 
             if rotates:
@@ -361,7 +361,7 @@ def _accumulate_squares(variant: RotateVariant, chunk: Expr, x_regs: Buffer, sum
     for i in tuple(range(2)):
         if 2 * chunk + i < variant.head_vectors:
             for v in T.unroll(variant.vector):
-                sum_squares[0] += wide(x_regs[i, v]) * wide(x_regs[i, v])
+                sum_squares[0] += upcast(x_regs[i, v]) * upcast(x_regs[i, v])
 
 
 @macro
@@ -386,7 +386,7 @@ def _rotate_pairs(
         i, v = divmod(2 * pair, variant.vector)
         first, second = ((i, v), (i, v + 1)) if variant.pairs_in_vector else ((0, pair), (1, pair))
         x, y = pin(values[first]), pin(values[second])
-        c = pin(T.Select(valid_position, wide(cos[pair]), not_a_number()))
-        s = wide(sin[pair])
+        c = pin(T.Select(valid_position, upcast(cos[pair]), not_a_number()))
+        s = upcast(sin[pair])
         values[first[0], first[1]] = x * c + y * s if variant.inverse else x * c - y * s
         values[second[0], second[1]] = y * c - x * s if variant.inverse else y * c + x * s
