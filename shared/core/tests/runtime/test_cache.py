@@ -3,7 +3,9 @@
 import errno
 import multiprocessing
 import os
+import runpy
 import signal
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -119,6 +121,36 @@ def test_a_program_compiles_once_and_only_where_it_fits():
     assert compile_count() == before + 1
     with pytest.raises(RuntimeError, match=r"takes 16384 bytes of shared memory.* may take 8192"):
         reversal(4096).build(DeviceFacts(90, 132, 8192))
+
+
+@pytest.mark.parametrize("harm", [Path.unlink, lambda path: path.write_bytes(b"")])
+@pytest.mark.filterwarnings("ignore:rebuilding")
+def test_a_kernel_that_is_cleared_after_it_was_built_is_built_again(monkeypatch, harm):
+    monkeypatch.setattr(toolchain, "compile_library", lambda *args: (b"library", 0))
+    built = program()(define_reversal)(64)
+    harm(built.build(stated_facts(90)))
+    assert built.build(stated_facts(90)).read_bytes().startswith(b"library")
+
+
+def test_a_kernels_name_follows_the_toolchain_and_its_whole_kernels_folder(monkeypatch, tmp_path):
+    def name():
+        names._sources_of.cache_clear()
+        names._shared_sources.cache_clear()
+        return program()(runpy.run_path(folder / "forward/a.py")["define"])().path(90).name
+
+    names, folder = sys.modules[Program.__module__], tmp_path / "kernels"
+    (folder / "forward").mkdir(parents=True)
+    for file in "__init__.py", "common.py", "forward/__init__.py", "forward/a.py", "../toolchain.py":
+        (folder / file).write_text("def define(): ...\n")
+    with monkeypatch.context() as patch:
+        patch.setattr(toolchain, "__file__", str(tmp_path / "toolchain.py"))
+        seen = [name(), name()]
+        for file in "common.py", "../toolchain.py":
+            (folder / file).write_text("CHANGED = True\n")
+            seen.append(name())
+    names._shared_sources.cache_clear()
+    assert seen[0] == seen[1]
+    assert len(set(seen)) == 3
 
 
 def test_programs_that_are_built_together_wait_for_the_end_of_the_block(monkeypatch):

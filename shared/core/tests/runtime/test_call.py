@@ -9,7 +9,7 @@ import torch
 import toy_family as toy
 from toy_family import AccumulateFwdOp, ScaleFwdOp, TwiceFwdOp, ViewFwdOp
 
-from tileops.core import BUILTIN, Op, memo, plan
+from tileops.core import BUILTIN, Op, check, memo
 from tileops.manifest import TensorMeta
 
 X = torch.arange(12.0).reshape(3, 4)
@@ -201,17 +201,16 @@ def test_threads_share_an_op_while_its_caches_overflow(scale, monkeypatch):
 
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(work, range(1, 200, 50)))
-    assert len(plan._plans) <= 8 + 4
-    assert len(ScaleFwdOp._tables["scale"].by_id) <= 8 + 4
+    assert len(check._checked) <= 8 + 4
+    assert len(ScaleFwdOp._tables["scale"]._selectors) <= 8 + 4
 
 
 def test_a_repeated_call_is_not_checked_or_chosen_again(scale, monkeypatch):
     weight = torch.nn.Parameter(torch.ones(4))
     with torch.no_grad():
         scale(X, weight)
-        monkeypatch.setattr(plan, "bind", None)
+        monkeypatch.setattr(check, "bind", None)
         monkeypatch.setattr(toy.RowKernel, "refusal", None)
-        monkeypatch.setattr(ScaleFwdOp, "_run", None)
         assert torch.equal(scale(X + 1, weight), 2 * X + 3)
     monkeypatch.undo()
     assert scale(X, weight).requires_grad

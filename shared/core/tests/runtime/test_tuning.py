@@ -4,7 +4,16 @@ import json
 
 import pytest
 import torch
-from toy_family import AccumulateFwdOp, AccumulateKernel, AnyKernel, Config, ScaleFwdOp, TwiceFwdOp
+from toy_family import (
+    AccumulateFwdOp,
+    AccumulateKernel,
+    AnyKernel,
+    Config,
+    ScaleFwdOp,
+    ToyCall,
+    ToyKernel,
+    TwiceFwdOp,
+)
 
 from tileops.core import BUILTIN, cache_dir, memo, tuned
 
@@ -131,3 +140,41 @@ def test_nothing_is_tuned_during_a_capture():
     assert not records()
     op(x)
     assert len(records()) == 1
+
+
+@pytest.fixture
+def by_bucket(monkeypatch):
+    monkeypatch.setattr(ToyCall, "dynamic_fields", ("m",))
+    return lambda on: (monkeypatch.setattr(ToyKernel, "by_bucket", on), restart())
+
+
+def test_a_winner_serves_its_whole_bucket(by_bucket):
+    by_bucket(True)
+    tune(x=torch.ones(20, 40))
+    restart()
+    assert [config_of(torch.ones(m, 40)) for m in (16, 17, 32, 33)] == [SLOW, FAST, FAST, SLOW]
+
+
+def test_a_record_of_an_exact_size_comes_before_its_buckets(by_bucket, monkeypatch):
+    by_bucket(False)
+    tune(x=torch.ones(20, 40))
+    by_bucket(True)
+    assert [config_of(torch.ones(*sizes)) for sizes in ((20, 40), (21, 40), (20, 8))] == [FAST, SLOW, SLOW]
+    other = Config(delay=0.0005)
+    monkeypatch.setattr(AnyKernel, "configs", (SLOW, other))
+    tune(x=torch.ones(21, 40))
+    monkeypatch.setattr(AnyKernel, "configs", (SLOW, FAST, other))
+    restart()
+    assert [config_of(torch.ones(m, 40)) for m in (20, 21, 22)] == [FAST, other, other]
+
+
+def test_a_record_is_found_after_its_kernel_and_fields_are_renamed(monkeypatch):
+    tune()
+    [record] = records()
+    moved = record.parent.rename(record.parent.with_name("old.Kernel")) / record.name
+    moved.write_text(moved.read_text().replace('"m"', '"rows"').replace("Config(delay", "Old(wait"))
+    restart()
+    assert config_of() == SLOW
+    monkeypatch.setattr(AnyKernel, "tuning_name", "old.Kernel")
+    restart()
+    assert config_of() == FAST

@@ -9,6 +9,7 @@ if getattr(tileops, "__file__", None):
         "and reinstall tileops-core with --force-reinstall --no-deps, as the two may share files"
     )
 
+from tileops.core.buckets import per_bucket, token_bucket
 from tileops.core.cache import cache_dir
 from tileops.core.device import DeviceFacts, building_for, stated_facts
 from tileops.core.errors import AmbiguousKernelError, OpNotAvailableError
@@ -31,9 +32,11 @@ __all__ = [
     "building_for",
     "cache_dir",
     "compile_count",
+    "per_bucket",
     "program",
     "set_default_target",
     "shared_op",
     "stated_facts",
     "tensor_core_roof",
+    "token_bucket",
 ]

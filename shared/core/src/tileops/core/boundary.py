@@ -5,29 +5,27 @@ to an instance, and means the same in another process.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from functools import lru_cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 
-from tileops.core import dispatch, gradient, plan, sharding
+from tileops.core import call, check, direct, dispatch, gradient, sharding
+from tileops.core.base import BaseOp
 from tileops.core.catalog import snake_name
 from tileops.core.device import building
 from tileops.core.tensors import Inputs, as_tuple, blanks, from_tuple
 from tileops.manifest.functions import dtype_name
 
-if TYPE_CHECKING:
-    from tileops.core.op import Op
-
 _library = torch.library.Library("tileops", "FRAGMENT")
 _names: dict[type, str] = {}
-_caller: ContextVar["Op | None"] = ContextVar("tileops_caller", default=None)
+_caller: ContextVar[BaseOp | None] = ContextVar("tileops_caller", default=None)
 
 
-def define(cls: "type[Op]") -> Any:
+def define(cls: type[BaseOp]) -> Any:
     """Define ``torch.ops.tileops.<snake case of the class's name>`` and return it."""
     spec = cls.spec
     name, count = snake_name(cls.__name__), 1
@@ -55,7 +53,7 @@ def define(cls: "type[Op]") -> Any:
     return operator
 
 
-def key_of(cls: "type[Op]", params: Mapping[str, Any], target: str | None) -> str:
+def key_of(cls: type[BaseOp], params: Mapping[str, Any], target: str | None) -> str:
     """Return the string that equal ops share."""
     value = {"op": f"{cls.__module__}.{_names[cls]}", "params": params, "target": target}
     return json.dumps(value, default=lambda dtype: {"dtype": dtype_name(dtype)})
@@ -63,14 +61,14 @@ def key_of(cls: "type[Op]", params: Mapping[str, Any], target: str | None) -> st
 
 def is_needed(inputs: Inputs) -> bool:
     """Return whether something has to see the call that a direct launch would hide it from."""
-    if not plan.is_plain(inputs, modes_count=not dispatch.forced_eager.get()):
+    if not check.is_plain(inputs, modes_count=not dispatch.forced_eager.get()):
         return bool(inputs)
     return _is_differentiated(inputs)
 
 
-def call(op: "Op", inputs: Inputs) -> Any:
+def through_operator(op: BaseOp, inputs: Inputs) -> Any:
     """Call ``op`` through its operator, from eager code."""
-    plan.check_kinds(op.spec, inputs)
+    check.check_kinds(op.spec, inputs)
     if sharding.is_distributed(inputs):
         return sharding.call(op, inputs)
     token = _caller.set(op)
@@ -82,21 +80,23 @@ def call(op: "Op", inputs: Inputs) -> Any:
         _caller.reset(token)
 
 
-def _op_of(cls: Any, key: str) -> "Op":
+def _op_of(cls: Any, key: str) -> BaseOp:
     # The caller's own instance where there is one, for its `last_call` and its request to tune.
     caller = _caller.get()
     return caller if caller is not None and caller._key == key else _from_key(cls, key)
 
 
 @lru_cache(maxsize=1024)
-def _from_key(cls: "type[Op]", key: str) -> "Op":
+def _from_key(cls: type[BaseOp], key: str) -> BaseOp:
     def decoded(value: Any) -> Any:
         if isinstance(value, dict):
             return getattr(torch, value["dtype"])
         return tuple(value) if isinstance(value, list) else value
 
     stated = json.loads(key)
-    return cls(**{name: decoded(value) for name, value in stated["params"].items()}, target=stated["target"])
+    construct: Callable[..., BaseOp] = cls
+    params = {name: decoded(value) for name, value in stated["params"].items()}
+    return construct(**params, target=stated["target"])
 
 
 def _is_differentiated(inputs: Inputs) -> bool:
@@ -105,22 +105,22 @@ def _is_differentiated(inputs: Inputs) -> bool:
     )
 
 
-def _real(cls: "type[Op]", *arguments: Any) -> Any:
-    outputs = _op_of(cls, arguments[-1])._run(arguments[:-1])
+def _real(cls: type[BaseOp], *arguments: Any) -> Any:
+    outputs = call.run(_op_of(cls, arguments[-1]), arguments[:-1])
     # Compiled code relies on the strides of the fake outputs.
     outputs = as_tuple(outputs, len(cls.spec.outputs))
     return from_tuple([None if output is None else output.contiguous() for output in outputs])
 
 
-def _fake(cls: "type[Op]", *arguments: Any) -> Any:
+def _fake(cls: type[BaseOp], *arguments: Any) -> Any:
     inputs = arguments[:-1]
-    if building() is not None and plan.is_plain(inputs):
+    if building() is not None and check.is_plain(inputs):
         return _real(cls, *arguments)  # Meta tensors end here too.
-    binding, device = plan.checked(_op_of(cls, arguments[-1]), inputs)
+    binding, device = check.bind_inputs(_op_of(cls, arguments[-1]), inputs)
     return from_tuple(blanks(binding.outputs.values(), device))
 
 
-def _autograd(cls: "type[Op]", keyset: torch.DispatchKeySet, *arguments: Any) -> Any:
+def _autograd(cls: type[BaseOp], keyset: torch.DispatchKeySet, *arguments: Any) -> Any:
     inputs, key = arguments[:-1], arguments[-1]
     if sharding.is_distributed(inputs):
         return sharding.call(_op_of(cls, key), inputs)
@@ -135,23 +135,23 @@ def _autograd(cls: "type[Op]", keyset: torch.DispatchKeySet, *arguments: Any) ->
     return compute(*inputs)
 
 
-def _composite(cls: "type[Op]", *arguments: Any) -> Any:
+def _composite(cls: type[BaseOp], *arguments: Any) -> Any:
     op, inputs = _op_of(cls, arguments[-1]), arguments[:-1]
     if not is_needed(inputs):
-        return op._run(inputs)
+        return call.run(op, inputs)
     if sharding.is_distributed(inputs):
         return sharding.call(op, inputs)
-    if plan.is_plain(inputs):
-        op._last.call = plan.find(op._key, inputs) or plan.make(op, inputs), {}
+    if is_plain := check.is_plain(inputs):
+        op._last.call = check.check(op, inputs), {}, None
     else:
-        plan.checked(op, inputs)
+        check.bind_inputs(op, inputs)
 
     def compute(*inputs: torch.Tensor | None) -> Any:
         handed = [
             tensor if tensor is None or name in op.strided_inputs else tensor.contiguous()
             for name, tensor in zip(op._input_names, inputs, strict=True)
         ]
-        outputs = plan.run_stages(op, handed)
+        outputs = direct.run_stages(op, handed) if is_plain else op.forward(*handed)
         for declared, given, written in zip(op.spec.inputs, inputs, handed, strict=True):
             if declared.mutated and given is not None and written is not None and written is not given:
                 given.copy_(written)

@@ -5,13 +5,10 @@ import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tileops.core.errors import OpNotAvailableError
 from tileops.manifest import OpSpec, families, family_specs, find_spec
-
-if TYPE_CHECKING:
-    from tileops.core.op import Op
 
 
 def snake_name(op_name: str) -> str:
@@ -35,17 +32,17 @@ def spec_beside(cls: type) -> OpSpec | None:
     return family_specs(family).get(cls.__name__) if family else None
 
 
-def op_class(name: str) -> "type[Op]":
+def op_class(name: str) -> type[Any]:
     """Import and return an op of an installed family. Raises `LookupError` if there is none."""
     spec = find_spec(name)
     module = families()[spec.family]
-    found: type[Op] | None = getattr(importlib.import_module(module), name, None)
+    found: type[Any] | None = getattr(importlib.import_module(module), name, None)
     if found is None:
         raise LookupError(f"{name} is {spec.status}, and {module} does not export it")
     return found
 
 
-def reference_of(cls: "type[Op]") -> Callable[..., Any]:
+def reference_of(cls: type[Any]) -> Callable[..., Any]:
     """Return the op's function in its family's ``reference`` module."""
     name = cls.spec.name
     owner = next(base for base in cls.__mro__ if "spec" in vars(base))

@@ -17,7 +17,8 @@ def derive(cls: type, spec: OpSpec, finish: Callable[..., None]) -> Callable[...
         name: kind for base in cls.__mro__[::-1] for name, kind in inspect.get_annotations(base).items()
     }
     names: dict[str, Any] = {"_finish": finish}
-    positional, keyword = ["self"], []
+    positional = ["self"]
+    keyword: list[str] = []
     for param in spec.params:
         text = param.name
         if hasattr(cls, param.name) or not param.required:

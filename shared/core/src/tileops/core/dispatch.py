@@ -1,23 +1,22 @@
-"""Which kernel serves a call, the tables that remember it, and ways to watch or steer the choice."""
+"""The second step of a call: which kernel serves it, the tables that remember that, and ways to steer it."""
 
 import dataclasses
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from tileops.core import memo, targets, tuned
+from tileops.core.buckets import token_bucket
 from tileops.core.device import OLDEST_ARCH, DeviceFacts, building_for, facts_of, stated_facts, too_old
 from tileops.core.errors import AmbiguousKernelError, OpNotAvailableError
 from tileops.core.kernel import CallSpec, Kernel, KernelInterface
+from tileops.core.symbolic import Symbol, at_launch, concrete, guard, refuse, tracing, value_of
 from tileops.core.tensors import replicas
-
-if TYPE_CHECKING:
-    from tileops.core.op import Op
 
 __all__ = ["Choice", "eager", "explain", "prefer", "recording", "select"]
 
@@ -35,7 +34,7 @@ class Choice:
     """The answer to one ``kernel_for``.
 
     Attributes:
-        call: The op's call spec, with the device facts filled in.
+        call: The op's call spec, with the device facts filled in, and its dynamic sizes as their buckets.
         reasons: For the key of each other implementation, why it does not serve the call.
     """
 
@@ -107,31 +106,47 @@ class KernelTable:
         self._name = name
         self._interface = interface
         self._own = {key: kernel for key, kernel in kernel_types.items() if issubclass(kernel, interface)}
-        self._by_value: memo.Memo[CallSpec, Choice] = memo.Memo()
-        # Families memoise their call specs, and an id is far quicker to hash than a dataclass.
-        # An entry holds its call spec, so that no other object can take that id.
-        self.by_id: memo.Memo[int, tuple[Choice, CallSpec]] = memo.Memo()
+        self._selectors: memo.Memo[CallSpec, Callable[..., Choice]] = memo.Memo()
         targets.reserve_keys(interface, self._own)
 
     def find(self, call: CallSpec) -> Choice:
-        """Return the choice for a call spec that is not in ``by_id``."""
+        """Return the choice for ``call``. In a trace, hold the plan to calls that get the same kernel."""
         if not isinstance(call, self._interface.request):
             raise TypeError(
                 f"{self._op}: interface {self._name!r} takes a {self._interface.request.__name__}, "
                 f"got {type(call).__name__}"
             )
-        choice = self._by_value.get(call)
-        if choice is None:
-            choice = self._choose(call)
-            if call.device.type == "meta":  # What it stands for changes with `building_for`.
-                return choice
-            self._by_value.put(call, choice)
-        self.by_id.put(id(call), (choice, call))
+        fields = call.dynamic_fields
+        static = concrete(_with_facts(call, **dict.fromkeys(fields, 0)))
+        selector = self._selectors.get(static) or self._selectors.put(static, self._selector(static, fields))
+        found = at_launch(selector, *[getattr(call, name) for name in fields])
+        choice: Choice = value_of(found)
+        if (trace := tracing.get()) is not None:
+            if not choice.kernel.replayable:
+                raise refuse(f"{choice.key} is not replayable")
+            guard(Symbol(True, "{}.kernel is {}", (found, choice.kernel)))
+            trace.choices.append(found)
         return choice
 
-    def _choose(self, call: CallSpec) -> Choice:
+    def _selector(self, static: CallSpec, fields: tuple[str, ...]) -> Callable[..., Choice]:
+        """Return the function from a call's dynamic sizes to its choice, which it makes once a bucket."""
         kernel_types = targets.added_kernel_types(self._interface) | self._own
-        call = _with_facts(call)
+        by_bucket = all(kernel.by_bucket for kernel in kernel_types.values())
+        exact = {sizes for kernel in kernel_types.values() for sizes in tuned.sizes(kernel, static, fields)}
+        choices: memo.Bounded[tuple[int, ...], Choice] = memo.Bounded()
+
+        def selector(*sizes: int) -> Choice:
+            if by_bucket and sizes not in exact:
+                sizes = tuple(map(token_bucket, sizes))
+            choice = choices.get(sizes)
+            if choice is None:
+                stated: dict[str, Any] = dict(zip(fields, sizes, strict=True))
+                choice = choices.put(sizes, self._choose(kernel_types, dataclasses.replace(static, **stated)))
+            return choice
+
+        return selector
+
+    def _choose(self, kernel_types: Mapping[str, type[Kernel]], call: CallSpec) -> Choice:
         try:
             key, reasons = select(kernel_types, call)
         except (OpNotAvailableError, AmbiguousKernelError) as error:
@@ -149,7 +164,7 @@ def shared_kernel(kernel_type: type[Kernel], call: CallSpec, config: Any) -> Ker
     return _kernels.setdefault(key, build()) if kernel is None else kernel
 
 
-def _with_facts(call: CallSpec) -> CallSpec:
+def _with_facts(call: CallSpec, **changes: Any) -> CallSpec:
     device = call.device
     facts = facts_of(device) if device.type in ("cuda", "meta") else _NO_GPU
     return dataclasses.replace(
@@ -158,6 +173,7 @@ def _with_facts(call: CallSpec) -> CallSpec:
         sm_count=facts.sm_count,
         smem_budget=facts.smem_budget,
         calibration=_card_name(device),
+        **changes,
     )
 
 
@@ -168,10 +184,10 @@ def _card_name(device: torch.device) -> str | None:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
 
 
-def note(choice: Choice) -> None:
-    """Add ``choice`` to this thread's open recordings."""
+def note(*choices: Choice) -> None:
+    """Add choices to this thread's open recordings."""
     for record in _records.get():
-        record.append(choice)
+        record.extend(choices)
 
 
 @contextmanager
@@ -187,12 +203,16 @@ def recording() -> Iterator[list[Choice]]:
         _records.reset(token)
 
 
-def explain(op: "Op", *inputs: torch.Tensor | None, arch: int | DeviceFacts = 90) -> list[Choice]:
+def explain(
+    op: Callable[..., Any], *inputs: torch.Tensor | None, arch: int | DeviceFacts = 90
+) -> list[Choice]:
     """Return the choices that ``op(*inputs)`` would make on the stated GPU. Nothing compiles or runs."""
-    return rehearse(op, inputs, arch, compile=False)
+    return dry_run(op, inputs, arch, compile=False)
 
 
-def rehearse(op: "Op", inputs: tuple[Any, ...], arch: int | DeviceFacts, *, compile: bool) -> list[Choice]:
+def dry_run(
+    op: Callable[..., Any], inputs: tuple[Any, ...], arch: int | DeviceFacts, *, compile: bool
+) -> list[Choice]:
     """Call ``op`` on meta tensors, laid out like ``inputs``, that stand for the stated GPU."""
     facts = arch if isinstance(arch, DeviceFacts) else stated_facts(arch)
     stand_ins = [
@@ -216,6 +236,11 @@ def prefer(key: str) -> Iterator[None]:
     finally:
         del _preferred[len(_preferred) - 1 - _preferred[::-1].index(key)]
         memo.forget()
+
+
+def preferred() -> tuple[str, ...]:
+    """Return the keys of the `prefer` blocks that are open, the innermost last."""
+    return tuple(_preferred)
 
 
 @contextmanager

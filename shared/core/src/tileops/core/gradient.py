@@ -2,34 +2,32 @@
 
 from collections.abc import Callable
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import torch
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd.function import _SingleLevelFunction
 
-from tileops.core import catalog, plan
+from tileops.core import catalog, check
+from tileops.core.base import BaseOp
 from tileops.core.tensors import Inputs, as_tuple, from_tuple
 
-if TYPE_CHECKING:
-    from tileops.core.op import Op
-
-_defined: dict[tuple[str, str], "type[Op]"] = {}
+_defined: dict[tuple[str, str], type[BaseOp]] = {}
 
 
-def add_op(cls: "type[Op]") -> None:
+def add_op(cls: type[BaseOp]) -> None:
     """Let other ops of the family name ``cls`` as their backward."""
     if "spec" in vars(cls):
         _defined[cls.spec.family, cls.spec.name] = cls
 
 
-def apply(op: "Op", compute: Callable[..., Any], inputs: Inputs) -> Any:
+def apply(op: BaseOp, compute: Callable[..., Any], inputs: Inputs) -> Any:
     """Return ``compute(*inputs)``, recorded for autograd as a call of ``op``."""
     spec = op.spec
     written = {}
     if any(declared.mutated for declared in spec.inputs):
         named = dict(zip(op._input_names, inputs, strict=True))
-        written = {name: named[name] for name in plan.checked(op, inputs)[0].mutated}
+        written = {name: named[name] for name in check.bind_inputs(op, inputs)[0].mutated}
     for name, tensor in written.items():
         owners = () if tensor is None or not torch.is_grad_enabled() else (tensor, tensor._base)
         if any(owner is not None and owner.is_leaf and owner.requires_grad for owner in owners):
@@ -53,7 +51,7 @@ class _Call(_SingleLevelFunction):
     apply: ClassVar[Callable[..., Any]]
 
     @staticmethod
-    def forward(ctx: Any, op: "Op", compute: Callable[..., Any], grad_mode: bool, *inputs: Any) -> Any:
+    def forward(ctx: Any, op: BaseOp, compute: Callable[..., Any], grad_mode: bool, *inputs: Any) -> Any:
         spec = op.spec
         if torch._C._are_functorch_transforms_active():
             # The transforms around this one have yet to see the call, in the modes that it was made in.
@@ -131,19 +129,21 @@ def _metas(tensors: Inputs) -> list[tuple[torch.Size, torch.dtype] | None]:
     return [None if tensor is None else (tensor.shape, tensor.dtype) for tensor in tensors]
 
 
-def _backward_class(cls: "type[Op]") -> "type[Op]":
+def _backward_class(cls: type[BaseOp]) -> type[BaseOp]:
     assert cls.spec.backward is not None
     name = cls.spec.backward.op
     return _defined.get((cls.spec.family, name)) or catalog.op_class(name)
 
 
 @lru_cache(maxsize=1024)
-def _backward_op(op: "Op", needs: tuple[bool, ...]) -> "Op":
+def _backward_op(op: BaseOp, needs: tuple[bool, ...]) -> BaseOp:
     cls = _backward_class(type(op))
     offered = op.params | {
         f"needs_{name}": needed for name, needed in zip(op._input_names, needs, strict=True)
     }
-    return cls(**{name: offered[name] for name in cls._param_names if name in offered}, target=op.target)
+    construct: Callable[..., BaseOp] = cls
+    params = {name: offered[name] for name in cls._param_names if name in offered}
+    return construct(**params, target=op.target)
 
 
 # torch.compile traces the backward pass even where nobody will run it. So a missing gradient is an operator

@@ -29,6 +29,14 @@ class CallSpec:
     smem_budget: int = 0
     calibration: str | None = None
 
+    @property
+    def dynamic_fields(self) -> tuple[str, ...]:
+        """The names of the fields that change from call to call, such as a token count.
+
+        One plan serves all their values. Kernels that are `Kernel.by_bucket` see them rounded up.
+        """
+        return ()
+
 
 class KernelInterface(ABC):
     """One kernel call that an op makes.
@@ -48,7 +56,9 @@ class Kernel(ABC):
         general: Whether it is the last resort, which loses to every other kernel.
         preferred_over: Keys of the kernels that it wins against, directly or through them.
         replayable: Whether ``forward`` does nothing but allocate and launch programs that take addresses,
-            in a way that follows from its tensors' layouts. Core may then repeat that without calling it.
+            in a way that follows from its tensors' layouts. Core may then trace it into a plan.
+        by_bucket: Whether the kernel that it gives for a `token_bucket` serves every count in that. If all
+            kernels of an interface say so, they are selected and tuned once a bucket.
         tuning_name: The name under which its tuning is stored, if not ``<module>.<class>``. Set it when
             either is renamed. It is not inherited.
         config: Its tile sizes and the like, as a frozen dataclass; see `init_config`.
@@ -58,6 +68,7 @@ class Kernel(ABC):
     general: ClassVar[bool] = False
     preferred_over: ClassVar[Collection[str]] = ()
     replayable: ClassVar[bool] = False
+    by_bucket: ClassVar[bool] = False
     tuning_name: ClassVar[str | None] = None
 
     config: Any = None

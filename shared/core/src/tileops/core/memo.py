@@ -1,6 +1,8 @@
-"""The per-shape caches: bounded, read without a lock, and all emptied when a choice may have changed."""
+"""The run time's caches: bounded, read without a lock, and all emptied when a choice may have changed."""
 
 import weakref
+from collections import OrderedDict
+from contextlib import suppress
 from typing import Any, TypeVar
 
 K = TypeVar("K")
@@ -11,17 +13,23 @@ LIMIT = 4096
 _all: list["weakref.ref[Memo[Any, Any]]"] = []
 
 
-class Memo(dict[K, V]):
-    """A dict that starts over when it is full. Misses are cheap, so nothing tracks which entry is old."""
-
-    def __init__(self) -> None:
-        _all.append(weakref.ref(self))
+class Bounded(OrderedDict[K, V]):
+    """A dict that drops its oldest entry when it is full."""
 
     def put(self, key: K, value: V) -> V:
         if len(self) >= LIMIT:
-            self.clear()
+            with suppress(KeyError):  # Another thread has emptied it.
+                self.popitem(last=False)
         self[key] = value
         return value
+
+
+class Memo(Bounded[K, V]):
+    """One that `forget` empties."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        _all.append(weakref.ref(self))
 
 
 def forget() -> None:

@@ -1,24 +1,21 @@
 """`Op`: what stands between a spec and the kernels."""
 
-import threading
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from functools import lru_cache
-from typing import Any, ClassVar, dataclass_transform
+from typing import Any
 
 import torch
-from torch import is_grad_enabled
-from torch._C import _len_torch_dispatch_stack
-from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from tileops.core import boundary, catalog, constructor, dispatch, memo, plan, targets, tuning
+from tileops.core import boundary, call, catalog, constructor, dispatch, memo, plan, targets
+from tileops.core.base import BaseOp, LastCall
+from tileops.core.codegen import MISS
 from tileops.core.device import DeviceFacts
-from tileops.core.dispatch import Choice, KernelTable, listeners
-from tileops.core.kernel import CallSpec, Kernel, KernelInterface
-from tileops.core.plan import Plan, find, run, run_plain
-from tileops.core.tensors import Inputs
-from tileops.manifest import Binding, OpSpec, TensorMeta, bind, check_params
+from tileops.core.dispatch import Choice, KernelTable
+from tileops.core.kernel import CallSpec, Kernel
+from tileops.core.symbolic import tracing
+from tileops.manifest import Binding, TensorMeta, bind, check_params
 
 
 @dataclass(frozen=True)
@@ -40,20 +37,7 @@ class CallRecord:
         return tuple(choice.key for choice in self.choices)
 
 
-class _Last(threading.local):
-    def __init__(self) -> None:
-        self.call: tuple[Plan | None, dict[Choice, None]] = None, {}
-
-
-@dataclass_transform(eq_default=False)
-class _Declared:
-    """Tells editors and type checkers that the annotated attributes of an op class are its params."""
-
-    _key: str = ""
-    _tune_requested = False
-
-
-class Op(_Declared):
+class Op(BaseOp):
     """An operator. A subclass says how a call reaches a kernel, and its spec says the rest.
 
     The spec is the one of the class's name in the enclosing family, unless the class sets ``spec``.
@@ -68,16 +52,6 @@ class Op(_Declared):
         strided_inputs: Inputs that `forward` gets as they are. Each other one arrives contiguous and
             aligned to 16 bytes.
     """
-
-    spec: ClassVar[OpSpec]
-    kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {}
-    interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {}
-    strided_inputs: ClassVar[Collection[str]] = ()
-
-    _input_names: ClassVar[tuple[str, ...]]
-    _param_names: ClassVar[tuple[str, ...]]
-    _tables: ClassVar[dict[str, KernelTable]]
-    _operator: ClassVar[Any]
 
     _: KW_ONLY
     target: str | None = None
@@ -120,7 +94,7 @@ class Op(_Declared):
             setattr(self, name, values[at])
         self.target = target
         if not is_dynamo_compiling():
-            self._last = _Last()
+            self._last = LastCall()
         self._key = key
 
     def __post_init__(self) -> None:
@@ -132,23 +106,12 @@ class Op(_Declared):
             inputs = self._padded(inputs, named)
         if is_dynamo_compiling():
             return self._operator(*self._padded(inputs), self._key)
-        known = find(self._key, inputs)
-        if (
-            known is not None
-            and known.plain
-            and not (known.requires_grad and is_grad_enabled())
-            and forward_ad._current_level < 0
-            and not _len_torch_dispatch_stack()
-            and not self._tune_requested
-        ):
-            return run_plain(self, known, inputs)
+        outputs = plan.run(self, inputs)
+        if outputs is not MISS:
+            return outputs
         if boundary.is_needed(inputs):
-            return boundary.call(self, self._padded(inputs))
-        return self._run(inputs)
-
-    def forward(self, *inputs: Any, **named: Any) -> Any:
-        """Compute the outputs from inputs that have been checked. Call the op, never this."""
-        raise NotImplementedError(f"{type(self).__name__} does not define forward")
+            return boundary.through_operator(self, self._padded(inputs))
+        return call.run_unplanned(self, inputs)
 
     def kernel_for(self, interface: str, call: CallSpec) -> Kernel:
         """Return the kernel that serves ``call``, built once for all ops of the process."""
@@ -159,25 +122,26 @@ class Op(_Declared):
             raise ValueError(
                 f"{self.spec.name}: interface must be one of {known}, got {interface!r}"
             ) from None
-        entry = table.by_id.get(id(call))
-        choice = table.find(call) if entry is None else entry[0]
-        self._last.call[1][choice] = None
-        if listeners:
+        choice = table.find(call)
+        if tracing.get() is None:
+            self._last.call[1][choice] = None
             dispatch.note(choice)
         return choice.kernel
 
     @property
-    def params(self) -> dict[str, Any]:
-        """The spec's params, in its order."""
-        return {name: getattr(self, name) for name in self._param_names}
-
-    @property
     def last_call(self) -> CallRecord:
         """The latest call of this op in this thread. Calls from a compiled graph do not count."""
-        made, choices = self._last.call
-        if made is None:
+        checked, choices, shapes = self._last.call
+        if checked is None:
             raise RuntimeError(f"{self.spec.name} has no last call: this thread has not called it yet")
-        return CallRecord(made.binding, made.target, tuple(choices))
+        binding = checked.binding
+        if shapes is not None:  # A plan ran it, which was traced at other sizes.
+            sizes = iter(shapes)
+            inputs = {
+                name: m and TensorMeta(tuple(next(sizes)), m.dtype) for name, m in binding.inputs.items()
+            }
+            binding = bind(self.spec, self.params, inputs)
+        return CallRecord(binding, checked.target, tuple(choices))
 
     def roof_key(self) -> str:
         """Return the unit whose peak prices the last call's FLOPs; see `tensor_core_roof`."""
@@ -188,22 +152,18 @@ class Op(_Declared):
         binding = self.last_call.binding
         return binding.flops(), binding.bytes()
 
-    def reference(self, *inputs: Any) -> Any:
-        """Compute the outputs with the family's plain torch code, in the dtype of ``inputs``, unchecked."""
-        return catalog.reference_of(type(self))(*inputs, **self.params)
-
     def build(self, *inputs: torch.Tensor | None, arch: int | DeviceFacts = 90) -> list[Choice]:
         """Compile the kernels that the call takes on the stated GPU, and return their choices.
 
         It needs nvcc and no GPU, and reads only the inputs' metadata, so they may be meta tensors.
         """
-        return dispatch.rehearse(self, inputs, arch, compile=True)
+        return dispatch.dry_run(self, inputs, arch, compile=True)
 
     def request_tune(self) -> None:
         """Tune the kernels of the next call that runs them outside a CUDA graph or a compiled one."""
         if not self.spec.composition:
             self._tune_requested = True
-        memo.forget()  # A replayed composition would not call its stages.
+        memo.forget()  # The plan of a composition would not call its stages.
         for held in vars(self).values():
             group = (
                 held.values()
@@ -223,30 +183,6 @@ class Op(_Declared):
         )
         outputs = bind(self.spec, self.params, given).outputs
         return {name: None if meta is None else tuple(meta.shape) for name, meta in outputs.items()}
-
-    def _run(self, inputs: Inputs) -> Any:
-        """Run a call that torch's dispatcher has no further part in."""
-        known = find(self._key, inputs) or plan.make(self, inputs)
-        if self._tune_requested and tuning.is_possible(known):
-            self._tune_requested = False
-            tuning.tune(self, known, inputs)
-        return (run_plain if known.plain and not _len_torch_dispatch_stack() else run)(self, known, inputs)
-
-    def _padded(self, inputs: Any, named: dict[str, Any] | None = None) -> tuple[Any, ...]:
-        """Return one item for each input of the spec, with None for those not given."""
-        names = self._input_names
-        if len(inputs) > len(names):
-            raise TypeError(
-                f"{self.spec.name} takes the inputs ({', '.join(names)}), got {len(inputs)} of them"
-            )
-        rest = names[len(inputs) :]
-        if not named:
-            return (*inputs, *(None,) * len(rest))
-        for name in named:
-            if name not in rest:
-                fault = "got two values for" if name in names else "has no input"
-                raise TypeError(f"{self.spec.name} {fault} {name}; it takes ({', '.join(names)})")
-        return (*inputs, *[named.get(name) for name in rest])
 
     def __setattr__(self, name: str, value: Any) -> None:
         if self._key and (name == "target" or name in self._param_names):
@@ -275,11 +211,12 @@ def shared_op(op_type: type[Op], *params: Any, **named: Any) -> Op:
     """Return ``op_type(*params, **named)``, constructed only once. This is for a family's plain functions."""
     if is_dynamo_compiling():
         return op_type(*params, **named)
-    hashable = [tuple(value) if type(value) is list else value for value in params]
     try:
-        return _shared(op_type, *hashable, **named)  # type: ignore[arg-type]
+        return _shared(op_type, *params, **named)  # type: ignore[arg-type]
     except TypeError:
-        pass  # The constructor names the param that is at fault.
+        pass  # A param cannot be hashed, or else the constructor names the one that is at fault.
+    if any(type(value) is list for value in params):
+        return shared_op(op_type, *[tuple(one) if type(one) is list else one for one in params], **named)
     return op_type(*params, **named)
 
 

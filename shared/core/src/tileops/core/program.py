@@ -1,4 +1,4 @@
-"""A TileLang program that compiles on first use, once for each architecture and for all processes."""
+"""The last step of a call: a TileLang program, which compiles on first use, once for all processes."""
 
 import hashlib
 import inspect
@@ -29,14 +29,13 @@ from tileops.core.cache import (
     stored_kernel,
 )
 from tileops.core.device import DeviceFacts, building_for, compiles, facts_of
+from tileops.core.symbolic import concrete, refuse, tracing
 
 P = ParamSpec("P")
 
 _TILES = Path(__file__).parent.parent / "tiles"
 _compiled: list[str] = []
 
-Launch = tuple[Callable[..., None], tuple[Any, ...]]
-_log: ContextVar[list[Launch] | None] = ContextVar("tileops_launches", default=None)
 _dry_log: ContextVar[list[Any] | None] = ContextVar("tileops_dry_launches", default=None)
 _wanted: ContextVar["dict[Program, None] | None"] = ContextVar("tileops_wanted", default=None)
 
@@ -44,17 +43,6 @@ _wanted: ContextVar["dict[Program, None] | None"] = ContextVar("tileops_wanted",
 def compile_count() -> int:
     """Return how many programs this process has compiled. One read from the cache does not count."""
     return len(_compiled)
-
-
-@contextmanager
-def launch_log() -> Iterator[list[Launch]]:
-    """Collect this thread's launches of programs that take addresses."""
-    log: list[Launch] = []
-    token = _log.set(log)
-    try:
-        yield log
-    finally:
-        _log.reset(token)
 
 
 @contextmanager
@@ -90,8 +78,9 @@ def building_together(facts: DeviceFacts) -> Iterator[None]:
 
 
 def _by_address(launch: Callable[..., None], *arguments: Any) -> None:
-    if (log := _log.get()) is not None:
-        log.append((launch, arguments))
+    if (trace := tracing.get()) is not None:
+        trace.launches.append((launch, arguments))
+        return
     launch(
         *[
             c_void_p(a.data_ptr()) if type(a) is not int and isinstance(a, torch.Tensor) else a
@@ -110,7 +99,7 @@ class Program:
         self._arguments = arguments
         self._options = options
         self._launchers: dict[int, Callable[..., None]] = {}
-        self._built: dict[tuple[int, Path], tuple[Path, Header]] = {}
+        self._built: dict[tuple[int, Path], Path] = {}
         self._lock = threading.Lock()
 
     def __repr__(self) -> str:
@@ -122,6 +111,9 @@ class Program:
 
         For a meta tensor under `building_for`, the program is compiled and the function does nothing.
         """
+        is_traced = tracing.get() is not None
+        if is_traced and not self._options.by_address:
+            raise refuse(f"{self._define.__name__} takes tensors, not addresses")
         launch = self._launchers.get(tensor.get_device())
         if launch is None:
             if tensor.is_meta:
@@ -129,7 +121,7 @@ class Program:
                     self.build(facts_of(tensor.device))
                 elif (wanted := _wanted.get()) is not None:
                     wanted[self] = None
-                return self._dry_launch
+                return partial(_by_address, self._dry_launch) if is_traced else self._dry_launch
             launch = toolchain.load(self.build(facts_of(tensor.device)), tensor.device)
             launch = partial(_by_address, launch) if self._options.by_address else launch
             self._launchers[tensor.get_device()] = launch
@@ -143,9 +135,12 @@ class Program:
         """Return the library for a GPU with these facts, compiling it unless it is stored."""
         key = facts.arch, cache_dir()
         with self._lock:
-            if key not in self._built:
-                self._built[key] = self._stored(facts)
-        path, header = self._built[key]
+            try:  # The folder may have been cleared since it was built.
+                path = self._built[key]
+                header = header_of(path)
+            except (KeyError, OSError, ValueError):
+                path, header = self._stored(facts)
+                self._built[key] = path
         if header["shared_bytes"] > facts.smem_budget:
             raise RuntimeError(
                 f"{self} takes {header['shared_bytes']} bytes of shared memory, "
@@ -227,8 +222,10 @@ def program(
         def lookup(*args: P.args, **kwargs: P.kwargs) -> Program:
             bound = signature.bind(*args, **kwargs)
             bound.apply_defaults()
-            fresh = Program(define, dict(bound.arguments), toolchain.Options(passes or {}, by_address))
-            return programs.setdefault(tuple(bound.arguments.values()), fresh)
+            values = concrete(tuple(bound.arguments.values()))
+            arguments = dict(zip(bound.arguments, values, strict=True))
+            fresh = Program(define, arguments, toolchain.Options(passes or {}, by_address))
+            return programs.setdefault(values, fresh)
 
         return lookup
 

@@ -6,16 +6,14 @@ Each rank then calls the op on its own parts. Autograd sees that local call, so 
 import math
 import sys
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from tileops.core import plan
+from tileops.core import check
+from tileops.core.base import BaseOp
 from tileops.core.tensors import Inputs, as_tuple, from_tuple
 from tileops.manifest.splits import Cut, cuts_of
-
-if TYPE_CHECKING:
-    from tileops.core.op import Op
 
 _WHOLE = Cut({}, ())
 
@@ -26,7 +24,7 @@ def is_distributed(inputs: Inputs) -> bool:
     return module is not None and any(isinstance(tensor, module.DTensor) for tensor in inputs)
 
 
-def call(op: "Op", inputs: Inputs) -> Any:
+def call(op: BaseOp, inputs: Inputs) -> Any:
     """Return the op's outputs as DTensors. All inputs must be DTensors on one mesh."""
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
@@ -39,7 +37,7 @@ def call(op: "Op", inputs: Inputs) -> Any:
             raise ValueError(
                 f"{op.spec.name}: {name} must be on {mesh}, as {first} is, got {tensor.device_mesh}"
             )
-    binding, _ = plan.checked(op, inputs)
+    binding, _ = check.bind_inputs(op, inputs)
     cuts = _choose(list(cuts_of(binding)), given, mesh.shape)
 
     def placements(name: str, *, summed: bool) -> list[Any]:

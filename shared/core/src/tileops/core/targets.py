@@ -5,7 +5,7 @@ import threading
 import warnings
 from collections.abc import Callable, Collection
 from importlib.metadata import EntryPoint, entry_points
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -14,10 +14,7 @@ from tileops.core.errors import AmbiguousTargetError, BackendError, UnknownTarge
 from tileops.core.kernel import Kernel, KernelInterface
 from tileops.manifest import Binding
 
-if TYPE_CHECKING:
-    from tileops.core.op import Op
-
-Builder = Callable[["Op", Binding, torch.device], Callable[..., Any]]
+Builder = Callable[[Any, Binding, torch.device], Callable[..., Any]]
 
 BUILTIN = "builtin"
 """The target that stands for an op's own kernels."""

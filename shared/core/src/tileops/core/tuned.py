@@ -9,7 +9,7 @@ import hashlib
 import json
 import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -33,6 +33,19 @@ def config_for(kernel_type: type[Kernel], call: CallSpec) -> Any:
     return next(
         (config for config in kernel_type.candidates(call) if _values([repr(config)]) == winner), None
     )
+
+
+def sizes(kernel_type: type[Kernel], call: CallSpec, fields: Sequence[str]) -> Iterator[tuple[int, ...]]:
+    """Yield the values of ``fields`` at which a call that is otherwise like this one has been tuned."""
+    if call.calibration is None or not fields or not (winners := _winners(kernel_type, call.calibration)):
+        return
+    facts = _facts(call)
+    own = dict(zip(facts, _values(facts.values()), strict=True))
+    for values in list(winners):
+        stored = dict(zip(facts, values, strict=False))
+        found = [stored.get(name, "") for name in fields]
+        if all(map(str.isdigit, found)) and stored == own | dict(zip(fields, found, strict=True)):
+            yield tuple(map(int, found))
 
 
 def store(kernel_type: type[Kernel], call: CallSpec, config: Any, time_us: float) -> None:

@@ -6,19 +6,18 @@ import threading
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from tileops.core import accuracy, dispatch, memo, timer, tuned
+from tileops.core.base import BaseOp
+from tileops.core.check import CheckedCall, Route
+from tileops.core.direct import run
 from tileops.core.dispatch import Choice
 from tileops.core.errors import OpNotAvailableError
 from tileops.core.kernel import CallSpec, Kernel
-from tileops.core.plan import Plan, run
 from tileops.core.tensors import Inputs, replicas
-
-if TYPE_CHECKING:
-    from tileops.core.op import Op
 
 # The default is often compiled already and serves other sizes too, so noise must not unseat it.
 _LEAST_GAIN = 1.01
@@ -31,43 +30,43 @@ def compile_threads() -> int:
     return min(len(os.sched_getaffinity(0)), 16)
 
 
-def is_possible(plan: Plan) -> bool:
+def is_possible(checked: CheckedCall) -> bool:
     """Return whether a call runs the op's own kernels, at a time when it may wait for the device."""
-    if plan.serve is not None or torch.compiler.is_compiling():
+    if checked.route is not Route.KERNELS or checked.device.type == "meta" or torch.compiler.is_compiling():
         return False
-    if plan.device.type != "cuda":
+    if checked.device.type != "cuda":
         return True
-    with torch.cuda.device(plan.device):
+    with torch.cuda.device(checked.device):
         return not torch.cuda.is_current_stream_capturing()
 
 
-def tune(op: "Op", plan: Plan, inputs: Inputs) -> None:
+def tune(op: BaseOp, checked: CheckedCall, inputs: Inputs) -> None:
     """Tune each kernel that the call uses. ``inputs`` are only read."""
     with _one_at_a_time, torch.no_grad():
         inputs = [None if t is None else t.detach().resolve_conj().resolve_neg() for t in inputs]
-        stand_in = copy.copy(op)
-        run(stand_in, plan, replicas(inputs))
-        choices = [c for c in stand_in.last_call.choices if len(c.kernel_type.candidates(c.call)) > 1]
+        probe = copy.copy(op)
+        run(probe, checked, replicas(inputs))
+        choices = [c for c in probe._last.call[1] if len(c.kernel_type.candidates(c.call)) > 1]
         if not choices:
             return
         try:
-            expectation = accuracy.expect(op.reference, op._padded(inputs), plan.mutated)
+            expectation = accuracy.expect(op.reference, op._padded(inputs), checked.mutated)
         except OpNotAvailableError as error:
             warnings.warn(f"cannot check candidates, so none is tuned: {error}", RuntimeWarning, stacklevel=2)
             return
         for choice in choices:
-            _tune_kernel(op, plan, inputs, choice, expectation)
+            _tune_kernel(op, checked, inputs, choice, expectation)
 
 
 def _tune_kernel(
-    op: "Op", plan: Plan, inputs: Inputs, choice: Choice, expectation: accuracy.Expectation
+    op: BaseOp, checked: CheckedCall, inputs: Inputs, choice: Choice, expectation: accuracy.Expectation
 ) -> None:
     configs = {repr(config): config for config in choice.kernel_type.candidates(choice.call)}
     checking = threading.Lock()  # A check takes several times the outputs' memory.
 
     def attempt(config: Any) -> Callable[..., Any]:
         trial = _with_kernel(
-            op, plan, choice, dispatch.shared_kernel(choice.kernel_type, choice.call, config)
+            op, checked, choice, dispatch.shared_kernel(choice.kernel_type, choice.call, config)
         )
         clones = replicas(inputs)
         result = trial(*clones)
@@ -75,8 +74,8 @@ def _tune_kernel(
             expectation.check(result, clones)
         return trial
 
-    if plan.device.type == "cuda":
-        torch.cuda.synchronize(plan.device)  # The threads are not on the caller's stream.
+    if checked.device.type == "cuda":
+        torch.cuda.synchronize(checked.device)  # The threads are not on the caller's stream.
     with ThreadPoolExecutor(compile_threads()) as threads:
         attempts = {name: threads.submit(attempt, config) for name, config in configs.items()}
     trials = {}
@@ -95,7 +94,7 @@ def _tune_kernel(
     memo.forget()
 
 
-def _with_kernel(op: "Op", plan: Plan, choice: Choice, kernel: Kernel) -> Callable[..., Any]:
+def _with_kernel(op: BaseOp, checked: CheckedCall, choice: Choice, kernel: Kernel) -> Callable[..., Any]:
     """Return the op with ``kernel`` in place of ``choice``, which no other call gets to see."""
     trial = copy.copy(op)
 
@@ -104,4 +103,4 @@ def _with_kernel(op: "Op", plan: Plan, choice: Choice, kernel: Kernel) -> Callab
         return kernel if (interface, usual.call) == (choice.interface, choice.call) else usual.kernel
 
     vars(trial)["kernel_for"] = kernel_for
-    return lambda *inputs: run(trial, plan, inputs)
+    return lambda *inputs: run(trial, checked, inputs)

@@ -206,7 +206,7 @@ def _same(expected: Any, actual: Any) -> bool:
 
 
 def _is_size(value: Any) -> bool:
-    return value >= 0 if type(value) is int else isinstance(value, torch.SymInt) and holds(value >= 0)
+    return isinstance(value, (int, torch.SymInt)) and not isinstance(value, bool) and holds(value >= 0)
 
 
 def _sizes(term: Term, env: Env) -> tuple[Any, ...]:

@@ -3,7 +3,6 @@
 import time
 from abc import abstractmethod
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import ClassVar
 
 import torch
@@ -19,9 +18,6 @@ class ToyCall(CallSpec):
     m: int
     n: int
     factor: float = 1.0
-
-
-toy_call = lru_cache(256)(ToyCall)
 
 
 @dataclass(frozen=True)
@@ -106,7 +102,7 @@ class ScaleFwdOp(Op):
 
     def forward(self, x, bias=None):
         m, n = x.shape
-        return self.kernel_for("scale", toy_call(m=m, n=n, factor=self.factor, device=x.device))(x, bias)
+        return self.kernel_for("scale", ToyCall(m=m, n=n, factor=self.factor, device=x.device))(x, bias)
 
 
 class ScaleBwdOp(Op):
