@@ -16,11 +16,21 @@ PACKAGES = {
     for parent in ("shared", "packages")
     for path in sorted(ROOT.glob(f"{parent}/*/pyproject.toml"))
 }
+NO_TESTS = 5  # pytest's exit status
 FAMILIES = [name for name, folder in PACKAGES.items() if folder.parent.name == "packages"]
 
 
 def each(names: list[str]) -> list[nox.param]:
     return [nox.param(name, id=name) for name in names]
+
+
+def run_tests(session: nox.Session, package: str, *options: str) -> None:
+    workers = min(len(os.sched_getaffinity(0)), 14 if package in FAMILIES else 4)
+    folder = str(PACKAGES[package] / "tests")
+    command = [sys.executable, "-m", "pytest", "-q", f"-n{workers}", "--dist=worksteal", folder, *options]
+    # A selection may leave a package with no tests.
+    selects = options or "--stale-only" in session.posargs
+    session.run(*command, *session.posargs, success_codes=[0, NO_TESTS] if selects else [0])
 
 
 @nox.session
@@ -47,11 +57,14 @@ def validate(session: nox.Session, package: str) -> None:
 @nox.parametrize("package", each(list(PACKAGES)))
 def test(session: nox.Session, package: str) -> None:
     """Run a package's tests, and count those that this machine has to skip."""
-    workers = min(len(os.sched_getaffinity(0)), 14 if package in FAMILIES else 4)
-    folder = str(PACKAGES[package] / "tests")
-    session.run(
-        sys.executable, "-m", "pytest", "-q", f"-n{workers}", "--dist=worksteal", folder, *session.posargs
-    )
+    run_tests(session, package)
+
+
+@nox.session
+@nox.parametrize("package", each(FAMILIES))
+def nightly(session: nox.Session, package: str) -> None:
+    """Run the tests that `test` leaves out: more variants and sizes, and builds for the other GPUs."""
+    run_tests(session, package, "--tier=nightly", "-m", "nightly")
 
 
 @nox.session
@@ -98,6 +111,13 @@ def newest_torch(session: nox.Session) -> None:
 def bench(session: nox.Session, package: str) -> None:
     """Time a family against its peers, and write its result file. Without a GPU, say what is skipped."""
     session.run(sys.executable, "-m", "pytest", "-q", str(PACKAGES[package] / "benchmarks"), *session.posargs)
+
+
+@nox.session
+@nox.parametrize("package", each(FAMILIES))
+def records(session: nox.Session, package: str) -> None:
+    """List the GPU tests and benchmarks that have not run as they are today. It needs no GPU."""
+    session.run(sys.executable, "-m", "tileops.cli", "records", str(PACKAGES[package]), *session.posargs)
 
 
 @nox.session

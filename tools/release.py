@@ -15,7 +15,7 @@ from packaging.version import Version
 from api_changes import SNAPSHOT, snapshot
 from environment import Environment
 from index_packages import index
-from release_checks import refusals
+from release_checks import answers_for, refusals
 from tileops.manifest.published import INDEX
 from workspace import MEMBERS, ROOT, UV, Member, check_out, git, output, with_siblings
 
@@ -88,6 +88,11 @@ def release(member: Member, version: Version, dry_run: bool, folder: Path) -> No
     changed = prepare(member, version, clone)
     sdist, wheel = build(member, clone, folder / "dist")
     print(f"{wheel.name} works {try_out(member, wheel, clone, folder)}.")
+    for package in answers_for(member):  # The nightly tests that need a GPU are on record.
+        output(
+            sys.executable, "-m", "nox", "-s", f"nightly({package.name})", "--", "-m", "nightly and not gpu"
+        )
+        print(f"The nightly tests of {package.name} pass.")
     tag, subject = member.tag(version), f"Release {member.distribution} {version}"
     if dry_run:
         print(f"Dry run. A release would change {', '.join(changed)}, and tag {tag}.")

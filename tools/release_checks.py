@@ -1,5 +1,6 @@
 """Each reason to refuse the release of a package."""
 
+import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -7,12 +8,12 @@ from pathlib import Path
 
 from packaging.version import Version
 
-import records
 from api_changes import package_breaks
 from spec_changes import breaks
 from tileops.manifest import SpecError, family_specs, load_specs
-from workspace import EXAMPLES, MEMBERS, PACKAGES, Member, check_out, git, output
+from workspace import EXAMPLES, MEMBERS, PACKAGES, ROOT, Member, check_out, git
 
+_STALE_SHOWN = 5
 _TILES = "shared/core/src/tileops/tiles"
 
 
@@ -60,40 +61,28 @@ def _tiles_differ(tag: str) -> bool:
     return bool(git("diff", "--name-only", tag, "HEAD", "--", _TILES))
 
 
+def answers_for(member: Member) -> list[Member]:
+    """Return the packages whose kernels a release of ``member`` ships. Every family's run through core."""
+    return [package for package in PACKAGES.values() if member.name in ("core", package.name)]
+
+
 def _gpu_passes(member: Member) -> Iterator[str]:
-    shipped = [member] if member.name in PACKAGES else []
-    if member.name == "core":  # Every family's kernels are made from its tiles.
-        released = member.released()
-        if not released or _tiles_differ(member.tag(released[-1])):
-            shipped = list(PACKAGES.values())
-    for package in shipped:
+    for package in answers_for(member):
         if fault := _lack_of_a_pass(package):
-            command = f"nox -s 'test({package.name})' 'bench({package.name})'"
-            yield f"{package.name}: {fault}; on a GPU, run `{command}` and commit the results"
+            sessions = " ".join(f"'{name}({package.name})'" for name in ("test", "nightly", "bench"))
+            advice = f"on a GPU, run `nox -s {sessions} -- --stale-only` and commit the results"
+            yield f"{package.name}: {fault}\n  {advice}"
 
 
 def _lack_of_a_pass(package: Member) -> str | None:
-    stored = records.stored(package)
-    current = [one for one in stored if records.is_current(package, one)]
-    if stored and not current:
-        return "the kernels have changed since their last recorded GPU run"
-    tallies = {one.card: one.gpu_tests for one in current if one.gpu_tests}
-    if not tallies:
+    if not package.result_files():
         return "no GPU pass is on record"
-    for card, tally in tallies.items():
-        if tally["failed"]:
-            return f"{tally['failed']} of the GPU tests failed on {card}"
-    ran, rows = max(tally["passed"] for tally in tallies.values()), max(len(one.rows) for one in current)
-    if ran < (count := _gpu_items(package.folder / "tests")):
-        return f"the record has passes for {ran} of the {count} GPU tests"
-    if rows < (count := _gpu_items(package.folder / "benchmarks")):
-        return f"the record has {rows} rows for {count} benchmark cases"
-    return None
-
-
-def _gpu_items(folder: Path) -> int:
-    listing = output(sys.executable, "-m", "pytest", "-q", "--co", "-pno:cacheprovider", "-mgpu", folder)
-    return sum("::" in line for line in listing.splitlines())
+    command = [sys.executable, "-m", "tileops.cli", "records", "--tier=nightly", str(package.folder)]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    if done.returncode == 1 and done.stdout:
+        *stale, summary = done.stdout.splitlines()
+        return "\n  ".join([f"{summary.partition(': ')[2]}, such as", *stale[:_STALE_SHOWN]])
+    return done.stderr.strip() if done.returncode else None
 
 
 def _specs(member: Member) -> Iterator[str]:

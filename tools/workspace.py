@@ -43,6 +43,9 @@ class Member:
             name: one for name, one in named.items() if name in MEMBERS and one.name.startswith("tileops-")
         }
 
+    def result_files(self) -> list[Path]:
+        return sorted((ROOT / self.folder).glob("benchmarks/results/*.json"))
+
     def tag(self, version: Version | str) -> str:
         return f"{self.distribution}-v{version}"
 
@@ -89,7 +92,7 @@ def output(*command: object, cwd: Path = ROOT) -> str:
     words = list(map(str, command))
     done = subprocess.run(words, cwd=cwd, capture_output=True, text=True, check=False)
     if done.returncode:
-        raise RuntimeError(f"`{' '.join(words)}` fails:\n{done.stderr.strip() or done.stdout.strip()}")
+        raise RuntimeError(f"`{' '.join(words)}` fails:\n{(done.stdout + done.stderr).strip()}")
     return done.stdout.strip()
 
 

@@ -2,10 +2,8 @@
 
 from dataclasses import replace
 
-import records
 from manual import performance, reference
 from tileops.bench.results import Measured, Results, Row
-from tileops.testing.project import kernel_digest
 from workspace import MEMBERS
 
 
@@ -14,20 +12,18 @@ def row(case, ours):
     return Row("RoPEFwdOp", case, "workloads", (), Measured(ours, 0, 0), peers, 0.5)
 
 
-def test_the_performance_page_shows_losses_and_what_is_stale_or_missing(monkeypatch):
-    rope = Results(
-        "rope", "Card", {}, kernel_digest("tileops.rope"), None, (row("won", 2.5), row("lost", 40))
-    )
+def test_the_performance_page_shows_losses_and_what_is_missing(monkeypatch):
+    rope = Results("rope", "Card", {}, "", None, (row("won", 2.5), row("lost", 40)))
     stored = {"rope": [rope], "norm": [replace(rope, rows=rope.rows[:1])], "gemm": []}
-    monkeypatch.setattr(records, "stored", lambda package: stored[package.name])
+    monkeypatch.setattr(performance, "_stored", lambda package: stored[package.name])
     files = performance.files(MEMBERS[name] for name in stored)
     overview, of_rope, of_norm = files.pop("performance.md").split("\n## ")
-    assert "| [rope](#rope) | Card | Current | 2 | 1 | 1.00x | 0.25x |" in overview
-    assert "| [norm](#norm) | Card | Older | 1 | 0 | 4.00x | 4.00x |" in overview
-    assert "| gemm |  | Not measured |" in overview
+    assert "| [rope](#rope) | Card | 2 | 1 | 1.00x | 0.25x |" in overview
+    assert "| [norm](#norm) | Card | 1 | 0 | 4.00x | 4.00x |" in overview
+    assert "| gemm | Not measured |" in overview
     assert "| RoPEFwdOp | lost | quick | 40.0 | 0.250x |" in of_rope
     assert "| won |" not in of_rope
-    assert ("have changed" in of_rope, "have changed" in of_norm) == (False, True)
+    assert "No case is slower than a peer" in of_norm
     assert [name for name, chart in files.items() if "<svg" in chart and name in of_rope] == [
         "charts/rope-0-speed.svg",
         "charts/rope-0-roofline.svg",

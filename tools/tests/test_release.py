@@ -1,6 +1,5 @@
 """Releases, in a copy of the repository whose GPU passes are made up."""
 
-import json
 import os
 import shutil
 import subprocess
@@ -8,8 +7,8 @@ import sys
 from functools import cache
 
 import pytest
+from made_up_records import write_passes
 
-from tileops.testing.project import kernel_digest
 from workspace import MEMBERS, ROOT, git
 
 ROPE = "packages/rope"
@@ -63,20 +62,22 @@ def tracked():
     return git("ls-files", "--cached", "--others", "--exclude-standard").splitlines()
 
 
+@pytest.fixture(scope="module")
+def passes(tmp_path_factory):
+    path = tmp_path_factory.mktemp("results") / "card.json"
+    write_passes(ROOT / ROPE, path, lambda name: [])
+    return path.read_text()
+
+
 @pytest.fixture
-def repository(tmp_path):
+def repository(tmp_path, passes):
     """Core and rope have a tag, and rope a pass of its kernels."""
     for name in tracked():
         if (ROOT / name).is_file() and "/results/" not in name:
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(ROOT / name, tmp_path / name)
-    tests = {"passed": 9999, "failed": 0, "skipped": 0}
-    time = {"device_us": 1, "spread": 0, "host_us": 1}
-    row = {"op": "Op", "group": "", "kernels": [], "ours": time, "peers": {"one": time}, "roofline_share": 1}
-    rows = [row | {"case": str(case)} for case in range(99)]
-    record = {"format": 1, "family": "rope", "card": "Card", "versions": {}, "gpu_tests": tests, "rows": rows}
     (tmp_path / RESULTS).parent.mkdir()
-    (tmp_path / RESULTS).write_text(json.dumps(record | {"kernel_digest": kernel_digest("tileops.rope")}))
+    (tmp_path / RESULTS).write_text(passes)
     made = Repository(tmp_path)
     made.git("init", "-q")
     for key, value in {
@@ -99,6 +100,7 @@ def test_a_dry_run_changes_nothing_and_a_release_one_package(repository):
     status, text = repository.release("rope", "minor", "--dry-run")
     assert (status, repository.state()) == (0, before), text
     assert f"works beside core {MEMBERS['core'].version}" in text
+    assert "The nightly tests of rope pass" in text
     assert not (repository.root / "dist").exists()
 
     status, text = repository.release("rope", "minor")
@@ -122,37 +124,40 @@ def test_every_reason_is_given_at_once(repository):
     repository.git("tag", f"tileops-rope-v{NEXT}")
     repository.commit(
         (f"{ROPE}/pyproject.toml", "tileops-core>=", "tileops-core>99,>="),
-        (f"{SOURCE}/kernels/rotate.py", "", "# A change.\n"),
+        (f"{ROPE}/tests/test_memcheck.py", "memcheck(", "print("),
         (f"{SOURCE}/spec.yaml", "default: false", "default: true"),
         (f"{SOURCE}/__init__.py", "", "del yarn_tables\n"),
     )
     text = repository.refusal("rope", "minor")
     assert f"the tag tileops-rope-v{NEXT} is there already" in text
     assert f"and core is at {MEMBERS['core'].version}" in text
-    assert "the kernels have changed since their last recorded GPU run" in text
+    assert "rope: 1 stale of" in text
+    assert "the test has changed (card.json)" in text
     assert "RoPEFwdOp: the default of interleaved was False, and is True" in text
     assert "tileops.rope:yarn_tables is gone" in text
 
 
-@pytest.mark.parametrize(
-    ("old", "new", "words"),
-    [
-        ('"failed": 0', '"failed": 2', "2 of the GPU tests failed on Card"),
-        ('9999, "failed": 0, "skipped": 0', '3, "failed": 0, "skipped": 9999', "has passes for 3 of the"),
-        ('"rows": [', '"rows": [], "dropped": [', "the record has 0 rows for"),
-    ],
-)
-def test_a_failed_or_partial_run_is_no_pass(repository, old, new, words):
-    repository.commit((RESULTS, old, new))
-    assert words in repository.refusal("rope", "patch")
+def test_a_failure_or_another_tests_pass_is_no_pass(repository):
+    """There are as many passes as tests, and one that is missing is of the nightly tier."""
+    repository.commit(
+        (RESULTS, '["passed"', '["failed"'),
+        (RESULTS, "test_gradients_of_every_variant[", "test_of_another_name["),
+    )
+    text = repository.refusal("rope", "patch")
+    assert "rope: 2 stale of" in text
+    assert ": failed (card.json)" in text
+    assert "-cuda]: it has no run on record" in text
 
 
 def test_core_answers_to_the_ranges_and_kernels_of_the_families(repository):
-    repository.commit(("shared/core/src/tileops/tiles/maths.py", "", "# A change.\n"))
+    repository.commit(
+        ("shared/core/src/tileops/tiles/maths.py", "", "# A change.\n"),
+        ("shared/core/src/tileops/core/codegen.py", "", "CHANGED = True\n"),
+    )
     text = repository.refusal("core", "major")
     assert "packages/gemm asks for tileops-core" in text
     assert "examples/backend asks for tileops-core" in text
-    assert "rope: the kernels have changed" in text
+    assert "the call path has changed (card.json)" in text
     assert "gemm: no GPU pass is on record" in text
     assert "which has other tiles; release core" in repository.refusal("rope", "patch")
 

@@ -4,9 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from tileops.bench import plugin, read_results
+from tileops.bench import read_results
 from tileops.bench.regression import regression
 from tileops.bench.results import Measured, Row
+from tileops.records import plugin
 from tileops.testing import host
 
 

@@ -55,6 +55,11 @@ class Case:
         torch.compiler.reset()
         return torch.compile(function or self.reference, fullgraph=True, dynamic=False)
 
+    @property
+    def _definition(self) -> str:
+        """What a fingerprint takes of the case."""
+        return str((self.op_type.__name__, self.id, self.group, self.arguments, dict(self.binding.inputs)))
+
     def __str__(self) -> str:
         return f"{self.op_type.__name__}-{self.id}"
 

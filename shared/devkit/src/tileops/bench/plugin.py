@@ -1,21 +1,20 @@
-"""The pytest plugin for benchmarks: it finds them, compiles their kernels, and keeps or compares results."""
+"""The pytest plugin for benchmarks: it finds them, compiles their kernels, and shows or compares results."""
 
 import os
-import platform
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pytest
 
 from tileops.bench.regression import regression
-from tileops.bench.results import Results, Row, read_results, write_results
+from tileops.bench.results import Row, read_results
 from tileops.bench.table import case_lines, summary_lines
-from tileops.testing import host, ledger
-from tileops.testing.project import Project, benchmarked_project, kernel_digest
+from tileops.records.plugin import ROWS, is_skipped_as_current
+from tileops.testing import host
+from tileops.testing.project import Project, benchmarked_project
 
 if TYPE_CHECKING:
     from tileops.bench.case import Case
@@ -32,12 +31,6 @@ def report(row: Row) -> None:
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.getgroup("tileops").addoption(
-        "--bench-results",
-        metavar="DIR",
-        type=Path,
-        help="write results to DIR/<family>/<card>.json, not to the family's benchmarks/results",
-    )
     parser.getgroup("tileops").addoption(
         "--bench-compare",
         action="store_true",
@@ -66,18 +59,17 @@ def pytest_runtestloop(session: pytest.Session) -> None:
     if (
         items
         and not session.config.getoption("collectonly")
-        and not _shares_card(session.config)
+        and not _shares_gpu(session.config)
         and host.card()
     ):
         from tileops.bench.case import Case
 
-        values = (
-            value for item in items if hasattr(item, "callspec") for value in item.callspec.params.values()
-        )
+        wanted = (item for item in items if hasattr(item, "callspec") and not is_skipped_as_current(item))
+        values = (value for item in wanted for value in item.callspec.params.values())
         _compile([value for value in values if isinstance(value, Case)])
 
 
-def _shares_card(config: pytest.Config) -> bool:
+def _shares_gpu(config: pytest.Config) -> bool:
     return bool(getattr(config, "workerinput", {}).get("workercount"))
 
 
@@ -98,17 +90,15 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     project = benchmarked_project(item.path)
     if project is None:
         return (yield)
-    if _shares_card(item.config):
-        pytest.fail("benchmarks need the card to themselves: run them without -n", pytrace=False)
+    if _shares_gpu(item.config):
+        pytest.fail("benchmarks need the GPU to themselves: run them without -n", pytrace=False)
     config = item.config
-    rows: list[Row] = []
+    rows = item.stash[ROWS] = []
     stored = _stored(config, project) if config.getoption("--bench-compare") else {}
 
     def keep(row: Row) -> None:
         rows.append(row)
         config.stash.setdefault(_MEASURED, {}).setdefault(project, []).append(row)
-        if path := _destination(config, project):
-            _store(path, project, row)
 
     _listeners.append(keep)
     try:
@@ -120,37 +110,13 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
         pytest.fail("\n".join(losses), pytrace=False)
 
 
-def _file_in(folder: Path) -> Path:
-    return folder / f"{host.slug(str(host.card()))}.json"
-
-
-def _destination(config: pytest.Config, project: Project) -> Path | None:
-    if chosen := config.getoption("--bench-results"):
-        return _file_in(config.invocation_params.dir / chosen / project.family)
-    return None if config.getoption("--bench-compare") else _file_in(project.results)
-
-
 def _stored(config: pytest.Config, project: Project) -> dict[tuple[str, str, str], Row]:
-    known, path = config.stash.setdefault(_STORED, {}), _file_in(project.results)
+    known, path = config.stash.setdefault(_STORED, {}), host.result_file(project.results)
     if project not in known:
         if not path.exists():
             pytest.fail(f"there is no {path} to compare with; run without --bench-compare", pytrace=False)
         known[project] = {row.key: row for row in read_results(path).rows}
     return known[project]
-
-
-def _store(path: Path, project: Project, row: Row) -> None:
-    """Write each row as it comes, so that a run that is cut short keeps what it has measured."""
-    import torch
-
-    card, digest = str(host.card()), kernel_digest(project.module)
-    versions = {
-        **{name: version(name) for name in (project.distribution, "tileops-core", "tilelang")},
-        "torch": str(torch.__version__),
-        "python": platform.python_version(),
-    }
-    tests = ledger.counts(project.family, card, digest)
-    write_results(path, Results(project.family, card, versions, digest, tests, (row,)))
 
 
 def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: pytest.Config) -> None:
@@ -159,11 +125,7 @@ def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: p
         lines = [*case_lines(rows), "", *summary_lines(rows), ""]
         if (stored := config.stash.get(_STORED, {}).get(project)) is not None:
             new = [f"{row.op} {row.case} has no stored row" for row in rows if row.key not in stored]
-            lines += [
-                *new,
-                f"Compared {len(rows) - len(new)} of {len(rows)} with {_file_in(project.results)}",
-            ]
-        if path := _destination(config, project):
-            lines.append(f"Results are in {path}")
+            compared = f"Compared {len(rows) - len(new)} of {len(rows)}"
+            lines += [*new, f"{compared} with {host.result_file(project.results)}"]
         for line in lines:
             terminalreporter.write_line(line)

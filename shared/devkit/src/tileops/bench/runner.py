@@ -10,6 +10,7 @@ from tileops.bench.case import Case
 from tileops.bench.results import Measured, Row
 from tileops.core import Op, accuracy, roofline, timer
 from tileops.core.tensors import replicas
+from tileops.records import capture
 from tileops.testing import host
 
 _OURS = "tileops"
@@ -53,7 +54,8 @@ class Runner:
             raise RuntimeError(f"{case.id}: a benchmark needs a CUDA GPU")
         functions: dict[str, Callable[..., Any]] = {_OURS: op, **peers}
         inputs = case.inputs(self._device)
-        self._check(functions, inputs, check_peer)
+        with capture.watching():
+            self._check(functions, inputs, check_peer)
         timings = timer.compare(functions, inputs, eager=eager)
         measured = {
             name: Measured(round(timing.median_us, 3), round(timing.spread, 4), round(timing.host_us, 2))

@@ -4,10 +4,12 @@ import argparse
 import re
 import shlex
 import sys
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from statistics import geometric_mean
 
-from tileops.bench.results import Results, Row, read_results, summarise
+from tileops.bench.results import HOST_GROUP, Results, Row, read_results, summarise
 
 _OPENING = re.compile(r"^<!-- tileops table (.+?) -->\r?$", re.MULTILINE)
 _CLOSING = "<!-- end of table -->"
@@ -15,19 +17,22 @@ _FENCE = re.compile(r"^```", re.MULTILINE)
 
 
 def render_table(
-    results: Results, *, op: str | None = None, summary: bool = False, model: bool = False
+    results: Results, *, op: str | None = None, summary: bool = False, model: bool = False, host: bool = False
 ) -> str:
     """Markdown for a result file: a line a case, or with ``summary`` a line for each op and group.
 
-    With ``model`` the cases are a whole model's, and each of their peers has a line.
+    With ``model`` the cases are a whole model's, and each of their peers has a line. With ``host`` they
+    are those that compare host time, which no other table has.
     """
-    rows = [row for row in results.rows if op in (None, row.op)]
+    rows = [row for row in results.rows if op in (None, row.op) and host == (row.group == HOST_GROUP)]
     if not rows:
         known = ", ".join(sorted({row.op for row in results.rows})) or "none"
         raise ValueError(f"the results have no rows of {op or 'any op'} (ops: {known})")
     versions = ", ".join(f"{name} {version}" for name, version in results.versions.items())
     tests = ", ".join(f"{count} {outcome}" for outcome, count in (results.gpu_tests or {}).items())
-    table = (summary_lines if summary else _model_lines if model else case_lines)(rows)
+    table = (summary_lines if summary else _model_lines if model else _host_lines if host else case_lines)(
+        rows
+    )
     return "\n".join([*table, "", f"{results.card}; {versions}. GPU tests: {tests or 'none on record'}."])
 
 
@@ -64,6 +69,34 @@ def _model_lines(rows: Sequence[Row]) -> list[str]:
     return _markdown(("Case", "Peer", "Remark"), ("Time, ms", "Peer, ms", "Speed-up", "Roofline"), cells)
 
 
+def _host_lines(rows: Sequence[Row]) -> list[str]:
+    cells = (
+        (
+            row.case,
+            row.fastest_peer,
+            f"{row.ours.host_us:.1f}",
+            f"{row.peers[row.fastest_peer].host_us:.1f}",
+            f"{1 / row.ratio:.2f}x",
+        )
+        for row in rows
+    )
+    return _markdown(("Case", "Peer"), ("Host, us", "Peer host, us", "Of the peer's time"), cells)
+
+
+def overview_lines(all_results: Sequence[Results]) -> list[str]:
+    """A line for each family: how often each peer was the fastest, and the speed-up against that one."""
+    cells = []
+    for results in all_results:
+        rows = [row for row in results.rows if row.group != HOST_GROUP]
+        if not rows:
+            raise ValueError(f"the results of {results.family} have no rows")
+        peers = Counter(row.fastest_peer for row in rows).most_common()
+        ratios = [row.ratio for row in rows]
+        figures = str(len(rows)), f"{geometric_mean(ratios):.2f}x", f"{min(ratios):.2f}x"
+        cells.append((results.family, ", ".join(f"{name} ({count})" for name, count in peers), *figures))
+    return _markdown(("Family", "Fastest peer (cases)"), ("Cases", "Geometric mean", "Minimum"), cells)
+
+
 def summary_lines(rows: Sequence[Row]) -> list[str]:
     cells = (
         (op, group, worst.case, str(count), f"{mean:.2f}x", f"{worst.ratio:.2f}x")
@@ -93,14 +126,19 @@ def refreshed(doc: Path) -> str:
         if end < 0:
             raise ValueError(f"{doc}: no {_CLOSING} after {marker[0]}")
         options = _parser().parse_args(shlex.split(marker[1]))
-        table = _rendered(doc.parent / options.file, options)
+        table = _rendered(doc.parent, options)
         text = f"{text[: marker.end()]}\n{table}\n{text[end:]}"
         limit = marker.start()
     return text
 
 
-def _rendered(file: Path, options: argparse.Namespace) -> str:
-    return render_table(read_results(file), op=options.op, summary=options.summary, model=options.model)
+def _rendered(folder: Path, options: argparse.Namespace) -> str:
+    if options.overview is not None:
+        all_results = [read_results(folder / file) for file in (options.file, *options.overview)]
+        gpus = " and ".join(dict.fromkeys(results.card for results in all_results))
+        return "\n".join([*overview_lines(all_results), "", f"{gpus}."])
+    kind = {name: getattr(options, name) for name in ("summary", "model", "host")}
+    return render_table(read_results(folder / options.file), op=options.op, **kind)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -112,6 +150,10 @@ def _parser() -> argparse.ArgumentParser:
         "--summary", action="store_true", help="geometric mean and minimum of each op and group"
     )
     mode.add_argument("--model", action="store_true", help="a line for each peer, in milliseconds")
+    mode.add_argument("--host", action="store_true", help="the cases that compare host time")
+    mode.add_argument(
+        "--overview", nargs="*", type=Path, metavar="FILE", help="a line for this file, and for each of these"
+    )
     mode.add_argument("--refresh", action="store_true", help="rewrite the file's marked tables")
     mode.add_argument("--check", action="store_true", help="fail if --refresh would change the file")
     return parser
@@ -129,7 +171,7 @@ def main(argv: Sequence[str]) -> int:
 
             write_atomically(options.file, refreshed(options.file).encode())
         elif not options.check:
-            print(_rendered(options.file, options))
+            print(_rendered(Path(), options))
         elif refreshed(options.file) != options.file.read_text(encoding="utf-8"):
             print(f"{options.file} is out of date: tileops table --refresh {options.file}", file=sys.stderr)
             return 1

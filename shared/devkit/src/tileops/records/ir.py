@@ -6,7 +6,6 @@ does not count, nor does one that is never used. The generated CUDA would not do
 """
 
 import ast
-import hashlib
 import json
 import re
 from collections import ChainMap, Counter
@@ -17,6 +16,7 @@ from typing import NamedTuple
 
 from tileops.core import Program
 from tileops.core.cache import cache_dir, write_atomically
+from tileops.records.sources import digest_of
 
 # What the printer calls the operations that read no memory and have no effect.
 _PURE = re.compile(
@@ -31,10 +31,6 @@ class ProgramDigest(NamedTuple):
 
     digest: str
     parameters: tuple[int, ...]
-
-
-def digest_of(*parts: object) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
 @cache

@@ -9,11 +9,14 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from tileops.core import DeviceFacts, OpNotAvailableError, Program, building_for, dispatch
+from tileops.core import DeviceFacts, Program, building_for, dispatch
 from tileops.core.program import dry_launches
 from tileops.core.tensors import as_tuple
 from tileops.records import calls
-from tileops.records.ir import digest_of, program_digest
+from tileops.records.ir import program_digest
+from tileops.records.sources import digest_of
+
+REFUSED = "a dry run refuses"
 
 _NO_WORK = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view"}
 
@@ -93,8 +96,8 @@ def _number(value: Any) -> Any:
 
 @cache
 def call_fingerprint(text: str, facts: DeviceFacts) -> str:
-    """Return the digest of what a call launches. One that is refused launches nothing."""
+    """Return the digest of what a call launches, or `REFUSED` and the error that its dry run raises."""
     try:
         return digest_of(launches_of(text, facts))
-    except (LookupError, TypeError, ValueError, OpNotAvailableError):
-        return "refused"
+    except Exception as error:
+        return f"{REFUSED} {text}: {error!r:.200}"

@@ -23,6 +23,11 @@ class _Case:
     call: Call
     subject: Subject
 
+    @property
+    def _definition(self) -> str:
+        """What a fingerprint takes of the case."""
+        return f"{self.call} {self.subject.key}"
+
 
 class TestBase:
     """Subclass this with ``op`` and ``PARAMS``, and each case is tested against `ref_program`.

@@ -12,12 +12,22 @@ import torch
 from tileops.core import Op, catalog
 from tileops.core.kernel import Kernel
 from tileops.manifest import OpSpec, families, family_specs
-from tileops.testing import compiling, edges, gradients, host, refusals, running, selection, splitting
+from tileops.testing import (
+    compiling,
+    edges,
+    gradients,
+    host,
+    refusals,
+    running,
+    selection,
+    splitting,
+)
 from tileops.testing.calls import Sizes
 from tileops.testing.memory import LAYOUTS
 from tileops.testing.subject import Subject
 
 _ARCHS = (80, 89, 90, 100, 120)  # what a kernel that names no architecture claims
+_EVERYDAY_ARCHS = (80, 90)  # without and with Hopper's instructions
 _SCRATCH = 32 * 2**20
 _ODD = ("ragged", "sevens", "wide", "past-a-tile", "ones", "one-step")
 _ODD_FOR_A_KNOWN_KERNEL = 3
@@ -31,6 +41,13 @@ class Contract:
     id: str
     check: Callable[[], None]
     marks: tuple[str, ...]
+
+    @property
+    def _definition(self) -> str:
+        """What a fingerprint takes of it: its arguments, and for a workload the row."""
+        given: Any = getattr(self.check, "args", (None,))
+        subject, *arguments = given
+        return str(subject.sizes.rows[arguments[0]] if self.kind == "workload" else arguments)
 
 
 def contract_tests(
@@ -126,7 +143,13 @@ def contracts_of(
     }
     for kernel, owner in owners.items():
         for arch in _archs([kernel]):
-            yield _contract(owner, selection.compiles, f"sm{arch}", "nvcc full", arch)
+            yield _contract(
+                owner,
+                selection.compiles,
+                f"sm{arch}",
+                f"nvcc {'full' if arch in _EVERYDAY_ARCHS else 'nightly'}",
+                arch,
+            )
 
 
 def _archs(kernels: Collection[type[Kernel]]) -> list[int]:

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -32,6 +33,6 @@ def has_nvcc() -> bool:
     return toolchain.has_nvcc()
 
 
-def slug(name: str) -> str:
-    """A card's name as it appears in file names: ``NVIDIA H100 80GB HBM3`` gives ``h100-80gb-hbm3``."""
-    return "-".join(re.findall("[a-z0-9]+", name.lower())).removeprefix("nvidia-")
+def result_file(folder: Path) -> Path:
+    """This GPU's file in a folder of results: ``NVIDIA H100 80GB HBM3`` has ``h100-80gb-hbm3.json``."""
+    return folder / f"{'-'.join(re.findall('[a-z0-9]+', str(card()).lower())).removeprefix('nvidia-')}.json"

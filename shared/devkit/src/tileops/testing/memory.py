@@ -72,12 +72,14 @@ class Watch(TorchDispatchMode):
     Attributes:
         allocated: Bytes of all the tensors made, outputs included.
         arithmetic: The torch ops that computed something or read a value on the host.
+        moved: Whether torch copied or filled anything.
     """
 
     def __init__(self) -> None:
         super().__init__()
         self.allocated = 0
         self.arithmetic: list[str] = []
+        self.moved = False
         self._planted: list[Poisoned] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -85,6 +87,8 @@ class Watch(TorchDispatchMode):
         name = func.overloadpacket.__name__
         if name not in _HARMLESS and not func.is_view and torch.Tag.inplace_view not in func.tags:
             self.arithmetic.append(str(func))
+        if name in _HARMLESS - _UNINITIALISED - {"_unsafe_view"}:
+            self.moved = True
         if name in _ALLOCATING:
             self.allocated += result.nbytes
             if result.numel() and not result.is_meta:

@@ -4,15 +4,14 @@ pytest loads this wherever the devkit is installed, so it imports torch only onc
 What a run learns travels on the test reports, which is how it reaches the controller under xdist.
 """
 
-import functools
 import os
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Generator
 
 import pytest
 
-from tileops.testing import host, ledger
-from tileops.testing.project import benchmarked_project, kernel_digest, project_of
+from tileops.testing import host
+from tileops.testing.project import benchmarked_project
 
 TIERS = ("smoke", "full", "nightly")
 
@@ -38,7 +37,7 @@ def pytest_configure(config: pytest.Config) -> None:
     if config.getoption("numprocesses", None):
         # Workers inherit this. With a thread a core in each of them, torch's CPU ops take minutes.
         os.environ.setdefault("OMP_NUM_THREADS", "1")
-    config.pluginmanager.register(_Tally(config))
+    config.pluginmanager.register(_Tally())
 
 
 @pytest.hookimpl(trylast=True)
@@ -67,46 +66,26 @@ def _unmet_need(item: pytest.Item) -> str | None:
 
 
 class _Tally:
-    """Counts what was skipped for want of hardware, and records how each family's GPU tests went."""
+    """Counts what was skipped for want of hardware."""
 
-    def __init__(self, config: pytest.Config) -> None:
-        self.is_worker = hasattr(config, "workerinput")
-        self.digest = functools.cache(kernel_digest)
+    def __init__(self) -> None:
         self.skipped: Counter[tuple[str, str]] = Counter()
-        self.outcomes: dict[tuple[str, str, str], dict[str, str]] = defaultdict(dict)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(
         self, item: pytest.Item
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        home, is_benchmark = project_of(item.path), benchmarked_project(item.path) is not None
         if _SKIPPED_FOR in item.stash:
-            noun = "benchmark" if is_benchmark else "test"
+            noun = "test" if benchmarked_project(item.path) is None else "benchmark"
             vars(report)["tileops_skipped"] = (noun, item.stash[_SKIPPED_FOR])
-        elif home and not is_benchmark and item.get_closest_marker("gpu"):
-            # The id is relative to the family, so that it does not depend on where pytest was started.
-            test = f"{item.path.relative_to(home.root).as_posix()}::{item.nodeid.partition('::')[2]}"
-            vars(report)["tileops_gpu"] = (home.family, host.card(), self.digest(home.module), test)
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if report.skipped and (skipped := getattr(report, "tileops_skipped", None)):
             self.skipped[tuple(skipped)] += 1
-        if (ran := getattr(report, "tileops_gpu", None)) and (report.when == "call" or not report.passed):
-            family, card, digest, test = ran
-            self.outcomes[family, card, digest][test] = report.outcome
-
-    def pytest_sessionfinish(self) -> None:
-        if not self.is_worker:
-            for (family, card, digest), outcomes in self.outcomes.items():
-                ledger.record(family, card, digest, outcomes)
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         for (noun, reason), count in sorted(self.skipped.items()):
             plural = "" if count == 1 else "s"
             terminalreporter.write_line(f"tileops: skipped {count} {noun}{plural}: {reason}", yellow=True)
-        for (family, card, _), outcomes in sorted(self.outcomes.items()):
-            tally = Counter(outcomes.values())
-            text = ", ".join(f"{tally[outcome]} {outcome}" for outcome in ("passed", "failed", "skipped"))
-            terminalreporter.write_line(f"tileops: GPU tests of {family} on {card}: {text}")

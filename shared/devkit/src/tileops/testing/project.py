@@ -1,11 +1,11 @@
-"""Which family a test file belongs to, and the state of that family's kernel sources."""
+"""Which family a test file belongs to."""
 
 import functools
-import hashlib
-import importlib.util
 import tomllib
 from dataclasses import dataclass
 from pathlib import Path
+
+import pytest
 
 
 @dataclass(frozen=True)
@@ -49,26 +49,6 @@ def benchmarked_project(path: Path) -> Project | None:
     return project_of(path) if path.name.startswith("bench_") and path.suffix == ".py" else None
 
 
-def kernel_digest(module: str) -> str:
-    """A digest of the family's ``kernels`` folder and of the shared tiles that kernels are made from.
-
-    For a module that is no family, it is that of its own code and of every family's kernels.
-    """
-    from tileops.manifest import families
-
-    digest, modules = hashlib.sha256(), sorted(families().values())
-    folders = [_folder(module) / "kernels"]
-    if module not in modules and not folders[0].is_dir():
-        folders = [_folder(module), *(_folder(family) / "kernels" for family in modules)]
-    for folder in (*folders, _folder("tileops.tiles")):
-        for file in sorted(folder.rglob("*.py")):
-            text = file.read_text(encoding="utf-8")  # read as text, so that line endings do not count
-            digest.update(f"{folder.name}/{file.relative_to(folder).as_posix()}\0{text}\0".encode())
-    return digest.hexdigest()[:16]
-
-
-def _folder(module: str) -> Path:
-    found = importlib.util.find_spec(module)
-    if found is None or found.origin is None:
-        raise ModuleNotFoundError(f"{module} is not installed", name=module)
-    return Path(found.origin).parent
+def record_id(item: pytest.Item, project: Project) -> str:
+    """A test's id from its package's folder, so that it does not depend on where pytest was started."""
+    return f"{item.path.relative_to(project.root).as_posix()}::{item.nodeid.partition('::')[2]}"

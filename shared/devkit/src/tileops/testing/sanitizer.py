@@ -9,16 +9,17 @@ import pytest
 
 from tileops.testing.subject import require
 
+_REPORTING = "import tileops.records.capture; tileops.records.capture.report_to_the_test()\n"
+
 
 def memcheck(source: str, *arguments: str) -> None:
     """Fail if the Python ``source`` does, or if one of its kernels touches memory outside a tensor."""
     if shutil.which("compute-sanitizer") is None:
         pytest.skip("no compute-sanitizer")
     environment = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}  # Else a tensor has others beside it.
+    # It compiles in a first run, so that nvcc is not under the tool.
+    subprocess.run([sys.executable, "-c", _REPORTING + source, *arguments], check=True, env=environment)
     command = [sys.executable, "-c", source, *arguments]
-    subprocess.run(
-        command, check=True, env=environment
-    )  # It compiles here, so that nvcc is not under the tool.
     tool = ["compute-sanitizer", "--tool", "memcheck"]
     done = subprocess.run([*tool, *command], capture_output=True, text=True, check=False, env=environment)
     require(done.returncode == 0 and "ERROR SUMMARY: 0 errors" in done.stdout, done.stdout + done.stderr)

@@ -1,13 +1,14 @@
 """What a contract is about: an op, perhaps held to one kernel; and the check that every call gets."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from tileops.core import Op, accuracy, dispatch
+from tileops.core import Op, accuracy, dispatch, plan
+from tileops.core.check import Route, check
 from tileops.core.device import DeviceFacts
 from tileops.core.errors import OpNotAvailableError
 from tileops.core.tensors import Inputs, as_tuple
@@ -105,6 +106,7 @@ class Subject:
             with self.preferring():
                 # Unwatched first: it compiles, and unlike the watch it lets scratch be freed early.
                 plain = tensors_of(place(values, layouts))
+                _make_a_plan(op, plain)
                 plain_result = op(*plain)
                 placed = place(values, layouts)
                 given = tensors_of(placed)
@@ -128,6 +130,14 @@ class Subject:
                     if name in call.binding.mutated:
                         one.tensor.copy_(original)
                     require(torch.equal(one.bytes, old), f"wrote to the input {name}, or next to it")
+
+
+def _make_a_plan(op: Op, inputs: Inputs) -> None:
+    """Have the next such call go by a plan if it can, since a watched one goes the direct way."""
+    checked = check(op, inputs)
+    if checked.traceable and checked.route is not Route.TARGET:
+        with suppress(Exception):  # The contract on plans says whether it should have had one.
+            plan.add(op, checked, inputs)
 
 
 def place(values: Inputs, layouts: Sequence[str] = ()) -> list[Poisoned | None]:
