@@ -7,13 +7,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tileops.tiles.broadcast import RANK, arrange
-from tileops.tiles.maths import divider
+from tileops.tiles.maths import fast_divisor
 
 
 @settings(derandomize=True, max_examples=500)
 @given(st.integers(1, 2**31 - 1), st.integers(0, 2**31 - 1))
-def test_a_divider_divides_every_32_bit_index(divisor, index):
-    _, factor, shift = divider(divisor)
+def test_a_fast_divisor_divides_every_32_bit_index(divisor, index):
+    _, factor, shift = fast_divisor(divisor)
     assert factor < 2**32
     for near in {index, index // divisor * divisor, max(index // divisor * divisor - 1, 0)}:
         assert ((near * factor >> 32) + near) >> shift == near // divisor

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tileops.tiles.host import VECTOR_BYTES, dense, storage_name
-from tileops.tiles.maths import divider
+from tileops.tiles.maths import fast_divisor
 
 OPERANDS = 3
 RANK = 4
@@ -83,9 +83,9 @@ def _arrange(shape: tuple[int, ...], itemsize: int, *layouts: _Layout | None) ->
     spans = [sum(size * stride for size, stride in zip(sizes, s, strict=True)) for s in operand_strides]
     pattern = Pattern(operands, vector, len(axes), "int32" if max(numel, *spans) < _INT32_LIMIT else "int64")
     padding = [1] * (RANK - len(axes))
-    dividers = [part for size in (sizes + padding)[:-1] for part in divider(size)]
+    divisors = [part for size in (sizes + padding)[:-1] for part in fast_divisor(size)]
     padded_strides = [stride for strides in operand_strides for stride in strides + padding]
-    return Arrangement(pattern, (numel, *dividers, *padded_strides))
+    return Arrangement(pattern, (numel, *divisors, *padded_strides))
 
 
 def _broadcast_strides(shape: tuple[int, ...], layout: _Layout | None) -> list[int]:

@@ -63,7 +63,7 @@ def define(
         offsets = _OffsetCalculator(
             pattern,
             numel,
-            dividers=((size0, magic0, shift0), (size1, magic1, shift1), (size2, magic2, shift2)),
+            divisors=((size0, magic0, shift0), (size1, magic1, shift1), (size2, magic2, shift2)),
             strides=(
                 (a_stride0, a_stride1, a_stride2, a_stride3),
                 (b_stride0, b_stride1, b_stride2, b_stride3),
@@ -83,13 +83,13 @@ class _OffsetCalculator:
     """Maps a linear index of the output to an offset in each operand.
 
     Attributes:
-        dividers: A fast divider for the size of each axis but the outermost, the innermost first.
+        divisors: A `fast_divisor` for the size of each axis but the outermost, the innermost first.
         strides: For each operand, its stride along each axis.
     """
 
     pattern: Pattern
     numel: Expr
-    dividers: tuple[tuple[Expr, Expr, Expr], ...]
+    divisors: tuple[tuple[Expr, Expr, Expr], ...]
     strides: tuple[tuple[Expr, ...], ...]
 
     def as_index(self, value: Expr) -> Expr:
@@ -100,8 +100,8 @@ class _OffsetCalculator:
         strides = self.strides[operand]
         offset = 0
         for axis in range(min(self.pattern.rank, RANK) - 1):
-            outer = maths.quotient(index, self.dividers[axis])
-            coordinate = index - outer * self.as_index(self.dividers[axis][0])
+            outer = maths.fast_divide(index, self.divisors[axis])
+            coordinate = index - outer * self.as_index(self.divisors[axis][0])
             offset = offset + coordinate * self.as_index(strides[axis])
             index = outer
         return pin(offset + index * self.as_index(strides[self.pattern.rank - 1]))

@@ -20,7 +20,7 @@ from tileops.rope.kernels.call_spec import Cached, RotateCall, RotateIntoCacheFw
 from tileops.tiles import Buffer, Expr, T, ceil_div, macro, pin
 from tileops.tiles.host import VECTOR_BYTES, dtype_name
 from tileops.tiles.language import EXPLICIT_PASSES, vectors_at, wait_for_previous
-from tileops.tiles.maths import divider, not_a_number, quotient, upcast
+from tileops.tiles.maths import fast_divide, fast_divisor, not_a_number, upcast
 from tileops.tiles.reduce import SUM, warp_reduce_array
 
 
@@ -134,7 +134,7 @@ class RotateKernel(Kernel, RotateIntoCacheFwdInterface):
         total_heads = batch * seq_len * heads
         if not total_heads:
             return q_out, k_out
-        sizes = total_heads, q.shape[-2], len(cos), *divider(heads), *divider(seq_len)
+        sizes = total_heads, q.shape[-2], len(cos), *fast_divisor(heads), *fast_divisor(seq_len)
         cache: tuple[Any, ...] = None, None, None, 0
         if cached is None:
             strides += [0, 0, 0]  # Those of v.
@@ -153,8 +153,8 @@ class _Arguments:
     Attributes:
         inputs, outputs, weights: Addresses.
         total_heads: The heads of all tokens.
-        heads: A fast divider by the heads of one token: those of q, then of k, and then of v if it is cached.
-        seq_len: A fast divider by the tokens of one sequence.
+        heads: A `fast_divisor` for the heads of one token: those of q, k and, with a cache, v.
+        seq_len: A `fast_divisor` for the tokens of one sequence.
     """
 
     inputs: tuple[Expr, Expr, Expr]
@@ -240,8 +240,8 @@ def _schedule(variant: RotateVariant, threads: int, args: _Arguments) -> None:
         lane = T.get_thread_binding() % lanes
         unclamped = T.cast(cta, variant.index_type) * heads_per_cta + T.get_thread_binding() // lanes
         index = pin(T.min(unclamped, args.total_heads - 1))
-        token = quotient(index, args.heads)
-        sequence = quotient(token, args.seq_len)
+        token = fast_divide(index, args.heads)
+        sequence = fast_divide(token, args.seq_len)
         qkv_head = pin(index - token * args.heads[0])
         token_in_sequence = pin(token - sequence * args.seq_len[0])
 
