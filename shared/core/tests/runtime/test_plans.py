@@ -97,6 +97,15 @@ def test_a_composition_is_one_plan():
     assert exercise(TwiceFwdOp(), rows=2, make=growing(9)) == 0
 
 
+def test_forward_may_take_its_sizes_from_last_call(monkeypatch):
+    def forward(self, x, bias=None):
+        return inner(self, x[: self.last_call.indices["M"]], bias)
+
+    inner = ScaleFwdOp.forward
+    monkeypatch.setattr(ScaleFwdOp, "forward", forward)
+    assert exercise(make=growing(3)) == 3
+
+
 def test_a_planned_call_is_checked():
     op, x = ScaleFwdOp(), torch.randn(3, 4)
     for _ in range(CALLS):

@@ -11,7 +11,7 @@ import torch
 from torch._C._dynamo import guards
 
 from tileops.core.stand_in import StandIn, Storage
-from tileops.core.symbolic import ADDRESS, CALL, SIZE, STRIDE, Symbol, Trace, refuse
+from tileops.core.symbolic import ADDRESS, CALL, SIZE, STRIDE, Symbol, Trace, refuse, value_of
 
 MISS: Any = object()
 """What generated code returns for a call that it was not made for."""
@@ -61,6 +61,16 @@ class Writer:
             if text is not None and text not in self._guarded:
                 self._guarded.add(text)
                 self.lines.append(f"if {'not ' if outcome else ''}({text}): return MISS")
+            is_equality = condition.form == ("{} == {}" if outcome else "{} != {}")
+            if is_equality and all(type(value_of(one)) is int for one in condition.operands):
+                self._equate(*condition.operands)
+
+    def _equate(self, one: Any, other: Any) -> None:
+        """From here on write two equal numbers alike, which makes later guards constant or repeats."""
+        atoms = [self._atoms[id(number)] if type(number) is Symbol else None for number in (one, other)]
+        for number in one, other:
+            if type(number) is Symbol:
+                self._atoms[id(number)] = atoms[1] and atoms[0]
 
     def write_launches(self, outputs: Sequence[Any]) -> list[str]:
         """Write the allocations and launches, and return the variable of each output."""
@@ -107,7 +117,11 @@ class Writer:
         atoms = [self.atom(operand) for operand in operands]
         if operands and not any(type(one) is Symbol and self._atoms[id(one)] for one in operands):
             return None
-        return f"{atoms[0]}({', '.join(atoms[1:])})" if form == CALL else form.format(*atoms)
+        if form == CALL:
+            return f"{atoms[0]}({', '.join(atoms[1:])})"
+        if (form == "{} == {}" and atoms[0] == atoms[1]) or (form == "{} * {}" and "0" in atoms):
+            return None
+        return form.format(*sorted(atoms) if form in ("{} * {}", "{} + {}") else atoms)
 
     def _variable(self, text: str) -> str:
         if text.isidentifier():

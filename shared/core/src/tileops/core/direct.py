@@ -29,9 +29,12 @@ def run(op: BaseOp, checked: CheckedCall, inputs: Inputs) -> Any:
     for at, always in checked.dense:
         if always or handed[at].data_ptr() % ALIGNMENT:
             handed[at] = handed[at].clone(memory_format=torch.contiguous_format)
-    if tracing.get() is not None:
+    if (trace := tracing.get()) is not None:
         if checked.route is Route.NOTHING or op._tune_requested:
             raise refuse("a stage has nothing to compute, or is yet to be tuned")
+        # A `forward` may read its sizes from `last_call`, so that has the symbols until the trace ends.
+        trace.cleanup.callback(setattr, op._last, "call", op._last.call)
+        op._last.call = checked, {}, None
         return op.forward(*handed)
     op._last.call = checked, {}, None
     outputs = _compute(op, checked, handed)

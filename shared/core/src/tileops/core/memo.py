@@ -17,7 +17,7 @@ class Bounded(OrderedDict[K, V]):
     """A dict that drops its oldest entry when it is full."""
 
     def put(self, key: K, value: V) -> V:
-        if len(self) >= LIMIT:
+        if len(self) >= LIMIT and key not in self:
             with suppress(KeyError):  # Another thread has emptied it.
                 self.popitem(last=False)
         self[key] = value

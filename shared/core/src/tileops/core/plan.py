@@ -58,6 +58,7 @@ class Group:
         names = {
             "fits": self._fits,
             "plans": self.plans,
+            "put_first": self._put_first,
             "forward_ad": forward_ad,
             "is_grad_enabled": torch.is_grad_enabled,
             "dispatch_modes": torch._C._len_torch_dispatch_stack,
@@ -71,8 +72,12 @@ class Group:
         )
 
     def add(self, plan: Plan, inputs: Sequence[Any]) -> None:
-        key = tuple(inputs[position].shape[axis] for position, axis in self.static)
-        self.plans.put(key, (*self.plans.get(key, ())[1 - _MOST_PLANS_A_KEY :], plan.run))
+        self._put_first(tuple(inputs[position].shape[axis] for position, axis in self.static), plan.run)
+
+    def _put_first(self, key: tuple[int, ...], plan: Callable[..., Any]) -> None:
+        """The layers of a model follow each other at one token count, so the next call is likely to fit it."""
+        others = [other for other in self.plans.get(key, ()) if other is not plan]
+        self.plans.put(key, (plan, *others[: _MOST_PLANS_A_KEY - 1]))
 
     def _source(self, checked: CheckedCall, inputs: Inputs) -> str:
         present = {at: tensor for at, tensor in enumerate(inputs) if tensor is not None}
@@ -96,9 +101,13 @@ class Group:
             ]
         lines += [
             f"{listed(sizes)} = shapes = {listed(f'x{at}.shape' for at in present)}",
-            f"for plan in plans.get({listed(size_name(*size) for size in self.static)}, ()):",
+            f"key = {listed(size_name(*size) for size in self.static)}",
+            "known = plans.get(key, ())",
+            "for plan in known:",
             f"    outputs = plan({_parameters(inputs, self.static)})",
-            "    if outputs is not MISS: return outputs",
+            "    if outputs is not MISS:",
+            "        if plan is not known[0]: put_first(key, plan)",
+            "        return outputs",
             "return MISS",
         ]
         return "\n    ".join(lines)
@@ -153,12 +162,10 @@ def trace(op: BaseOp, checked: CheckedCall, inputs: Inputs) -> Plan:
     if any(tensor is not None and not tensor.numel() for tensor in inputs):
         raise refuse("an input is empty")
     record = Trace()
-    token = tracing.set(record)
-    try:
+    with record.cleanup:
+        record.cleanup.callback(tracing.reset, tracing.set(record))
         stand_ins = [None if tensor is None else StandIn.of(tensor, at) for at, tensor in enumerate(inputs)]
         result = direct.run(op, check_afresh(op, stand_ins), stand_ins)
-    finally:
-        tracing.reset(token)
     if not (record.complete and record.launches):
         raise refuse("it does more than allocate and launch")
     static = tuple(sorted(record.static))

@@ -8,6 +8,7 @@ that needs the number itself, to hash it or to loop over it, makes the sizes tha
 import dataclasses
 import operator
 from collections.abc import Callable
+from contextlib import ExitStack
 from contextvars import ContextVar
 from typing import Any
 
@@ -38,6 +39,7 @@ class Trace:
     launches: list[Launch] = dataclasses.field(default_factory=list)
     choices: list[Any] = dataclasses.field(default_factory=list)
     complete: bool = True
+    cleanup: ExitStack = dataclasses.field(default_factory=ExitStack)
 
 
 tracing: ContextVar[Trace | None] = ContextVar("tileops_tracing", default=None)

@@ -1,7 +1,6 @@
 """The host side of `pointwise`: it coalesces the axes, and chooses how each operand is loaded."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 from math import prod
 from typing import Literal, NamedTuple
 
@@ -66,7 +65,6 @@ def arrange(
     return arrange(shape, dtype, [None if t is None else dense(t.expand(shape)) for t in operands])
 
 
-@lru_cache(maxsize=4096)
 def _arrange(shape: tuple[int, ...], itemsize: int, *layouts: _Layout | None) -> Arrangement | None:
     layouts += (None,) * (OPERANDS - len(layouts))
     axes = _coalesce(shape, [_broadcast_strides(shape, layout) for layout in layouts])
