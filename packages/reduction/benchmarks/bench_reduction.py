@@ -1,6 +1,6 @@
 """The family against torch's own kernels, torch.compile, and Liger's softmax.
 
-Liger's cross-entropy waits for the device, so a CUDA graph cannot hold it.
+Liger's cross-entropy synchronises with the host, so a CUDA graph cannot hold it.
 """
 
 import pytest

@@ -1,4 +1,4 @@
-"""What a length costs in compiles and scratch, on whichever axis it lies. This needs no GPU."""
+"""What a length costs in compiles and workspace, on whichever axis it lies. This needs no GPU."""
 
 import pytest
 import torch
@@ -26,7 +26,7 @@ def test_a_new_length_compiles_next_to_nothing(op_type, axis, dim, monkeypatch):
 
 @pytest.mark.parametrize("op_type", OPS)
 @pytest.mark.parametrize("dim", [0, 1])
-def test_scratch_grows_no_faster_than_the_input(op_type, dim):
+def test_workspace_grows_no_faster_than_the_input(op_type, dim):
     for rows in (16384, 163840):
         x = torch.empty(rows, 4096, device="meta")
         with building_for(stated_facts(90), compile=False), dispatch.eager(), Watch() as watch:

@@ -1,4 +1,4 @@
-"""Softmax and cross-entropy against torch and its autograd, at each way that a row is held."""
+"""Softmax and cross-entropy against torch and autograd, for each way that a row is cached."""
 
 import math
 
@@ -126,7 +126,7 @@ def test_a_class_out_of_range_spoils_only_its_own_gradient():
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_autocast_widens_what_it_widens_in_torch(device):
+def test_autocast_upcasts_as_in_torch(device):
     x, labels = normal((9, 304), torch.bfloat16, device).requires_grad_(), torch.arange(9, device=device)
     with torch.autocast(device, torch.bfloat16):
         for name in ("softmax", "sum", "mean", "cumsum"):

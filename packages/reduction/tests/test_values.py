@@ -1,4 +1,4 @@
-"""The reductions and scans against torch's of the same name, on shapes that reach each of their ways."""
+"""The reductions and scans against torch's of the same name, on shapes that reach each of their paths."""
 
 import math
 
@@ -104,7 +104,7 @@ def test_close_over_any_axes(name, params, device):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dim", [0, 1])
-def test_a_mean_far_above_the_spread_cancels_nothing(dim, device):
+def test_a_mean_far_above_the_deviation_cancels_nothing(dim, device):
     x = normal((4100, 4104), device) + 1e4
     torch.testing.assert_close(reduction.var(x, dim), x.double().var(dim).float(), rtol=1e-3, atol=0)
     assert not reduction.var(torch.full_like(x, 1e4 / 3), dim).any()

@@ -120,8 +120,8 @@ def std(input: Tensor, dim: Dims = None, *, correction: float = 1, keepdim: bool
 def var_mean(
     input: Tensor, dim: Dims = None, *, correction: float = 1, keepdim: bool = False
 ) -> tuple[Tensor, Tensor]:
-    variance, centre = shared_op(reduce.VarMeanFwdOp, dim, correction=correction, keepdim=keepdim)(input)
-    return variance, centre
+    variance, average = shared_op(reduce.VarMeanFwdOp, dim, correction=correction, keepdim=keepdim)(input)
+    return variance, average
 
 
 def count_nonzero(input: Tensor, dim: Dims = None) -> Tensor:

@@ -17,7 +17,10 @@ from tileops.tiles.broadcast import Pattern
 
 
 class Cut(NamedTuple):
-    """A tensor seen as three axes, of which the middle one is worked along."""
+    """A tensor viewed as three axes, of which the middle one is reduced or scanned.
+
+    With an ``inner`` of 1 the kernels work along rows, and else down columns.
+    """
 
     outer: int
     length: int
@@ -43,8 +46,8 @@ class ReduceCall(AxisCall):
     """One of the family's `reducers`, along ``cut``.
 
     Attributes:
-        results: The dtype of each.
-        number: What the reducer takes, such as a variance's correction.
+        results: The dtype of each result.
+        number: The reducer's scalar parameter, such as a variance's correction.
     """
 
     reducer: str
@@ -75,7 +78,7 @@ class ScanCall(AxisCall):
 
 
 class ScanFwdInterface(KernelInterface):
-    """The running sum or product along an axis."""
+    """The inclusive scan of a sum or product along an axis."""
 
     request = ScanCall
 
@@ -92,7 +95,7 @@ class SoftmaxCall(AxisCall):
 
 
 class SoftmaxFwdInterface(KernelInterface):
-    """Softmax, its logarithm, or the gradient of either: one total along the axis, then each element."""
+    """Softmax, its logarithm, or the gradient of either: one reduction along the axis, then each element."""
 
     request = SoftmaxCall
 
@@ -107,7 +110,7 @@ class SoftmaxFwdInterface(KernelInterface):
 
 @dataclass(frozen=True, kw_only=True)
 class CrossEntropyCall(AxisCall):
-    """Rows of logits, each with the number of its class. ``cast`` is the loss's dtype; ``inner`` is 1."""
+    """Rows of logits, each with the index of its class. ``cast`` is the loss's dtype; ``inner`` is 1."""
 
     target_dtype: torch.dtype
     ignore_index: int
@@ -122,9 +125,11 @@ class CrossEntropyFwdInterface(KernelInterface):
 
     @abstractmethod
     def forward(self, logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-        """Return a new loss, each row's peak and log total, and for a mean how many rows count.
+        """Return a new loss, and the ``peak``, ``log_total`` and ``counted`` that its gradient needs.
 
-        ``logits`` are rows as `SoftmaxFwdInterface` takes them; there may be none.
+        These are each row's maximum, the logarithm of its sum of ``exp(logit - maximum)``, and for a mean
+        the number of rows that are not ignored. ``logits`` are rows as `SoftmaxFwdInterface` takes them;
+        there may be none.
         """
 
 

@@ -1,4 +1,4 @@
-"""From a shape and torch's ``dim`` to the cuts that the kernels work along."""
+"""From a shape and torch's ``dim`` to the ``(outer, length, inner)`` views, or cuts, that kernels take."""
 
 from collections.abc import Collection, Sequence
 from functools import lru_cache
@@ -31,12 +31,18 @@ def cuts_of(shape: tuple[int, ...], axes: frozenset[int]) -> tuple[Cut, ...]:
     if 0 in shape or all(shape[axis] == 1 for axis in axes):
         kept = prod(size for axis, size in enumerate(shape) if axis not in axes)
         return (Cut(kept, prod(shape[axis] for axis in axes), 1),)
-    sized = [(axis in axes, size) for axis, size in enumerate(shape) if size != 1]
-    runs = [(reduced, prod(size for _, size in run)) for reduced, run in groupby(sized, lambda pair: pair[0])]
-    sizes, cuts = [size for _, size in runs], []
-    for at in sorted((at for at, run in enumerate(runs) if run[0]), key=lambda at: (-sizes[at], -at)):
-        cuts.append(cut_at(sizes, at))
-        sizes[at] = 1
+    # Merge neighbouring axes that are all reduced or all kept.
+    nontrivial = [axis for axis, size in enumerate(shape) if size != 1]
+    runs = [
+        (reduced, prod(shape[axis] for axis in run))
+        for reduced, run in groupby(nontrivial, axes.__contains__)
+    ]
+    sizes = [size for _, size in runs]
+    reduced_runs = [index for index, (reduced, _) in enumerate(runs) if reduced]
+    cuts = []
+    for index in sorted(reduced_runs, key=lambda index: (sizes[index], index), reverse=True):
+        cuts.append(cut_at(sizes, index))
+        sizes[index] = 1
     return tuple(cuts)
 
 
@@ -54,6 +60,6 @@ def _in_order(axes: Collection[int]) -> bool:
 
 
 def as_aligned_rows(x: Tensor, cut: Cut) -> Tensor:
-    """Return ``x`` if each row starts at the same place in a vector as the result's, and else a copy."""
-    whole = cut.inner == 1 and cut.length * x.element_size() % VECTOR_BYTES == 0
-    return as_rows(x, cut.length) if whole else dense(x)
+    """Return ``x`` if each row starts at the same offset in a vector as the result's, and else a copy."""
+    whole_vectors = cut.inner == 1 and cut.length * x.element_size() % VECTOR_BYTES == 0
+    return as_rows(x, cut.length) if whole_vectors else dense(x)

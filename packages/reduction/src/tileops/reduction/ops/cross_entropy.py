@@ -1,6 +1,7 @@
-"""Cross-entropy of logits against the numbers of classes, and its gradient."""
+"""Cross-entropy of logits against class indices, and its gradient."""
 
 from collections.abc import Mapping
+from dataclasses import KW_ONLY
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -12,8 +13,8 @@ from tileops.reduction.kernels.call_spec import (
     CrossEntropyCall,
     CrossEntropyFwdInterface,
 )
-from tileops.reduction.kernels.cross_entropy import CrossEntropyKernel
-from tileops.reduction.kernels.cross_entropy_bwd import CrossEntropyBwdKernel
+from tileops.reduction.kernels.cross_entropy.backward import CrossEntropyBwdKernel
+from tileops.reduction.kernels.cross_entropy.forward import CrossEntropyKernel
 from tileops.reduction.ops.axes import as_aligned_rows, cut_at
 from tileops.tiles.host import check_count
 
@@ -23,20 +24,11 @@ Reduction = Literal["mean", "sum", "none"]
 class _CrossEntropyOp(Op):
     strided_inputs = ("logits",)
 
-    def __init__(
-        self,
-        ignore_index: int = -100,
-        reduction: Reduction = "mean",
-        label_smoothing: float = 0.0,
-        *,
-        dtype: torch.dtype | None = None,
-        target: str | None = None,
-    ) -> None:
-        self.ignore_index = ignore_index
-        self.reduction = reduction
-        self.label_smoothing = label_smoothing
-        self.dtype = dtype
-        super().__init__(target=target)
+    ignore_index: int = -100
+    reduction: Reduction = "mean"
+    label_smoothing: float = 0.0
+    _: KW_ONLY
+    dtype: torch.dtype | None = None
 
     def _apply(self, logits: Tensor, labels: Tensor, *others: Tensor | None) -> Any:
         cut = cut_at(logits.shape, -1)
@@ -63,17 +55,8 @@ class CrossEntropyFwdOp(_CrossEntropyOp):
         dtype: That of the loss, which may be float32 for 16-bit logits.
     """
 
-    def __init__(
-        self,
-        ignore_index: int = -100,
-        reduction: Reduction = "mean",
-        label_smoothing: float = 0.0,
-        *,
-        dtype: torch.dtype | None = None,
-        target: str | None = None,
-    ) -> None:
-        super().__init__(ignore_index, reduction, label_smoothing, dtype=dtype, target=target)
-        self._with_totals = CrossEntropyTotalsFwdOp(**self.params, target=target)
+    def __post_init__(self) -> None:
+        self._with_totals = CrossEntropyTotalsFwdOp(**self.params, target=self.target)
 
     def forward(self, logits: Tensor, labels: Tensor) -> Tensor:
         loss: Tensor = self._with_totals(logits, labels)[0]
@@ -84,7 +67,7 @@ class CrossEntropyTotalsFwdOp(_CrossEntropyOp):
     """`CrossEntropyFwdOp`, and what its gradient needs. Those outputs have no gradient themselves.
 
     They are each row's largest logit, the logarithm of its sum of ``exp(logit - peak)``, and for a mean the
-    number of rows that count.
+    number of rows that are not ignored.
     """
 
     kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {"cross_entropy": CrossEntropyKernel}

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import KW_ONLY
 from typing import Any, ClassVar
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from tileops.core import Kernel, KernelInterface, Op
 from tileops.reduction.kernels.call_spec import ReduceCall, ReduceFwdInterface
-from tileops.reduction.kernels.reduce import ReduceColumnsKernel, ReduceRowsKernel
+from tileops.reduction.kernels.reduce.kernel import ReduceColumnsKernel, ReduceRowsKernel
 from tileops.reduction.ops.axes import Dims, as_stored, axes_of, cuts_of
 from tileops.tiles.host import as_rows
 
@@ -17,7 +18,7 @@ _NORMS = {0: "count_nonzero", 1: "norm_1", 2: "norm_2", math.inf: "norm_max", -m
 
 
 class ReduceOp(Op):
-    """An op that is one reducer over ``dim``."""
+    """An op that runs one reducer over some axes."""
 
     kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {
         "reduce_rows": ReduceRowsKernel,
@@ -26,18 +27,15 @@ class ReduceOp(Op):
     interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"reduce": ReduceFwdInterface}
     strided_inputs: ClassVar[tuple[str, ...]] = ("x",)
     reducer: ClassVar[str]
-    dim: Dims
 
-    def forward(self, x: Tensor) -> Any:
-        return self._reduce(x, self.reducer)
-
-    def _reduce(self, x: Tensor, reducer: str, cast: torch.dtype | None = None, number: float = 0.0) -> Any:
+    def _reduce(
+        self, x: Tensor, dim: Dims, reducer: str, cast: torch.dtype | None = None, number: float = 0.0
+    ) -> Any:
         outputs: list[Any] = list(self.last_call.binding.outputs.values())
-        # To torch, no axes are all of them, except in these two.
-        axes = frozenset() if self.dim == () and reducer in ("all", "any") else axes_of(self.dim, x.dim())
-        if not (
-            reducer.startswith("arg") and len(axes) > 1
-        ):  # A position counts in the order that it is given.
+        # In torch, an empty ``dim`` means all axes, except in these two.
+        axes = frozenset() if dim == () and reducer in ("all", "any") else axes_of(dim, x.dim())
+        # An index over several axes counts in the order that they are given in, so they cannot be permuted.
+        if not (reducer.startswith("arg") and len(axes) > 1):
             x, axes = as_stored(x, axes)
         cuts = cuts_of(x.shape, axes)
         call = ReduceCall(
@@ -54,153 +52,131 @@ class ReduceOp(Op):
         return results[0] if len(results) == 1 else tuple(results)
 
 
-class _PlainOp(ReduceOp):
-    def __init__(self, dim: Dims = None, keepdim: bool = False, *, target: str | None = None) -> None:
-        self.dim = dim
-        self.keepdim = keepdim
-        super().__init__(target=target)
+class DimReduceOp(ReduceOp):
+    """A reduction whose first param is ``dim``."""
+
+    dim: Dims = None
+
+    def forward(self, x: Tensor) -> Any:
+        return self._reduce(x, self.dim, self.reducer)
 
 
-class _TotalOp(ReduceOp):
+class _KeepdimOp(DimReduceOp):
+    keepdim: bool = False
+
+
+class _CastingOp(DimReduceOp):
     """It converts the elements to the result's dtype first."""
 
-    def __init__(
-        self,
-        dim: Dims = None,
-        keepdim: bool = False,
-        *,
-        dtype: torch.dtype | None = None,
-        target: str | None = None,
-    ) -> None:
-        self.dim = dim
-        self.keepdim = keepdim
-        self.dtype = dtype
-        super().__init__(target=target)
+    keepdim: bool = False
+    _: KW_ONLY
+    dtype: torch.dtype | None = None
 
     def forward(self, x: Tensor) -> Any:
         result: Any = self.last_call.binding.outputs["y"]
-        return self._reduce(x, self.reducer, result.dtype)
+        return self._reduce(x, self.dim, self.reducer, result.dtype)
 
 
-class _PositionOp(ReduceOp):
-    def __init__(self, dim: int | None = None, keepdim: bool = False, *, target: str | None = None) -> None:
-        self.dim = dim
-        self.keepdim = keepdim
-        super().__init__(target=target)
+class _ArgReduceOp(DimReduceOp):
+    dim: int | None = None
+    keepdim: bool = False
 
 
-class _SpreadOp(ReduceOp):
-    def __init__(
-        self, dim: Dims = None, *, correction: float = 1.0, keepdim: bool = False, target: str | None = None
-    ) -> None:
-        self.dim = dim
-        self.correction = correction
-        self.keepdim = keepdim
-        super().__init__(target=target)
+class _VarianceOp(DimReduceOp):
+    _: KW_ONLY
+    correction: float = 1.0
+    keepdim: bool = False
 
     def forward(self, x: Tensor) -> Any:
-        return self._reduce(x, self.reducer, number=self.correction)
+        return self._reduce(x, self.dim, self.reducer, number=self.correction)
 
 
-class SumFwdOp(_TotalOp):
+class SumFwdOp(_CastingOp):
     """``torch.sum``."""
 
     reducer = "sum"
 
 
-class MeanFwdOp(_TotalOp):
+class MeanFwdOp(_CastingOp):
     """``torch.mean``."""
 
     reducer = "mean"
 
 
-class ProdFwdOp(_TotalOp):
+class ProdFwdOp(_CastingOp):
     """``torch.prod``."""
 
     reducer = "prod"
 
 
-class AmaxFwdOp(_PlainOp):
+class AmaxFwdOp(_KeepdimOp):
     """``torch.amax``."""
 
     reducer = "amax"
 
 
-class AminFwdOp(_PlainOp):
+class AminFwdOp(_KeepdimOp):
     """``torch.amin``."""
 
     reducer = "amin"
 
 
-class AllFwdOp(_PlainOp):
+class AllFwdOp(_KeepdimOp):
     """``torch.all``."""
 
     reducer = "all"
 
 
-class AnyFwdOp(_PlainOp):
+class AnyFwdOp(_KeepdimOp):
     """``torch.any``."""
 
     reducer = "any"
 
 
-class ArgmaxFwdOp(_PositionOp):
+class ArgmaxFwdOp(_ArgReduceOp):
     """``torch.argmax``."""
 
     reducer = "argmax"
 
 
-class ArgminFwdOp(_PositionOp):
+class ArgminFwdOp(_ArgReduceOp):
     """``torch.argmin``."""
 
     reducer = "argmin"
 
 
-class VarFwdOp(_SpreadOp):
+class VarFwdOp(_VarianceOp):
     """``torch.var``."""
 
     reducer = "var"
 
 
-class StdFwdOp(_SpreadOp):
+class StdFwdOp(_VarianceOp):
     """``torch.std``."""
 
     reducer = "std"
 
 
-class VarMeanFwdOp(_SpreadOp):
+class VarMeanFwdOp(_VarianceOp):
     """``torch.var_mean``."""
 
     reducer = "var"
 
 
-class CountNonzeroFwdOp(ReduceOp):
+class CountNonzeroFwdOp(DimReduceOp):
     """``torch.count_nonzero``."""
 
     reducer = "count_nonzero"
-
-    def __init__(self, dim: Dims = None, *, target: str | None = None) -> None:
-        self.dim = dim
-        super().__init__(target=target)
 
 
 class VectorNormFwdOp(ReduceOp):
     """``torch.linalg.vector_norm``."""
 
-    def __init__(
-        self,
-        ord: float = 2.0,
-        dim: Dims = None,
-        keepdim: bool = False,
-        *,
-        dtype: torch.dtype | None = None,
-        target: str | None = None,
-    ) -> None:
-        self.ord = ord
-        self.dim = dim
-        self.keepdim = keepdim
-        self.dtype = dtype
-        super().__init__(target=target)
+    ord: float = 2.0
+    dim: Dims = None
+    keepdim: bool = False
+    _: KW_ONLY
+    dtype: torch.dtype | None = None
 
     def forward(self, x: Tensor) -> Any:
-        return self._reduce(x, _NORMS.get(self.ord, "norm"), number=self.ord)
+        return self._reduce(x, self.dim, _NORMS.get(self.ord, "norm"), number=self.ord)

@@ -1,6 +1,7 @@
-"""Running sums and products."""
+"""Cumulative sums and products."""
 
 from collections.abc import Mapping
+from dataclasses import KW_ONLY
 from typing import Any, ClassVar
 
 import torch
@@ -8,8 +9,8 @@ from torch import Tensor
 
 from tileops.core import Kernel, KernelInterface, Op
 from tileops.reduction.kernels.call_spec import ScanCall, ScanFwdInterface
-from tileops.reduction.kernels.scan_columns import ScanColumnsKernel
-from tileops.reduction.kernels.scan_rows import ScanRowsKernel
+from tileops.reduction.kernels.scan.columns import ScanColumnsKernel
+from tileops.reduction.kernels.scan.rows import ScanRowsKernel
 from tileops.reduction.ops.axes import cut_at
 
 
@@ -21,10 +22,9 @@ class _ScanOp(Op):
     interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"scan": ScanFwdInterface}
     reducer: ClassVar[str]
 
-    def __init__(self, dim: int, *, dtype: torch.dtype | None = None, target: str | None = None) -> None:
-        self.dim = dim
-        self.dtype = dtype
-        super().__init__(target=target)
+    dim: int
+    _: KW_ONLY
+    dtype: torch.dtype | None = None
 
     def forward(self, x: Tensor) -> Tensor:
         result: Any = self.last_call.binding.outputs["y"]

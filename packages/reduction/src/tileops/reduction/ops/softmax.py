@@ -1,6 +1,7 @@
 """Softmax, its logarithm, log-sum-exp, and their gradients."""
 
 from collections.abc import Mapping
+from dataclasses import KW_ONLY
 from typing import ClassVar
 
 import torch
@@ -13,11 +14,11 @@ from tileops.reduction.kernels.call_spec import (
     SoftmaxCall,
     SoftmaxFwdInterface,
 )
-from tileops.reduction.kernels.logsumexp_bwd import LogSumExpBwdKernel
-from tileops.reduction.kernels.softmax_columns import SoftmaxColumnsKernel
-from tileops.reduction.kernels.softmax_rows import SoftmaxRowsKernel
+from tileops.reduction.kernels.softmax.columns import SoftmaxColumnsKernel
+from tileops.reduction.kernels.softmax.logsumexp_bwd import LogSumExpBwdKernel
+from tileops.reduction.kernels.softmax.rows import SoftmaxRowsKernel
 from tileops.reduction.ops.axes import as_aligned_rows, axes_of, cut_at
-from tileops.reduction.ops.reduce import ReduceOp
+from tileops.reduction.ops.reduce import DimReduceOp
 from tileops.tiles.broadcast import arrange
 
 
@@ -28,10 +29,12 @@ class _SoftmaxOp(Op):
     }
     interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"softmax": SoftmaxFwdInterface}
     form: ClassVar[str]
-    dim: int
+
+    dim: int = -1
 
     def _apply(self, *inputs: Tensor, cast: torch.dtype | None = None) -> Tensor:
-        x, cut = inputs[0], cut_at(inputs[0].shape, self.dim)
+        x = inputs[0]
+        cut = cut_at(x.shape, self.dim)
         call = SoftmaxCall(cut=cut, dtype=x.dtype, cast=cast or x.dtype, form=self.form, device=x.device)
         y: Tensor = self.kernel_for("softmax", call)([as_aligned_rows(t, cut) for t in inputs], cut)
         return y
@@ -40,10 +43,8 @@ class _SoftmaxOp(Op):
 class _ForwardOp(_SoftmaxOp):
     strided_inputs = ("x",)
 
-    def __init__(self, dim: int = -1, *, dtype: torch.dtype | None = None, target: str | None = None) -> None:
-        self.dim = dim
-        self.dtype = dtype
-        super().__init__(target=target)
+    _: KW_ONLY
+    dtype: torch.dtype | None = None
 
     def forward(self, x: Tensor) -> Tensor:
         return self._apply(x, cast=self.dtype)
@@ -51,10 +52,6 @@ class _ForwardOp(_SoftmaxOp):
 
 class _BackwardOp(_SoftmaxOp):
     strided_inputs = ("grad_y", "y")
-
-    def __init__(self, dim: int = -1, *, target: str | None = None) -> None:
-        self.dim = dim
-        super().__init__(target=target)
 
     def forward(self, grad_y: Tensor, y: Tensor) -> Tensor:
         return self._apply(grad_y, y)
@@ -84,17 +81,13 @@ class LogSoftmaxBwdOp(_BackwardOp):
     form = "log_softmax_bwd"
 
 
-class LogSumExpFwdOp(ReduceOp):
+class LogSumExpFwdOp(DimReduceOp):
     """``torch.logsumexp``."""
 
     reducer = "logsumexp"
 
-    def __init__(
-        self, dim: int | tuple[int, ...] = -1, keepdim: bool = False, *, target: str | None = None
-    ) -> None:
-        self.dim = dim
-        self.keepdim = keepdim
-        super().__init__(target=target)
+    dim: int | tuple[int, ...] = -1
+    keepdim: bool = False
 
 
 class LogSumExpBwdOp(Op):
@@ -104,17 +97,15 @@ class LogSumExpBwdOp(Op):
     interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"logsumexp_bwd": LogSumExpBwdInterface}
     strided_inputs = ("grad_y", "x", "y")
 
-    def __init__(
-        self, dim: int | tuple[int, ...] = -1, keepdim: bool = False, *, target: str | None = None
-    ) -> None:
-        self.dim = dim
-        self.keepdim = keepdim
-        super().__init__(target=target)
+    dim: int | tuple[int, ...] = -1
+    keepdim: bool = False
 
     def forward(self, grad_y: Tensor, x: Tensor, y: Tensor) -> Tensor:
         axes = axes_of(self.dim, x.dim())
-        kept = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
-        (pattern, sizes), operands = arrange(x.shape, x.dtype, [grad_y.view(kept), x, y.view(kept)])
+        keepdim_shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+        (pattern, sizes), operands = arrange(
+            x.shape, x.dtype, [grad_y.view(keepdim_shape), x, y.view(keepdim_shape)]
+        )
         call = LogSumExpBwdCall(dtype=x.dtype, pattern=pattern, device=x.device)
         grad_x: Tensor = self.kernel_for("logsumexp_bwd", call)(*operands, sizes)
         return grad_x

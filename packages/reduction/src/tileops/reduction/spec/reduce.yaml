@@ -13,7 +13,7 @@ _shared:
   near_one: &near_one {x: {<<: *x, values: "uniform(0.97, 1.03) if is_float(T) else randint(1, 2)"}}
   y: &y {dtype: T, shape: "[*reduced(S, dim, keepdim)]"}
   let: &let
-    D: &widened dtype if present(dtype) else T if is_float(T) else int64
+    D: &promoted dtype if present(dtype) else T if is_float(T) else int64
     # Whether no axis that is reduced is empty.
     filled: &filled all(S[d] > 0 or reduced(S, dim, true)[d] == 0 for d in range(len(S)))
   stored: &stored "D in (float16, bfloat16, float32, uint8, int8, int16, int32, int64)"
@@ -37,7 +37,7 @@ _shared:
     <<: *plain
     outputs:
       y: {dtype: uint8 if T == uint8 else bool, shape: "[*(S if dim == () else reduced(S, dim, keepdim))]"}
-  spread: &spread
+  spread: &variance
     <<: *plain
     forall: *floats
     params:
@@ -49,7 +49,7 @@ _shared:
     params: {dim: {type: int}, dtype: *dtype}
     splits: [{along: S, when: (axis - dim) % len(S) != 0}]
     inputs: {x: *x}
-    let: {D: *widened}
+    let: {D: *promoted}
     outputs: {y: {dtype: D, shape: "[*S]"}}
     shape_rules: [*stored, "-max(len(S), 1) <= dim < max(len(S), 1)"]
   hidden: &hidden {S: [4, 4096, 4096], dim: -1, T: bfloat16, label: hidden-16384}
@@ -103,12 +103,12 @@ ArgmaxFwdOp:
     - {S: [1, 1, 151936], dim: -1, T: bfloat16, label: qwen3-vocabulary-1}
     - {S: [32, 1, 151936], dim: -1, T: float32, label: qwen3-vocabulary-32}
 ArgminFwdOp: {<<: *op, ref_api: torch.argmin, signature: *position, workloads: [*hidden, *pooled]}
-VarFwdOp: {<<: *op, ref_api: torch.var, signature: *spread, workloads: [*hidden, *tokens]}
-StdFwdOp: {<<: *op, ref_api: torch.std, signature: *spread, workloads: [*whole, *pooled]}
+VarFwdOp: {<<: *op, ref_api: torch.var, signature: *variance, workloads: [*hidden, *tokens]}
+StdFwdOp: {<<: *op, ref_api: torch.std, signature: *variance, workloads: [*whole, *pooled]}
 VarMeanFwdOp:
   <<: *op
   ref_api: torch.var_mean
-  signature: {<<: *spread, outputs: {var: *y, mean: *y}}
+  signature: {<<: *variance, outputs: {var: *y, mean: *y}}
   workloads: [*hidden, {S: [128, 256, 3136], dim: [0, 2], correction: 0, T: bfloat16, label: channels}]
 AllFwdOp: {<<: *op, ref_api: torch.all, signature: *truth, workloads: [*mask, *keys]}
 AnyFwdOp: {<<: *op, ref_api: torch.any, signature: *truth, workloads: [*whole, *pooled]}

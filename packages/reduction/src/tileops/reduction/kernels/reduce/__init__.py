@@ -1,0 +1,1 @@
+"""Reductions along rows or down columns, split over CTAs where the axis is long."""

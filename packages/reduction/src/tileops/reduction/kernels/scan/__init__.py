@@ -1,0 +1,1 @@
+"""Inclusive scans along rows or down columns."""
