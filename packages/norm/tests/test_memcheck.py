@@ -1,4 +1,4 @@
-"""The schedules under compute-sanitizer, on cases that end inside a vector or a block."""
+"""The kernels under compute-sanitizer, on cases that end inside a vector or a CTA."""
 
 import pytest
 

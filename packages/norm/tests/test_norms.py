@@ -66,7 +66,7 @@ class TestRMSNorm(TestBase):
 
 
 class TestGroupNorm(TestBase):
-    """A set in one small block, in a large one, in a cluster, and past what the largest cluster keeps."""
+    """A group in one small CTA, in a large one, in a cluster, and past what the largest cluster caches."""
 
     op = norm.GroupNormFwdOp
     PARAMS: ClassVar = [
@@ -96,9 +96,9 @@ def test_batch_norm_and_its_gradients_are_those_of_torch(device, training, shape
 
         return run
 
-    draw = torch.Generator(device).manual_seed(0)
-    x, grad = torch.randn(2, *shape, device=device, generator=draw).unbind()
-    params = (torch.rand(4, shape[1], device=device, generator=draw) + 0.5).unbind()
+    generator = torch.Generator(device).manual_seed(0)
+    x, grad = torch.randn(2, *shape, device=device, generator=generator).unbind()
+    params = (torch.rand(4, shape[1], device=device, generator=generator) + 0.5).unbind()
     check(through(norm.batch_norm), through(functional.batch_norm), [x, *params, grad], mutated=(1, 2))
 
 
@@ -112,10 +112,10 @@ def test_batch_norm_and_its_gradients_are_those_of_torch(device, training, shape
     ],
     ids=["layer", "instance", "batch"],
 )
-def test_a_mean_far_above_the_spread_cancels_nothing(device, normalise):
+def test_a_mean_far_above_the_deviation_cancels_nothing(device, normalise):
     x = 10_000 + torch.randn(4, 1, 4096, device=device)
     truth = functional.layer_norm(x.double(), [4096])
-    assert (normalise(x) - truth).abs().max() < 5e-3  # Five steps of float32 at 10,000.
+    assert (normalise(x) - truth).abs().max() < 5e-3  # Five ulps of float32 at 10,000.
     if device == "cuda":  # Torch's CPU kernels round a constant's mean.
         assert not normalise(torch.full_like(x, 10_000.1)).any()
 

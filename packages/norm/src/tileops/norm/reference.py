@@ -16,7 +16,7 @@ def as_shape(normalized_shape: Shape) -> tuple[int, ...]:
     return (normalized_shape,) if isinstance(normalized_shape, int) else normalized_shape
 
 
-def _wide(tensor: Tensor) -> Tensor:
+def _upcast(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
@@ -28,7 +28,7 @@ def _like_params(x: Tensor, *params: Tensor | None) -> Tensor:
 def rms_norm_fwd(
     x: Tensor, weight: Tensor | None = None, *, normalized_shape: Shape, eps: float | None, unit_offset: bool
 ) -> Tensor:
-    weight = 1 + _wide(weight) if unit_offset and weight is not None else weight
+    weight = 1 + _upcast(weight) if unit_offset and weight is not None else weight
     eps = FLOAT32_EPS if eps is None else eps
     return torch.rms_norm(_like_params(x, weight), as_shape(normalized_shape), weight, eps).to(x.dtype)
 
@@ -41,9 +41,8 @@ def layer_norm_fwd(
     normalized_shape: Shape,
     eps: float,
 ) -> Tensor:
-    return torch.layer_norm(_like_params(x, weight, bias), as_shape(normalized_shape), weight, bias, eps).to(
-        x.dtype
-    )
+    y = torch.layer_norm(_like_params(x, weight, bias), as_shape(normalized_shape), weight, bias, eps)
+    return y.to(x.dtype)
 
 
 def fused_add_rms_norm_fwd(
@@ -56,9 +55,8 @@ def fused_add_rms_norm_fwd(
     unit_offset: bool,
 ) -> tuple[Tensor, Tensor]:
     summed = x + residual
-    return rms_norm_fwd(
-        summed, weight, normalized_shape=normalized_shape, eps=eps, unit_offset=unit_offset
-    ), summed
+    y = rms_norm_fwd(summed, weight, normalized_shape=normalized_shape, eps=eps, unit_offset=unit_offset)
+    return y, summed
 
 
 def fused_add_layer_norm_fwd(
@@ -75,9 +73,11 @@ def fused_add_layer_norm_fwd(
 
 
 def ada_layer_norm_fwd(x: Tensor, scale: Tensor, shift: Tensor, *, eps: float) -> Tensor:
-    spread = (x.shape[0], *[1] * (x.dim() - 2), x.shape[-1])
-    unit = functional.layer_norm(_wide(x), x.shape[-1:], eps=eps)
-    return (unit * (1 + _wide(scale).reshape(spread)) + shift.reshape(spread)).to(x.dtype)
+    broadcast_shape = (x.shape[0], *[1] * (x.dim() - 2), x.shape[-1])
+    x_hat = functional.layer_norm(_upcast(x), x.shape[-1:], eps=eps)
+    return (x_hat * (1 + _upcast(scale).reshape(broadcast_shape)) + shift.reshape(broadcast_shape)).to(
+        x.dtype
+    )
 
 
 def _row_gradients(
@@ -91,17 +91,23 @@ def _row_gradients(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the gradient of ``x``, and those of weight and bias before their rounding."""
     rows = prod(x.shape[: x.dim() - len(shape)]), prod(shape)
-    values, grad = _wide(x).reshape(rows), _wide(grad_y).reshape(rows)
-    values = values - values.mean(1, keepdim=True) if centered else values
-    scale = torch.rsqrt(values.square().mean(1, keepdim=True) + eps)
-    unit, weighted = values * scale, grad if factor is None else grad * factor.flatten()
-    grad_x = weighted - unit * (weighted * unit).mean(1, keepdim=True)
-    grad_x = ((grad_x - weighted.mean(1, keepdim=True) if centered else grad_x) * scale).reshape(x.shape)
-    grad_x = grad_x if grad_summed is None else grad_x + grad_summed
-    return grad_x.to(x.dtype), (grad * unit).sum(0).reshape(shape), grad.sum(0).reshape(shape)
+    values = _upcast(x).reshape(rows)
+    grad = _upcast(grad_y).reshape(rows)
+    if centered:
+        values = values - values.mean(1, keepdim=True)
+    rstd = torch.rsqrt(values.square().mean(1, keepdim=True) + eps)
+    x_hat = values * rstd
+    weighted = grad if factor is None else grad * factor.flatten()
+    grad_x = weighted - x_hat * (weighted * x_hat).mean(1, keepdim=True)
+    if centered:
+        grad_x = grad_x - weighted.mean(1, keepdim=True)
+    grad_x = (grad_x * rstd).reshape(x.shape)
+    if grad_summed is not None:
+        grad_x = grad_x + grad_summed
+    return grad_x.to(x.dtype), (grad * x_hat).sum(0).reshape(shape), grad.sum(0).reshape(shape)
 
 
-def _for(param: Tensor | None, gradient: Tensor, needed: bool = True) -> Tensor | None:
+def _gradient_of(param: Tensor | None, gradient: Tensor, needed: bool = True) -> Tensor | None:
     return gradient.to(param.dtype) if needed and param is not None else None
 
 
@@ -116,12 +122,12 @@ def rms_norm_bwd(
     unit_offset: bool,
     needs_weight: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    factor = 1 + _wide(weight) if unit_offset and weight is not None else weight
+    factor = 1 + _upcast(weight) if unit_offset and weight is not None else weight
     eps = FLOAT32_EPS if eps is None else eps
     grad_x, grad_weight, _ = _row_gradients(
         grad_y, x, factor, grad_summed, as_shape(normalized_shape), eps, False
     )
-    return grad_x, _for(weight, grad_weight, needs_weight)
+    return grad_x, _gradient_of(weight, grad_weight, needs_weight)
 
 
 def layer_norm_bwd(
@@ -139,7 +145,7 @@ def layer_norm_bwd(
     grad_x, grad_weight, grad_bias = _row_gradients(
         grad_y, x, weight, grad_summed, as_shape(normalized_shape), eps, True
     )
-    return grad_x, _for(weight, grad_weight, needs_weight), _for(bias, grad_bias, needs_bias)
+    return grad_x, _gradient_of(weight, grad_weight, needs_weight), _gradient_of(bias, grad_bias, needs_bias)
 
 
 def fused_add_rms_norm_bwd(
@@ -162,12 +168,12 @@ def fused_add_layer_norm_bwd(
 
 
 def _by_channel(values: Tensor, x: Tensor) -> Tensor:
-    return _wide(values).reshape(-1, *[1] * (x.dim() - 2))
+    return _upcast(values).reshape(-1, *[1] * (x.dim() - 2))
 
 
-def _affine(unit: Tensor, weight: Tensor | None, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    unit = unit if weight is None else unit * _by_channel(weight, unit)
-    return (unit if bias is None else unit + _by_channel(bias, unit)).to(dtype)
+def _affine(x_hat: Tensor, weight: Tensor | None, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    x_hat = x_hat if weight is None else x_hat * _by_channel(weight, x_hat)
+    return (x_hat if bias is None else x_hat + _by_channel(bias, x_hat)).to(dtype)
 
 
 def group_norm_fwd(
@@ -175,10 +181,10 @@ def group_norm_fwd(
 ) -> Tensor:
     if not x.numel():
         return x.clone()
-    sets = _wide(x).reshape(x.shape[0], num_groups, -1)
-    mean = sets.mean(2, keepdim=True)
-    unit = (sets - mean) * torch.rsqrt(sets.var(2, correction=0, keepdim=True) + eps)
-    return _affine(unit.reshape(x.shape), weight, bias, x.dtype)
+    groups = _upcast(x).reshape(x.shape[0], num_groups, -1)
+    mean = groups.mean(2, keepdim=True)
+    x_hat = (groups - mean) * torch.rsqrt(groups.var(2, correction=0, keepdim=True) + eps)
+    return _affine(x_hat.reshape(x.shape), weight, bias, x.dtype)
 
 
 def instance_norm_fwd(
@@ -198,19 +204,20 @@ def batch_norm_fwd(
     momentum: float,
     eps: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    values, axes = _wide(x), (0, *range(2, x.dim()))
+    values = _upcast(x)
+    axes = (0, *range(2, x.dim()))
     size = prod([x.shape[axis] for axis in axes])
     if not training:
         assert running_mean is not None
         assert running_var is not None
-        mean, variance = _wide(running_mean).clone(), _wide(running_var)
+        mean, variance = _upcast(running_mean).clone(), _upcast(running_var)
     elif not x.numel():
         mean = variance = values.new_zeros(x.shape[1])
     else:
         mean, variance = values.mean(axes), values.var(axes, correction=0)
         for running, new in ((running_mean, mean), (running_var, variance * (size / (size - 1)))):
             if running is not None:
-                running.copy_(_wide(running) * (1 - momentum) + new.detach() * momentum)
+                running.copy_(_upcast(running) * (1 - momentum) + new.detach() * momentum)
     rstd = torch.rsqrt(variance + eps)
     return _affine((values - _by_channel(mean, x)) * _by_channel(rstd, x), weight, bias, x.dtype), mean, rstd
 
@@ -225,14 +232,15 @@ def batch_norm_bwd(
     *,
     training: bool,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    grad, axes = _wide(grad_y), (0, *range(2, x.dim()))
-    unit = (_wide(x) - _by_channel(mean, x)) * _by_channel(rstd, x)
-    grad_weight, grad_bias = (grad * unit).sum(axes), grad.sum(axes)
+    grad = _upcast(grad_y)
+    axes = (0, *range(2, x.dim()))
+    x_hat = (_upcast(x) - _by_channel(mean, x)) * _by_channel(rstd, x)
+    grad_weight, grad_bias = (grad * x_hat).sum(axes), grad.sum(axes)
     if training:
         size = prod([x.shape[axis] for axis in axes])
-        grad = grad - (_by_channel(grad_bias, x) + unit * _by_channel(grad_weight, x)) / size
+        grad = grad - (_by_channel(grad_bias, x) + x_hat * _by_channel(grad_weight, x)) / size
     return (
         _affine(grad * _by_channel(rstd, x), weight, None, x.dtype),
-        _for(weight, grad_weight),
-        _for(bias, grad_bias),
+        _gradient_of(weight, grad_weight),
+        _gradient_of(bias, grad_bias),
     )

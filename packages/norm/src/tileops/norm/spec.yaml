@@ -19,12 +19,12 @@ _shared:
   shape: &shape {type: "int | tuple[int, ...]"}
   rms_eps: &rms_eps {type: "float | None", default: null}
   eps: &eps {type: float, default: 1e-5}
-  wanted: &wanted {type: bool, default: true, kw_only: true}
+  needed: &needed {type: bool, default: true, kw_only: true}
   off: &off {type: bool, default: false, kw_only: true}
   grad_weight: &grad_weight
     {dtype: W, shape: "[*normalized_shape]", nullable: not (needs_weight and present(weight))}
   grad_bias: &grad_bias {dtype: W, shape: "[*normalized_shape]", nullable: not (needs_bias and present(bias))}
-  # Bytes bound all of these, so the arithmetic is left out.
+  # All of these are memory-bound, so the arithmetic is left out.
   roofline: &roofline {flops: "0"}
   channels: &channels
     forall: {B: Dim, C: Dim, S: Shape, T: *float, W: *float}
@@ -56,7 +56,7 @@ RMSNormBwdOp:
   <<: *op
   signature:
     <<: *rows
-    params: {normalized_shape: *shape, eps: *rms_eps, unit_offset: *off, needs_weight: *wanted}
+    params: {normalized_shape: *shape, eps: *rms_eps, unit_offset: *off, needs_weight: *needed}
     inputs:
       grad_y: *like_x
       x: *like_x
@@ -88,7 +88,7 @@ LayerNormBwdOp:
   <<: *op
   signature:
     <<: *rows
-    params: {normalized_shape: *shape, eps: *eps, needs_weight: *wanted, needs_bias: *wanted}
+    params: {normalized_shape: *shape, eps: *eps, needs_weight: *needed, needs_bias: *needed}
     inputs:
       grad_y: *like_x
       x: *like_x
@@ -118,7 +118,7 @@ FusedAddRMSNormBwdOp:
   <<: *op
   signature:
     <<: *rows
-    params: {normalized_shape: *shape, eps: *rms_eps, unit_offset: *off, needs_weight: *wanted}
+    params: {normalized_shape: *shape, eps: *rms_eps, unit_offset: *off, needs_weight: *needed}
     inputs: {grad_y: *like_x, grad_summed: *like_x, summed: *like_x, weight: *row}
     outputs: {grad_x: *like_x, grad_residual: *like_x, grad_weight: *grad_weight}
   composition: [{name: gradient, op: RMSNormBwdOp}]
@@ -143,7 +143,7 @@ FusedAddLayerNormBwdOp:
   <<: *op
   signature:
     <<: *rows
-    params: {normalized_shape: *shape, eps: *eps, needs_weight: *wanted, needs_bias: *wanted}
+    params: {normalized_shape: *shape, eps: *eps, needs_weight: *needed, needs_bias: *needed}
     inputs: {grad_y: *like_x, grad_summed: *like_x, summed: *like_x, weight: *row, bias: *row}
     outputs: {grad_x: *like_x, grad_residual: *like_x, grad_weight: *grad_weight, grad_bias: *grad_bias}
   composition: [{name: gradient, op: LayerNormBwdOp}]

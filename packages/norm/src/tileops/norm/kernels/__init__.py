@@ -1,1 +1,1 @@
-"""The kernels, a schedule a file."""
+"""The kernels, in a folder for each kind of norm."""

@@ -2,6 +2,7 @@
 
 All tensors of a call are on ``call.device`` and start on a 16-byte boundary. Those shaped like ``x`` have
 ``call.dtype``; the others are contiguous and have ``call.param_dtype``. Arithmetic is in float32.
+``rstd`` is the reciprocal of the standard deviation.
 """
 
 from abc import abstractmethod
@@ -18,7 +19,7 @@ class RowForm(NamedTuple):
     """Which norm it is, and which optional tensors the call passes.
 
     Attributes:
-        centered: Whether the mean is taken off, as in layer norm.
+        centered: Whether the mean is subtracted, as in layer norm.
         offset: What is added to the weight.
         addend: Whether there is a residual, or in the backward pass a gradient of the sum.
     """
@@ -43,7 +44,7 @@ class RowNormCall(CallSpec):
 
 @dataclass(frozen=True, kw_only=True)
 class RowNormBwdCall(RowNormCall):
-    """``form.bias`` says whether the gradient of a bias is wanted."""
+    """``form.bias`` says whether the gradient of a bias is needed."""
 
     needs_weight: bool
 
@@ -74,7 +75,7 @@ class RowNormBwdInterface(KernelInterface):
     def forward(
         self, grad_y: Tensor, grad_sum: Tensor | None, x: Tensor, weight: Tensor | None
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        """Return new gradients of ``x``, and of weight and bias as ``(width,)`` or None if not wanted.
+        """Return new gradients of ``x``, and of weight and bias as ``(width,)`` or None if not needed.
 
         ``x`` is what was normalised, and ``grad_sum`` is added to its gradient. Both, and ``grad_y``, are
         rows as in the forward pass, of which there may be none.
@@ -86,7 +87,7 @@ class ChannelNormCall(CallSpec):
     """A contiguous ``x`` of ``(batch, channels, plane)``, where ``plane`` stands for any further axes.
 
     Attributes:
-        groups: Into how many sets the channels of one sample fall; None if a set is one channel of all.
+        groups: How many groups a sample's channels form; None in batch norm, where each channel has one mean.
         running: Whether the call passes running statistics, or in the backward pass whether it used them.
     """
 
@@ -127,7 +128,7 @@ class BatchNormTrainFwdInterface(KernelInterface):
         weight: Tensor | None,
         bias: Tensor | None,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Return a new tensor like ``x``, and the batch's mean and 1 / deviation in float32.
+        """Return a new tensor like ``x``, and the batch's mean and ``rstd`` in float32.
 
         The others are ``(channels,)``. The running statistics are updated in place, unless ``x`` is empty.
         """
@@ -147,7 +148,7 @@ class BatchNormInferFwdInterface(KernelInterface):
         weight: Tensor | None,
         bias: Tensor | None,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Return a new tensor like ``x``, and the running mean and 1 / deviation in float32.
+        """Return a new tensor like ``x``, and the running mean and ``rstd`` in float32.
 
         The others are ``(channels,)``. The running statistics are always passed, and nothing is written.
         """

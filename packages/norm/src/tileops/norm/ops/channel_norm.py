@@ -7,8 +7,6 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from tileops.core import Kernel, KernelInterface, Op
-from tileops.norm.kernels.batch_norm_bwd import BatchNormBwdKernel
-from tileops.norm.kernels.batch_norm_infer import BatchNormInferKernel
 from tileops.norm.kernels.call_spec import (
     BatchNormBwdInterface,
     BatchNormInferFwdInterface,
@@ -16,7 +14,9 @@ from tileops.norm.kernels.call_spec import (
     ChannelNormCall,
     GroupNormFwdInterface,
 )
-from tileops.norm.kernels.channel_norm import BatchNormTrainKernel, GroupNormKernel
+from tileops.norm.kernels.channel.batch_norm_bwd import BatchNormBwdKernel
+from tileops.norm.kernels.channel.batch_norm_infer import BatchNormInferKernel
+from tileops.norm.kernels.channel.forward import BatchNormTrainKernel, GroupNormKernel
 from tileops.norm.ops.params import param_dtype
 from tileops.tiles.host import check_count
 
@@ -40,51 +40,48 @@ def _call(
         device=x.device,
         **facts,
     )
-    sets = call.channels if call.groups is None else call.batch * call.groups
-    check_count(f"{op.spec.name}: x", "means to take", sets)
-    check_count(f"{op.spec.name}: x", "elements in one mean", x.numel() // sets)
+    groups = call.channels if call.groups is None else call.batch * call.groups
+    check_count(f"{op.spec.name}: x", "means to take", groups)
+    check_count(f"{op.spec.name}: x", "elements in one mean", x.numel() // groups)
     return call
 
 
 class _GroupOp(Op):
     kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {"group_norm": GroupNormKernel}
     interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"group_norm": GroupNormFwdInterface}
-    eps: float
 
-    def _normalise(self, x: Tensor, weight: Tensor | None, bias: Tensor | None, groups: int) -> Tensor:
-        y: Tensor = self.kernel_for("group_norm", _call(self, x, weight, bias, groups=groups, eps=self.eps))(
-            x, weight, bias
-        )
+    def _normalise(
+        self, x: Tensor, weight: Tensor | None, bias: Tensor | None, groups: int, eps: float
+    ) -> Tensor:
+        call = _call(self, x, weight, bias, groups=groups, eps=eps)
+        y: Tensor = self.kernel_for("group_norm", call)(x, weight, bias)
         return y
 
 
 class GroupNormFwdOp(_GroupOp):
     """``torch.nn.functional.group_norm``."""
 
-    def __init__(self, num_groups: int, eps: float = 1e-5, *, target: str | None = None) -> None:
-        self.num_groups = num_groups
-        self.eps = eps
-        super().__init__(target=target)
+    num_groups: int
+    eps: float = 1e-5
 
     def forward(self, x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
-        return self._normalise(x, weight, bias, self.num_groups)
+        return self._normalise(x, weight, bias, self.num_groups, self.eps)
 
 
 class InstanceNormFwdOp(_GroupOp):
     """``torch.nn.functional.instance_norm``, without running statistics."""
 
-    def __init__(self, eps: float = 1e-5, *, target: str | None = None) -> None:
-        self.eps = eps
-        super().__init__(target=target)
+    eps: float = 1e-5
 
     def forward(self, x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
-        return self._normalise(x, weight, bias, x.shape[1])
+        return self._normalise(x, weight, bias, x.shape[1], self.eps)
 
 
 class BatchNormFwdOp(Op):
-    """``torch.nn.functional.batch_norm``. It also returns the mean and the 1 / deviation that it used.
+    """``torch.nn.functional.batch_norm``. It also returns the mean and the ``rstd`` that it used.
 
-    With ``training``, those are the batch's, and the running statistics are updated in place.
+    ``rstd`` is the reciprocal of the standard deviation. With ``training``, both are the batch's, and the
+    running statistics are updated in place.
     """
 
     kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {
@@ -96,13 +93,9 @@ class BatchNormFwdOp(Op):
         "batch_norm_fwd_infer": BatchNormInferFwdInterface,
     }
 
-    def __init__(
-        self, training: bool = False, momentum: float = 0.1, eps: float = 1e-5, *, target: str | None = None
-    ) -> None:
-        self.training = training
-        self.momentum = momentum
-        self.eps = eps
-        super().__init__(target=target)
+    training: bool = False
+    momentum: float = 0.1
+    eps: float = 1e-5
 
     def forward(
         self,
@@ -133,9 +126,7 @@ class BatchNormBwdOp(Op):
     kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {"batch_norm_bwd": BatchNormBwdKernel}
     interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"batch_norm_bwd": BatchNormBwdInterface}
 
-    def __init__(self, training: bool = False, *, target: str | None = None) -> None:
-        self.training = training
-        super().__init__(target=target)
+    training: bool = False
 
     def forward(
         self,

@@ -1,5 +1,7 @@
 """Layer norm: plain, after a residual, or with a scale and shift for each sample; and its gradients."""
 
+from dataclasses import KW_ONLY
+
 from torch import Tensor
 
 from tileops.core import Op
@@ -13,10 +15,8 @@ class LayerNormFwdOp(RowFwdOp):
     centered = True
     strided_inputs = ("x",)
 
-    def __init__(self, normalized_shape: Shape, eps: float = 1e-5, *, target: str | None = None) -> None:
-        self.normalized_shape = normalized_shape
-        self.eps = eps
-        super().__init__(target=target)
+    normalized_shape: Shape
+    eps: float = 1e-5
 
     def forward(self, x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
         return self._normalise(x, None, weight, bias)[0]
@@ -28,10 +28,8 @@ class FusedAddLayerNormFwdOp(RowFwdOp):
     centered = True
     strided_inputs = ("x", "residual")
 
-    def __init__(self, normalized_shape: Shape, eps: float = 1e-5, *, target: str | None = None) -> None:
-        self.normalized_shape = normalized_shape
-        self.eps = eps
-        super().__init__(target=target)
+    normalized_shape: Shape
+    eps: float = 1e-5
 
     def forward(
         self, x: Tensor, residual: Tensor, weight: Tensor | None = None, bias: Tensor | None = None
@@ -46,9 +44,7 @@ class AdaLayerNormFwdOp(RowFwdOp):
     unit_offset = True
     strided_inputs = ("x",)
 
-    def __init__(self, eps: float = 1e-6, *, target: str | None = None) -> None:
-        self.eps = eps
-        super().__init__(target=target)
+    eps: float = 1e-6
 
     def forward(self, x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
         return self._normalise(x, None, scale, shift)[0]
@@ -62,20 +58,11 @@ class LayerNormBwdOp(RowBwdOp):
 
     centered = True
 
-    def __init__(
-        self,
-        normalized_shape: Shape,
-        eps: float = 1e-5,
-        *,
-        needs_weight: bool = True,
-        needs_bias: bool = True,
-        target: str | None = None,
-    ) -> None:
-        self.normalized_shape = normalized_shape
-        self.eps = eps
-        self.needs_weight = needs_weight
-        self.needs_bias = needs_bias
-        super().__init__(target=target)
+    normalized_shape: Shape
+    eps: float = 1e-5
+    _: KW_ONLY
+    needs_weight: bool = True
+    needs_bias: bool = True
 
     def forward(
         self,
@@ -93,21 +80,14 @@ class FusedAddLayerNormBwdOp(Op):
 
     strided_inputs = ("grad_y", "grad_summed", "summed")
 
-    def __init__(
-        self,
-        normalized_shape: Shape,
-        eps: float = 1e-5,
-        *,
-        needs_weight: bool = True,
-        needs_bias: bool = True,
-        target: str | None = None,
-    ) -> None:
-        self.normalized_shape = normalized_shape
-        self.eps = eps
-        self.needs_weight = needs_weight
-        self.needs_bias = needs_bias
-        super().__init__(target=target)
-        self._gradient = LayerNormBwdOp(**self.params, target=target)
+    normalized_shape: Shape
+    eps: float = 1e-5
+    _: KW_ONLY
+    needs_weight: bool = True
+    needs_bias: bool = True
+
+    def __post_init__(self) -> None:
+        self._gradient = LayerNormBwdOp(**self.params, target=self.target)
 
     def forward(
         self,

@@ -1,5 +1,7 @@
 """RMS norm, with or without a residual added first, and its gradients."""
 
+from dataclasses import KW_ONLY
+
 from torch import Tensor
 
 from tileops.core import Op
@@ -17,18 +19,10 @@ class RMSNormFwdOp(RowFwdOp):
     centered = False
     strided_inputs = ("x",)
 
-    def __init__(
-        self,
-        normalized_shape: Shape,
-        eps: float | None = None,
-        *,
-        unit_offset: bool = False,
-        target: str | None = None,
-    ) -> None:
-        self.normalized_shape = normalized_shape
-        self.eps = eps
-        self.unit_offset = unit_offset
-        super().__init__(target=target)
+    normalized_shape: Shape
+    eps: float | None = None
+    _: KW_ONLY
+    unit_offset: bool = False
 
     def forward(self, x: Tensor, weight: Tensor | None = None) -> Tensor:
         return self._normalise(x, None, weight, None)[0]
@@ -40,18 +34,10 @@ class FusedAddRMSNormFwdOp(RowFwdOp):
     centered = False
     strided_inputs = ("x", "residual")
 
-    def __init__(
-        self,
-        normalized_shape: Shape,
-        eps: float | None = None,
-        *,
-        unit_offset: bool = False,
-        target: str | None = None,
-    ) -> None:
-        self.normalized_shape = normalized_shape
-        self.eps = eps
-        self.unit_offset = unit_offset
-        super().__init__(target=target)
+    normalized_shape: Shape
+    eps: float | None = None
+    _: KW_ONLY
+    unit_offset: bool = False
 
     def forward(self, x: Tensor, residual: Tensor, weight: Tensor | None = None) -> tuple[Tensor, Tensor]:
         return self._normalise(x, residual, weight, None)
@@ -62,20 +48,11 @@ class RMSNormBwdOp(RowBwdOp):
 
     centered = False
 
-    def __init__(
-        self,
-        normalized_shape: Shape,
-        eps: float | None = None,
-        *,
-        unit_offset: bool = False,
-        needs_weight: bool = True,
-        target: str | None = None,
-    ) -> None:
-        self.normalized_shape = normalized_shape
-        self.eps = eps
-        self.unit_offset = unit_offset
-        self.needs_weight = needs_weight
-        super().__init__(target=target)
+    normalized_shape: Shape
+    eps: float | None = None
+    _: KW_ONLY
+    unit_offset: bool = False
+    needs_weight: bool = True
 
     def forward(
         self, grad_y: Tensor, x: Tensor, weight: Tensor | None = None, grad_summed: Tensor | None = None
@@ -88,21 +65,14 @@ class FusedAddRMSNormBwdOp(Op):
 
     strided_inputs = ("grad_y", "grad_summed", "summed")
 
-    def __init__(
-        self,
-        normalized_shape: Shape,
-        eps: float | None = None,
-        *,
-        unit_offset: bool = False,
-        needs_weight: bool = True,
-        target: str | None = None,
-    ) -> None:
-        self.normalized_shape = normalized_shape
-        self.eps = eps
-        self.unit_offset = unit_offset
-        self.needs_weight = needs_weight
-        super().__init__(target=target)
-        self._gradient = RMSNormBwdOp(**self.params, target=target)
+    normalized_shape: Shape
+    eps: float | None = None
+    _: KW_ONLY
+    unit_offset: bool = False
+    needs_weight: bool = True
+
+    def __post_init__(self) -> None:
+        self._gradient = RMSNormBwdOp(**self.params, target=self.target)
 
     def forward(
         self, grad_y: Tensor, grad_summed: Tensor, summed: Tensor, weight: Tensor | None = None

@@ -1,4 +1,4 @@
-"""What the row norms share: the way from their inputs to a launch."""
+"""What the row norms share: the path from their inputs to a launch."""
 
 from collections.abc import Mapping
 from math import prod
@@ -14,20 +14,27 @@ from tileops.norm.kernels.call_spec import (
     RowNormCall,
     RowNormFwdInterface,
 )
-from tileops.norm.kernels.row_norm import RowNormKernel
-from tileops.norm.kernels.row_norm_bwd import RowNormBwdKernel
+from tileops.norm.kernels.row.backward import RowNormBwdKernel
+from tileops.norm.kernels.row.forward import RowNormKernel
 from tileops.norm.ops.params import param_dtype
 from tileops.norm.reference import FLOAT32_EPS, Shape, as_shape
 from tileops.tiles.host import as_rows, check_count
 
 
-class RowOp(Op):
-    """An op on rows of ``normalized_shape``."""
+class _RowParams:
+    """The params that `RowOp` reads. They are not on an op class, since no op takes all of them."""
 
-    centered: ClassVar[bool]
     normalized_shape: Shape
     eps: float | None
     unit_offset = False
+    needs_weight: bool
+    needs_bias = False
+
+
+class RowOp(Op, _RowParams):
+    """An op on rows of ``normalized_shape``."""
+
+    centered: ClassVar[bool]
 
     def _width_of(self, x: Tensor) -> int:
         return prod(as_shape(self.normalized_shape))
@@ -46,8 +53,9 @@ class RowOp(Op):
         }
 
     def _form(self, weight: Tensor | None, bias: bool, addend: Tensor | None) -> RowForm:
-        scaled = weight is not None
-        return RowForm(self.centered, scaled, bias, int(self.unit_offset and scaled), addend is not None)
+        has_weight = weight is not None
+        offset = 1 if self.unit_offset and has_weight else 0
+        return RowForm(self.centered, has_weight, bias, offset, addend is not None)
 
 
 class RowFwdOp(RowOp):
@@ -73,8 +81,6 @@ class RowBwdOp(RowOp):
     kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {"row_norm_bwd": RowNormBwdKernel}
     interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"norm": RowNormBwdInterface}
     strided_inputs = ("grad_y", "x", "grad_summed")
-    needs_weight: bool
-    needs_bias = False
 
     def _gradients(
         self,
@@ -90,5 +96,5 @@ class RowBwdOp(RowOp):
             **self._facts(x, weight, bias),
         )
         rows = (None if t is None else as_rows(t, call.width) for t in (grad_y, grad_summed, x))
-        grad_x, *totals = self.kernel_for("norm", call)(*rows, weight)
-        return grad_x, *(None if t is None else t.view(as_shape(self.normalized_shape)) for t in totals)
+        grad_x, *param_grads = self.kernel_for("norm", call)(*rows, weight)
+        return grad_x, *(None if t is None else t.view(as_shape(self.normalized_shape)) for t in param_grads)

@@ -1,0 +1,1 @@
+"""Group, instance and batch norm, which normalise channels or groups of them."""
