@@ -64,15 +64,17 @@ def test_a_long_tail_gets_its_share_of_a_whole_vocabulary():
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_speculation_gives_the_targets_distribution_at_each_place(device):
+def test_speculation_gives_the_targets_distribution_at_each_position(device):
     count, generator = draws_on(device), seeded(device)
     draft, target = torch.randn(2, 3, 24, generator=seeded("cpu")).softmax(-1)
-    offered, wanted = (p.to(device).expand(count, -1, -1) for p in (draft[:2], target))
-    proposed = sampling.sample_from_probs(offered, generator=generator)
-    tokens, accepted = sampling.chain_speculative_sampling(offered, proposed, wanted, generator=generator)
-    for place in range(3):
-        assert fits(tokens[accepted >= place, place], target[place])
-        assert tokens[accepted < place, place].eq(-1).all()
+    draft_probs, target_probs = (p.to(device).expand(count, -1, -1) for p in (draft[:2], target))
+    proposed = sampling.sample_from_probs(draft_probs, generator=generator)
+    tokens, accepted = sampling.chain_speculative_sampling(
+        draft_probs, proposed, target_probs, generator=generator
+    )
+    for position in range(3):
+        assert fits(tokens[accepted >= position, position], target[position])
+        assert tokens[accepted < position, position].eq(-1).all()
     first, second = torch.minimum(draft, target).sum(-1)[:2]
     assert fits(accepted, torch.stack([1 - first, first * (1 - second), first * second]))
 

@@ -34,7 +34,7 @@ def test_each_row_keeps_what_its_own_settings_say(device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("rows", [1, 20, 40, 70])  # One for each size of team.
+@pytest.mark.parametrize("rows", [1, 20, 40, 70])  # One for each size of cluster.
 def test_closely_packed_values_give_the_exact_set(rows, device):
     size = 16392
     ranks = torch.rand(rows, size, generator=torch.Generator().manual_seed(rows)).argsort()

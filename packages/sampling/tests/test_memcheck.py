@@ -1,4 +1,4 @@
-"""The schedules under compute-sanitizer, alone and in clusters, with settings and tokens out of range."""
+"""The kernels under compute-sanitizer, alone and in clusters, with settings and tokens out of range."""
 
 import pytest
 

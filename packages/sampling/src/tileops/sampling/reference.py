@@ -11,34 +11,36 @@ from torch import Tensor
 from torch.nn import functional
 
 from tileops.core.accuracy import at_a_step
-from tileops.sampling.kernels.noise import FACTORS, GOLDEN, LEAST_TEMPERATURE, UNLIKELY
+from tileops.sampling.kernels.gumbel import FALLBACK_PENALTY, GOLDEN_RATIO, HASH_MULTIPLIERS, MIN_TEMPERATURE
 
 _WORD = 2**32 - 1
-_MASS_ERROR, _LOG_ERROR, _SCORE_ERROR = 2e-6, 1e-5, 1e-4
+_MASS_ERROR = 2e-6
+_LOG_ERROR = 1e-5
+_SCORE_ERROR = 1e-4
 
 
-def _mix(word: Tensor) -> Tensor:
-    for factor in FACTORS:
-        word = (word ^ word >> 16) * factor & _WORD
+def _hash(word: Tensor) -> Tensor:
+    for multiplier in HASH_MULTIPLIERS:
+        word = (word ^ word >> 16) * multiplier & _WORD
     return word ^ word >> 16
 
 
 def _uniform(seeds: Tensor, counters: Tensor) -> Tensor:
     """Return a number in (0, 1) for each seed and counter."""
     low, high = seeds[..., None] & _WORD, seeds[..., None] >> 32 & _WORD
-    first = _mix(low ^ _mix(high + GOLDEN & _WORD))
-    second = _mix(first + high + GOLDEN & _WORD)
-    return (_mix(_mix(counters + first & _WORD) ^ second).double() + 0.5) / 2**32
+    first = _hash(low ^ _hash(high + GOLDEN_RATIO & _WORD))
+    second = _hash(first + high + GOLDEN_RATIO & _WORD)
+    return (_hash(_hash(counters + first & _WORD) ^ second).double() + 0.5) / 2**32
 
 
-def _race(log_weights: Tensor, seeds: Tensor, side: int, noisy: Tensor | None = None) -> Tensor:
-    """Draw from each row: the largest weight over an exponential variate wins."""
+def _gumbel_max(log_weights: Tensor, seeds: Tensor, side: int, is_random: Tensor | None = None) -> Tensor:
+    """The largest log-weight plus Gumbel noise wins in each row. With ``side``, a near tie loses."""
     counters = torch.arange(log_weights.shape[-1], device=seeds.device)
     noise = -torch.log(-torch.log1p(-_uniform(seeds, counters)))
-    scores = _without_nan(log_weights + (noise if noisy is None else noise * noisy))
+    scores = _without_nan(log_weights + (noise if is_random is None else noise * is_random))
     winner = scores.argmax(-1, keepdim=True)
     if side:
-        lead = _SCORE_ERROR if noisy is None else _SCORE_ERROR * noisy
+        lead = _SCORE_ERROR if is_random is None else _SCORE_ERROR * is_random
         winner = scores.scatter(-1, winner, scores.gather(-1, winner) - lead).argmax(-1, keepdim=True)
     return winner[..., 0]
 
@@ -47,12 +49,12 @@ def _without_nan(values: Tensor) -> Tensor:
     return values.masked_fill(values.isnan(), -math.inf)
 
 
-def _below_top(x: Tensor) -> Tensor:
-    top = x.amax(-1, keepdim=True)
-    return torch.where((x == top) & (top > -math.inf), 0, _without_nan(x - top))
+def _minus_maximum(x: Tensor) -> Tensor:
+    maximum = x.amax(-1, keepdim=True)
+    return torch.where((x == maximum) & (maximum > -math.inf), 0, _without_nan(x - maximum))
 
 
-def _least_kept(
+def _threshold(
     x: Tensor,
     side: int,
     temperature: Tensor | float = 1.0,
@@ -61,27 +63,29 @@ def _least_kept(
     min_p: Tensor | None = None,
 ) -> Tensor:
     ordered = x.sort(descending=True).values
-    gaps, size = _below_top(ordered) / temperature, x.shape[-1]
-    least = torch.full_like(x[..., :1], -math.inf)
+    log_weights = _minus_maximum(ordered) / temperature
+    size = x.shape[-1]
+    threshold = torch.full_like(x[..., :1], -math.inf)
     if top_k is not None:
         last = torch.where((top_k > 0) & (top_k < size), top_k, size).long()[..., None] - 1
-        least = ordered.gather(-1, last)
+        threshold = ordered.gather(-1, last)
     if top_p is not None:
-        weights, share = gaps.exp() * (ordered >= least), top_p.double()[..., None]
-        short = weights.cumsum(-1) < (share + side * _MASS_ERROR) * weights.sum(-1, keepdim=True)
-        edge = ordered.gather(-1, short.sum(-1, keepdim=True).clamp(max=size - 1))
-        least = torch.where(share < 1, torch.maximum(least, edge), least)
+        weights = log_weights.exp() * (ordered >= threshold)
+        p = top_p.double()[..., None]
+        below_p = weights.cumsum(-1) < (p + side * _MASS_ERROR) * weights.sum(-1, keepdim=True)
+        boundary = ordered.gather(-1, below_p.sum(-1, keepdim=True).clamp(max=size - 1))
+        threshold = torch.where(p < 1, torch.maximum(threshold, boundary), threshold)
     if min_p is not None:
-        share = min_p.double()[..., None].clamp(max=1)
-        edge = ordered[..., :1] + (temperature * share.log() + side * _LOG_ERROR).clamp(max=0)
-        least = torch.where(share > 0, torch.maximum(least, edge), least)
-    return least
+        p = min_p.double()[..., None].clamp(max=1)
+        boundary = ordered[..., :1] + (temperature * p.log() + side * _LOG_ERROR).clamp(max=0)
+        threshold = torch.where(p > 0, torch.maximum(threshold, boundary), threshold)
+    return threshold
 
 
 def _masked(logits: Tensor, **settings: Tensor) -> Tensor:
     x = _without_nan(logits.double())
     return at_a_step(
-        lambda side: logits.masked_fill(logits.double() < _least_kept(x, side, **settings), -math.inf)
+        lambda side: logits.masked_fill(logits.double() < _threshold(x, side, **settings), -math.inf)
     )
 
 
@@ -110,37 +114,40 @@ def sampling_from_logits_fwd(
     min_p: Tensor | None = None,
 ) -> Tensor:
     x = _without_nan(logits.double())
-    heat = torch.ones_like(x[..., :1]) if temperature is None else temperature.double()[..., None]
-    noisy = heat >= LEAST_TEMPERATURE
-    heat = torch.where(noisy, heat.clamp(max=1 / LEAST_TEMPERATURE), 1)
+    scale = torch.ones_like(x[..., :1]) if temperature is None else temperature.double()[..., None]
+    is_random = scale >= MIN_TEMPERATURE
+    scale = torch.where(is_random, scale.clamp(max=1 / MIN_TEMPERATURE), 1)
 
     def tokens(side: int) -> Tensor:
-        dropped = x < _least_kept(x, side, heat, top_k, top_p, min_p)
-        return _race((_below_top(x) / heat).masked_fill(dropped, -math.inf), seeds, side, noisy)
+        dropped = x < _threshold(x, side, scale, top_k, top_p, min_p)
+        return _gumbel_max(
+            (_minus_maximum(x) / scale).masked_fill(dropped, -math.inf), seeds, side, is_random
+        )
 
     return at_a_step(tokens)
 
 
 def sampling_from_probs_fwd(probs: Tensor, seeds: Tensor) -> Tensor:
-    return at_a_step(lambda side: _race(probs.double().log(), seeds, side))
+    return at_a_step(lambda side: _gumbel_max(probs.double().log(), seeds, side))
 
 
 def chain_speculative_sampling_fwd(
     draft_probs: Tensor, draft_tokens: Tensor, target_probs: Tensor, seeds: Tensor
 ) -> tuple[Tensor, Tensor]:
     batch, drafts, size = draft_probs.shape
-    places, rows = torch.arange(drafts + 1, device=seeds.device), torch.arange(batch, device=seeds.device)
+    positions = torch.arange(drafts + 1, device=seeds.device)
+    rows = torch.arange(batch, device=seeds.device)
     proposed = draft_tokens.long().clamp(0, size - 1)
     draft, target = (
         p[:, :drafts].gather(-1, proposed[..., None])[..., 0] for p in (draft_probs, target_probs)
     )
-    passes = _uniform(seeds, size + places[:-1]).float() * draft.float() < target.float()
+    passes = _uniform(seeds, size + positions[:-1]).float() * draft.float() < target.float()
     accepted = (passes & (proposed == draft_tokens)).cumprod(1).sum(1)
-    wanted = target_probs[rows, accepted].double()
-    excess = wanted - functional.pad(draft_probs, (0, 0, 0, 1))[rows, accepted].double()
-    log_weights = torch.where(excess > 0, excess.log(), wanted.log() - UNLIKELY)
-    kept = torch.where(places < accepted[:, None], functional.pad(proposed, (0, 1)), -1)
+    target_row = target_probs[rows, accepted].double()
+    residual = target_row - functional.pad(draft_probs, (0, 0, 0, 1))[rows, accepted].double()
+    log_weights = torch.where(residual > 0, residual.log(), target_row.log() - FALLBACK_PENALTY)
+    kept = torch.where(positions < accepted[:, None], functional.pad(proposed, (0, 1)), -1)
     tokens = at_a_step(
-        lambda side: kept.scatter(1, accepted[:, None], _race(log_weights, seeds, side)[:, None])
+        lambda side: kept.scatter(1, accepted[:, None], _gumbel_max(log_weights, seeds, side)[:, None])
     )
     return tokens, accepted

@@ -1,1 +1,1 @@
-"""The kernels, a schedule a file."""
+"""The kernels, and the device code that they share."""

@@ -16,7 +16,7 @@ from tileops.core import CallSpec, KernelInterface
 
 
 class Settings(NamedTuple):
-    """Which of a row's logits count."""
+    """The sampling parameters, which say which of a row's logits are kept."""
 
     temperature: Tensor | None = None
     top_k: Tensor | None = None
@@ -35,7 +35,7 @@ class RowsCall(CallSpec):
 
 
 class MaskFwdInterface(KernelInterface):
-    """Logits, with -inf for those that the settings leave out."""
+    """Logits, with -inf for those that the settings do not keep."""
 
     request = RowsCall
 
@@ -45,7 +45,7 @@ class MaskFwdInterface(KernelInterface):
 
 
 class LogitsDrawFwdInterface(KernelInterface):
-    """A token from the softmax of the logits that the settings leave in."""
+    """A token from the softmax of the logits that the settings keep."""
 
     request = RowsCall
 
@@ -65,7 +65,7 @@ class ProbsDrawFwdInterface(KernelInterface):
 
 
 class ChainFwdInterface(KernelInterface):
-    """Accepting each sequence's draft tokens up to the first that fails, and drawing one more."""
+    """Accepting each sequence's draft tokens up to the first rejection, and sampling one more."""
 
     request = RowsCall
 

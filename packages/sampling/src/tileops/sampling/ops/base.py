@@ -11,9 +11,6 @@ from tileops.tiles.host import check_count
 class RowsOp(Op):
     """An op without params, which is one kernel call through an interface named ``rows``."""
 
-    def __init__(self, *, target: str | None = None) -> None:
-        super().__init__(target=target)
-
     def _kernel(self, values: Tensor, rows: int, indices: Tensor | None = None) -> Kernel:
         for what, count in (("rows", rows), ("tokens in a row", values.shape[-1])):
             check_count(self.spec.name, what, count)

@@ -1,4 +1,4 @@
-"""Drawing tokens. A row's draw follows from its seed, and is 0 if no token has a chance. NaN has none."""
+"""Sampling tokens. A row's token follows from its seed, and is 0 if none has a chance. NaN has none."""
 
 from collections.abc import Mapping
 from typing import ClassVar
@@ -20,7 +20,7 @@ from tileops.tiles.host import as_rows
 
 
 class SamplingFromLogitsFwdOp(RowsOp):
-    """Divide by the temperature, apply top-k, top-p and min-p in that order, and draw from the softmax.
+    """Divide by the temperature, apply top-k, top-p and min-p in that order, and sample the softmax.
 
     A temperature of 0 gives the first of the largest logits.
     """
@@ -38,16 +38,14 @@ class SamplingFromLogitsFwdOp(RowsOp):
         top_p: Tensor | None = None,
         min_p: Tensor | None = None,
     ) -> Tensor:
-        kernel, settings = (
-            self._kernel(logits, seeds.numel(), top_k),
-            Settings(temperature, top_k, top_p, min_p),
-        )
+        kernel = self._kernel(logits, seeds.numel(), top_k)
+        settings = Settings(temperature, top_k, top_p, min_p)
         tokens: Tensor = kernel(as_rows(logits, logits.shape[-1]), seeds, settings)
         return tokens
 
 
 class SamplingFromProbsFwdOp(RowsOp):
-    """Draw in proportion to ``probs``, which need not add up to 1."""
+    """Sample in proportion to ``probs``, which need not add up to 1."""
 
     kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {"from_probs": ProbsDrawKernel}
     interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"rows": ProbsDrawFwdInterface}
@@ -61,9 +59,10 @@ class SamplingFromProbsFwdOp(RowsOp):
 class ChainSpeculativeSamplingFwdOp(RowsOp):
     """Turn tokens drawn from ``draft_probs`` into tokens that are distributed as ``target_probs``.
 
-    Each is accepted with the ratio of the two as its chance, up to the first that is not, or is no token's
-    id. In its place comes a draw from what the target has in excess, or after the last one a draw from the
-    target. Returns those tokens, padded with -1, and how many drafts were accepted.
+    Each is accepted with probability ``min(1, target / draft)``, up to the first that is rejected or is no
+    token's id. In its place comes a sample of the residual distribution ``max(0, target - draft)``, or after
+    the last one a bonus token from the target. Returns those tokens, padded with -1, and how many draft
+    tokens were accepted.
     """
 
     kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {"chain": ChainKernel}
