@@ -1,4 +1,4 @@
-"""The family against cuBLAS, which torch calls for every product here."""
+"""The family against cuBLAS, which torch calls for every GEMM here."""
 
 import random
 
@@ -72,7 +72,7 @@ def residual_as_addend(x, weight, bias, residual):
     ],
     ids=by_id,
 )
-def test_product(case):
+def test_gemm(case):
     bench.Runner(case.op_type(**case.arguments), case).compare({"torch-cublas": case.reference})
 
 

@@ -6,7 +6,7 @@ import torch
 from tileops.core import DeviceFacts, building_for, dispatch, stated_facts
 from tileops.core.program import programs_for
 from tileops.gemm import BmmFwdOp, GatedLinearFwdOp, GemmFwdOp, LinearFwdOp
-from tileops.gemm.kernels import tiling
+from tileops.gemm.kernels.common import cost_model
 from tileops.testing.memory import Watch
 
 
@@ -42,9 +42,10 @@ def test_the_kernel_of_a_call(m, n, k, arch, key):
 
 
 @pytest.mark.parametrize("sm_count", [78, 114, 132])
-def test_the_width_fills_the_last_wave_of_any_card(sm_count):
-    _, width = tiling.best_width(tiling.Sizes(sm_count, 1, 128, 176 * sm_count, 4096), range(64, 257, 16))
-    assert width == 176
+def test_block_n_fills_the_last_wave_of_any_gpu(sm_count):
+    sizes = cost_model.Sizes(sm_count, batch=1, m=128, n=176 * sm_count, k=4096)
+    _, block_n = cost_model.best_persistent_block_n(sizes, range(64, 257, 16))
+    assert block_n == 176
 
 
 @pytest.mark.parametrize("sm_count", [78, 132])
@@ -78,7 +79,7 @@ def allocated_beyond_the_output(op, *inputs):
         (LinearFwdOp(), (meta(2, 50, 192)[..., 64:128], meta(512, 64))),
     ],
 )
-def test_a_view_is_read_where_it_lies(op, inputs):
+def test_a_view_is_read_in_place(op, inputs):
     assert allocated_beyond_the_output(op, *inputs) == 0
 
 
@@ -88,7 +89,7 @@ def test_a_view_that_no_kernel_can_read_is_copied(a):
 
 
 @pytest.mark.parametrize("m", [1, 16, 200, 4096])
-def test_an_aligned_product_takes_no_scratch(m):
+def test_an_aligned_gemm_takes_no_scratch(m):
     assert allocated_beyond_the_output(GemmFwdOp(), meta(m, 4096), meta(1024, 4096)) == 0
     assert allocated_beyond_the_output(GatedLinearFwdOp(), meta(m, 4096), *meta(2, 1024, 4096)) == 0
 

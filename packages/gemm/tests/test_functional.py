@@ -12,7 +12,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 def whole(*shape, device, dtype=torch.bfloat16):
-    """Small whole numbers, whose products here are exact in any order."""
+    """Small whole numbers, whose GEMMs here are exact in any order."""
     return torch.randint(-2, 3, shape, device=device).to(dtype)
 
 
@@ -143,8 +143,8 @@ def test_every_length_is_exact_with_few_compiles_and_a_second_process_has_none(t
 def test_a_layout_that_keeps_coming_stays_right_on_any_stream():
     """Core replays such calls without the op's forward."""
     weight = whole(24, 64, device="cuda")
-    for turn in range(48):
-        x = whole(2, 8, 192, device="cuda")[..., 64 + turn // 44 : 128 + turn // 44]
+    for iteration in range(48):
+        x = whole(2, 8, 192, device="cuda")[..., 64 + iteration // 44 : 128 + iteration // 44]
         bias = whole(24, device="cuda")
         late = torch.zeros_like(bias)
         torch.cuda.synchronize()

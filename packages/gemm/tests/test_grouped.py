@@ -1,4 +1,4 @@
-"""Grouped products on awkward groups, against each row's own weight."""
+"""Grouped GEMMs on awkward groups, against each row's own weight."""
 
 import itertools
 import math
@@ -81,7 +81,7 @@ def test_fp8(device, sizes):
 
 @pytest.mark.gpu
 @pytest.mark.full
-def test_one_graph_serves_any_groups_and_blocks_take_many_tiles():
+def test_one_graph_serves_any_groups_and_ctas_take_many_tiles():
     x, weight = normal("cuda", 3000, 72).bfloat16(), normal("cuda", 3, 5000, 72).bfloat16()
     op, graph, offsets = gemm.GroupedGemmFwdOp(), torch.cuda.CUDAGraph(), offsets_of([1, 1, 1, 0], "cuda")
     op(x, weight, offsets)

@@ -33,7 +33,7 @@ for key, m, n in ("gemv", 1, 7), ("gemm_split_k", 19, 67), ("gemm_tma", 137, 200
     assert all(part.cpu().eq(torch.tensor(521.0).bfloat16()).all() for part in parts)
 """
 
-CODED = """
+QUANTIZED_AND_GROUPED = """
 import torch
 from tileops import gemm
 new = lambda *shape, dtype=torch.float8_e4m3fn: torch.ones(shape).to(dtype).cuda()
@@ -79,5 +79,5 @@ def test_nor_with_several_weights():
 
 @pytest.mark.gpu
 @pytest.mark.full
-def test_nor_with_codes_or_groups():
-    memcheck(CODED)
+def test_nor_with_quantized_operands_or_groups():
+    memcheck(QUANTIZED_AND_GROUPED)

@@ -55,13 +55,13 @@ class Routed(bench.Case):
 
 def route(logits, bias, *, top_k, scoring, renormalize, scale, groups, top_groups):
     scores = logits.float().sigmoid() if scoring == "sigmoid" else logits.float().softmax(1)
-    merits = scores if bias is None else scores + bias
+    selection = scores if bias is None else scores + bias
     if groups > 1:
-        merits = merits.unflatten(1, (groups, -1))
-        of_groups = merits.topk(2).values.sum(2)
-        kept = torch.zeros_like(of_groups).scatter(1, of_groups.topk(top_groups).indices, 1)
-        merits = merits.masked_fill(kept[..., None] == 0, -torch.inf).flatten(1)
-    ids = merits.topk(top_k).indices
+        selection = selection.unflatten(1, (groups, -1))
+        group_scores = selection.topk(2).values.sum(2)
+        kept = torch.zeros_like(group_scores).scatter(1, group_scores.topk(top_groups).indices, 1)
+        selection = selection.masked_fill(kept[..., None] == 0, -torch.inf).flatten(1)
+    ids = selection.topk(top_k).indices
     weights = scores.gather(1, ids)
     return scale * (weights / (weights.sum(1, keepdim=True) + 1e-20) if renormalize else weights), ids.int()
 
@@ -88,16 +88,16 @@ def compiled_route(logits, bias, **routing):
 
 
 class Pipeline:
-    """The peer of the two layers. It restores FP8 weights on its first call, which is not timed."""
+    """The peer of the two layers. It dequantizes FP8 weights on its first call, which is not timed."""
 
     def __init__(self, first_expert, **routing):
         assert first_expert == 0
-        self.routing, self.restored = routing, None
+        self.routing, self.dequantized = routing, None
 
     def from_ids(self, x, weights, ids, gate_up, down, gate_up_scale, down_scale):
         if down_scale is not None:
             stored = (gate_up, gate_up_scale), (down, down_scale)
-            gate_up, down = self.restored = self.restored or [
+            gate_up, down = self.dequantized = self.dequantized or [
                 dequantize(*pair, per="block") for pair in stored
             ]
         of_any_length(x, weights, ids, gate_up, down)

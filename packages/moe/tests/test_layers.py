@@ -24,7 +24,7 @@ def inputs_of(op_type, device, some=(), **values):
     return bench.Case(op_type, values, some=some).inputs(device)
 
 
-def product(x, weight, scale):
+def linear(x, weight, scale):
     """``x @ weight.T``; with a scale, of what FP8 keeps of ``x`` in groups of 128."""
     if scale is None:
         return x @ weight.T
@@ -38,9 +38,9 @@ def dense(x, weights, ids, gate_up, down, gate_up_scale, down_scale, *, first_ex
     y = torch.zeros(x.shape, device=x.device)
     for e in range(len(gate_up)):
         scales = (None, None) if down_scale is None else (gate_up_scale[e], down_scale[e])
-        both = product(x, gate_up[e], scales[0]).to(x.dtype)
+        both = linear(x, gate_up[e], scales[0]).to(x.dtype)
         gate, up = (both if down_scale is None else both.float()).chunk(2, 1)
-        result = product(gate * gate.sigmoid() * up, down[e], scales[1]).to(x.dtype)
+        result = linear(gate * gate.sigmoid() * up, down[e], scales[1]).to(x.dtype)
         chosen = ids == first_expert + e
         share = torch.where(chosen, weights, 0).sum(1, keepdim=True)
         y += torch.where(chosen.any(1, keepdim=True), share * result, 0)
@@ -147,15 +147,15 @@ def test_a_graph_replays_under_new_routing(weights, tokens):
 def test_one_compiled_graph_serves_every_length(device, weights):
     torch.compiler.reset()
     compiled = torch.compile(fused_moe, fullgraph=True, backend="aot_eager")
-    for turn, tokens in enumerate((7, 131)):
+    for iteration, tokens in enumerate((7, 131)):
         inputs = inputs_of(FusedMoEFwdOp, device, **weights, **ROUTING, M=tokens)
         torch._dynamo.mark_dynamic(inputs[0], 0)
         torch._dynamo.mark_dynamic(inputs[1], 0)
-        with torch.compiler.set_stance("fail_on_recompile" if turn else "default"):
+        with torch.compiler.set_stance("fail_on_recompile" if iteration else "default"):
             assert torch.equal(compiled(*inputs, top_k=4), fused_moe(*inputs, top_k=4))
 
 
-def rehearsed(weights, **sizes):
+def dry_run(weights, **sizes):
     """Return the bytes that a call allocates on Hopper, and its kernels."""
     inputs = inputs_of(FusedMoEExpertsFwdOp, "meta", **weights | sizes)
     with building_for(stated_facts(90), compile=False), dispatch.recording() as choices:
@@ -170,15 +170,15 @@ def rehearsed(weights, **sizes):
 @pytest.mark.parametrize("experts", [8, 1024])
 @pytest.mark.parametrize(("tokens", "top_k"), [(1, 1), (32, 8), (4096, 2), (65536, 8)])
 def test_scratch_is_linear_in_the_pairs(weights, experts, tokens, top_k):
-    allocated, _ = rehearsed(weights, M=tokens, K=top_k, E=experts)
-    least, a_pair = 2 * weights["H"], 2 * (3 * weights["H"] + 3 * weights["I"]) + 64
-    assert least * tokens * top_k < allocated <= a_pair * tokens * top_k + 4 * experts
+    allocated, _ = dry_run(weights, M=tokens, K=top_k, E=experts)
+    least, bytes_per_pair = 2 * weights["H"], 2 * (3 * weights["H"] + 3 * weights["I"]) + 64
+    assert least * tokens * top_k < allocated <= bytes_per_pair * tokens * top_k + 4 * experts
 
 
 @BOTH
 def test_new_lengths_take_few_kernels(weights):
     sizes = {"K": 8, "E": 128, "H": 2048, "I": 768}
-    kernels = [rehearsed(weights, M=tokens, **sizes)[1] for tokens in (*range(1, 70), *range(70, 8193, 131))]
+    kernels = [dry_run(weights, M=tokens, **sizes)[1] for tokens in (*range(1, 70), *range(70, 8193, 131))]
     assert len(set().union(*kernels)) <= 24
 
 

@@ -1,4 +1,4 @@
-"""The schedules under compute-sanitizer, on cases that end inside a block and ids that are out of range."""
+"""The schedules under compute-sanitizer, on cases that end inside a CTA and ids that are out of range."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""The family against torch, and against torch.compile, which may round a code the other way."""
+"""The family against torch, and against torch.compile, which may round a value the other way."""
 
 import pytest
 
@@ -20,7 +20,7 @@ def similar(result, ours):
         if one.is_floating_point():
             assert (one.float() - other.float()).norm() <= 0.02 * other.float().norm()
         else:
-            assert (one != other).sum() <= 0.2 * one.numel()  # A word has eight codes.
+            assert (one != other).sum() <= 0.2 * one.numel()  # A word has eight int4 values.
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)

@@ -1,4 +1,4 @@
-"""The formats, code by code: against loops that follow their definitions, and on awkward values."""
+"""The formats, value by value: against loops that follow their definitions, and on awkward values."""
 
 import itertools
 import math
@@ -27,10 +27,10 @@ def ints(device, *rows):
 
 @pytest.mark.parametrize("dtype", [FP8, torch.int8], ids=str)
 @pytest.mark.parametrize("per", PARTS)
-def test_each_code_is_the_nearest_to_the_quotient(device, per, dtype):
+def test_each_value_is_rounded_to_the_nearest(device, per, dtype):
     x, (height, width) = normal(130, 384) * normal(130, 1).exp(), PARTS[per]
-    coded = f.quantize(x.to(device), per=per, dtype=dtype)
-    q, scales, restored = (t.cpu() for t in (*coded, f.dequantize(*coded, per=per)))
+    quantized = f.quantize(x.to(device), per=per, dtype=dtype)
+    q, scales, dequantized = (t.cpu() for t in (*quantized, f.dequantize(*quantized, per=per)))
     corners = itertools.product(range(0, 130, height), range(0, 384, width))
     for (row, column), scale in zip(corners, scales.flatten(), strict=True):
         part = slice(row, row + height), slice(column, column + width)
@@ -38,7 +38,7 @@ def test_each_code_is_the_nearest_to_the_quotient(device, per, dtype):
         ratio = x[part].float() / scale
         nearest = ratio.to(FP8).float() if dtype == FP8 else ratio.round()
         assert torch.equal(q[part].float(), nearest)
-        assert torch.equal(restored[part], (nearest * scale).bfloat16())
+        assert torch.equal(dequantized[part], (nearest * scale).bfloat16())
 
 
 @pytest.mark.parametrize("dtype", [FP8, torch.int8], ids=str)
@@ -53,7 +53,7 @@ def test_a_fixed_scale_saturates_at_every_16_bit_value(device, dtype):
 
 @pytest.mark.gpu
 @pytest.mark.full
-def test_a_tensors_peak_may_lie_past_int32():
+def test_a_tensors_amax_may_lie_past_int32():
     x = torch.ones(2**21 + 1, 1024, dtype=torch.bfloat16, device="cuda")
     x[-1, -1] = -4
     q, scale = f.quantize(x, per="tensor")
@@ -83,7 +83,7 @@ def test_junk_in_padding_rows_reaches_no_other(device, per):
 
 @pytest.mark.parametrize("per", ["row", "group"])
 @pytest.mark.parametrize("width", [384, 40064])  # The second does not fit in registers.
-def test_fused_forms_have_the_codes_of_their_float32_values(device, per, width):
+def test_fused_ops_quantize_their_float32_values(device, per, width):
     x, weight = normal(3, 2 * width), normal(width)
     first, second = x.chunk(2, 1)
     *normed, summed = f.fused_add_rms_norm_quantize(
@@ -121,12 +121,14 @@ def test_awq_words_run_along_the_outputs_with_the_even_ones_first(device):
 
 @pytest.mark.parametrize("layout", ["gptq", "awq"])
 @pytest.mark.parametrize("size", [32, 64, 128])
-def test_four_bits_come_back_within_half_a_step(device, layout, size):
+def test_int4_comes_back_within_half_a_step(device, layout, size):
     weight = normal(72, 384, dtype=torch.float16)
     weight[0], weight[1], weight[2] = 0, weight[1].abs() + 3, -weight[2].abs()
-    coded = f.quantize_int4(weight.to(device), layout=layout, group_size=size)
-    error = (f.dequantize_int4(*coded, layout=layout).cpu().float() - weight).unflatten(1, (-1, size)).abs()
-    groups, steps = weight.float().unflatten(1, (-1, size)), coded[1].cpu().T.float()
+    quantized = f.quantize_int4(weight.to(device), layout=layout, group_size=size)
+    error = (
+        (f.dequantize_int4(*quantized, layout=layout).cpu().float() - weight).unflatten(1, (-1, size)).abs()
+    )
+    groups, steps = weight.float().unflatten(1, (-1, size)), quantized[1].cpu().T.float()
     assert (error.amax(2) <= 0.52 * steps).all()
     assert (steps[1:] <= (groups.amax(2).clamp(min=0) - groups.amin(2).clamp(max=0))[1:] / 13.9).all()
     assert not error[0].any()

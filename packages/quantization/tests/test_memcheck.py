@@ -1,4 +1,4 @@
-"""The schedules under compute-sanitizer, on cases that end inside a block."""
+"""The schedules under compute-sanitizer, on cases that end inside a CTA."""
 
 import pytest
 

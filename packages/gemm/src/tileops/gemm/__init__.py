@@ -1,4 +1,4 @@
-"""Matrix products, dense and grouped: in float16 and bfloat16, and on quantised operands."""
+"""GEMMs, dense and grouped: in float16 and bfloat16, and on quantized operands."""
 
 from tileops.gemm.functional import (
     bmm,

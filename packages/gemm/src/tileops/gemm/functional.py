@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tileops.core import shared_op
 from tileops.gemm.ops.bmm import BmmFwdOp
-from tileops.gemm.ops.coded import GemmFP8FwdOp, GemmINT8FwdOp, OuterPart, Part
+from tileops.gemm.ops.coded import EpilogueGranularity, GemmFP8FwdOp, GemmINT8FwdOp, Granularity
 from tileops.gemm.ops.gemm import GemmFwdOp
 from tileops.gemm.ops.grouped import GroupedGemmFP8FwdOp, GroupedGemmFwdOp
 from tileops.gemm.ops.int4 import GemmW4A16FwdOp, Layout, RepackInt4FwdOp
@@ -89,10 +89,10 @@ def fp8_linear(
     weight_scale: Tensor,
     bias: Tensor | None = None,
     *,
-    per: Part = "row",
+    per: Granularity = "row",
     dtype: torch.dtype = torch.bfloat16,
 ) -> Tensor:
-    """`linear` on e4m3 codes; see `GemmFP8FwdOp`."""
+    """`linear` on FP8 (e4m3) operands; see `GemmFP8FwdOp`."""
     y: Tensor = shared_op(GemmFP8FwdOp, per, dtype)(x, weight, x_scale, weight_scale, bias)
     return y
 
@@ -104,10 +104,10 @@ def int8_linear(
     weight_scale: Tensor,
     bias: Tensor | None = None,
     *,
-    per: OuterPart = "row",
+    per: EpilogueGranularity = "row",
     dtype: torch.dtype = torch.bfloat16,
 ) -> Tensor:
-    """`linear` on int8 codes; see `GemmINT8FwdOp`."""
+    """`linear` on int8 operands; see `GemmINT8FwdOp`."""
     y: Tensor = shared_op(GemmINT8FwdOp, per, dtype)(x, weight, x_scale, weight_scale, bias)
     return y
 

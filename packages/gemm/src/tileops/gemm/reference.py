@@ -32,10 +32,11 @@ def gemm_fwd(a: Tensor, b: Tensor, *, trans_a: bool, trans_b: bool) -> Tensor:
 def gemm_bwd(
     grad_d: Tensor, a: Tensor, b: Tensor, *, trans_a: bool, trans_b: bool, needs_a: bool, needs_b: bool
 ) -> tuple[Tensor | None, Tensor | None]:
-    left, right = a.T if trans_a else a, b.T if trans_b else b
+    a = a.T if trans_a else a
+    b = b.T if trans_b else b
     return (
-        (right @ grad_d.T if trans_a else grad_d @ right.T) if needs_a else None,
-        (grad_d.T @ left if trans_b else left.T @ grad_d) if needs_b else None,
+        (b @ grad_d.T if trans_a else grad_d @ b.T) if needs_a else None,
+        (grad_d.T @ a if trans_b else a.T @ grad_d) if needs_b else None,
     )
 
 
@@ -107,11 +108,11 @@ def qkv_linear_fwd(
     return tuple(functional.linear(x, weight, bias) for weight, bias in pairs)
 
 
-def _values(codes: Tensor, scale: Tensor, per: str) -> Tensor:
-    """Return what codes stand for, in the dtype of their scales."""
+def _dequantize(q: Tensor, scale: Tensor, per: str) -> Tensor:
+    """Return the values times their scales, in the dtype of the scales."""
     if per == "block":
-        scale = scale.repeat_interleave(128, 0)[: len(codes)]
-    return codes.to(scale.dtype) * (scale if per in ("row", "tensor") else scale.repeat_interleave(128, -1))
+        scale = scale.repeat_interleave(128, 0)[: len(q)]
+    return q.to(scale.dtype) * (scale if per in ("row", "tensor") else scale.repeat_interleave(128, -1))
 
 
 def gemm_int8_fwd(
@@ -124,7 +125,7 @@ def gemm_int8_fwd(
     per: str,
     dtype: torch.dtype,
 ) -> Tensor:
-    y = _values(x, x_scale, "group" if per == "block" else per) @ _values(weight, weight_scale, per).T
+    y = _dequantize(x, x_scale, "group" if per == "block" else per) @ _dequantize(weight, weight_scale, per).T
     return (y if bias is None else y + bias).to(dtype)
 
 
@@ -149,7 +150,7 @@ def _groups(x: Tensor, offsets: Tensor) -> list[Tensor]:
 
 def _by_group(x: Tensor, offsets: Tensor, width: int, matrix: Callable[[int], Tensor]) -> Tensor:
     *groups, rest = _groups(x, offsets)
-    parts = [rows @ matrix(at) for at, rows in enumerate(groups) if len(rows) or not at]
+    parts = [rows @ matrix(group) for group, rows in enumerate(groups) if len(rows) or group == 0]
     return torch.cat([*parts, x.new_zeros(len(rest), width)])
 
 
@@ -161,8 +162,9 @@ def grouped_gemm_fwd(x: Tensor, weight: Tensor, offsets: Tensor, *, trans_b: boo
 def grouped_gemm_fp8_fwd(
     x: Tensor, weight: Tensor, offsets: Tensor, x_scale: Tensor, weight_scale: Tensor, *, dtype: torch.dtype
 ) -> Tensor:
-    values, width = _values(x, x_scale, "group"), weight.shape[1]
-    y = _by_group(values, offsets, width, lambda at: _values(weight[at], weight_scale[at], "block").T)
+    values = _dequantize(x, x_scale, "group")
+    width = weight.shape[1]
+    y = _by_group(values, offsets, width, lambda e: _dequantize(weight[e], weight_scale[e], "block").T)
     return accuracy.no_finer_than(torch.bfloat16, y.to(dtype))
 
 
@@ -188,28 +190,30 @@ def grouped_gemm_bwd(
     )
 
 
-def _nibbles(words: Tensor, layout: str = "gptq") -> Tensor:
-    """Return each word's eight codes on a new last axis."""
-    at = torch.arange(8, dtype=torch.int32, device=words.device)
-    return words[..., None] >> 4 * (at if layout == "gptq" else at // 2 + at % 2 * 4) & 15
+def _unpack_int4(words: Tensor, layout: str = "gptq") -> Tensor:
+    """Return each word's eight int4 values on a new last axis."""
+    index = torch.arange(8, dtype=torch.int32, device=words.device)
+    positions = index if layout == "gptq" else index // 2 + index % 2 * 4
+    return words[..., None] >> 4 * positions & 15
 
 
 def repack_int4_fwd(
     qweight: Tensor, scales: Tensor, qzeros: Tensor, *, layout: str, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    codes = _nibbles(qweight.T).flatten(1) if layout == "gptq" else _nibbles(qweight, layout).flatten(1).T
-    codes = functional.pad(codes, (0, 0, 0, -len(codes) % 64))
+    q = _unpack_int4(qweight.T).flatten(1) if layout == "gptq" else _unpack_int4(qweight, layout).flatten(1).T
+    q = functional.pad(q, (0, 0, 0, -len(q) % 64))
     # An output is (tile, warp, half, row), and an input (step, word, half, lane, element).
-    codes = codes.reshape(len(codes) // 64, 4, 2, 8, codes.shape[1] // 64, 4, 2, 4, 2)
-    codes = codes.permute(0, 4, 1, 3, 7, 5, 8, 6, 2).flatten(6).flatten(2, 5)
-    packed = (codes << 4 * torch.arange(8, dtype=torch.int32, device=codes.device)).sum(-1, dtype=torch.int32)
-    zeros = _nibbles(qzeros, layout).flatten(1) + int(layout == "gptq")
+    q = q.reshape(len(q) // 64, 4, 2, 8, q.shape[1] // 64, 4, 2, 4, 2)
+    q = q.permute(0, 4, 1, 3, 7, 5, 8, 6, 2).flatten(6).flatten(2, 5)
+    packed = (q << 4 * torch.arange(8, dtype=torch.int32, device=q.device)).sum(-1, dtype=torch.int32)
+    zeros = _unpack_int4(qzeros, layout).flatten(1) + int(layout == "gptq")
     return packed, torch.stack([scales.to(dtype), zeros.to(dtype)], -1)
 
 
 def gemm_w4a16_fwd(x: Tensor, packed: Tensor, factors: Tensor, bias: Tensor | None = None) -> Tensor:
-    (groups, n, _), k = factors.shape, x.shape[-1]
-    codes = _nibbles(packed).to(x.dtype).view(*packed.shape[:2], 4, 8, 4, 4, 2, 2, 2)
-    codes = codes.permute(0, 2, 8, 3, 1, 5, 7, 4, 6).reshape(64 * len(packed), groups, k // groups)[:n]
+    groups, n, _ = factors.shape
+    k = x.shape[-1]
+    q = _unpack_int4(packed).to(x.dtype).view(*packed.shape[:2], 4, 8, 4, 4, 2, 2, 2)
+    q = q.permute(0, 2, 8, 3, 1, 5, 7, 4, 6).reshape(64 * len(packed), groups, k // groups)[:n]
     scales, zeros = factors.permute(2, 1, 0)[..., None]
-    return functional.linear(x, ((codes - zeros) * scales).flatten(1), bias)
+    return functional.linear(x, ((q - zeros) * scales).flatten(1), bias)

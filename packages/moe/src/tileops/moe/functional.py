@@ -80,7 +80,7 @@ def fused_moe(
     top_groups: int = 1,
     first_expert: int = 0,
 ) -> Tensor:
-    """Return the same from the router's logits; see `FusedMoEFwdOp`."""
+    """Return the layer's output from the router's logits; see `FusedMoEFwdOp`."""
     op = shared_op(
         FusedMoEFwdOp,
         top_k,

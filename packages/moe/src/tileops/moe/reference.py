@@ -13,18 +13,18 @@ from tileops.quantization.reference import dequantize_fwd, quantize_fwd, silu_an
 def _scores(logits: Tensor, scoring: str) -> Tensor:
     if scoring == "sigmoid":
         return logits.sigmoid()
-    powers = (logits - logits.amax(1, keepdim=True)).exp()
-    # Summed in float64, so that the order of the terms decides no close call between two experts.
-    return powers / powers.sum(1, keepdim=True, dtype=torch.float64).float()
+    exps = (logits - logits.amax(1, keepdim=True)).exp()
+    # Summed in float64, so that the order of the terms decides no near tie between two experts.
+    return exps / exps.sum(1, keepdim=True, dtype=torch.float64).float()
 
 
-def _finite(merits: Tensor) -> Tensor:
+def _finite(selection: Tensor) -> Tensor:
     """Return finite numbers in the same order, with NaN as the largest."""
-    return merits.double().nan_to_num(2e300, 1e300, -1e300)
+    return selection.double().nan_to_num(2e300, 1e300, -1e300)
 
 
-def _best(merits: Tensor, count: int) -> Tensor:
-    return (0 - merits).argsort(dim=1, stable=True)[:, :count]  # A subtraction leaves one kind of zero.
+def _top_indices(selection: Tensor, count: int) -> Tensor:
+    return (0 - selection).argsort(dim=1, stable=True)[:, :count]  # A subtraction leaves one kind of zero.
 
 
 def fused_top_k_fwd(
@@ -39,35 +39,40 @@ def fused_top_k_fwd(
     top_groups: int,
 ) -> tuple[Tensor, Tensor]:
     scores = _scores(logits.float(), scoring)
-    merits = scores + bias.float() if bias is not None else scores if groups > 1 else logits
-    ranked = _finite(merits)
+    selection = scores if groups > 1 else logits
+    if bias is not None:
+        selection = scores + bias.float()
+    ranked = _finite(selection)
     if groups > 1:
         shape = groups, logits.shape[1] // groups
-        of_groups = _finite(merits.unflatten(1, shape).topk(2).values.sum(2))
-        dropped = torch.ones_like(of_groups, dtype=torch.bool).scatter(1, _best(of_groups, top_groups), False)
+        group_scores = _finite(selection.unflatten(1, shape).topk(2).values.sum(2))
+        dropped = torch.ones_like(group_scores, dtype=torch.bool).scatter(
+            1, _top_indices(group_scores, top_groups), False
+        )
         ranked = ranked.unflatten(1, shape).masked_fill(dropped[..., None], -math.inf).flatten(1)
-    ids = _best(ranked, top_k)
+    ids = _top_indices(ranked, top_k)
     weights = scores.gather(1, ids)
     if renormalize:
         weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
     return weights * scale, ids.int().contiguous()
 
 
-def _sorted(ids: Tensor, experts: int, first_expert: int) -> tuple[Tensor, Tensor, Tensor]:
+def _sort_pairs(ids: Tensor, experts: int, first_expert: int) -> tuple[Tensor, Tensor, Tensor]:
     """Return the pair in each row, where each expert's rows end, and each pair's place."""
     local = ids.flatten().long() - first_expert
-    here = (local >= 0) & (local < experts)
-    owners, pairs = torch.where(here, local, experts).sort(stable=True)
-    offsets = torch.searchsorted(owners, torch.arange(experts, device=ids.device), right=True)
+    on_rank = (local >= 0) & (local < experts)
+    sorted_experts, pairs = torch.where(on_rank, local, experts).sort(stable=True)
+    offsets = torch.searchsorted(sorted_experts, torch.arange(experts, device=ids.device), right=True)
     places = torch.empty_like(pairs).scatter(0, pairs, torch.arange(pairs.shape[0], device=ids.device))
-    return pairs, offsets.int(), torch.where(here, places, -1).int().view(ids.shape)
+    return pairs, offsets.int(), torch.where(on_rank, places, -1).int().view(ids.shape)
 
 
 def moe_permute_fwd(
     x: Tensor, ids: Tensor, x_scale: Tensor | None = None, *, experts: int, first_expert: int
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    pairs, offsets, places = _sorted(ids, experts, first_expert)
-    tokens, used = pairs // ids.shape[1], places.flatten()[pairs, None] >= 0
+    pairs, offsets, places = _sort_pairs(ids, experts, first_expert)
+    tokens = pairs // ids.shape[1]
+    used = places.flatten()[pairs, None] >= 0
 
     def gathered(source: Tensor) -> Tensor:
         plain = source.view(torch.uint8) if source.itemsize == 1 else source  # Torch does little in FP8.
@@ -87,12 +92,12 @@ def moe_combine_fwd(rows: Tensor, weights: Tensor, places: Tensor) -> Tensor:
 def _expert_fp8(
     x: Tensor, gate_up: Tensor, down: Tensor, gate_up_scale: Tensor, down_scale: Tensor
 ) -> Tensor:
-    def product(codes: tuple[Tensor, Tensor], weight: Tensor, scale: Tensor) -> Tensor:
-        left = dequantize_fwd(*codes, per="group", dtype=torch.float32)
-        return (left @ dequantize_fwd(weight, scale, per="block", dtype=torch.float32).T).to(x.dtype)
+    def linear(quantized: tuple[Tensor, Tensor], weight: Tensor, scale: Tensor) -> Tensor:
+        a = dequantize_fwd(*quantized, per="group", dtype=torch.float32)
+        return (a @ dequantize_fwd(weight, scale, per="block", dtype=torch.float32).T).to(x.dtype)
 
-    both = product(quantize_fwd(x, per="group"), gate_up, gate_up_scale)
-    return product(silu_and_mul_quantize_fwd(both, per="group"), down, down_scale)
+    gate_and_up = linear(quantize_fwd(x, per="group"), gate_up, gate_up_scale)
+    return linear(silu_and_mul_quantize_fwd(gate_and_up, per="group"), down, down_scale)
 
 
 def fused_moe_experts_fwd(
@@ -106,17 +111,18 @@ def fused_moe_experts_fwd(
     *,
     first_expert: int,
 ) -> Tensor:
-    pairs, offsets, places = _sorted(ids, len(gate_up), first_expert)
-    tokens, ends = pairs // ids.shape[1], offsets.tolist()
+    pairs, offsets, places = _sort_pairs(ids, len(gate_up), first_expert)
+    tokens = pairs // ids.shape[1]
+    ends = offsets.tolist()
     rows = x.new_empty(ends[-1], x.shape[1])
     for e, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):
         if start == end:
             continue
-        given = x[tokens[start:end]]
+        expert_input = x[tokens[start:end]]
         if gate_up_scale is not None and down_scale is not None:
-            rows[start:end] = _expert_fp8(given, gate_up[e], down[e], gate_up_scale[e], down_scale[e])
+            rows[start:end] = _expert_fp8(expert_input, gate_up[e], down[e], gate_up_scale[e], down_scale[e])
         else:
-            gate, up = (given @ gate_up[e].T).chunk(2, 1)
+            gate, up = (expert_input @ gate_up[e].T).chunk(2, 1)
             rows[start:end] = (silu(gate) * up) @ down[e].T
     return moe_combine_fwd(rows, weights, places)
 

@@ -1,4 +1,4 @@
-"""To FP8, INT8 and INT4 and back, in the layouts of common checkpoints."""
+"""Quantization to FP8, INT8 and INT4 and back, in the layouts of common checkpoints."""
 
 from tileops.quantization.functional import (
     dequantize,

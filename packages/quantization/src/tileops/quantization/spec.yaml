@@ -4,8 +4,8 @@ _shared:
   op: &op {family: quantization, status: implemented, roofline: {flops: "0"}}
   float: &float "DType[float16 | bfloat16 | float32]"
   half: &half "DType[float16 | bfloat16]"
-  any_part: &any_part {type: "Literal['row', 'group', 'block', 'tensor']", default: row}
-  in_a_row: &in_a_row {type: "Literal['row', 'group']", default: row}
+  granularity: &granularity {type: "Literal['row', 'group', 'block', 'tensor']", default: row}
+  row_granularity: &row_granularity {type: "Literal['row', 'group']", default: row}
   whole_groups: &whole_groups "per != 'group' or K % 128 == 0"
   scales: &scales
     Scales:
@@ -34,12 +34,12 @@ QuantizeFwdOp:
   <<: *op
   roofline:
     flops: "0"
-    # A tensor's own scale takes a read of its own.
+    # A dynamic per-tensor scale takes a second read of the input.
     bytes: prod(B) * M * K * (1 + itemsize(T) * (2 if per == 'tensor' and not present(fixed_scale) else 1))
   signature:
     types: *scales
     forall: {B: Shape, M: Dim, K: Dim, T: *float}
-    params: {per: *any_part, dtype: {type: dtype, default: float8_e4m3fn}}
+    params: {per: *granularity, dtype: {type: dtype, default: float8_e4m3fn}}
     shape_rules: ["dtype in (float8_e4m3fn, int8)", K > 0, *whole_groups, "per == 'tensor' or not present(fixed_scale)"]
     splits: [{along: B, when: per != 'tensor'}, {along: M, when: "per in ('row', 'group')"}]
     inputs:
@@ -64,7 +64,7 @@ DequantizeFwdOp:
   signature:
     types: *scales
     forall: {B: Shape, M: Dim, K: Dim, Q: "DType[float8_e4m3fn | int8]", S: "DType[float32 | bfloat16 | float16]"}
-    params: {per: *any_part, dtype: {type: dtype, default: bfloat16}}
+    params: {per: *granularity, dtype: {type: dtype, default: bfloat16}}
     shape_rules: ["dtype in (bfloat16, float16, float32)", *whole_groups]
     splits: [B, {along: M, when: per != 'block'}]
     inputs: {q: {dtype: Q, shape: "[*B, M, K]"}, scale: {<<: *scale, dtype: S}}
@@ -80,7 +80,7 @@ FusedAddRMSNormQuantizeFwdOp:
   signature:
     types: *scales
     forall: {B: Shape, M: Dim, K: Dim, T: *half}
-    params: {per: *in_a_row, eps: {type: float, default: 1e-6}}
+    params: {per: *row_granularity, eps: {type: float, default: 1e-6}}
     shape_rules: [K > 0, *whole_groups, eps >= 0]
     splits: [B, M]
     inputs: {x: *x, weight: {dtype: T, shape: "[K]"}, residual: {<<: *x, optional: true}}
@@ -95,7 +95,7 @@ SiLUAndMulQuantizeFwdOp:
   signature:
     types: *scales
     forall: {B: Shape, M: Dim, K: Dim, T: *half}
-    params: {per: *in_a_row}
+    params: {per: *row_granularity}
     shape_rules: [K > 0, *whole_groups]
     splits: [B, M]
     inputs: {x: {dtype: T, shape: "[*B, M, 2 * K]"}}

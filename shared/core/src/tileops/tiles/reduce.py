@@ -16,6 +16,7 @@ import functools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from tileops.tiles import cluster, maths
 from tileops.tiles.language import Buffer, Expr, T, macro, pin
@@ -92,6 +93,11 @@ def warp_reduce(value: Expr, op: ReduceOp, lanes: int = WARP_SIZE) -> Expr:
     for distance in _distances(lanes):
         value = pin(_butterfly_step(value, op, distance))
     return value
+
+
+def warp_redux(value: Expr, op: Literal["add", "min", "max"]) -> Expr:
+    """Return the reduction of an int32 ``value`` over the whole warp, in one ``redux.sync``."""
+    return pin(T.call_extern("int32", f"__reduce_{op}_sync", T.uint32(0xFFFFFFFF), pin(value)))
 
 
 @macro
@@ -189,6 +195,44 @@ def cta_reduce_array(
             partial = partials[iteration & 1, i, _warp_to_read(threads)]
             values[i] = _mask_spare_lanes(partial, op, warps)
         warp_reduce_array(values, op, _next_power_of_two(warps))
+
+
+@macro
+def cluster_reduce_to_first(
+    values: Buffer,
+    op: ReduceOp,
+    partials: Buffer,
+    start: int,
+    threads: int,
+    ctas: int,
+    rank: Expr,
+    is_used: Callable[[Expr], Expr],
+) -> None:
+    """Reduce each float32 of ``values`` with that of the same thread in the other CTAs, as split-K needs.
+
+    Only the CTA of ``rank`` 0 gets the result. The first ``threads`` of each CTA make the call, and each
+    other thread calls ``T.cluster_sync`` twice.
+
+    Args:
+        partials: Shared memory, with room for the values of all ``threads`` from ``start`` on.
+        is_used: Whether a vector of four values, given by its index, counts. The others end up undefined.
+    """
+    count = values.shape[0]
+    theirs = T.alloc_local((count,), "float32")
+    first = start + T.get_thread_binding() * 4
+    for vector in T.unroll(count // 4):
+        if is_used(vector):
+            for v in T.vectorized(4):
+                partials[first + vector * (4 * threads) + v] = values[vector * 4 + v]
+    T.cluster_sync()  # Wait for every CTA's values.
+    for source in T.unroll(1, ctas):
+        for vector in T.unroll(count // 4):
+            if T.And(rank == 0, is_used(vector)):
+                at = first + vector * (4 * threads)
+                cluster.read_from_block(theirs[vector * 4], partials[at], source, 4)
+        for i in T.unroll(count):
+            values[i] = op.combine(values[i], theirs[i])
+    T.cluster_sync()  # Wait until the first CTA has read them.
 
 
 @macro

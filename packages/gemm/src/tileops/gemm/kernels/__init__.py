@@ -1,1 +1,1 @@
-"""The kernels of the gemm family, one schedule a file."""
+"""The kernels of the gemm family: a folder for each algorithm, and a file for each schedule."""

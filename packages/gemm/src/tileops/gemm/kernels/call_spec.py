@@ -1,4 +1,4 @@
-"""What a matrix product is to the kernels that can serve it."""
+"""The family's call specs and kernel interfaces."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -9,15 +9,16 @@ from typing import Any, NamedTuple
 import torch
 
 from tileops.core.kernel import CallSpec, KernelInterface
-from tileops.gemm.kernels.tiling import Sizes
+from tileops.gemm.kernels.common.cost_model import Sizes
 
 
 class Epilogue(NamedTuple):
-    """What becomes of the float32 product ``p`` before it is rounded and stored.
+    """What is applied to the float32 accumulator ``acc`` before it is rounded and stored.
 
-    With ``f`` the activation, the result is ``f(p + bias) + extra``; or, if ``derivative`` is set,
-    ``f'(p + bias) * extra``. ``bias`` and ``extra`` say whether the call passes those tensors.
-    If it is ``gated``, the result is ``f(p) * u``, where ``u`` is the product with a second ``b``.
+    With ``f`` the activation, the result is ``f(acc + bias) + extra``, where ``extra`` is a residual. With
+    ``derivative`` it is ``f'(acc + bias) * extra``, where ``extra`` is a gradient. ``bias`` and ``extra`` say
+    whether the call passes those tensors. If it is ``gated``, the result is ``f(acc) * up``, where ``up`` is
+    the accumulator of a second ``b``.
     """
 
     bias: bool = False
@@ -29,10 +30,10 @@ class Epilogue(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class GemmCall(CallSpec):
-    """``batch`` products of an ``m`` by ``k`` and a ``k`` by ``n`` matrix.
+    """``batch`` GEMMs of an ``m`` by ``k`` and a ``k`` by ``n`` matrix.
 
     Attributes:
-        further: The ``n`` of each further matrix that the same ``a`` is multiplied by.
+        further: The ``n`` of each further weight that ``a`` is multiplied by, as in a QKV projection.
     """
 
     m: int
@@ -52,19 +53,19 @@ class GemmCall(CallSpec):
 
     @property
     def sizes(self) -> Sizes:
-        """Those of one plain product that is as much work."""
-        n = self.n * (1 + self.epilogue.gated) + sum(self.further)
+        """Those of one plain GEMM that is as much work."""
+        n = (2 * self.n if self.epilogue.gated else self.n) + sum(self.further)
         return Sizes(self.sm_count, self.batch, self.m, n, self.k)
 
 
 class GemmFwdInterface(KernelInterface):
-    """A matrix product, or a batch of them, summed in float32."""
+    """A GEMM, or a batch of them, accumulated in float32."""
 
     request = GemmCall
 
     @abstractmethod
     def forward(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-        """Return the product as a new contiguous ``(m, n)`` tensor. The operands are only read.
+        """Return the result as a new contiguous ``(m, n)`` tensor. The operands are only read.
 
         All three are on ``call.device`` in ``call.dtype`` (float16 or bfloat16), and either all or none
         have a leading ``batch`` axis. An operand starts on a 16-byte boundary and has a last stride of 1.
@@ -77,7 +78,7 @@ class GemmFwdInterface(KernelInterface):
 
 
 class FusedGemmFwdInterface(GemmFwdInterface):
-    """A matrix product with ``call.epilogue`` applied before its one rounding."""
+    """A GEMM with ``call.epilogue`` applied before its one rounding."""
 
     @abstractmethod
     def forward(
@@ -96,7 +97,7 @@ class FusedGemmFwdInterface(GemmFwdInterface):
 
 
 class JointGemmFwdInterface(FusedGemmFwdInterface):
-    """Products of one ``a`` with several contiguous matrices stored as ``(n, k)``, without a batch."""
+    """GEMMs of one ``a`` with several contiguous matrices stored as ``(n, k)``, without a batch."""
 
     @abstractmethod
     def forward(
@@ -116,19 +117,19 @@ class JointGemmFwdInterface(FusedGemmFwdInterface):
 
 
 GROUP = 128
-"""The side of a block of 8-bit codes that share a scale, and the length of such a group in a row."""
+"""The side of a block of 8-bit values that share a scale, and the length of such a group in a row."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class CodedCall(CallSpec):
-    """``m`` tokens of ``k`` values times a weight with ``n`` outputs, or times one for each of ``groups``.
+class QuantizedGemmCall(CallSpec):
+    """A quantized or grouped GEMM: ``m`` tokens of ``k`` values, times a weight with ``n`` outputs.
 
     Attributes:
         dtype: Of the result.
         operands: The dtype of the tokens and the weight.
-        per: What has a scale in a weight of 8-bit codes: ``tensor``, ``row``, ``group`` or ``block``.
-        groups: 0 for one weight without offsets.
-        group_size: For a weight of repacked 4-bit codes, how many inputs share a scale; else 0.
+        per: The granularity of an 8-bit weight's scales: ``tensor``, ``row``, ``group`` or ``block``.
+        groups: How many groups of tokens there are, each with a weight of its own; 0 if it is not grouped.
+        group_size: For a repacked int4 weight, how many inputs share a scale; else 0.
     """
 
     m: int
@@ -143,10 +144,10 @@ class CodedCall(CallSpec):
     bias: bool = False
 
 
-class CodedGemmFwdInterface(KernelInterface):
-    """A product whose operands may be scaled codes, and whose tokens may fall into groups."""
+class QuantizedGemmFwdInterface(KernelInterface):
+    """A GEMM whose operands may be quantized, and whose tokens may be grouped."""
 
-    request = CodedCall
+    request = QuantizedGemmCall
 
     @abstractmethod
     def forward(
@@ -166,7 +167,7 @@ class CodedGemmFwdInterface(KernelInterface):
 
 
 class GroupedWeightBwdInterface(KernelInterface):
-    """For each group of rows, the sum of their outer products. It is a batch of ``(k, m)`` by ``(k, n)``."""
+    """``a.T @ b`` over each group's rows, of ``a`` as ``(k, m)`` and ``b`` as ``(k, n)``."""
 
     request = GemmCall
 
@@ -185,7 +186,7 @@ class RepackCall(CallSpec):
 
 
 class RepackFwdInterface(KernelInterface):
-    """From a checkpoint's 4-bit weight to the layout that its product reads."""
+    """From a checkpoint's int4 weight to the layout that the W4A16 GEMM reads."""
 
     request = RepackCall
 
@@ -193,4 +194,9 @@ class RepackFwdInterface(KernelInterface):
     def forward(
         self, qweight: torch.Tensor, scales: torch.Tensor, qzeros: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Return the packed codes and the factors. The inputs are contiguous and only read."""
+        """Return the packed values, and each scale with its zero point. The inputs are contiguous."""
+
+
+# Names of release 0.1.0, which backends may import.
+CodedCall = QuantizedGemmCall
+CodedGemmFwdInterface = QuantizedGemmFwdInterface

@@ -1,26 +1,27 @@
-"""A batch of matrix products, and its gradients."""
+"""The batched GEMM, and its gradients."""
 
 from collections.abc import Mapping
+from dataclasses import KW_ONLY
 from typing import ClassVar
 
 from torch import Tensor
 
 from tileops.core import Kernel, KernelInterface
 from tileops.gemm.kernels.call_spec import GemmFwdInterface
-from tileops.gemm.ops.product import ProductOp, TensorCoreOp
+from tileops.gemm.ops.base import DenseGemmOp, TensorCoreOp
 
 
-class BmmFwdOp(ProductOp):
-    """``torch.bmm(a, b)``, summed in float32. A transposed or expanded operand is read where it lies."""
+class BmmFwdOp(DenseGemmOp):
+    """``torch.bmm(a, b)``, accumulated in float32. A transposed or expanded operand is read in place."""
 
     kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {
-        key: kernel for key, kernel in ProductOp.kernel_types.items() if key != "gemv"
+        key: kernel for key, kernel in DenseGemmOp.kernel_types.items() if key != "gemv"
     }
     interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"gemm": GemmFwdInterface}
     strided_inputs = ("a", "b")
 
     def forward(self, a: Tensor, b: Tensor) -> Tensor:
-        return self._multiply(a, b, False, False)
+        return self._gemm(a, b, False, False)
 
 
 class BmmBwdOp(TensorCoreOp):
@@ -28,11 +29,12 @@ class BmmBwdOp(TensorCoreOp):
 
     strided_inputs = ("grad_d", "a", "b")
 
-    def __init__(self, *, needs_a: bool = True, needs_b: bool = True, target: str | None = None) -> None:
-        self.needs_a = needs_a
-        self.needs_b = needs_b
-        super().__init__(target=target)
-        self._bmm = BmmFwdOp(target=target)
+    _: KW_ONLY
+    needs_a: bool = True
+    needs_b: bool = True
+
+    def __post_init__(self) -> None:
+        self._bmm = BmmFwdOp(target=self.target)
 
     def forward(self, grad_d: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor | None, Tensor | None]:
         return (

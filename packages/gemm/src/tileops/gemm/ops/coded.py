@@ -1,4 +1,4 @@
-"""Linear layers on 8-bit codes, with their scales and bias applied before the one rounding."""
+"""Linear layers in FP8 and int8, with their scales and bias applied before the one rounding."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
@@ -7,31 +7,34 @@ import torch
 from torch import Tensor
 
 from tileops.core import Kernel, KernelInterface, Op, tensor_core_roof
-from tileops.gemm.kernels.by_tokens import TokensKernel
-from tileops.gemm.kernels.call_spec import CodedCall, CodedGemmFwdInterface
+from tileops.gemm.kernels.call_spec import QuantizedGemmCall, QuantizedGemmFwdInterface
+from tileops.gemm.kernels.swap_ab.kernel import SwapABKernel
 from tileops.tiles.host import check_count
 
-Part = Literal["row", "tensor", "group", "block"]
-OuterPart = Literal["row", "tensor"]
+Granularity = Literal["row", "tensor", "group", "block"]
+EpilogueGranularity = Literal["row", "tensor"]
 
 
-class CodedOp(Op):
-    """An op that is one launch of the transposed persistent schedule."""
+class SwapABOp(Op):
+    """An op that is one launch of the persistent swap-AB GEMM."""
 
-    kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {"gemm_by_tokens": TokensKernel}
-    interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"gemm": CodedGemmFwdInterface}
+    kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {"gemm_by_tokens": SwapABKernel}
+    interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"gemm": QuantizedGemmFwdInterface}
 
     def roof_key(self) -> str:
         x: Any = self.last_call.binding.inputs["x"]
         return tensor_core_roof(x.dtype)
 
     def _kernel(self, x: Tensor, n: int, **facts: Any) -> Kernel:
-        m, k = x.shape[:-1].numel(), x.shape[-1]
+        m = x.shape[:-1].numel()
+        k = x.shape[-1]
         check_count(self.spec.name, "tokens, inputs or outputs", max(m, n * facts.get("groups", 1), k))
-        return self.kernel_for("gemm", CodedCall(m=m, n=n, k=k, operands=x.dtype, device=x.device, **facts))
+        return self.kernel_for(
+            "gemm", QuantizedGemmCall(m=m, n=n, k=k, operands=x.dtype, device=x.device, **facts)
+        )
 
 
-class _DenseOp(CodedOp):
+class _ScaledLinearOp(SwapABOp):
     per: str
     dtype: torch.dtype
 
@@ -43,8 +46,8 @@ class _DenseOp(CodedOp):
         return y
 
 
-class GemmFP8FwdOp(_DenseOp):
-    """``(x * x_scale) @ (weight * weight_scale).T + bias``, on e4m3 codes.
+class GemmFP8FwdOp(_ScaledLinearOp):
+    """``(x * x_scale) @ (weight * weight_scale).T + bias``, on FP8 (e4m3) operands.
 
     Args:
         per: What has a scale in the weight: a ``"row"``, the ``"tensor"``, a ``"group"`` of 128 in a row, or
@@ -52,18 +55,12 @@ class GemmFP8FwdOp(_DenseOp):
         dtype: Of the result and the bias.
     """
 
-    def __init__(
-        self, per: Part = "row", dtype: torch.dtype = torch.bfloat16, *, target: str | None = None
-    ) -> None:
-        self.per, self.dtype = per, dtype
-        super().__init__(target=target)
+    per: Granularity = "row"
+    dtype: torch.dtype = torch.bfloat16
 
 
-class GemmINT8FwdOp(_DenseOp):
-    """`GemmFP8FwdOp` on int8 codes, with a scale for each row or for the tensor."""
+class GemmINT8FwdOp(_ScaledLinearOp):
+    """`GemmFP8FwdOp` on int8 operands, with a scale for each row or for the tensor."""
 
-    def __init__(
-        self, per: OuterPart = "row", dtype: torch.dtype = torch.bfloat16, *, target: str | None = None
-    ) -> None:
-        self.per, self.dtype = per, dtype
-        super().__init__(target=target)
+    per: EpilogueGranularity = "row"
+    dtype: torch.dtype = torch.bfloat16

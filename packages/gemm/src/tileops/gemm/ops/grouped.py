@@ -1,6 +1,7 @@
-"""A weight for each group of tokens, as the experts of a mixture have. Offsets are where the groups end."""
+"""Grouped GEMMs, with a weight for each group of tokens, as in MoE. Offsets are where the groups end."""
 
 from collections.abc import Mapping
+from dataclasses import KW_ONLY
 from typing import ClassVar
 
 import torch
@@ -8,22 +9,20 @@ from torch import Tensor
 
 from tileops.core import Kernel, KernelInterface
 from tileops.gemm.kernels.call_spec import GemmCall, GroupedWeightBwdInterface
-from tileops.gemm.kernels.group_sums import GroupSumsKernel
-from tileops.gemm.ops.coded import CodedOp
-from tileops.gemm.ops.product import TensorCoreOp
+from tileops.gemm.kernels.grouped.weight_grad import GroupedWeightGradKernel
+from tileops.gemm.ops.base import TensorCoreOp
+from tileops.gemm.ops.coded import SwapABOp
 from tileops.tiles.host import check_count
 
 
-class GroupedGemmFwdOp(CodedOp):
+class GroupedGemmFwdOp(SwapABOp):
     """Each group's rows of ``x`` times its weight; zeros for the rows after the last group.
 
     Args:
         trans_b: Whether a weight is stored as ``(N, K)``, as a linear layer has it.
     """
 
-    def __init__(self, trans_b: bool = True, *, target: str | None = None) -> None:
-        self.trans_b = trans_b
-        super().__init__(target=target)
+    trans_b: bool = True
 
     def forward(self, x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
         n = weight.shape[1 if self.trans_b else 2]
@@ -32,12 +31,10 @@ class GroupedGemmFwdOp(CodedOp):
         return y
 
 
-class GroupedGemmFP8FwdOp(CodedOp):
-    """`GroupedGemmFwdOp` on e4m3 codes, with the scales of ``GemmFP8FwdOp(per="block")``."""
+class GroupedGemmFP8FwdOp(SwapABOp):
+    """`GroupedGemmFwdOp` on FP8 (e4m3) operands, with the scales of ``GemmFP8FwdOp(per="block")``."""
 
-    def __init__(self, dtype: torch.dtype = torch.bfloat16, *, target: str | None = None) -> None:
-        self.dtype = dtype
-        super().__init__(target=target)
+    dtype: torch.dtype = torch.bfloat16
 
     def forward(
         self, x: Tensor, weight: Tensor, offsets: Tensor, x_scale: Tensor, weight_scale: Tensor
@@ -50,14 +47,13 @@ class GroupedGemmFP8FwdOp(CodedOp):
 class GroupedWeightBwdOp(TensorCoreOp):
     """``grad_y.T @ x`` over each group's rows; zeros for an empty group."""
 
-    kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {"group_sums": GroupSumsKernel}
+    kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {"group_sums": GroupedWeightGradKernel}
     interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"sums": GroupedWeightBwdInterface}
 
-    def __init__(self, *, target: str | None = None) -> None:
-        super().__init__(target=target)
-
     def forward(self, grad_y: Tensor, x: Tensor, offsets: Tensor) -> Tensor:
-        groups, (k, m), n = len(offsets), grad_y.shape, x.shape[1]
+        groups = len(offsets)
+        k, m = grad_y.shape
+        n = x.shape[1]
         check_count(self.spec.name, "tokens, inputs or outputs", max(k, groups * max(m, n)))
         if not k:
             return x.new_zeros(groups, m, n)
@@ -71,18 +67,14 @@ class GroupedWeightBwdOp(TensorCoreOp):
 class GroupedGemmBwdOp(TensorCoreOp):
     """The gradients of `GroupedGemmFwdOp`; None for one that is not needed."""
 
-    def __init__(
-        self,
-        trans_b: bool = True,
-        *,
-        needs_x: bool = True,
-        needs_weight: bool = True,
-        target: str | None = None,
-    ) -> None:
-        self.trans_b, self.needs_x, self.needs_weight = trans_b, needs_x, needs_weight
-        super().__init__(target=target)
-        self._over_features = GroupedGemmFwdOp(not self.trans_b, target=target)
-        self._over_tokens = GroupedWeightBwdOp(target=target)
+    trans_b: bool = True
+    _: KW_ONLY
+    needs_x: bool = True
+    needs_weight: bool = True
+
+    def __post_init__(self) -> None:
+        self._over_features = GroupedGemmFwdOp(not self.trans_b, target=self.target)
+        self._over_tokens = GroupedWeightBwdOp(target=self.target)
 
     def forward(
         self, grad_y: Tensor, x: Tensor, weight: Tensor, offsets: Tensor

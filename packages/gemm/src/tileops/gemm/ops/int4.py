@@ -1,4 +1,4 @@
-"""A linear layer whose weight has 4-bit codes, with a scale and a zero point for each group of inputs."""
+"""A linear layer with an int4 weight, which has a scale and a zero point for each group of inputs."""
 
 from collections.abc import Mapping
 from typing import ClassVar, Literal
@@ -8,8 +8,8 @@ from torch import Tensor
 
 from tileops.core import Kernel, KernelInterface, Op
 from tileops.gemm.kernels.call_spec import RepackCall, RepackFwdInterface
-from tileops.gemm.kernels.repack import RepackKernel
-from tileops.gemm.ops.coded import CodedOp
+from tileops.gemm.kernels.swap_ab.repack_int4 import RepackInt4Kernel
+from tileops.gemm.ops.coded import SwapABOp
 from tileops.tiles.host import check_count
 
 Layout = Literal["gptq", "awq"]
@@ -18,19 +18,19 @@ Layout = Literal["gptq", "awq"]
 class RepackInt4FwdOp(Op):
     """Return ``packed`` and ``factors`` for `GemmW4A16FwdOp`, from the tensors of a checkpoint.
 
+    ``packed`` has the int4 values in the order of WGMMA's fragments, and ``factors`` each group's scale and
+    zero point.
+
     Args:
         layout: ``"gptq"``, whose groups must be in order, or ``"awq"``.
         dtype: That of the layer's inputs.
     """
 
-    kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {"repack": RepackKernel}
+    kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {"repack": RepackInt4Kernel}
     interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"repack": RepackFwdInterface}
 
-    def __init__(
-        self, layout: Layout, dtype: torch.dtype = torch.float16, *, target: str | None = None
-    ) -> None:
-        self.layout, self.dtype = layout, dtype
-        super().__init__(target=target)
+    layout: Layout
+    dtype: torch.dtype = torch.float16
 
     def forward(self, qweight: Tensor, scales: Tensor, qzeros: Tensor) -> tuple[Tensor, Tensor]:
         check_count(self.spec.name, "inputs or outputs", 8 * max(qweight.shape))
@@ -39,11 +39,8 @@ class RepackInt4FwdOp(Op):
         return results
 
 
-class GemmW4A16FwdOp(CodedOp):
-    """``x @ weight.T + bias``, where the weight is ``(code - zero) * scale``, in the dtype of ``x``."""
-
-    def __init__(self, *, target: str | None = None) -> None:
-        super().__init__(target=target)
+class GemmW4A16FwdOp(SwapABOp):
+    """``x @ weight.T + bias``, where the weight is ``(q - zero_point) * scale``, in the dtype of ``x``."""
 
     def forward(self, x: Tensor, packed: Tensor, factors: Tensor, bias: Tensor | None = None) -> Tensor:
         groups, n, _ = factors.shape

@@ -1,6 +1,7 @@
 """A linear layer with its bias, activation and residual in one kernel, and its gradients."""
 
 from collections.abc import Mapping
+from dataclasses import KW_ONLY
 from functools import cache
 from typing import ClassVar
 
@@ -8,13 +9,13 @@ from torch import Tensor
 
 from tileops.core import KernelInterface
 from tileops.gemm.kernels.call_spec import Epilogue, FusedGemmFwdInterface
+from tileops.gemm.ops.base import DenseGemmOp, TensorCoreOp, as_matrix, with_axes_of
 from tileops.gemm.ops.gemm import GemmFwdOp
-from tileops.gemm.ops.product import ProductOp, TensorCoreOp, as_matrix, with_axes_of
 
 _epilogue = cache(Epilogue)
 
 
-class LinearFwdOp(ProductOp):
+class LinearFwdOp(DenseGemmOp):
     """``activation(x @ weight.T + bias) + residual``, in float32 up to its one rounding.
 
     Args:
@@ -24,30 +25,26 @@ class LinearFwdOp(ProductOp):
     interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"gemm": FusedGemmFwdInterface}
     strided_inputs = ("x", "weight")
 
-    def __init__(self, activation: str | None = None, *, target: str | None = None) -> None:
-        self.activation = activation
-        super().__init__(target=target)
+    activation: str | None = None
 
     def forward(
         self, x: Tensor, weight: Tensor, bias: Tensor | None = None, residual: Tensor | None = None
     ) -> Tensor:
         epilogue = _epilogue(bias is not None, self.activation, residual is not None)
-        return with_axes_of(x, self._multiply(as_matrix(x), weight, False, True, epilogue, bias, residual))
+        return with_axes_of(x, self._gemm(as_matrix(x), weight, False, True, epilogue, bias, residual))
 
 
-class LinearActBwdOp(ProductOp):
+class LinearActBwdOp(DenseGemmOp):
     """The gradient of ``z = x @ weight.T + bias``, given that of ``activation(z)``. It recomputes ``z``."""
 
     interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"gemm": FusedGemmFwdInterface}
     strided_inputs = ("x", "weight")
 
-    def __init__(self, activation: str, *, target: str | None = None) -> None:
-        self.activation = activation
-        super().__init__(target=target)
+    activation: str
 
     def forward(self, grad_y: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         epilogue = _epilogue(bias is not None, self.activation, extra=True, derivative=True)
-        return with_axes_of(x, self._multiply(as_matrix(x), weight, False, True, epilogue, bias, grad_y))
+        return with_axes_of(x, self._gemm(as_matrix(x), weight, False, True, epilogue, bias, grad_y))
 
 
 class LinearBwdOp(TensorCoreOp):
@@ -55,27 +52,19 @@ class LinearBwdOp(TensorCoreOp):
 
     strided_inputs = ("x", "weight")
 
-    def __init__(
-        self,
-        activation: str | None = None,
-        *,
-        needs_x: bool = True,
-        needs_weight: bool = True,
-        needs_bias: bool = False,
-        needs_residual: bool = False,
-        target: str | None = None,
-    ) -> None:
-        self.activation = activation
-        self.needs_x = needs_x
-        self.needs_weight = needs_weight
-        self.needs_bias = needs_bias
-        self.needs_residual = needs_residual
-        super().__init__(target=target)
+    activation: str | None = None
+    _: KW_ONLY
+    needs_x: bool = True
+    needs_weight: bool = True
+    needs_bias: bool = False
+    needs_residual: bool = False
+
+    def __post_init__(self) -> None:
         self._through_activation = None
-        if activation and (needs_x or needs_weight or needs_bias):
-            self._through_activation = LinearActBwdOp(activation, target=target)
-        self._over_features = GemmFwdOp(trans_b=False, target=target)
-        self._over_tokens = GemmFwdOp(trans_a=True, trans_b=False, target=target)
+        if self.activation and (self.needs_x or self.needs_weight or self.needs_bias):
+            self._through_activation = LinearActBwdOp(self.activation, target=self.target)
+        self._over_features = GemmFwdOp(trans_b=False, target=self.target)
+        self._over_tokens = GemmFwdOp(trans_a=True, trans_b=False, target=self.target)
 
     def forward(
         self, grad_y: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None

@@ -8,13 +8,13 @@ from torch import Tensor
 
 from tileops.core import KernelInterface
 from tileops.gemm.kernels.call_spec import Epilogue, JointGemmFwdInterface
-from tileops.gemm.ops.product import ProductOp, as_matrix, prepared, with_axes_of
+from tileops.gemm.ops.base import DenseGemmOp, as_matrix, prepare_call, with_axes_of
 from tileops.tiles.host import check_count
 
-_JOINT_ROWS = 64  # With more, each product keeps the card busy by itself.
+_MAX_JOINT_ROWS = 64  # With more, each GEMM keeps the GPU busy by itself.
 
 
-class GatedLinearFwdOp(ProductOp):
+class GatedLinearFwdOp(DenseGemmOp):
     """``activation(x @ gate_weight.T) * (x @ up_weight.T)``, in float32 up to its one rounding.
 
     Args:
@@ -24,25 +24,18 @@ class GatedLinearFwdOp(ProductOp):
     interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"gemm": JointGemmFwdInterface}
     strided_inputs = ("x",)
 
-    def __init__(self, activation: str = "silu", *, target: str | None = None) -> None:
-        self.activation = activation
-        super().__init__(target=target)
+    activation: str = "silu"
 
     def forward(self, x: Tensor, gate_weight: Tensor, up_weight: Tensor) -> Tensor:
         epilogue = Epilogue(activation=self.activation, gated=True)
-        return with_axes_of(
-            x, self._multiply(as_matrix(x), gate_weight, False, True, epilogue, None, up_weight)
-        )
+        return with_axes_of(x, self._gemm(as_matrix(x), gate_weight, False, True, epilogue, None, up_weight))
 
 
-class QKVLinearFwdOp(ProductOp):
+class QKVLinearFwdOp(DenseGemmOp):
     """The three projections of an attention layer, each ``x @ weight.T + bias``. All have a bias, or none."""
 
     interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"gemm": JointGemmFwdInterface}
     strided_inputs = ("x",)
-
-    def __init__(self, *, target: str | None = None) -> None:
-        super().__init__(target=target)
 
     def forward(
         self,
@@ -55,13 +48,12 @@ class QKVLinearFwdOp(ProductOp):
         v_bias: Tensor | None = None,
     ) -> tuple[Tensor, ...]:
         check_count(f"the weights of {self.spec.name}", "rows", len(q_weight) + 2 * len(k_weight))
-        epilogue, further = Epilogue(bias=q_bias is not None), ((k_weight, k_bias), (v_weight, v_bias))
-        call, a, _ = prepared(as_matrix(x), q_weight, False, True, epilogue)
-        if call.m > _JOINT_ROWS or call.trans_a:
+        epilogue = Epilogue(bias=q_bias is not None)
+        further = (k_weight, k_bias), (v_weight, v_bias)
+        call, a, _ = prepare_call(as_matrix(x), q_weight, False, True, epilogue)
+        if call.m > _MAX_JOINT_ROWS or call.trans_a:
             pairs = ((q_weight, q_bias), *further)
-            results = [
-                self._multiply(a, weight, call.trans_a, True, epilogue, bias) for weight, bias in pairs
-            ]
+            results = [self._gemm(a, weight, call.trans_a, True, epilogue, bias) for weight, bias in pairs]
         else:
             kernel = self.kernel_for("gemm", replace(call, further=(len(k_weight),) * 2))
             results = kernel(a, q_weight, q_bias, None, further)

@@ -1,7 +1,8 @@
-"""What each call of the family is to the kernels that can serve it.
+"""The family's call specs and kernel interfaces.
 
-Tensors are contiguous and start on 16 bytes, and outputs are new. A pair is a token and one of its experts,
-numbered as the elements of ``ids``. The family's README has the formulas.
+Tensors are contiguous and aligned to 16 bytes, and outputs are new. A pair is a token and one of its experts,
+numbered as the elements of ``ids``. Its place is the index of its row after the permutation. The family's
+README has the formulas.
 """
 
 from abc import abstractmethod
@@ -15,7 +16,7 @@ from tileops.core import CallSpec, KernelInterface
 
 @dataclass(frozen=True, kw_only=True)
 class TopKCall(CallSpec):
-    """Logits in ``dtype`` for ``experts`` experts, which fall into ``groups`` equal runs."""
+    """Logits in ``dtype`` for ``experts`` experts, which fall into ``groups`` equal groups."""
 
     experts: int
     groups: int
@@ -34,7 +35,7 @@ class RowsCall(CallSpec):
 
 
 class TopKFwdInterface(KernelInterface):
-    """Each token's experts."""
+    """Top-k routing: each token's experts."""
 
     request = TopKCall
 
@@ -60,7 +61,7 @@ class PermuteFwdInterface(KernelInterface):
     def forward(
         self, x: Tensor, ids: Tensor, x_scale: Tensor | None, experts: int, first_expert: int
     ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-        """Return the rows, where each expert's end, each pair's place or -1, and any rows of ``x_scale``.
+        """Return the rows, the experts' end offsets, each pair's place or -1, and any rows of ``x_scale``.
 
         Rows past the last expert's are zeros. There may be no tokens, or no columns.
         """

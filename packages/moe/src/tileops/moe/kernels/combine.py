@@ -1,27 +1,31 @@
-"""A thread sums one vector of a token's output. It loads eight rows at a time, and adds them in order."""
+"""Each token's weighted sum of its experts' rows, in float32.
 
-from collections.abc import Callable, Hashable
-from functools import partial
+A thread owns one vector of a token's output. It has the loads of eight rows in flight at a time, and adds
+them in the order of the token's experts.
+"""
+
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from tileops.core import Kernel, program
 from tileops.moe.kernels.call_spec import CombineFwdInterface, RowsCall
-from tileops.tiles import T, macro, pin
+from tileops.tiles import Buffer, Expr, T, macro, pin
 from tileops.tiles.host import VECTOR_BYTES, dtype_name
 from tileops.tiles.language import EXPLICIT_PASSES, vectors_at, wait_for_previous
-from tileops.tiles.maths import wide
+from tileops.tiles.maths import upcast
 
-_THREADS, _DEPTH = 128, 8
+_THREADS = 128
+_CTAS_PER_SM = 6
+_ROWS_IN_FLIGHT = 8
 
 
-class Variant(NamedTuple):
-    """The facts of a call that a program is compiled for."""
+class CombineVariant(NamedTuple):
+    """What a program is compiled for. A load has ``vector`` elements."""
 
     dtype: str
     vector: int
-    overlap: bool
+    pdl: bool
 
 
 class CombineKernel(Kernel, CombineFwdInterface):
@@ -29,77 +33,105 @@ class CombineKernel(Kernel, CombineFwdInterface):
 
     replayable = True
 
-    def __init__(self, variant: Variant) -> None:
+    def __init__(self, variant: CombineVariant) -> None:
         self.kernel = combine(variant)
         self._vector = variant.vector
 
     @classmethod
-    def entry_for(cls, call: RowsCall, config: Any = None) -> tuple[Hashable, Callable[[], Kernel]]:
+    def variant_for(cls, call: RowsCall) -> CombineVariant:
         vector = VECTOR_BYTES // call.dtype.itemsize
-        variant = Variant(dtype_name(call.dtype), 1 if call.width % vector else vector, call.arch >= 90)
-        return variant, partial(cls, variant)
+        return CombineVariant(
+            dtype=dtype_name(call.dtype), vector=1 if call.width % vector else vector, pdl=call.arch >= 90
+        )
 
     def forward(self, rows: Tensor, weights: Tensor, places: Tensor) -> Tensor:
-        count, width = rows.shape
-        y = rows.new_empty(len(places), width)
-        self.kernel.on(rows)(rows, weights, places, y, *places.shape, count, width // self._vector)
+        row_count, width = rows.shape
+        tokens, top_k = places.shape
+        y = rows.new_empty(tokens, width)
+        self.kernel.on(rows)(rows, weights, places, y, tokens, top_k, row_count, width // self._vector)
         return y
 
 
 @program(EXPLICIT_PASSES, by_address=True)
-def combine(variant: Variant) -> Any:
+def combine(variant: CombineVariant) -> Any:
     # fmt: off
     @T.prim_func  # type: ignore[untyped-decorator]
     def main(  # type: ignore[no-untyped-def]
         rows: T.ptr, weights: T.ptr, places: T.ptr, y: T.ptr,
-        tokens: T.int32, top_k: T.int32, count: T.int32, width: T.int32,
+        tokens: T.int32, top_k: T.int32, row_count: T.int32, row_vectors: T.int32,
     ):
-        source, target = (vectors_at(address, variant.vector, variant.dtype) for address in (rows, y))
-        pairs = vectors_at(weights, 1, "float32"), vectors_at(places, 1, "int32")
-        _schedule(variant, source, pairs, target, (tokens, top_k, count, width))
+        _schedule(
+            variant,
+            rows=vectors_at(rows, variant.vector, variant.dtype),
+            weights=vectors_at(weights, 1, "float32"),
+            places=vectors_at(places, 1, "int32"),
+            y=vectors_at(y, variant.vector, variant.dtype),
+            tokens=tokens,
+            top_k=top_k,
+            row_count=row_count,
+            row_vectors=row_vectors,
+        )
     # fmt: on
 
     return main
 
 
 @macro
-def _schedule(variant: Variant, rows: Any, pairs: Any, y: Any, sizes: Any) -> None:
-    (weights, places), (tokens, top_k, count, width) = pairs, sizes
-    vector, steps = variant.vector, tuple(range(_DEPTH))
-    with T.Kernel(tokens * T.ceildiv(width, _THREADS), threads=_THREADS, name="combine") as block:
-        T.annotate_min_blocks_per_sm(6)
-        held, result = T.alloc_local((_DEPTH, vector), variant.dtype), T.alloc_local((vector,), variant.dtype)
-        sums = T.alloc_local((vector,), "float32")
-        parts = pin(T.ceildiv(width, _THREADS))
-        token = pin(T.truncdiv(block, parts))
-        part = pin(block - token * parts)
-        # Past the end a thread sums the last vector again.
-        column = pin(T.min(part * _THREADS + T.get_thread_binding(), width - 1))
+def _schedule(
+    variant: CombineVariant,
+    rows: Buffer,
+    weights: Buffer,
+    places: Buffer,
+    y: Buffer,
+    tokens: Expr,
+    top_k: Expr,
+    row_count: Expr,
+    row_vectors: Expr,
+) -> None:
+    vector = variant.vector
+    steps = tuple(range(_ROWS_IN_FLIGHT))
+    with T.Kernel(tokens * T.ceildiv(row_vectors, _THREADS), threads=_THREADS, name="combine") as cta:
+        T.annotate_min_blocks_per_sm(_CTAS_PER_SM)
+        loaded = T.alloc_local((_ROWS_IN_FLIGHT, vector), variant.dtype)
+        acc = T.alloc_local((vector,), "float32")
+        result = T.alloc_local((vector,), variant.dtype)
+
+        # Prologue. Past the end of the row, a thread takes the last vector again.
+        ctas_per_token = pin(T.ceildiv(row_vectors, _THREADS))
+        token = pin(T.truncdiv(cta, ctas_per_token))
+        cta_in_token = pin(cta - token * ctas_per_token)
+        column = pin(T.min(cta_in_token * _THREADS + T.get_thread_binding(), row_vectors - 1))
         for v in T.unroll(vector):
-            sums[v] = 0
-        wait_for_previous(variant.overlap)
-        for turn in T.unroll(T.ceildiv(top_k, _DEPTH), unroll_factor=1):
-            numbers = [_at(token, top_k, T.min(turn * _DEPTH + step, top_k - 1)) for step in steps]
-            found = [pin(places[number, 0]) for number in numbers]
-            shares = [pin(weights[number, 0]) for number in numbers]
-            used = [T.And(turn * _DEPTH + s < top_k, T.And(found[s] >= 0, found[s] < count)) for s in steps]
-            starts = [_at(place, width, column) for place in found]
+            acc[v] = 0
+        wait_for_previous(variant.pdl)
+
+        # Mainloop over the token's experts. One without a row adds zeros, whatever its weight.
+        for iteration in T.unroll(T.ceildiv(top_k, _ROWS_IN_FLIGHT), unroll_factor=1):
+            ks = [iteration * _ROWS_IN_FLIGHT + step for step in steps]
+            pairs = [_offset_of(token, top_k, T.min(k, top_k - 1)) for k in ks]
+            place = [pin(places[pair, 0]) for pair in pairs]
+            weight = [pin(weights[pair, 0]) for pair in pairs]
+            valid = [T.And(ks[i] < top_k, T.And(place[i] >= 0, place[i] < row_count)) for i in steps]
+            sources = [_offset_of(row, row_vectors, column) for row in place]
             for step in steps:
                 for v in T.vectorized(vector):
-                    held[step, v] = 0
-                if used[step]:
+                    loaded[step, v] = 0
+                if valid[step]:
                     for v in T.vectorized(vector):
-                        held[step, v] = rows[starts[step], v]
+                        loaded[step, v] = rows[sources[step], v]
             for step in steps:
-                share = pin(T.Select(used[step], shares[step], T.float32(0)))
+                masked_weight = pin(T.Select(valid[step], weight[step], T.float32(0)))
                 for v in T.unroll(vector):
-                    sums[v] += share * wide(held[step, v])
+                    acc[v] += masked_weight * upcast(loaded[step, v])
+
+        # Epilogue: round once, and store.
         for v in T.unroll(vector):
-            result[v] = T.cast(sums[v], variant.dtype)
-        at = _at(token, width, column)
+            result[v] = T.cast(acc[v], variant.dtype)
+        target = _offset_of(token, row_vectors, column)
         for v in T.vectorized(vector):
-            y[at, v] = result[v]
+            y[target, v] = result[v]
 
 
-def _at(row: Any, width: Any, column: Any) -> Any:
-    return pin(T.cast(row, "int64") * T.cast(width, "int64") + T.cast(column, "int64"))
+def _offset_of(row: Expr, stride: Expr, column: Expr) -> Expr:
+    """Return ``row * stride + column`` in 64 bits."""
+    return pin(T.cast(row, "int64") * T.cast(stride, "int64") + T.cast(column, "int64"))

@@ -1,83 +1,96 @@
-"""A stable sort of the pairs by expert, with a block for each expert and one for all those of other ranks.
+"""A stable counting sort of the pairs by expert, with a CTA for each expert and one for other ranks' pairs.
 
-Each warp counts, in its run of the ids, those of earlier experts and its block's own. After one barrier it
-knows where its own start, and numbers them in a second pass. Blocks share nothing, so there is no scratch,
-and the ids come from L2.
+Each warp scans its own range of the ids, and counts the pairs of earlier experts and those of its CTA's.
+After one barrier it knows where its pairs start, and a second pass gives each its place. CTAs share nothing,
+so there is no scratch memory, and the ids come from L2.
 """
 
 from dataclasses import dataclass
 from typing import Any
 
 from tileops.core import program
-from tileops.moe.kernels import warp
-from tileops.moe.kernels.warp import LANES
-from tileops.tiles import T, macro, pin
+from tileops.moe.kernels.ballot import ballot, lane_id, popcount, rank_in, warp_id
+from tileops.tiles import Buffer, Expr, T, macro, pin
 from tileops.tiles.language import EXPLICIT_PASSES, vectors_at, wait_for_previous
+from tileops.tiles.reduce import WARP_SIZE, warp_redux
 
-_DEPTH = 8
-TURN = _DEPTH * LANES
-"""How many ids a warp reads at a time."""
+_WARPS = WARP_SIZE  # So that each lane can read the counts of one warp.
+_THREADS = _WARPS * WARP_SIZE
+_LOADS_PER_LANE = 8
+CHUNK = _LOADS_PER_LANE * WARP_SIZE
+"""How many ids a warp loads in one iteration."""
 
 
 @dataclass(frozen=True)
 class Pairs:
-    """The ``count`` ids of a call, on a rank that holds ``experts`` experts from ``first`` on."""
+    """The ``count`` ids of a call, on a rank that holds ``experts`` experts from ``first_expert`` on."""
 
-    ids: Any
-    count: Any
-    experts: Any
-    first: Any
+    ids: Buffer
+    count: Expr
+    experts: Expr
+    first_expert: Expr
 
-    def owner(self, pair: Any) -> Any:
-        """Return a pair's expert as this rank numbers them; ``experts`` for a foreign one, or no pair."""
-        given = pin(self.ids[T.cast(T.min(pair, self.count - 1), "int64"), 0])
-        here = T.And(pair < self.count, T.And(given >= self.first, given < self.first + self.experts))
-        return pin(T.Select(here, given - self.first, self.experts))
+    def local_expert(self, pair: Expr) -> Expr:
+        """Return a pair's expert, counted on this rank; ``experts`` for another rank's, or past the end."""
+        expert = pin(self.ids[T.cast(T.min(pair, self.count - 1), "int64"), 0])
+        on_rank = T.And(expert >= self.first_expert, expert < self.first_expert + self.experts)
+        return pin(T.Select(T.And(pair < self.count, on_rank), expert - self.first_expert, self.experts))
 
-    def turn_from(self, start: Any) -> tuple[tuple[Any, Any], ...]:
-        """Return the number and the `owner` of each pair that this lane has of a turn."""
-        numbers = [pin(start + step * LANES + warp.lane()) for step in range(_DEPTH)]
-        return tuple((pair, self.owner(pair)) for pair in numbers)
+    def load_chunk(self, start: Expr) -> tuple[tuple[Expr, Expr], ...]:
+        """Return the index and the `local_expert` of each of this lane's pairs in the chunk at ``start``."""
+        pairs = [pin(start + step * WARP_SIZE + lane_id()) for step in range(_LOADS_PER_LANE)]
+        return tuple((pair, self.local_expert(pair)) for pair in pairs)
 
 
 @program(EXPLICIT_PASSES, by_address=True)
-def sort_pairs(overlap: bool) -> Any:
+def sort_pairs(pdl: bool) -> Any:
     @T.prim_func  # type: ignore[untyped-decorator]
     def main(  # type: ignore[no-untyped-def]
-        ids: T.ptr, offsets: T.ptr, places: T.ptr, count: T.int32, experts: T.int32, first: T.int32
+        ids: T.ptr, offsets: T.ptr, places: T.ptr, count: T.int32, experts: T.int32, first_expert: T.int32
     ):
-        pairs = Pairs(vectors_at(ids, 1, "int32"), count, experts, first)
-        _schedule(overlap, pairs, vectors_at(offsets, 1, "int32"), vectors_at(places, 1, "int32"))
+        pairs = Pairs(vectors_at(ids, 1, "int32"), count, experts, first_expert)
+        _schedule(pdl, pairs, vectors_at(offsets, 1, "int32"), vectors_at(places, 1, "int32"))
 
     return main
 
 
 @macro
-def _schedule(overlap: bool, pairs: Pairs, offsets: Any, places: Any) -> None:
-    with T.Kernel(pairs.experts + 1, threads=LANES * LANES, name="sort_pairs") as expert:
-        of_warps = T.alloc_shared((2, LANES), "int32", scope="shared")
-        earlier, own, place = [T.alloc_local((1,), "int32") for _ in range(3)]
-        turns = pin(T.ceildiv(pairs.count, LANES * TURN))
-        start = pin(warp.number() * turns * TURN)
-        earlier[0], own[0] = 0, 0
-        wait_for_previous(overlap)
-        for turn in T.unroll(turns, unroll_factor=1):
-            for _, owner in pairs.turn_from(start + turn * TURN):
-                earlier[0] += T.Select(owner < expert, 1, 0)
-                own[0] += T.Select(owner == expert, 1, 0)
-        sums = warp.reduced("add", earlier[0]), warp.reduced("add", own[0])
-        if warp.lane() == 0:
-            of_warps[0, warp.number()] = sums[0]
-            of_warps[1, warp.number()] = sums[1]
-        T.sync_threads()
-        ahead = T.Select(warp.lane() < warp.number(), of_warps[1, warp.lane()], 0)
-        place[0] = warp.reduced("add", of_warps[0, warp.lane()] + ahead)
-        for turn in T.unroll(turns, unroll_factor=1):
-            for pair, owner in pairs.turn_from(start + turn * TURN):
-                holders = warp.ballot(owner == expert)
-                if T.And(owner == expert, pair < pairs.count):
-                    found = place[0] + warp.votes_before(holders)
-                    places[T.cast(pair, "int64"), 0] = T.Select(expert < pairs.experts, found, -1)
-                place[0] += warp.votes(holders)
-        if T.And(T.get_thread_binding() == LANES * LANES - 1, expert < pairs.experts):
-            offsets[T.cast(expert, "int64"), 0] = place[0]
+def _schedule(pdl: bool, pairs: Pairs, offsets: Buffer, places: Buffer) -> None:
+    with T.Kernel(pairs.experts + 1, threads=_THREADS, name="sort_pairs") as cta_expert:
+        warp_counts = T.alloc_shared((2, _WARPS), "int32", scope="shared")
+        earlier = T.alloc_local((1,), "int32")
+        own = T.alloc_local((1,), "int32")
+        next_place = T.alloc_local((1,), "int32")
+        chunks = pin(T.ceildiv(pairs.count, _WARPS * CHUNK))
+        start = pin(warp_id() * chunks * CHUNK)
+        earlier[0] = 0
+        own[0] = 0
+        wait_for_previous(pdl)
+
+        # First pass: count the pairs of earlier experts, and those of this one.
+        for chunk in T.unroll(chunks, unroll_factor=1):
+            for _, expert in pairs.load_chunk(start + chunk * CHUNK):
+                earlier[0] += T.Select(expert < cta_expert, 1, 0)
+                own[0] += T.Select(expert == cta_expert, 1, 0)
+        counts = warp_redux(earlier[0], "add"), warp_redux(own[0], "add")
+        if lane_id() == 0:
+            warp_counts[0, warp_id()] = counts[0]
+            warp_counts[1, warp_id()] = counts[1]
+        T.sync_threads()  # Wait for every warp's counts.
+
+        # This warp's pairs follow those of all earlier experts, and this expert's in earlier warps.
+        in_earlier_warp = T.Select(lane_id() < warp_id(), warp_counts[1, lane_id()], 0)
+        next_place[0] = warp_redux(warp_counts[0, lane_id()] + in_earlier_warp, "add")
+
+        # Second pass: give each pair its place.
+        for chunk in T.unroll(chunks, unroll_factor=1):
+            for pair, expert in pairs.load_chunk(start + chunk * CHUNK):
+                matches = ballot(expert == cta_expert)
+                if T.And(expert == cta_expert, pair < pairs.count):
+                    place = next_place[0] + rank_in(matches)
+                    places[T.cast(pair, "int64"), 0] = T.Select(cta_expert < pairs.experts, place, -1)
+                next_place[0] += popcount(matches)
+
+        # The last warp has reached the end of the expert's rows.
+        if T.And(T.get_thread_binding() == _THREADS - 1, cta_expert < pairs.experts):
+            offsets[T.cast(cta_expert, "int64"), 0] = next_place[0]

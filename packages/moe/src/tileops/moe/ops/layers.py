@@ -1,5 +1,7 @@
 """Whole expert layers, made of other ops."""
 
+from dataclasses import KW_ONLY
+
 import torch
 from torch import Tensor
 
@@ -24,14 +26,17 @@ class FusedMoEExpertsFwdOp(_LayerOp):
         first_expert: The id of the first expert in ``gate_up`` and ``down``. Ids of others add nothing.
     """
 
-    def __init__(self, *, first_expert: int = 0, target: str | None = None) -> None:
-        self.first_expert = first_expert
-        super().__init__(target=target)
+    _: KW_ONLY
+    first_expert: int = 0
+
+    def __post_init__(self) -> None:
+        target = self.target
         self._quantize = QuantizeFwdOp("group", target=target)
-        self._gate_up, self._down = GroupedGemmFwdOp(target=target), GroupedGemmFwdOp(target=target)
-        halves = torch.bfloat16, torch.float16
-        self._gate_up_fp8 = {dtype: GroupedGemmFP8FwdOp(dtype=dtype, target=target) for dtype in halves}
-        self._down_fp8 = {dtype: GroupedGemmFP8FwdOp(dtype=dtype, target=target) for dtype in halves}
+        self._gate_up = GroupedGemmFwdOp(target=target)
+        self._down = GroupedGemmFwdOp(target=target)
+        dtypes = torch.bfloat16, torch.float16
+        self._gate_up_fp8 = {dtype: GroupedGemmFP8FwdOp(dtype=dtype, target=target) for dtype in dtypes}
+        self._down_fp8 = {dtype: GroupedGemmFP8FwdOp(dtype=dtype, target=target) for dtype in dtypes}
         self._gate = SiLUAndMulFwdOp(target=target)
         self._gate_fp8 = SiLUAndMulQuantizeFwdOp("group", target=target)
         self._combine = MoECombineFwdOp(target=target)
@@ -47,7 +52,7 @@ class FusedMoEExpertsFwdOp(_LayerOp):
         down_scale: Tensor | None = None,
     ) -> Tensor:
         permute = shared_op(MoEPermuteFwdOp, len(gate_up), first_expert=self.first_expert, target=self.target)
-        # Each stage's result takes the name of the last, whose memory is then free for the next.
+        # Each stage rebinds `rows`, which frees the memory of its input for the next stage.
         if gate_up_scale is None:
             rows, offsets, places, _ = permute(x, ids)
             rows = self._gate_up(rows, gate_up, offsets)
@@ -64,26 +69,21 @@ class FusedMoEExpertsFwdOp(_LayerOp):
 
 
 class FusedMoEFwdOp(_LayerOp):
-    """`FusedMoEExpertsFwdOp` of what `FusedTopKFwdOp` makes of ``logits``, which cover all ranks' experts."""
+    """`FusedTopKFwdOp` and then `FusedMoEExpertsFwdOp`. ``logits`` covers the experts of all ranks."""
 
-    def __init__(
-        self,
-        top_k: int,
-        *,
-        scoring: Scoring = "softmax",
-        renormalize: bool = True,
-        scale: float = 1.0,
-        groups: int = 1,
-        top_groups: int = 1,
-        first_expert: int = 0,
-        target: str | None = None,
-    ) -> None:
-        self.top_k, self.scoring, self.renormalize, self.scale = top_k, scoring, renormalize, scale
-        self.groups, self.top_groups, self.first_expert = groups, top_groups, first_expert
-        super().__init__(target=target)
+    top_k: int
+    _: KW_ONLY
+    scoring: Scoring = "softmax"
+    renormalize: bool = True
+    scale: float = 1.0
+    groups: int = 1
+    top_groups: int = 1
+    first_expert: int = 0
+
+    def __post_init__(self) -> None:
         routing = {name: value for name, value in self.params.items() if name != "first_expert"}
-        self._route = FusedTopKFwdOp(**routing, target=target)
-        self._experts = FusedMoEExpertsFwdOp(first_expert=first_expert, target=target)
+        self._route = FusedTopKFwdOp(**routing, target=self.target)
+        self._experts = FusedMoEExpertsFwdOp(first_expert=self.first_expert, target=self.target)
 
     def forward(
         self,

@@ -1,6 +1,7 @@
 """From tokens to their experts' rows, and back."""
 
 from collections.abc import Mapping
+from dataclasses import KW_ONLY
 from typing import ClassVar, Literal
 
 from torch import Tensor
@@ -26,30 +27,23 @@ class FusedTopKFwdOp(Op):
     """Return the weights and ids of each token's ``top_k`` experts, the best first, by score plus ``bias``.
 
     Args:
-        scoring: What makes scores of the logits. The weights are the scores without the bias.
+        scoring: The function from logits to scores. The weights are the scores without the bias.
         renormalize: Whether a token's weights are divided by their sum.
         scale: What they are then multiplied by.
-        groups: Into how many equal runs the experts fall.
-        top_groups: How many of those take part: the ones whose best two experts add up to the most.
+        groups: Into how many groups of consecutive experts they are divided.
+        top_groups: How many groups a token chooses from: those whose best two experts have the largest sum.
     """
 
     kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {"top_k": TopKKernel}
     interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"top_k": TopKFwdInterface}
 
-    def __init__(
-        self,
-        top_k: int,
-        *,
-        scoring: Scoring = "softmax",
-        renormalize: bool = True,
-        scale: float = 1.0,
-        groups: int = 1,
-        top_groups: int = 1,
-        target: str | None = None,
-    ) -> None:
-        self.top_k, self.scoring, self.renormalize, self.scale = top_k, scoring, renormalize, scale
-        self.groups, self.top_groups = groups, top_groups
-        super().__init__(target=target)
+    top_k: int
+    _: KW_ONLY
+    scoring: Scoring = "softmax"
+    renormalize: bool = True
+    scale: float = 1.0
+    groups: int = 1
+    top_groups: int = 1
 
     def forward(self, logits: Tensor, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
         check_count(self.spec.name, "tokens", len(logits))
@@ -61,24 +55,26 @@ class FusedTopKFwdOp(Op):
             dtype=logits.dtype,
             device=logits.device,
         )
-        settings = self.top_k, self.top_groups, self.renormalize, self.scale
-        results: tuple[Tensor, Tensor] = self.kernel_for("top_k", call)(logits, bias, *settings)
+        kernel = self.kernel_for("top_k", call)
+        results: tuple[Tensor, Tensor] = kernel(
+            logits, bias, self.top_k, self.top_groups, self.renormalize, self.scale
+        )
         return results
 
 
 class MoEPermuteFwdOp(Op):
-    """Return a row for each of ``ids``, sorted stably by expert; the experts' ends; and each id's place.
+    """Return a row for each of ``ids``, sorted stably by expert; their end offsets; and each id's place.
 
     The fourth result is the same rows of ``x_scale``, or None. An id that is not among the ``experts`` from
-    ``first_expert`` on has the place -1, and leaves a row of zeros past the last end.
+    ``first_expert`` on has the place -1, and leaves a row of zeros past the last offset.
     """
 
     kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {"permute": PermuteKernel}
     interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"permute": PermuteFwdInterface}
 
-    def __init__(self, experts: int, *, first_expert: int = 0, target: str | None = None) -> None:
-        self.experts, self.first_expert = experts, first_expert
-        super().__init__(target=target)
+    experts: int
+    _: KW_ONLY
+    first_expert: int = 0
 
     def forward(self, x: Tensor, ids: Tensor, x_scale: Tensor | None = None) -> Permuted:
         check_count(self.spec.name, "ids", ids.numel())
@@ -93,9 +89,6 @@ class MoECombineFwdOp(Op):
 
     kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {"combine": CombineKernel}
     interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"combine": CombineFwdInterface}
-
-    def __init__(self, *, target: str | None = None) -> None:
-        super().__init__(target=target)
 
     def forward(self, rows: Tensor, weights: Tensor, places: Tensor) -> Tensor:
         check_count(self.spec.name, "tokens, rows or columns", max(len(places), *rows.shape))

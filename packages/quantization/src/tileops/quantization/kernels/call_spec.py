@@ -1,6 +1,6 @@
-"""What each call of the family is to the kernels that can serve it, and the constants of the formats.
+"""The family's call specs and kernel interfaces, and the constants of its formats.
 
-Tensors are contiguous and start on 16 bytes, unless an interface says otherwise. Outputs are new and
+Tensors are contiguous and aligned to 16 bytes, unless an interface says otherwise. Outputs are new and
 contiguous. The family's README has the formulas.
 """
 
@@ -13,26 +13,29 @@ from torch import Tensor
 from tileops.core import CallSpec, KernelInterface
 
 GROUP = 128
-"""The length of a group, and each side of a block."""
-LARGEST = {"float8_e4m3fn": 448, "int8": 127}
-LEAST_PEAK = 2.0**-100
-"""What counts as the largest size among zeros, so that a scale can be divided by."""
-LEAST_STEP = 2.0**-20
-"""The same for the scale of 4-bit codes, which float16 has to hold."""
-NIBBLES = {"gptq": (0, 1, 2, 3, 4, 5, 6, 7), "awq": (0, 4, 1, 5, 2, 6, 3, 7)}
-"""Where in a word each of eight neighbouring codes lies, counted from its low end."""
-LEAST_ZERO = {"gptq": 1, "awq": 0}
-"""The zero point that is stored as 0."""
+"""The length of a group that shares a scale, and each side of a block that does."""
+QMAX = {"float8_e4m3fn": 448, "int8": 127}
+"""The largest quantized value of each 8-bit dtype."""
+MIN_AMAX = 2.0**-100
+"""The floor of an absolute maximum (amax), so that even the scale of zeros can be divided by."""
+MIN_INT4_SCALE = 2.0**-20
+"""The floor of an int4 scale, which float16 has to hold."""
+PACK_ORDER = {"gptq": (0, 1, 2, 3, 4, 5, 6, 7), "awq": (0, 4, 1, 5, 2, 6, 3, 7)}
+"""The position of each of eight consecutive int4 values in their 32-bit word, counted from its low end."""
+ZERO_POINT_OFFSET = {"gptq": 1, "awq": 0}
+"""What a checkpoint subtracts from a zero point to store it. No zero point can be smaller."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ScaledCall(CallSpec):
-    """Rows of ``width`` values in ``dtype``, their 8-bit codes, and a scale ``per`` part of them.
+    """Rows of ``width`` values in ``dtype``, and their FP8 or int8 form with its scales.
 
     Attributes:
-        source: ``"plain"``, or what the values are made by: ``"norm"``, ``"add_norm"`` or ``"gate"``.
-        fixed: Whether the scale of a tensor is given.
-        whole_vectors: Whether there is a multiple of 8 of values in all.
+        per: The granularity of the scales: ``"row"``, ``"group"``, ``"block"`` or ``"tensor"``.
+        code_dtype: The dtype of the quantized values.
+        source: ``"plain"``, or the op that is fused in before: ``"norm"``, ``"add_norm"`` or ``"gate"``.
+        fixed: Whether the per-tensor scale is given (static quantization).
+        whole_vectors: Whether the number of elements is a multiple of 8.
     """
 
     width: int
@@ -47,7 +50,12 @@ class ScaledCall(CallSpec):
 
 @dataclass(frozen=True, kw_only=True)
 class Int4Call(CallSpec):
-    """A weight in ``dtype`` and its codes. ``group_size`` is 0 where it follows from the tensors."""
+    """A weight in ``dtype``, and its int4 form in a checkpoint's ``layout``.
+
+    Attributes:
+        group_size: How many inputs share a scale; 0 where that follows from the tensors.
+        indexed: Whether the call passes ``g_idx``.
+    """
 
     layout: str
     dtype: torch.dtype
@@ -57,17 +65,20 @@ class Int4Call(CallSpec):
 
 
 class QuantizeFwdInterface(KernelInterface):
-    """Codes, and the float32 scales by which they give the values."""
+    """Quantization to FP8 or int8, with float32 scales."""
 
     request = ScaledCall
 
     @abstractmethod
     def forward(self, x: Tensor, fixed_scale: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Return both. Per row or group, the rows of ``x`` are as `tileops.tiles.host.as_rows` gives them."""
+        """Return the quantized values and their scales.
+
+        Per row or group, ``x`` may have a row stride, as `tileops.tiles.host.as_rows` allows.
+        """
 
 
 class FusedQuantizeFwdInterface(KernelInterface):
-    """The same per row or group, of values that are made on the way."""
+    """Quantization per row or group, fused with the op that ``call.source`` names."""
 
     request = ScaledCall
 
@@ -75,34 +86,45 @@ class FusedQuantizeFwdInterface(KernelInterface):
     def forward(
         self, x: Tensor, weight: Tensor | None, residual: Tensor | None, eps: float
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Return codes, scales and any ``x + residual``. Both of those are as ``as_rows`` gives them."""
+        """Return the quantized values, their scales, and ``x + residual`` if there is a residual.
+
+        ``x`` and ``residual`` may have a row stride, as `tileops.tiles.host.as_rows` allows.
+        """
 
 
 class DequantizeFwdInterface(KernelInterface):
-    """Codes times their scales."""
+    """Dequantization from FP8 or int8."""
 
     request = ScaledCall
 
     @abstractmethod
     def forward(self, q: Tensor, scale: Tensor) -> Tensor:
-        """Return the values."""
+        """Return each quantized value times its scale."""
 
 
 class QuantizeInt4FwdInterface(KernelInterface):
-    """A weight's 4-bit codes."""
+    """Quantization of a weight to int4."""
 
     request = Int4Call
 
     @abstractmethod
     def forward(self, weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the packed codes, the scales and the packed zero points."""
+        """Return the packed int4 values, the scales and the packed zero points."""
 
 
 class DequantizeInt4FwdInterface(KernelInterface):
-    """The weight that 4-bit codes stand for."""
+    """Dequantization of an int4 weight."""
 
     request = Int4Call
 
     @abstractmethod
     def forward(self, qweight: Tensor, scales: Tensor, qzeros: Tensor, g_idx: Tensor | None) -> Tensor:
-        """Return it as ``(outputs, inputs)``. An entry of ``g_idx`` past either end means that end."""
+        """Return the weight as ``(outputs, inputs)``. Entries of ``g_idx`` are clamped to the groups."""
+
+
+# Names of release 0.1.0, which backends may import.
+LARGEST = QMAX
+LEAST_PEAK = MIN_AMAX
+LEAST_STEP = MIN_INT4_SCALE
+LEAST_ZERO = ZERO_POINT_OFFSET
+NIBBLES = PACK_ORDER

@@ -1,4 +1,4 @@
-"""Four-bit weights with a scale and a zero point for each group of inputs, as GPTQ and AWQ store them."""
+"""Int4 weights with a scale and a zero point for each group of inputs, as GPTQ and AWQ store them."""
 
 from collections.abc import Mapping
 from typing import ClassVar, Literal
@@ -12,7 +12,8 @@ from tileops.quantization.kernels.call_spec import (
     Int4Call,
     QuantizeInt4FwdInterface,
 )
-from tileops.quantization.kernels.int4 import PackKernel, UnpackKernel
+from tileops.quantization.kernels.dequantize_int4 import DequantizeInt4Kernel
+from tileops.quantization.kernels.quantize_int4 import QuantizeInt4Kernel
 from tileops.tiles.host import check_count
 
 Layout = Literal["gptq", "awq"]
@@ -21,19 +22,12 @@ Layout = Literal["gptq", "awq"]
 class QuantizeInt4FwdOp(Op):
     """Return ``qweight``, ``scales`` and ``qzeros`` for a linear layer's weight, rounded to the nearest."""
 
-    kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {"pack": PackKernel}
+    kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {"pack": QuantizeInt4Kernel}
     interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"int4": QuantizeInt4FwdInterface}
 
-    def __init__(
-        self,
-        layout: Layout,
-        group_size: int = 128,
-        scale_dtype: torch.dtype = torch.float16,
-        *,
-        target: str | None = None,
-    ) -> None:
-        self.layout, self.group_size, self.scale_dtype = layout, group_size, scale_dtype
-        super().__init__(target=target)
+    layout: Layout
+    group_size: int = 128
+    scale_dtype: torch.dtype = torch.float16
 
     def forward(self, weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         check_count(self.spec.name, "rows or columns", max(weight.shape))
@@ -45,20 +39,18 @@ class QuantizeInt4FwdOp(Op):
 class DequantizeInt4FwdOp(Op):
     """Return the weight as a linear layer has it. ``g_idx`` has each input's group, if not in order."""
 
-    kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {"unpack": UnpackKernel}
+    kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {"unpack": DequantizeInt4Kernel}
     interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"int4": DequantizeInt4FwdInterface}
 
-    def __init__(self, layout: Layout, *, target: str | None = None) -> None:
-        self.layout = layout
-        super().__init__(target=target)
+    layout: Layout
 
     def forward(self, qweight: Tensor, scales: Tensor, qzeros: Tensor, g_idx: Tensor | None = None) -> Tensor:
-        outputs, dtype = scales.shape[1], scales.dtype
+        outputs = scales.shape[1]
         check_count(self.spec.name, "rows or columns", max(outputs, qweight.numel() * 8 // outputs))
         call = Int4Call(
             layout=self.layout,
-            dtype=dtype,
-            scale_dtype=dtype,
+            dtype=scales.dtype,
+            scale_dtype=scales.dtype,
             indexed=g_idx is not None,
             device=scales.device,
         )

@@ -1,4 +1,4 @@
-"""Eight-bit codes, which give a tensor's values when multiplied by their scales."""
+"""Symmetric quantization to FP8 and int8, and dequantization."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
@@ -7,74 +7,74 @@ import torch
 from torch import Tensor
 
 from tileops.core import Kernel, KernelInterface, Op
-from tileops.quantization.kernels.by_blocks import BlocksKernel
-from tileops.quantization.kernels.by_rows import FusedRowsKernel, RowsKernel
-from tileops.quantization.kernels.by_tensor import TensorKernel
 from tileops.quantization.kernels.call_spec import (
     DequantizeFwdInterface,
     FusedQuantizeFwdInterface,
     QuantizeFwdInterface,
     ScaledCall,
 )
-from tileops.quantization.kernels.restore import RestoreKernel
+from tileops.quantization.kernels.dequantize import DequantizeKernel
+from tileops.quantization.kernels.quantize_per_block import QuantizePerBlockKernel
+from tileops.quantization.kernels.quantize_per_row import FusedQuantizePerRowKernel, QuantizePerRowKernel
+from tileops.quantization.kernels.quantize_per_tensor import QuantizePerTensorKernel
 from tileops.tiles.host import as_rows, check_count, dense
 
-Part = Literal["row", "group", "block", "tensor"]
-PartOfRow = Literal["row", "group"]
+Granularity = Literal["row", "group", "block", "tensor"]
+RowGranularity = Literal["row", "group"]
 
 
 class _ScaledOp(Op):
     per: str
 
     def _kernel(self, x: Tensor, width: int, **facts: Any) -> Kernel:
-        for what, count in (("rows", x.shape[:-1].numel()), ("columns", x.shape[-1])):
-            check_count(self.spec.name, what, count)
+        check_count(self.spec.name, "rows", x.shape[:-1].numel())
+        check_count(self.spec.name, "columns", x.shape[-1])
         return self.kernel_for("scaled", ScaledCall(width=width, per=self.per, device=x.device, **facts))
 
 
 class QuantizeFwdOp(_ScaledOp):
-    """Return ``x / scale`` rounded to the nearest code, and the scale: a part's peak over the largest code.
+    """Return ``x / scale`` rounded to ``dtype``, and the scale: the amax over the largest value of ``dtype``.
 
     Args:
         per: What has a scale of its own: a ``"row"`` (a token, or a weight's output channel), a ``"group"``
             of 128 in a row, a ``"block"`` of 128 by 128, or the ``"tensor"``, which may have ``fixed_scale``.
-        dtype: Of the codes: ``torch.float8_e4m3fn`` or ``torch.int8``.
+        dtype: Of the quantized values: ``torch.float8_e4m3fn`` or ``torch.int8``.
     """
 
     kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {
-        "by_rows": RowsKernel,
-        "by_blocks": BlocksKernel,
-        "by_tensor": TensorKernel,
+        "by_rows": QuantizePerRowKernel,
+        "by_blocks": QuantizePerBlockKernel,
+        "by_tensor": QuantizePerTensorKernel,
     }
     interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"scaled": QuantizeFwdInterface}
     strided_inputs = ("x",)
 
-    def __init__(
-        self, per: Part = "row", dtype: torch.dtype = torch.float8_e4m3fn, *, target: str | None = None
-    ) -> None:
-        self.per, self.dtype = per, dtype
-        super().__init__(target=target)
+    per: Granularity = "row"
+    dtype: torch.dtype = torch.float8_e4m3fn
 
     def forward(self, x: Tensor, fixed_scale: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        width, facts = x.shape[-1], {"fixed": fixed_scale is not None, "whole_vectors": x.numel() % 8 == 0}
-        kernel = self._kernel(x, width, dtype=x.dtype, code_dtype=self.dtype, **facts)
-        results: tuple[Tensor, Tensor] = kernel(
-            as_rows(x, width) if self.per in ("row", "group") else dense(x), fixed_scale
+        width = x.shape[-1]
+        kernel = self._kernel(
+            x,
+            width,
+            dtype=x.dtype,
+            code_dtype=self.dtype,
+            fixed=fixed_scale is not None,
+            whole_vectors=x.numel() % 8 == 0,
         )
+        x = as_rows(x, width) if self.per in ("row", "group") else dense(x)
+        results: tuple[Tensor, Tensor] = kernel(x, fixed_scale)
         return results
 
 
 class DequantizeFwdOp(_ScaledOp):
     """Return ``q * scale`` in ``dtype``, with ``per`` as in `QuantizeFwdOp`."""
 
-    kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {"restore": RestoreKernel}
+    kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {"restore": DequantizeKernel}
     interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"scaled": DequantizeFwdInterface}
 
-    def __init__(
-        self, per: Part = "row", dtype: torch.dtype = torch.bfloat16, *, target: str | None = None
-    ) -> None:
-        self.per, self.dtype = per, dtype
-        super().__init__(target=target)
+    per: Granularity = "row"
+    dtype: torch.dtype = torch.bfloat16
 
     def forward(self, q: Tensor, scale: Tensor) -> Tensor:
         kernel = self._kernel(q, q.shape[-1], dtype=self.dtype, code_dtype=q.dtype, scale_dtype=scale.dtype)
@@ -83,18 +83,17 @@ class DequantizeFwdOp(_ScaledOp):
 
 
 class _FusedOp(_ScaledOp):
-    kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {"by_rows": FusedRowsKernel}
+    kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {"by_rows": FusedQuantizePerRowKernel}
     interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"scaled": FusedQuantizeFwdInterface}
 
 
 class FusedAddRMSNormQuantizeFwdOp(_FusedOp):
-    """Return the FP8 codes and scales of ``rms_norm(x + residual) * weight``, and that sum, if any."""
+    """Return ``rms_norm(x + residual) * weight`` in FP8, its scales, and ``x + residual`` or None."""
 
     strided_inputs = ("x", "residual")
 
-    def __init__(self, per: PartOfRow = "row", eps: float = 1e-6, *, target: str | None = None) -> None:
-        self.per, self.eps = per, eps
-        super().__init__(target=target)
+    per: RowGranularity = "row"
+    eps: float = 1e-6
 
     def forward(
         self, x: Tensor, weight: Tensor, residual: Tensor | None = None
@@ -107,13 +106,11 @@ class FusedAddRMSNormQuantizeFwdOp(_FusedOp):
 
 
 class SiLUAndMulQuantizeFwdOp(_FusedOp):
-    """Return the FP8 codes and scales of the SiLU of each row's first half, times its second."""
+    """Return the SiLU of each row's first half times its second half in FP8, and its scales."""
 
     strided_inputs = ("x",)
 
-    def __init__(self, per: PartOfRow = "row", *, target: str | None = None) -> None:
-        self.per = per
-        super().__init__(target=target)
+    per: RowGranularity = "row"
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         kernel = self._kernel(x, x.shape[-1] // 2, dtype=x.dtype, source="gate")

@@ -1,0 +1,122 @@
+"""The quantized and grouped GEMMs against torch's own: cuBLAS, CUTLASS and its int4 kernel.
+
+A peer gets its weights and scales in the layout that it wants, made outside the timing.
+"""
+
+import pytest
+import torch
+
+from tileops import bench, gemm
+
+
+def prepared(prepare):
+    """``prepare`` once for each set of inputs, so that a peer finds no more of its own in L2 than the op."""
+    kept = {}
+
+    def of(*tensors):
+        if tensors[0].data_ptr() not in kept:
+            kept[tensors[0].data_ptr()] = prepare(*tensors)
+        return kept[tensors[0].data_ptr()]
+
+    return of
+
+
+def fp8_peers(case):
+    per = case.arguments["per"]
+
+    @prepared
+    def scales(weight, x_scale, weight_scale):
+        if per in ("row", "tensor"):
+            return x_scale, weight_scale.T if per == "row" else weight_scale
+        return x_scale.T.contiguous().T, weight_scale.T if per == "block" else weight_scale.T.contiguous()
+
+    def peer(x, weight, x_scale, weight_scale, bias):
+        return torch._scaled_mm(
+            x, weight.T, *scales(weight, x_scale, weight_scale), bias, None, torch.bfloat16
+        )
+
+    return {"scaled_mm": peer}
+
+
+def int8_peers(case):
+    def scaled(acc, x_scale, weight_scale, bias):
+        y = acc * x_scale * weight_scale.T
+        return (y if bias is None else y + bias).bfloat16()
+
+    scaled = case.compiled(scaled)
+    return {"int_mm": lambda x, weight, *rest: scaled(torch._int_mm(x, weight.T), *rest)}
+
+
+def int4_peers(case):
+    """Each set of inputs has the same values, so they are unpacked once."""
+    x, packed, factors, _ = case.inputs()
+    identity, plain = torch.eye(x.shape[1], dtype=x.dtype, device=x.device), torch.zeros_like(factors)
+    plain[..., 0] = 1
+    q, weight = (
+        case.reference(identity, packed, plain).T.byte(),
+        case.reference(identity, packed, factors).T,
+    )
+    theirs = torch._convert_weight_to_int4pack((q[:, ::2] << 4 | q[:, 1::2]).contiguous(), 8)
+    scales, zeros = factors.unbind(2)
+    shifted = torch.stack([scales, (8 - zeros) * scales], 2)
+    own, dense = (
+        prepared(lambda _: (theirs.clone(), shifted.clone())),
+        prepared(lambda _: weight.clone(memory_format=torch.contiguous_format)),
+    )
+
+    def peer(x, packed, *_):
+        words, factors = own(packed)
+        return torch._weight_int4pack_mm(x, words, 128, factors)
+
+    return {"int4pack_mm": peer, "tileops-bfloat16": lambda x, packed, *_: gemm.linear(x, dense(packed))}
+
+
+def grouped_backward(grad, x, weight, offsets):
+    return torch._grouped_mm(grad, weight, offsets), torch._grouped_mm(grad.T, x, offsets)
+
+
+def grouped_fp8_peers(case):
+    """Torch has no scales by blocks here, so it gets the same FP8 values with a scale for each row."""
+    ones = [torch.ones(tensor.shape[:-1], device="cuda") for tensor in case.inputs("meta")[:2]]
+
+    def peer(x, weight, offsets, *_):
+        return torch._scaled_grouped_mm(x, weight.mT, *ones, offsets, out_dtype=torch.bfloat16)
+
+    return {"scaled_grouped_mm": peer}
+
+
+def alike(result, ours):
+    """Other scales leave the signs of most results as they are."""
+    assert (result.sign() == ours.sign()).float().mean() > 0.7
+
+
+PEERS = {
+    gemm.GemmFP8FwdOp: fp8_peers,
+    gemm.GemmINT8FwdOp: int8_peers,
+    gemm.GemmW4A16FwdOp: int4_peers,
+    gemm.RepackInt4FwdOp: lambda case: {"torch": case.reference},
+    gemm.GroupedGemmFwdOp: lambda _: {
+        "grouped_mm": lambda x, weight, offsets: torch._grouped_mm(x, weight.mT, offsets)
+    },
+    gemm.GroupedGemmBwdOp: lambda _: {"grouped_mm": grouped_backward},
+    gemm.GroupedWeightBwdOp: lambda _: {
+        "grouped_mm": lambda grad, x, offsets: torch._grouped_mm(grad.T, x, offsets)
+    },
+    gemm.GroupedGemmFP8FwdOp: grouped_fp8_peers,
+}
+CASES = [
+    *bench.cases(gemm.GemmFP8FwdOp),
+    *bench.cases(gemm.GemmINT8FwdOp),
+    *bench.cases(gemm.GemmW4A16FwdOp),
+    *bench.cases(gemm.RepackInt4FwdOp),
+    *bench.cases(gemm.GroupedGemmFwdOp),
+    *bench.cases(gemm.GroupedGemmBwdOp),
+    *bench.cases(gemm.GroupedWeightBwdOp),
+    *bench.cases(gemm.GroupedGemmFP8FwdOp),
+]
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_quantized_or_grouped(case):
+    check = alike if case.op_type is gemm.GroupedGemmFP8FwdOp else None
+    bench.Runner(case.op_type(**case.arguments), case).compare(PEERS[case.op_type](case), check_peer=check)

@@ -1,0 +1,83 @@
+"""The launch arguments of the swap-AB GEMM, and the tensors that its program makes of them."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from tileops.gemm.kernels.swap_ab.config import SwapABConfig, SwapABVariant
+from tileops.tiles import Buffer, Expr, T, ceil_div
+from tileops.tiles.language import vectors_at
+
+
+class SwapABArgs(NamedTuple):
+    """A program's view of the call ``y = x @ weight.T``, for ``m`` tokens and ``n`` outputs.
+
+    Attributes:
+        k: The length of a token in 16-bit elements. Two 8-bit values count as one element of an operand.
+        groups: How many weights there are; or for an int4 weight, how many scales a row has.
+        block_m: The most tokens in a tile.
+        box_m: The tokens in one TMA load.
+        clusters: The size of the grid, in clusters of ``config.splits`` CTAs.
+        scale_stride: For scales in the epilogue, 1 if each row has its own and else 0. For an int4 weight,
+            the size of a group over 64.
+    """
+
+    variant: SwapABVariant
+    config: SwapABConfig
+    x: Buffer
+    weight: Buffer
+    weight_scale: Buffer
+    y: Buffer
+    offsets: Buffer
+    x_scale: Buffer
+    bias: Buffer
+    groups: Expr
+    m: Expr
+    n: Expr
+    k: Expr
+    block_m: Expr
+    box_m: Expr
+    clusters: Expr
+    scale_stride: Expr
+
+
+def swap_ab_function(
+    schedule: Callable[[SwapABArgs], None], variant: SwapABVariant, config: SwapABConfig
+) -> Any:
+    """Return the ``T.prim_func`` that runs the macro ``schedule``."""
+
+    def matrices(address: Expr, count: Expr, rows: Expr, columns: Expr) -> Buffer:
+        row_stride = T.cast(columns, "int64")
+        strides = row_stride * rows, row_stride, 1
+        return T.make_tensor(address, (count, rows, columns), variant.dtype, strides)
+
+    def weight_and_scales(
+        weight: Expr, scales: Expr, groups: Expr, n: Expr, k: Expr
+    ) -> tuple[Buffer, Buffer]:
+        if (
+            variant.int4
+        ):  # Each 64 outputs by 16 inputs are 256 elements, and a zero point follows each scale.
+            return matrices(weight, ceil_div(n, 64), k // 16, 256), matrices(scales, 1, groups, 2 * n)
+        shape = (n, k) if variant.trans_b else (k, n)
+        return matrices(weight, groups, *shape), vectors_at(scales, 1, "float32")
+
+    # fmt: off
+    @T.prim_func  # type: ignore[untyped-decorator]
+    def gemm(  # type: ignore[no-untyped-def]
+        x: T.ptr, weight: T.ptr, y: T.ptr, offsets: T.ptr, x_scale: T.ptr, weight_scale: T.ptr, bias: T.ptr,
+        groups: T.int32, m: T.int32, n: T.int32, k: T.int32,
+        block_m: T.int32, box_m: T.int32, clusters: T.int32, scale_stride: T.int32,
+    ):
+        schedule(SwapABArgs(
+            variant,
+            config,
+            matrices(x, 1, m, k),
+            *weight_and_scales(weight, weight_scale, groups, n, k),
+            vectors_at(y, 8, variant.dtype),
+            vectors_at(offsets, 1, "int32"),
+            vectors_at(x_scale, 1, "float32"),
+            vectors_at(bias, 1, variant.dtype),
+            groups, m, n, k, block_m, box_m, clusters, scale_stride,
+        ))
+    # fmt: on
+
+    return gemm

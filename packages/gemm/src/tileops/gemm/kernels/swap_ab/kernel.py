@@ -1,0 +1,310 @@
+"""The persistent, warp-specialized Hopper GEMM for quantized operands and for groups of tokens.
+
+It swaps A and B: a consumer warpgroup has 64 rows of the weight on WGMMA's M axis, which is fixed, and the
+tokens on its N axis. So each tile is only as wide as its group needs. A producer thread loads by TMA. With
+scales for each K step, three more warps load those.
+
+Many tokens get one CTA on each SM, with two consumer warpgroups. Few get several CTAs with one, and if that
+leaves SMs idle the CTAs of a cluster split K.
+
+Shared memory holds the pipeline's stages, then the scales of each stage, and then the epilogue's buffers.
+`scheduler` hands out the tiles, `fp8` and `int4` have the mainloops of those types, and `epilogue` stores.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tileops.core import Kernel, program
+from tileops.gemm.kernels.call_spec import QuantizedGemmCall, QuantizedGemmFwdInterface
+from tileops.gemm.kernels.swap_ab import epilogue, fp8, int4
+from tileops.gemm.kernels.swap_ab.arguments import SwapABArgs, swap_ab_function
+from tileops.gemm.kernels.swap_ab.config import (
+    LONG_GROUP,
+    UNSWAPPED_BLOCK_MS,
+    Scaling,
+    SwapABConfig,
+    SwapABVariant,
+    candidates,
+    tiling_for,
+)
+from tileops.gemm.kernels.swap_ab.scheduler import KRange, WorkTile, for_each_tile, warp_uniform
+from tileops.tiles import Expr, T, ceil_div, cluster, macro, pin, tma
+from tileops.tiles.host import dtype_name
+from tileops.tiles.language import EXPLICIT_PASSES
+from tileops.tiles.mainloop import Mainloop, make_mainloop
+from tileops.tiles.pipeline import MAX_STAGES
+from tileops.tiles.tile import SWIZZLE_BYTES, SWIZZLE_ELEMENTS, OperandTile
+
+# With two consumer warpgroups, the producer's warpgroup gives them most of its registers.
+_PRODUCER_REGISTERS = 40
+_CONSUMER_REGISTERS = 232
+_PREFETCH_THREADS = 128
+
+_SCALING: dict[str | None, Scaling] = {
+    None: "none",
+    "tensor": "epilogue",
+    "row": "epilogue",
+    "group": "group",
+    "block": "block",
+}
+
+
+class SwapABKernel(Kernel, QuantizedGemmFwdInterface):
+    """The persistent schedule with A and B swapped."""
+
+    supported_archs = (90,)
+    replayable = True
+    tuning_name = "tileops.gemm.kernels.by_tokens.TokensKernel"
+
+    def __init__(self, variant: SwapABVariant, config: SwapABConfig, sm_count: int) -> None:
+        self.init_config(config)
+        if config.block_ms == UNSWAPPED_BLOCK_MS:
+            variant = variant._replace(scaling="unswapped_block")
+        self.kernel = gemm_swap_ab(variant, config)
+        self._variant = variant
+        self._sm_count = sm_count
+
+    @classmethod
+    def candidates(cls, call: QuantizedGemmCall) -> Sequence[SwapABConfig]:
+        return candidates(call)
+
+    @classmethod
+    def variant_for(cls, call: QuantizedGemmCall) -> SwapABVariant:
+        return SwapABVariant(
+            dtype=dtype_name(call.dtype),
+            quant_dtype=dtype_name(call.operands) if call.per else "",
+            scaling=_SCALING[call.per],
+            grouped=call.groups > 0,
+            trans_b=call.trans_b,
+            has_bias=call.bias,
+            int4_group_size=call.group_size if call.group_size in (0, 32, 64, 128) else LONG_GROUP,
+        )
+
+    def forward(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        offsets: Tensor | None,
+        x_scale: Tensor | None,
+        weight_scale: Tensor | None,
+        bias: Tensor | None,
+    ) -> Tensor:
+        variant = self._variant
+        m = x.shape[:-1].numel()
+        k = x.shape[-1] * x.itemsize // 2
+        if variant.int4 and weight_scale is not None:
+            groups, n, _ = weight_scale.shape
+            scale_stride = k // groups // SWIZZLE_ELEMENTS
+        else:
+            groups = 1 if offsets is None else len(offsets)
+            n = weight.shape[-2 if variant.trans_b else -1]
+            scale_stride = int(x_scale is not None and x_scale.dim() > 0)
+        y = x.new_empty((*x.shape[:-1], n), dtype=getattr(torch, variant.dtype))
+        if variant.unswapped:
+            x, weight = weight, x
+            x_scale, weight_scale = weight_scale, x_scale
+            m, n = n, m
+        tiling = tiling_for(self.config, self._sm_count, groups if variant.grouped else 0, m, n)
+        launch = self.kernel.on(x)
+        launch(x, weight, y, offsets, x_scale, weight_scale, bias, groups, m, n, k, *tiling, scale_stride)
+        return y
+
+
+@program(EXPLICIT_PASSES, by_address=True)
+def gemm_swap_ab(variant: SwapABVariant, config: SwapABConfig) -> Any:
+    return swap_ab_function(_schedule, variant, config)
+
+
+def _smem_offsets(args: SwapABArgs) -> tuple[int, int]:
+    """Return the bytes at which the stages' scales and the epilogue's buffers start."""
+    epilogue_start = args.config.smem_bytes - epilogue.smem_bytes(args.config)
+    if args.variant.scales_each_step:  # A float for each row of 128 bytes adds a 32nd to the stages.
+        return epilogue_start * 32 // 33 // SWIZZLE_BYTES * SWIZZLE_BYTES, epilogue_start
+    return epilogue_start - MAX_STAGES * int4.stage_factor_bytes(args), epilogue_start
+
+
+@macro
+def _schedule(args: SwapABArgs) -> None:
+    variant = args.variant
+    config = args.config
+    splits = config.splits
+    consumer_warps = 4 * config.consumer_warpgroups
+    large_tile = config.consumer_warpgroups > 1
+    producer_warps = 4 if variant.scales_each_step or large_tile else 1
+    scales_start, epilogue_start = _smem_offsets(args)
+    with T.Kernel(
+        args.clusters * splits,
+        threads=32 * (consumer_warps + producer_warps),
+        cluster_dims=splits if splits > 1 else None,
+        prelude=cluster.PRELUDE + int4.PRELUDE,
+        name="gemm_by_tokens",
+    ) as cta:
+        T.annotate_min_blocks_per_sm(config.ctas_per_sm)
+        smem = T.alloc_shared((config.smem_bytes,), "uint8")
+
+        # Prologue: set up the pipeline, and find this CTA's range of K.
+        mainloop = _with_uniform_registers(make_mainloop(smem, scales_start, *_operand_tiles(args)))
+        scales_full = T.alloc_barrier([1] * MAX_STAGES) if variant.scales_each_step else None
+        smem_floats = T.view(smem, (config.smem_bytes // 4,), "float32")
+        scales = fp8.StageScales(smem_floats, scales_start // 4, scales_full)
+        warp = mainloop.warp
+        cluster_index = pin(cta // splits)
+        rank = cta % splits
+        total_k_steps = ceil_div(args.k, mainloop.b.k)
+        first_k_step = pin(rank * total_k_steps // splits)
+        k_range = KRange(first_k_step, steps=pin((rank + 1) * total_k_steps // splits - first_k_step))
+        if not large_tile and not variant.grouped:
+            _prefetch_weights(args, cluster_index, first_k_step)
+        T.pdl_sync()  # Wait for the previous kernel.
+
+        if warp >= consumer_warps:
+            # Producers: the first warp issues the TMA loads, and any others load the scales.
+            if large_tile:
+                T.dec_max_nreg(_PRODUCER_REGISTERS)
+            if warp == consumer_warps:
+                for_each_tile(args, cluster_index, partial(_load_tile, args, mainloop, scales_start, k_range))
+                T.pdl_trigger()
+            elif variant.scales_each_step:
+                countdown = T.alloc_local((1,), "int32")
+                countdown[0] = warp - consumer_warps - 1
+                load_scales = partial(fp8.load_scales, args, mainloop.pipeline, scales, countdown, k_range)
+                for_each_tile(args, cluster_index, load_scales)
+            if splits > 1:  # The two barriers of the consumers' reduction count every thread of the cluster.
+                T.sync_warp()
+                T.cluster_sync()
+                T.cluster_sync()
+        else:
+            # Consumers: the mainloop and then the epilogue of each tile.
+            if large_tile:
+                T.inc_max_nreg(_CONSUMER_REGISTERS)
+            mma_loop = _mma_loop(args, scales, scales_start)
+            consume = partial(_consume_tile, args, mainloop, mma_loop, k_range.steps, epilogue_start, rank)
+            for_each_tile(args, cluster_index, consume)
+
+
+def _operand_tiles(args: SwapABArgs) -> tuple[OperandTile, OperandTile]:
+    """Return WGMMA's A and B: the weights and the tokens of a stage."""
+    variant = args.variant
+    panels = args.config.panels
+    weights = OperandTile(
+        args.weight,
+        k_major=variant.trans_b,
+        mn=args.config.block_n,
+        k=panels * (int4.PANEL_ELEMENTS if variant.int4 else SWIZZLE_ELEMENTS),
+        packed_dtype=variant.quant_dtype,
+    )
+    tokens = OperandTile(
+        args.x,
+        k_major=True,
+        mn=args.box_m,
+        k=panels * SWIZZLE_ELEMENTS,
+        offset=weights.end,
+        allocated_mn=args.block_m,
+        packed_dtype=variant.quant_dtype,
+    )
+    return weights, tokens
+
+
+def _with_uniform_registers(mainloop: Mainloop) -> Mainloop:
+    """Let ptxas keep the descriptors in uniform registers, since an FP8 mainloop leaves it no others."""
+    a, b = mainloop.descriptors
+    return replace(mainloop, descriptors=(warp_uniform(a), warp_uniform(b)), warp=warp_uniform(mainloop.warp))
+
+
+def _mma_loop(args: SwapABArgs, scales: fp8.StageScales, scales_start: int) -> Callable[..., None] | None:
+    """Return the consumers' loop over K, or None where the plain one serves: for 16 bits and int8."""
+    if args.variant.int4:
+        return partial(int4.mma_loop, args, scales_start)
+    if args.variant.quant_dtype == "float8_e4m3fn":
+        return partial(fp8.mma_loop, args, scales)
+    return None
+
+
+@macro
+def _prefetch_weights(args: SwapABArgs, n_tile: Expr, first_k_step: Expr) -> None:
+    """Prefetch this CTA's first weights into L2, which it may do before the previous kernel is done."""
+    weight = args.weight
+    thread = T.get_thread_binding()
+    for step in T.unroll(2 if args.variant.int4 else 4):
+        line = step * _PREFETCH_THREADS + thread
+        if args.variant.int4:  # A row of the packed weight has four cache lines.
+            matrix = T.min(n_tile, weight.shape[0] - 1)
+            row = first_k_step * 4 * args.config.panels + line // 4
+            column = line % 4 * SWIZZLE_ELEMENTS
+        else:  # Eight K steps of each of the tile's 64 rows.
+            matrix = 0
+            row = n_tile * 64 + line // 8
+            column = (first_k_step + line % 8) * SWIZZLE_ELEMENTS
+        if T.And(thread < _PREFETCH_THREADS, T.And(row < weight.shape[1], column < weight.shape[2])):
+            T.prefetch_l2(weight[matrix, row, column])
+
+
+@macro
+def _load_tile(
+    args: SwapABArgs, mainloop: Mainloop, scales_start: int, k_range: KRange, tile: WorkTile
+) -> None:
+    """The producer's loop over K. Only the elected thread advances in the pipeline; it is always the same."""
+    pipeline = mainloop.pipeline
+    panels = args.config.panels
+    k_steps = k_range.steps_of(args, tile)
+    boxes = pin(T.truncdiv(tile.padded_tokens, args.box_m)) if args.variant.grouped else 1
+    nbytes = mainloop.a.end + int4.stage_factor_bytes(args) + boxes * panels * args.box_m * SWIZZLE_BYTES
+    token_panel = replace(mainloop.b, k=SWIZZLE_ELEMENTS)
+    if T.shuffle_elect(32):
+        for step in T.unroll(k_steps, unroll_factor=1):
+            k = (k_range.first + step) * mainloop.b.k
+            pipeline.producer_acquire()
+            pipeline.producer_expect(nbytes)
+            if args.variant.int4:
+                int4.load_weights(args, mainloop, scales_start, tile, k_range.first + step)
+            else:
+                _load_box(mainloop, mainloop.a, tile.group, tile.first_column, k, 0)
+            for box in T.unroll(boxes, unroll_factor=1):
+                for panel in tuple(range(panels)):
+                    token = tile.first_token + box * args.box_m
+                    offset = (panel * args.block_m + box * args.box_m) * SWIZZLE_BYTES
+                    _load_box(mainloop, token_panel, 0, token, k + panel * SWIZZLE_ELEMENTS, offset)
+            pipeline.advance()
+    T.sync_warp()
+
+
+def _load_box(mainloop: Mainloop, box: OperandTile, matrix: Expr, row: Expr, k: Expr, offset: Expr) -> None:
+    """Start a TMA load into the current stage, ``offset`` bytes after the place of ``box``."""
+    pipeline = mainloop.pipeline
+    tma.load_operand(box, matrix, row, k, mainloop.smem, pipeline.offset + offset, pipeline.full_barrier)
+
+
+@macro
+def _consume_tile(
+    args: SwapABArgs,
+    mainloop: Mainloop,
+    mma_loop: Callable[..., None] | None,
+    k_steps: Expr,
+    epilogue_start: int,
+    rank: Expr,
+    tile: WorkTile,
+) -> None:
+    block_ms = tuple(args.config.block_ms)
+    has_weight = tile.group < args.groups if args.variant.grouped else True
+    if has_weight:
+        # Mainloop.
+        acc = T.alloc_local(
+            (block_ms[-1] // 2,), "int32" if args.variant.quant_dtype == "int8" else "float32"
+        )
+        inputs = epilogue.load_inputs(args, tile, mainloop.warp)
+        replace(mainloop, b=replace(mainloop.b, mn=tile.padded_tokens)).mma(k_steps, acc, block_ms, mma_loop)
+
+        # Epilogue. Under split-K, the cluster's first CTA has the sum.
+        if args.config.splits > 1:
+            total = epilogue.reduce_splits(args, mainloop.smem, epilogue_start, acc, rank)
+            if rank == 0:
+                epilogue.store(args, mainloop.smem, epilogue_start, tile, mainloop.warp, total, inputs)
+        else:
+            epilogue.store(args, mainloop.smem, epilogue_start, tile, mainloop.warp, acc, inputs)
+    else:
+        epilogue.store_zeros(args, tile)
