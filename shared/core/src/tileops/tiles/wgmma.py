@@ -11,6 +11,7 @@ from itertools import product
 from typing import Any
 
 from tileops.tiles.language import Buffer, Expr, T, pin
+from tileops.tiles.pipeline import Pipeline
 from tileops.tiles.tile import SWIZZLE_BYTES, SWIZZLE_ELEMENTS, OperandTile, Tile, _as_operand
 
 M = 64
@@ -33,6 +34,11 @@ class Operand:
     tile: OperandTile
     descriptor: Expr
 
+    def in_stage(self, pipeline: Pipeline) -> "Operand":
+        """Return this operand, which lies in a pipeline's first stage, in the current stage."""
+        descriptor = advance_descriptor(self.descriptor, pipeline.stage, pipeline.stage_bytes)
+        return Operand(self.tile, pin(descriptor))
+
 
 def accumulator_coords(register: Expr, warp: Expr) -> tuple[Expr, Expr]:
     """Return the row and the column of the accumulator that this thread holds in ``register``."""
@@ -48,6 +54,11 @@ def make_descriptor(tile: OperandTile, smem: Buffer, warp: Expr = 0) -> Expr:
     leading_offset = 1 if tile.k_major else tile.k * SWIZZLE_BYTES // _UNIT
     offset = tile.offset + warp // 4 * _byte_of(tile, 0, M, 0)
     return pin((base + offset) // _UNIT + (leading_offset << 16))
+
+
+def make_operand(tile: OperandTile, smem: Buffer, warp: Expr = 0) -> Operand:
+    """Return a tile together with its `make_descriptor`."""
+    return Operand(tile, make_descriptor(tile, smem, warp))
 
 
 def advance_descriptor(descriptor: Expr, count: Expr, nbytes: int) -> Expr:

@@ -23,12 +23,14 @@ class Inputs(NamedTuple):
     """The tensors of one attention, and the numbers that are not compiled in.
 
     Attributes:
+        cap: The softcap, or 0 for none.
         left, right: How many keys before and after its own a query sees. The last query's own is the last.
         mask: ``(batch, heads, queries, keys)``, with a stride of 1 on the last axis and any on the others.
         q_offsets: Where each sequence's queries start, and the last one ends. None for one each.
         k_offsets: The same for packed keys; for paged ones, how many each sequence has.
-        cache_scales: The factors of keys and of values, if those are FP8 codes. Each element of ``k`` and
-            ``v`` is then a pair of codes.
+        table: The block table of a paged cache.
+        cache_scales: The scales of keys and of values, if the cache is FP8. Each element of ``k`` and ``v``
+            is then a pair of FP8 values.
     """
 
     q: Tensor
@@ -56,16 +58,18 @@ class AttentionCall(CallSpec):
 
     Attributes:
         layout: ``dense``, ``packed`` or ``paged``.
+        width, value_width: The head size of queries and keys, and that of values.
         latent: Whether each value is the first ``value_width`` elements of its key.
         group: Query heads for each KV head.
         mask_pairs: Whether the mask's elements can be read two at a time.
-        decode_rows: 0 if the sequences have many queries. Else reading the keys is most of the work, and
-            this is 16 if a KV head serves at most that many heads of queries, or 32.
+        capped: Whether there is a softcap.
+        decode_rows: 0 for prefill, where sequences have many queries. In decode, reading the keys is most of
+            the work, and this is the rows of a tile: 16 if a KV head serves at most that many, or 32.
         narrow_band: Whether a causal mask or a window leaves each query at most a few thousand keys.
         empty: Whether there are no queries or no keys at all.
-        page_rows: The largest power of two, up to 128, in whose aligned runs a cache's slots are evenly
-            spaced. 0 unless all pages together are like that too, with gaps.
-        coded: Whether the cache holds FP8 codes.
+        page_rows: The largest power of two, up to 128, that divides the page size. 0 unless the stride of
+            pages is a multiple of that of tokens, the same for keys and values.
+        fp8_cache: Whether the cache is FP8.
     """
 
     layout: str
@@ -82,11 +86,16 @@ class AttentionCall(CallSpec):
     narrow_band: bool
     empty: bool
     page_rows: int
-    coded: bool = False
+    fp8_cache: bool = False
+
+    @property
+    def coded(self) -> bool:
+        """The older name of ``fp8_cache``."""
+        return self.fp8_cache
 
 
 class AttentionFwdInterface(KernelInterface):
-    """Softmax attention, with scores and sums in float32."""
+    """Softmax attention, with scores and accumulators in float32."""
 
     request = AttentionCall
 
@@ -112,11 +121,16 @@ class CacheWriteCall(CallSpec):
     """Keys and values of 16 bits, for slots that are numbered in ``slot_dtype``.
 
     Attributes:
-        coded_from: Their dtype, if the cache holds FP8 codes.
+        quantize_from: Their dtype, if the cache is FP8.
     """
 
     slot_dtype: torch.dtype
-    coded_from: torch.dtype | None = None
+    quantize_from: torch.dtype | None = None
+
+    @property
+    def coded_from(self) -> torch.dtype | None:
+        """The older name of ``quantize_from``."""
+        return self.quantize_from
 
 
 class CacheWriteFwdInterface(KernelInterface):
@@ -129,8 +143,8 @@ class CacheWriteFwdInterface(KernelInterface):
         """Write both caches, and skip a token whose slot they do not have."""
 
 
-class CodedCacheWriteFwdInterface(CacheWriteFwdInterface):
-    """The same into caches of FP8 codes."""
+class FP8CacheWriteFwdInterface(CacheWriteFwdInterface):
+    """The same into FP8 caches."""
 
     @abstractmethod
     def forward(
@@ -142,7 +156,7 @@ class CodedCacheWriteFwdInterface(CacheWriteFwdInterface):
         slots: Tensor,
         scales: Tensor | None = None,
     ) -> None:
-        """Write the codes nearest to ``k / scales[0]`` and ``v / scales[1]``."""
+        """Write the FP8 values nearest to ``k / scales[0]`` and ``v / scales[1]``."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -161,3 +175,7 @@ class MergeFwdInterface(KernelInterface):
     @abstractmethod
     def forward(self, out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[Tensor, Tensor]:
         """Return a new output and log-sum-exp. All tensors are contiguous."""
+
+
+# Compatibility only: the older name, which released backends import.
+CodedCacheWriteFwdInterface = FP8CacheWriteFwdInterface

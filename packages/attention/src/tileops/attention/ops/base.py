@@ -7,9 +7,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from tileops.attention.kernels.backward_mma import BackwardMmaKernel
-from tileops.attention.kernels.backward_wgmma import BackwardWgmmaKernel
-from tileops.attention.kernels.boxes import MAX_PLACES
+from tileops.attention.kernels.backward.backward_mma import BackwardMmaKernel
+from tileops.attention.kernels.backward.backward_wgmma import BackwardWgmmaKernel
 from tileops.attention.kernels.call_spec import (
     MAX_TOKENS,
     UNBOUNDED,
@@ -18,11 +17,11 @@ from tileops.attention.kernels.call_spec import (
     AttentionFwdInterface,
     Inputs,
 )
-from tileops.attention.kernels.forward_mma import ForwardMmaKernel
-from tileops.attention.kernels.forward_wgmma import ForwardWgmmaKernel
-from tileops.attention.kernels.launch import batch_of, strides_of
-from tileops.attention.kernels.problem import VECTOR
-from tileops.attention.kernels.split_kv import SplitKVKernel
+from tileops.attention.kernels.common.arguments import VECTOR, batch_of, strides_of
+from tileops.attention.kernels.common.tma_copy import MAX_TOKEN_OFFSET
+from tileops.attention.kernels.decode.launcher import SplitKVKernel
+from tileops.attention.kernels.forward.forward_mma import ForwardMmaKernel
+from tileops.attention.kernels.forward.forward_wgmma import ForwardWgmmaKernel
 from tileops.core import Kernel, KernelInterface, Op, tensor_core_roof
 from tileops.tiles.host import VECTOR_BYTES, check_count
 
@@ -35,11 +34,10 @@ def as_heads(tensor: Tensor) -> Tensor:
     """Return the tensor if a kernel can read its heads where they lie, and else a copy."""
     if tensor.is_contiguous() and tensor.data_ptr() % VECTOR_BYTES == 0:
         return tensor
-    *steps, last = tensor.stride()
-    spaced = (
-        size <= 1 or (step and step % VECTOR == 0) for size, step in zip(tensor.shape, steps, strict=False)
-    )
-    if last == 1 and all(spaced) and tensor.data_ptr() % VECTOR_BYTES == 0:
+    *strides, last = tensor.stride()
+    axes = zip(tensor.shape, strides, strict=False)
+    whole_vectors = all(size <= 1 or (stride and stride % VECTOR == 0) for size, stride in axes)
+    if last == 1 and whole_vectors and tensor.data_ptr() % VECTOR_BYTES == 0:
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
 
@@ -56,22 +54,11 @@ class AttentionOp(Op):
         softcap: If given, a score ``s`` becomes ``softcap * tanh(s / softcap)``, before any bias.
     """
 
-    def __init__(
-        self,
-        is_causal: bool = False,
-        window_size_left: int = -1,
-        window_size_right: int = -1,
-        sm_scale: float | None = None,
-        softcap: float | None = None,
-        *,
-        target: str | None = None,
-    ) -> None:
-        self.is_causal = is_causal
-        self.window_size_left = window_size_left
-        self.window_size_right = window_size_right
-        self.sm_scale = sm_scale
-        self.softcap = softcap
-        super().__init__(target=target)
+    is_causal: bool = False
+    window_size_left: int = -1
+    window_size_right: int = -1
+    sm_scale: float | None = None
+    softcap: float | None = None
 
     def roof_key(self) -> str:
         return tensor_core_roof(self.last_call.indices["T"])
@@ -79,45 +66,63 @@ class AttentionOp(Op):
     def _prepare(
         self, layout: str, q: Tensor, k: Tensor, v: Tensor | int, mask: Tensor | None = None, **others: Any
     ) -> tuple[AttentionCall, Inputs]:
-        """Return the call and its inputs. ``v`` is a number if that many elements of a key are its value."""
-        q, k = as_heads(q), as_heads(k)
+        """Return the call and its inputs. In MLA ``v`` is a number: how much of a key is its value."""
+        q = as_heads(q)
+        k = as_heads(k)
         left, right = self.window_size_left, 0 if self.is_causal else self.window_size_right
-        x = Inputs(
-            *(q, k, k[..., :v] if isinstance(v, int) else as_heads(v)),
-            *(self.sm_scale or q.shape[-1] ** -0.5, self.softcap or 0.0),
-            *(left if 0 <= left < UNBOUNDED else UNBOUNDED, right if 0 <= right < UNBOUNDED else UNBOUNDED),
+        inputs = Inputs(
+            q=q,
+            k=k,
+            v=k[..., :v] if isinstance(v, int) else as_heads(v),
+            scale=self.sm_scale or q.shape[-1] ** -0.5,
+            cap=self.softcap or 0.0,
+            left=left if 0 <= left < UNBOUNDED else UNBOUNDED,
+            right=right if 0 <= right < UNBOUNDED else UNBOUNDED,
             mask=None if mask is None else _full_mask(mask, q),
             **others,
         )
-        (queries, heads, width), (keys, kv_heads, _) = q.shape[-3:], k.shape[-3:]
-        group, batch = heads // kv_heads, batch_of(x)
+        queries, heads, width = q.shape[-3:]
+        keys, kv_heads, _ = k.shape[-3:]
         if max(queries, keys) > MAX_TOKENS:
             raise ValueError(f"{self.spec.name} takes at most {MAX_TOKENS} tokens, got {max(queries, keys)}")
         for tensor in (q,) if layout == "paged" else (q, k):
             check_count(f"an input of {self.spec.name}", "heads in all", tensor.shape[:-1].numel())
-        each = queries if layout == "dense" else 1 if queries <= batch else UNBOUNDED
-        keys *= 1 if x.table is None else x.table.shape[1]
-        reach = keys // batch if layout == "packed" else keys
-        decodes = each == 1 or each * group <= _DECODE_ROWS
+        group = heads // kv_heads
+        batch = batch_of(inputs)
+        latent = isinstance(v, int)
+        if inputs.table is not None:
+            keys *= inputs.table.shape[1]
+        keys_each = keys // batch if layout == "packed" else keys
+        has_window = min(inputs.left, inputs.right) < UNBOUNDED
         call = _call(
             layout=layout,
             dtype=q.dtype,
             width=width,
-            value_width=x.value_width,
-            latent=isinstance(v, int),
+            value_width=inputs.value_width,
+            latent=latent,
             group=group,
             mask_dtype=None if mask is None else mask.dtype,
-            mask_pairs=x.mask is not None and _has_pairs(x.mask),
+            mask_pairs=inputs.mask is not None and _has_pairs(inputs.mask),
             capped=self.softcap is not None,
-            sinks_dtype=None if x.sinks is None else x.sinks.dtype,
-            decode_rows=_tile_rows(each * group) if decodes else _tile_rows(group) * isinstance(v, int),
-            narrow_band=min(x.left, x.right) < UNBOUNDED and min(x.left + x.right, reach) <= _NARROW_BAND,
+            sinks_dtype=None if inputs.sinks is None else inputs.sinks.dtype,
+            decode_rows=_decode_rows(layout, queries, batch, group, latent),
+            narrow_band=has_window and min(inputs.left + inputs.right, keys_each) <= _NARROW_BAND,
             empty=not (q.numel() and k.numel() and keys),
-            page_rows=_page_rows(x) if layout == "paged" else 0,
-            coded=x.cache_scales is not None,
+            page_rows=_page_rows(inputs) if layout == "paged" else 0,
+            fp8_cache=inputs.cache_scales is not None,
             device=q.device,
         )
-        return call, x
+        return call, inputs
+
+
+def _decode_rows(layout: str, queries: int, batch: int, group: int, latent: bool) -> int:
+    """Return `AttentionCall.decode_rows`. MLA has no prefill kernel, so it always counts as decode."""
+    queries_each = queries
+    if layout != "dense":  # The host knows no lengths, so decode is a batch of at most a token a sequence.
+        queries_each = 1 if queries <= batch else UNBOUNDED
+    if queries_each == 1 or queries_each * group <= _DECODE_ROWS:
+        return _tile_rows(queries_each * group)
+    return _tile_rows(group) if latent else 0
 
 
 def _tile_rows(rows: int) -> int:
@@ -125,25 +130,28 @@ def _tile_rows(rows: int) -> int:
 
 
 def _full_mask(mask: Tensor, q: Tensor) -> Tensor:
+    """Return the mask with all four axes, and contiguous keys. A copy leaves out what is only broadcast."""
     if mask.stride(3) != 1 and mask.shape[3] > 1:
-        distinct = mask[tuple(slice(None) if step else slice(1) for step in mask.stride()[:3])]
+        distinct = mask[tuple(slice(None) if stride else slice(1) for stride in mask.stride()[:3])]
         mask = distinct.contiguous()
     return mask.expand(q.shape[0], q.shape[2], q.shape[1], -1)
 
 
 def _has_pairs(mask: Tensor) -> bool:
-    steps = [step for size, step in zip(mask.shape[:3], mask.stride(), strict=False) if size > 1]
-    return not any(n % 2 for n in (*steps, mask.shape[3], mask.data_ptr() // mask.element_size()))
+    strides = [stride for size, stride in zip(mask.shape[:3], mask.stride(), strict=False) if size > 1]
+    return not any(n % 2 for n in (*strides, mask.shape[3], mask.data_ptr() // mask.element_size()))
 
 
-def _page_rows(x: Inputs) -> int:
-    pages, size = x.k.shape[:2]
-    page, token, _ = strides_of(x.k)
-    apart, (value_page, value_token, _) = page // token, strides_of(x.v)
-    even = pages == 1 or (apart > 0 and (page, value_page) == (apart * token, apart * value_token))
-    return (
-        min(size & -size, 128) if even and pages * apart + size < min(MAX_PLACES, MAX_TOKENS * pages) else 0
-    )
+def _page_rows(inputs: Inputs) -> int:
+    """Return `AttentionCall.page_rows`. TMA addresses all pages along one axis of tokens."""
+    pages, page_size = inputs.k.shape[:2]
+    k = strides_of(inputs.k)
+    v = strides_of(inputs.v)
+    pitch = k.outer // k.token
+    is_even = pages == 1 or (pitch > 0 and k.outer == pitch * k.token and v.outer == pitch * v.token)
+    if not is_even or pages * pitch + page_size >= min(MAX_TOKEN_OFFSET, MAX_TOKENS * pages):
+        return 0
+    return min(page_size & -page_size, 128)
 
 
 class ForwardOp(AttentionOp):
@@ -182,18 +190,8 @@ class OutputOp(AttentionOp):
 
     stage: ClassVar[type[AttentionOp]]
 
-    def __init__(
-        self,
-        is_causal: bool = False,
-        window_size_left: int = -1,
-        window_size_right: int = -1,
-        sm_scale: float | None = None,
-        softcap: float | None = None,
-        *,
-        target: str | None = None,
-    ) -> None:
-        super().__init__(is_causal, window_size_left, window_size_right, sm_scale, softcap, target=target)
-        self._stage = self.stage(**self.params, target=target)
+    def __post_init__(self) -> None:
+        self._stage = self.stage(**self.params, target=self.target)
 
     def _output(self, *inputs: Tensor | None) -> Tensor:
         out: Tensor = self._stage(*inputs)[0]

@@ -6,7 +6,7 @@ from typing import ClassVar
 from torch import Tensor
 
 from tileops.attention.kernels.call_spec import MergeCall, MergeFwdInterface
-from tileops.attention.kernels.merge_states import MergeStatesKernel
+from tileops.attention.kernels.decode.merge_states import MergeStatesKernel
 from tileops.core import Kernel, KernelInterface, Op
 
 
@@ -18,9 +18,6 @@ class MergeAttentionStatesFwdOp(Op):
 
     kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {"merge_states": MergeStatesKernel}
     interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"merge": MergeFwdInterface}
-
-    def __init__(self, *, target: str | None = None) -> None:
-        super().__init__(target=target)
 
     def forward(self, out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[Tensor, Tensor]:
         call = MergeCall(dtype=out_a.dtype, width=out_a.shape[-1], device=out_a.device)

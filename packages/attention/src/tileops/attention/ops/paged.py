@@ -6,13 +6,13 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from tileops.attention.kernels.cache_write import CacheWriteKernel
+from tileops.attention.kernels.cache.cache_write import CacheWriteKernel
 from tileops.attention.kernels.call_spec import (
     CacheWriteCall,
     CacheWriteFwdInterface,
-    CodedCacheWriteFwdInterface,
+    FP8CacheWriteFwdInterface,
 )
-from tileops.attention.kernels.split_kv import SplitKVKernel
+from tileops.attention.kernels.decode.launcher import SplitKVKernel
 from tileops.attention.ops.base import ForwardOp, OutputOp, as_heads
 from tileops.core import Kernel, KernelInterface, Op
 from tileops.tiles.host import check_count
@@ -35,8 +35,8 @@ class GQAPagedLseFwdOp(ForwardOp):
         cu_seqlens_q: Tensor,
         sinks: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        places = {"q_offsets": cu_seqlens_q, "k_offsets": cache_seqlens, "table": block_table}
-        return self._attend("paged", q, k_cache, v_cache, sinks=sinks, **places)
+        paging = {"q_offsets": cu_seqlens_q, "k_offsets": cache_seqlens, "table": block_table}
+        return self._attend("paged", q, k_cache, v_cache, sinks=sinks, **paging)
 
 
 class GQAPagedFwdOp(OutputOp):
@@ -63,7 +63,7 @@ class GQAPagedFwdOp(OutputOp):
 
 
 class GQAPagedFP8FwdOp(ForwardOp):
-    """`GQAPagedLseFwdOp` on caches of e4m3 codes. ``cache_scales`` has the factors of keys and of values."""
+    """`GQAPagedLseFwdOp` on FP8 (e4m3) caches. ``cache_scales`` has the scales of keys and of values."""
 
     strided_inputs = _STRIDED
 
@@ -78,15 +78,16 @@ class GQAPagedFP8FwdOp(ForwardOp):
         cache_scales: Tensor,
         sinks: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        places = {"q_offsets": cu_seqlens_q, "k_offsets": cache_seqlens, "table": block_table}
+        paging = {"q_offsets": cu_seqlens_q, "k_offsets": cache_seqlens, "table": block_table}
         pairs = (_as_pairs(cache, q.dtype) for cache in (k_cache, v_cache))
-        return self._attend("paged", q, *pairs, sinks=sinks, cache_scales=cache_scales, **places)
+        return self._attend("paged", q, *pairs, sinks=sinks, cache_scales=cache_scales, **paging)
 
 
-def _as_pairs(codes: Tensor, dtype: torch.dtype) -> Tensor:
-    *steps, last = codes.stride()
-    even = last == 1 and not any(n % 2 for n in (*steps, codes.storage_offset(), codes.data_ptr()))
-    return (codes if even else codes.new_empty(codes.shape).copy_(codes)).view(dtype)
+def _as_pairs(cache: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return an FP8 cache as 16-bit elements of two values each, copied only if its layout needs it."""
+    *strides, last = cache.stride()
+    even = last == 1 and not any(n % 2 for n in (*strides, cache.storage_offset(), cache.data_ptr()))
+    return (cache if even else cache.new_empty(cache.shape).copy_(cache)).view(dtype)
 
 
 class MLAPagedFwdOp(ForwardOp):
@@ -106,8 +107,10 @@ class MLAPagedFwdOp(ForwardOp):
     def __init__(
         self, sm_scale: float | None = None, latent_size: int = 512, *, target: str | None = None
     ) -> None:
+        self.is_causal = True
+        self.sm_scale = sm_scale
         self.latent_size = latent_size
-        super().__init__(is_causal=True, sm_scale=sm_scale, target=target)
+        super().__init__(target=target)
 
     def forward(
         self,
@@ -117,12 +120,12 @@ class MLAPagedFwdOp(ForwardOp):
         cache_seqlens: Tensor,
         cu_seqlens_q: Tensor | None = None,
     ) -> Tensor:
-        places = {"q_offsets": cu_seqlens_q, "k_offsets": cache_seqlens, "table": block_table}
-        return self._attend("paged", q, kv_cache.unsqueeze(2), self.latent_size, **places)[0]
+        paging = {"q_offsets": cu_seqlens_q, "k_offsets": cache_seqlens, "table": block_table}
+        return self._attend("paged", q, kv_cache.unsqueeze(2), self.latent_size, **paging)[0]
 
 
 class PagedKVCacheWriteFwdOp(Op):
-    """Copy each token's ``k`` and ``v`` to slot ``page * page size + place`` of the caches.
+    """Copy each token's ``k`` and ``v`` to slot ``page * page size + offset`` of the caches.
 
     A token whose slot they do not have, such as -1, is skipped. No two tokens may have the same slot.
     """
@@ -131,9 +134,6 @@ class PagedKVCacheWriteFwdOp(Op):
     interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"write": CacheWriteFwdInterface}
     strided_inputs = ("k", "v", "k_cache", "v_cache")
 
-    def __init__(self, *, target: str | None = None) -> None:
-        super().__init__(target=target)
-
     def forward(self, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slot_mapping: Tensor) -> None:
         self._write(k, v, (k_cache, v_cache), slot_mapping)
 
@@ -141,7 +141,8 @@ class PagedKVCacheWriteFwdOp(Op):
         self, k: Tensor, v: Tensor, caches: tuple[Tensor, Tensor], slots: Tensor, *scales: Tensor
     ) -> None:
         check_count(f"the cache of {self.spec.name}", "slots", caches[0].shape[:2].numel())
-        call = CacheWriteCall(slot_dtype=slots.dtype, coded_from=k.dtype if scales else None, device=k.device)
+        quantize_from = k.dtype if scales else None
+        call = CacheWriteCall(slot_dtype=slots.dtype, quantize_from=quantize_from, device=k.device)
         written = [as_heads(cache) for cache in caches]
         self.kernel_for("write", call)(as_heads(k), as_heads(v), *written, slots, *scales)
         for cache, copy in zip(caches, written, strict=True):
@@ -150,9 +151,9 @@ class PagedKVCacheWriteFwdOp(Op):
 
 
 class PagedKVCacheWriteFP8FwdOp(PagedKVCacheWriteFwdOp):
-    """`PagedKVCacheWriteFwdOp` of the e4m3 codes nearest to ``k`` and ``v`` over their ``cache_scales``."""
+    """`PagedKVCacheWriteFwdOp` that quantizes ``k`` and ``v`` to FP8 (e4m3), divided by ``cache_scales``."""
 
-    interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"write": CodedCacheWriteFwdInterface}
+    interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"write": FP8CacheWriteFwdInterface}
 
     def forward(  # type: ignore[override]
         self,

@@ -1,0 +1,337 @@
+"""The Hopper backward kernel: persistent and warp-specialized, with TMA and WGMMA.
+
+A CTA keeps 128 resident rows in shared memory. Of its producer warpgroup, one thread loads those and another
+streams the other side through a pipeline. Each of two consumer warpgroups has 64 rows, and the GEMMs of one
+run while the other does its elementwise work. `base` describes the passes.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from tileops.attention.kernels.backward import softmax_grad
+from tileops.attention.kernels.backward.base import (
+    OV,
+    QK,
+    BackwardArguments,
+    BackwardKernel,
+    BackwardPass,
+    BackwardProblem,
+    make_backward_problem,
+    passes_of,
+)
+from tileops.attention.kernels.backward.preprocess import STATS_BYTES
+from tileops.attention.kernels.call_spec import AttentionCall
+from tileops.attention.kernels.common import fp8, tma_copy
+from tileops.attention.kernels.common.problem import HeadTensor
+from tileops.attention.kernels.common.scheduler import SchedulerArguments, for_each_tile
+from tileops.attention.kernels.common.scores import ScoreCoords
+from tileops.attention.kernels.common.sequences import SeqInfo, window_of
+from tileops.attention.kernels.common.variant import AttentionVariant, round_up, variant_of
+from tileops.attention.kernels.common.work_queue import EMPTY_TILE, QUEUE_BYTES, WorkQueue, WorkTile
+from tileops.core import Program, program
+from tileops.tiles import Buffer, Expr, T, macro, pin, wgmma
+from tileops.tiles.arguments import prim_func
+from tileops.tiles.language import EXPLICIT_PASSES, wait_for_previous
+from tileops.tiles.mma import lane
+from tileops.tiles.pipeline import Pipeline, make_pipeline, usable_smem
+from tileops.tiles.ptxas import once_if, warp_index
+from tileops.tiles.tile import SWIZZLE_ELEMENTS, OperandTile, tile_bytes
+
+_CONSUMER_WARPS = 8
+_TILE_ROWS = 16 * _CONSUMER_WARPS
+_RESIDENT_WARP = _CONSUMER_WARPS  # The producer's next warp loads the streamed side.
+_PRODUCER_REGISTERS = 24
+_CONSUMER_REGISTERS = 240
+_ACCUMULATOR_REGISTERS = 192  # Of a consumer's.
+
+
+@dataclass(frozen=True)
+class _SmemLayout:
+    """The byte at which each part of shared memory starts. The two pipelines come before them."""
+
+    store_buffers: int
+    stats: int
+    queue: int
+    end: int
+
+
+def _smem_layout(variant: AttentionVariant, config: BackwardPass) -> _SmemLayout:
+    store_buffers = config.resident_bytes(variant) + config.stages * config.stage_bytes(variant)
+    stats = store_buffers + _CONSUMER_WARPS * tma_copy.STORE_BUFFER_BYTES
+    queue = stats + config.stages * config.block_columns * STATS_BYTES
+    return _SmemLayout(store_buffers, stats, queue, queue + QUEUE_BYTES)
+
+
+def _largest_pass(call: AttentionCall, grads: str) -> BackwardPass:
+    """Return the pass with the widest block that registers and shared memory allow, and the most stages."""
+    dims = [call.value_width if name == "v" else call.width for name in grads]
+    gradient_registers = sum(round_up(dim, SWIZZLE_ELEMENTS) // 2 for dim in dims)
+    block_arrays = 1 if grads == "v" else 2  # S, and dP.
+    if call.capped or call.mask_dtype is not None:
+        block_arrays += 1
+    options = (
+        BackwardPass(grads, _TILE_ROWS, columns, stages)
+        for columns in (128, 96, 64, 48, 32)
+        if gradient_registers + block_arrays * columns // 2 <= _ACCUMULATOR_REGISTERS
+        for stages in (4, 3, 2)
+    )
+    variant = variant_of(call)
+    return next(one for one in options if _smem_layout(variant, one).end <= usable_smem(call.smem_budget))
+
+
+class BackwardWgmmaKernel(BackwardKernel):
+    """The persistent TMA and WGMMA schedule."""
+
+    supported_archs = (90,)
+    tuning_name = "tileops.attention.kernels.backward_wgmma.BackwardWgmmaKernel"
+
+    @classmethod
+    def refusal(cls, call: AttentionCall) -> str | None:
+        return "needs a query and a key" if call.empty else None
+
+    @classmethod
+    def candidates(cls, call: AttentionCall) -> Sequence[tuple[BackwardPass, ...]]:
+        largest = tuple(_largest_pass(call, grads) for grads in passes_of(call))
+        narrower = tuple(replace(one, block_columns=min(one.block_columns, 64)) for one in largest)
+        return list(dict.fromkeys([largest, narrower]))
+
+    @staticmethod
+    def program(variant: AttentionVariant, config: BackwardPass) -> Program:
+        return backward_wgmma(variant, config)
+
+
+@program(EXPLICIT_PASSES, by_address=True)
+def backward_wgmma(variant: AttentionVariant, config: BackwardPass) -> Any:
+    def body(args: BackwardArguments) -> None:
+        _kernel(make_backward_problem(variant, config, args), args.scheduler, config)
+
+    return prim_func(BackwardArguments, body)
+
+
+@dataclass(frozen=True)
+class _Cta:
+    """What both roles work with. A stage of either pipeline holds the `QK` tile, then the `OV` one."""
+
+    problem: BackwardProblem
+    config: BackwardPass
+    smem: Buffer
+    layout: _SmemLayout
+    warp: Expr
+    resident: Pipeline
+    streamed: Pipeline
+
+    @property
+    def queue(self) -> WorkQueue:
+        return WorkQueue(self.smem, self.layout.queue)
+
+    @property
+    def stats_offset(self) -> Expr:
+        """Where the statistics of the current streamed stage lie, if its columns are queries."""
+        return self.layout.stats + self.streamed.stage * (self.config.block_columns * STATS_BYTES)
+
+    @property
+    def streamed_heads(self) -> Expr:
+        """How many heads stream past a tile: for keys, all query heads of their group."""
+        return self.problem.group if self.config.rows_are_keys else 1
+
+
+@macro
+def _kernel(problem: BackwardProblem, scheduler: SchedulerArguments, config: BackwardPass) -> None:
+    variant = problem.variant
+    layout = _smem_layout(variant, config)
+    threads = 32 * _CONSUMER_WARPS + 128
+    with T.Kernel(scheduler.ctas, threads=threads, name="backward_wgmma", prelude=fp8.prelude()) as cta_index:
+        smem = T.alloc_shared((layout.end,), "uint8")
+        resident = make_pipeline(0, config.resident_bytes(variant), 1, _CONSUMER_WARPS)
+        streamed = make_pipeline(resident.end, config.stage_bytes(variant), config.stages, _CONSUMER_WARPS)
+        cta = _Cta(problem, config, smem, layout, warp_index(), resident, streamed)
+        wait_for_previous(True)
+        if cta.warp >= _CONSUMER_WARPS:
+            T.set_max_nreg(_PRODUCER_REGISTERS, 0)
+            if cta.warp < _CONSUMER_WARPS + 2 and T.shuffle_elect(32):
+                _produce(cta, scheduler, cta_index)
+        else:
+            T.set_max_nreg(_CONSUMER_REGISTERS, 1)
+            _consume(cta)
+
+
+@macro
+def _produce(cta: _Cta, scheduler: SchedulerArguments, cta_index: Expr) -> None:
+    config = cta.config
+    visit = partial(_load_tile, cta)
+    for_each_tile(cta.problem, scheduler, cta_index, config.tile_rows, visit, config.rows_are_keys)
+    if cta.warp == _RESIDENT_WARP:  # Tell the consumers that there is no more work.
+        cta.resident.producer_acquire()
+        cta.queue.put(cta.resident.count, EMPTY_TILE)
+        cta.resident.producer_commit()
+
+
+@macro
+def _load_tile(cta: _Cta, queries: SeqInfo, keys: SeqInfo, head: Expr, first_row: Expr) -> None:
+    """Issue this warp's loads for one tile: the resident rows, or all streamed blocks."""
+    problem = cta.problem
+    config = cta.config
+    rows_are_keys = config.rows_are_keys
+    rows, columns = (keys, queries) if rows_are_keys else (queries, keys)
+    window = window_of(problem, queries.length, keys.length, rows_are_keys)
+    last_row = T.min(first_row + config.tile_rows, rows.length) - 1
+    first_block, visible = window.blocks(first_row, last_row, config.block_columns)
+    blocks = pin(T.max(visible, 1))  # A tile that sees nothing takes one masked block, and so stores zeros.
+    if cta.warp == _RESIDENT_WARP:
+        work = WorkTile(
+            rows.index, rows.start, rows.length, columns.length, head, first_row, first_block, blocks
+        )
+        cta.resident.producer_acquire()  # Wait for the consumers' last S and dP of the previous tile.
+        cta.queue.put(cta.resident.count, work)
+        cta.resident.producer_expect(cta.resident.stage_bytes)
+        coords = tma_copy.coords_of(problem, rows, head, first_row)
+        _load_pair(cta, cta.resident, problem.resident, coords, config.tile_rows)
+        cta.resident.advance()
+    else:
+        stats_bytes = config.block_columns * STATS_BYTES if rows_are_keys else 0
+        for in_group in T.unroll(cta.streamed_heads, unroll_factor=1):
+            streamed_head = pin(
+                head * problem.group + in_group if rows_are_keys else T.truncdiv(head, problem.group)
+            )
+            for step in T.unroll(blocks, unroll_factor=1):
+                first_column = pin((first_block + step) * config.block_columns)
+                coords = tma_copy.coords_of(problem, columns, streamed_head, first_column)
+                cta.streamed.producer_acquire()  # Wait for the consumers' GEMMs on the stage's earlier block.
+                cta.streamed.producer_expect(cta.streamed.stage_bytes + stats_bytes)
+                _load_pair(cta, cta.streamed, problem.streamed, coords, config.block_columns)
+                if rows_are_keys:
+                    _load_stats(cta, coords)
+                cta.streamed.advance()
+
+
+def _load_pair(
+    cta: _Cta, pipeline: Pipeline, tensors: list[HeadTensor], coords: tma_copy.Coords, rows: int
+) -> None:
+    for which, tensor in enumerate(tensors):
+        offset = pipeline.offset + which * tile_bytes(rows, cta.problem.variant.head_dim)
+        tma_copy.load_tile(cta.problem, tensor, [coords], rows, cta.smem, pipeline, offset)
+
+
+def _load_stats(cta: _Cta, coords: tma_copy.Coords) -> None:
+    rows = cta.config.block_columns
+    tma_copy.load_tile(
+        cta.problem, cta.problem.stats, [coords], rows, cta.smem, cta.streamed, cta.stats_offset
+    )
+
+
+@macro
+def _consume(cta: _Cta) -> None:
+    has_more = T.alloc_local((1,), "bool")
+    cta.resident.consumer_wait()  # Wait for the producer's resident rows, and the tile's queue entry.
+    has_more[0] = cta.queue.get(cta.resident.count).blocks > 0
+    while has_more[0]:
+        _process_tile(cta, cta.queue.get(cta.resident.count))
+        cta.resident.consumer_wait()  # The same for the next tile.
+        has_more[0] = cta.queue.get(cta.resident.count).blocks > 0
+    T.tma_store_wait(0)  # Shared memory must outlive the last store.
+
+
+@dataclass(frozen=True)
+class _Operands:
+    """The WGMMA operands of `QK` or of `OV`, in the first stages.
+
+    Attributes:
+        resident, streamed: A and B of the GEMM for S or dP, which sums over the head's columns.
+        streamed_transposed: The same streamed tile as B of the gradient's GEMM, which sums over its rows.
+    """
+
+    resident: wgmma.Operand
+    streamed: wgmma.Operand
+    streamed_transposed: wgmma.Operand
+
+
+def _operands(cta: _Cta, which: int) -> _Operands:
+    variant = cta.problem.variant
+    rows = cta.config.tile_rows
+    columns = cta.config.block_columns
+    dim = variant.value_dim if which == OV else variant.head_dim
+    resident_offset = which * tile_bytes(rows, variant.head_dim)
+    offset = cta.streamed.start + which * tile_bytes(columns, variant.head_dim)
+    resident = OperandTile(None, k_major=True, mn=rows, k=round_up(dim, 16), offset=resident_offset)
+    streamed = OperandTile(None, k_major=True, mn=columns, k=round_up(dim, 16), offset=offset)
+    transposed = OperandTile(
+        None, k_major=False, mn=round_up(dim, SWIZZLE_ELEMENTS), k=columns, offset=offset
+    )
+    return _Operands(
+        wgmma.make_operand(resident, cta.smem, cta.warp),
+        wgmma.make_operand(streamed, cta.smem),
+        wgmma.make_operand(transposed, cta.smem),
+    )
+
+
+@macro
+def _process_tile(cta: _Cta, work: WorkTile) -> None:
+    problem = cta.problem
+    config = cta.config
+    dtype = problem.variant.dtype
+    rows_are_keys = config.rows_are_keys
+    warp_row = work.first_row + cta.warp * 16
+    operands = [_operands(cta, which) for which in (QK, OV)]
+    acc_grads = [T.alloc_local((one.streamed_transposed.tile.mn // 2,), "float32") for one in operands]
+    acc_s = T.alloc_local((config.block_columns // 2,), "float32")
+    acc_dp = T.alloc_local((config.block_columns // 2,), "float32")
+    ds = T.alloc_local((config.block_columns // 4,), "uint32")
+    p = T.alloc_local((config.block_columns // 4,), "uint32")
+    score_gemms = [(QK, acc_s), (OV, acc_dp)] if config.needs_ds else [(QK, acc_s)]
+    lengths = (work.seq_columns, work.seq_rows) if rows_are_keys else (work.seq_rows, work.seq_columns)
+    window = window_of(problem, *lengths, rows_are_keys)
+    rows = tuple(T.min(warp_row + lane() // 4 + 8 * half, work.seq_rows - 1) for half in (0, 1))
+    if not rows_are_keys:
+        stats = softmax_grad.stats_of_rows(problem, work.seq, work.head, rows)
+
+    # Mainloop.
+    for in_group in T.unroll(cta.streamed_heads, unroll_factor=1):
+        for step in T.unroll(work.blocks, unroll_factor=1):
+            q_head = work.head * cta.streamed_heads + in_group
+            first_column = pin((work.first_block + step) * config.block_columns)
+            warp_rows = (warp_row, warp_row + 15)
+            coords = ScoreCoords(
+                window, work.seq_index, rows, (q_head, q_head), warp_rows, first_column, rows_are_keys
+            )
+
+            # S and dP.
+            cta.streamed.consumer_wait()  # Wait for the producer's block.
+            for which, acc in score_gemms:
+                block = operands[which].streamed.in_stage(cta.streamed)
+                wgmma.issue(acc, dtype, operands[which].resident, block, accumulate=False)
+            T.wait_wgmma(0)
+            for _, acc in score_gemms:
+                T.warpgroup_fence_operand(acc)
+
+            # P and dS.
+            if rows_are_keys:
+                stats = softmax_grad.stats_of_columns(cta.smem, pin(cta.stats_offset))
+            softmax_grad.recompute_p(problem, acc_s, coords, stats, p if OV in config.accumulators else None)
+            if config.needs_ds:
+                softmax_grad.compute_ds(problem, ds, acc_s, acc_dp, stats)
+
+            # The gradients. Their GEMMs do not read the resident rows, so the next tile's can start to load.
+            for which in config.accumulators:
+                block = operands[which].streamed_transposed.in_stage(cta.streamed)
+                wgmma.issue(acc_grads[which], dtype, p if which == OV else ds, block, in_group + step > 0)
+            if T.And(in_group == cta.streamed_heads - 1, step == work.blocks - 1):
+                cta.resident.consumer_release()
+                cta.resident.advance()
+            T.wait_wgmma(0)
+            for which in config.accumulators:
+                T.warpgroup_fence_operand(acc_grads[which])
+            cta.streamed.consumer_release()
+            cta.streamed.advance()
+
+    # Epilogue.
+    offset = cta.layout.store_buffers + cta.warp * tma_copy.STORE_BUFFER_BYTES
+    buffers = tma_copy.StoreBuffers(cta.smem, offset, count=1)
+    for _ in once_if(warp_row < work.seq_rows):
+        target = tma_copy.coords_of(problem, work.seq, work.head, warp_row)
+        for which in config.accumulators:
+            factor = problem.scale if which == QK else 1
+            tma_copy.store_rows(
+                problem, problem.grads[which], target, acc_grads[which], (factor, factor), buffers
+            )

@@ -1,0 +1,1 @@
+"""Writing to a paged KV cache."""

@@ -1,0 +1,1 @@
+"""What the passes share: launch arguments, sequences, the tile scheduler, masks, and copies."""

@@ -1,0 +1,1 @@
+"""Decode: the forward pass for sequences of few queries, and the merging of partial results."""

@@ -1,0 +1,1 @@
+"""Prefill: the forward pass for sequences of many queries."""

@@ -1,0 +1,85 @@
+"""The general prefill kernel: any call, on Ampere and every later GPU.
+
+A CTA takes 64 queries of one head, 16 to a warp, over all the keys that they see; see `mma_attention`.
+"""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+from tileops.attention.kernels.call_spec import AttentionCall
+from tileops.attention.kernels.common import fp8
+from tileops.attention.kernels.common.arguments import ForwardArguments
+from tileops.attention.kernels.common.mma_attention import MmaConfig, QueryTile, attend, store_output
+from tileops.attention.kernels.common.problem import ForwardProblem, make_forward_problem
+from tileops.attention.kernels.common.scheduler import SchedulerArguments, for_each_tile
+from tileops.attention.kernels.common.sequences import SeqInfo, window_of
+from tileops.attention.kernels.common.variant import AttentionVariant
+from tileops.attention.kernels.forward.base import PrefillKernel
+from tileops.core import Program, program
+from tileops.tiles import Buffer, Expr, T, macro, pin
+from tileops.tiles.arguments import prim_func
+from tileops.tiles.language import EXPLICIT_PASSES, wait_for_previous
+from tileops.tiles.online_softmax import Normalizer
+
+
+class ForwardMmaArguments(NamedTuple):
+    forward: ForwardArguments
+    scheduler: SchedulerArguments
+
+
+class ForwardMmaKernel(PrefillKernel):
+    """The schedule that takes every call of grouped-query attention."""
+
+    general = True
+    ctas_per_sm = 16  # Not all resident at once: the GPU starts them as others end.
+
+    @classmethod
+    def config_for(cls, call: AttentionCall) -> MmaConfig:
+        keys = 64 if max(call.width, call.value_width) <= 128 else 32
+        return MmaConfig(row_warps=4, key_warps=1, column_warps=1, warp_keys=keys, stages=2)
+
+    @staticmethod
+    def program(variant: AttentionVariant, config: MmaConfig) -> Program:
+        return forward_mma(variant, config)
+
+    def arguments(self, forward: ForwardArguments, scheduler: SchedulerArguments) -> ForwardMmaArguments:
+        return ForwardMmaArguments(forward, scheduler)
+
+
+@program(EXPLICIT_PASSES, by_address=True)
+def forward_mma(variant: AttentionVariant, config: MmaConfig) -> Any:
+    def body(args: ForwardMmaArguments) -> None:
+        _kernel(make_forward_problem(variant, args.forward), args.scheduler, config)
+
+    return prim_func(ForwardMmaArguments, body)
+
+
+@macro
+def _kernel(problem: ForwardProblem, scheduler: SchedulerArguments, config: MmaConfig) -> None:
+    prelude = fp8.prelude(problem.variant.fp8_cache)
+    with T.Kernel(scheduler.ctas, threads=config.threads, name="forward_mma", prelude=prelude) as cta_index:
+        smem = T.alloc_shared((config.smem_bytes(problem.variant),), "uint8")
+        wait_for_previous(problem.variant.pdl)
+        visit = partial(_process_tile, problem, config, smem)
+        for_each_tile(problem, scheduler, cta_index, config.tile_rows, visit)
+
+
+def _process_tile(
+    problem: ForwardProblem,
+    config: MmaConfig,
+    smem: Buffer,
+    queries: SeqInfo,
+    keys: SeqInfo,
+    head: Expr,
+    first_row: Expr,
+) -> None:
+    window = window_of(problem, queries.length, keys.length)
+    tokens = pin(T.min(queries.length - first_row, config.tile_rows))
+    kv_head = pin(T.truncdiv(head, problem.group))
+    tile = QueryTile(queries, keys, window, kv_head, first_row, tokens, first_head=head, heads=1)
+    first_block, blocks = window.blocks(first_row, first_row + tokens - 1, config.block_keys)
+
+    def emit(row: Expr, vector: Expr, values: Buffer, normalizer: Normalizer) -> None:
+        store_output(problem, queries, (first_row + row, head), vector, values, normalizer)
+
+    attend(problem, config, smem, tile, first_block, blocks, with_sinks=True, emit=emit)

@@ -1,0 +1,161 @@
+"""A CTA of `forward_wgmma`: its tile sizes, register budgets and shared memory, and the choice among them."""
+
+from dataclasses import dataclass, replace
+
+from tileops.attention.kernels.call_spec import AttentionCall
+from tileops.attention.kernels.common.problem import ForwardProblem
+from tileops.attention.kernels.common.tma_copy import STORE_BUFFER_BYTES
+from tileops.attention.kernels.common.variant import AttentionVariant, variant_of
+from tileops.attention.kernels.common.work_queue import QUEUE_BYTES, WorkQueue, WorkTile
+from tileops.tiles import Buffer, Expr, T, wgmma
+from tileops.tiles.pipeline import Pipeline, usable_smem
+from tileops.tiles.tile import tile_bytes
+
+MIN_PAGE_BOX_ROWS = 16
+
+
+@dataclass(frozen=True)
+class RegisterBudget:
+    """The registers of a thread in each role. Over all warpgroups they come to at most 512."""
+
+    producer: int
+    consumer: int
+
+
+_TWO_CONSUMERS = RegisterBudget(producer=24, consumer=240)
+_THREE_CONSUMERS = RegisterBudget(producer=32, consumer=160)
+_SMALL_PAGES = RegisterBudget(producer=40, consumer=232)  # The producer looks up several pages for a block.
+_FP8_CACHE = RegisterBudget(producer=104, consumer=200)  # Its upcast takes a fifth longer with 56.
+
+
+@dataclass(frozen=True)
+class SmemLayout:
+    """The byte at which each part of shared memory starts. The pipelines of Q, K and V come before them."""
+
+    store_buffers: int
+    fp8_blocks: int
+    queue: int
+    end: int
+
+
+@dataclass(frozen=True)
+class ForwardWgmmaConfig:
+    """The tile sizes and the depth of each buffer.
+
+    Attributes:
+        consumer_warpgroups: Each has 64 rows of the Q tile.
+        block_keys: The rows of a block of K or V.
+        q_in_registers: Whether Q K^T takes Q from registers, so that it reads only K from shared memory.
+        page_box_rows: The keys that one TMA load takes from a page of a 16-bit cache, or else 0.
+        store_buffers: How many panels of O a warp can be storing at once.
+    """
+
+    consumer_warpgroups: int
+    block_keys: int
+    q_in_registers: bool
+    page_box_rows: int = 0
+    q_stages: int = 1
+    kv_stages: int = 2
+    store_buffers: int = 1
+
+    @property
+    def consumer_warps(self) -> int:
+        return 4 * self.consumer_warpgroups
+
+    @property
+    def tile_rows(self) -> int:
+        return self.consumer_warpgroups * wgmma.M
+
+    def register_budget(self, variant: AttentionVariant) -> RegisterBudget:
+        if variant.fp8_cache:
+            return _FP8_CACHE
+        if self.consumer_warpgroups == 3:
+            return _THREE_CONSUMERS
+        return _SMALL_PAGES if self.page_box_rows == MIN_PAGE_BOX_ROWS else _TWO_CONSUMERS
+
+    def stage_bytes(self, variant: AttentionVariant) -> tuple[int, int, int]:
+        """Return the size of a stage of Q, of K and of V."""
+        return (
+            tile_bytes(self.tile_rows, variant.head_dim),
+            tile_bytes(self.block_keys, variant.head_dim),
+            tile_bytes(self.block_keys, variant.value_dim),
+        )
+
+    def smem_layout(self, variant: AttentionVariant) -> SmemLayout:
+        q_bytes, k_bytes, v_bytes = self.stage_bytes(variant)
+        store_buffers = self.q_stages * q_bytes + self.kv_stages * (k_bytes + v_bytes)
+        fp8_blocks = store_buffers + self.consumer_warps * self.store_buffers * STORE_BUFFER_BYTES
+        queue = fp8_blocks + ((k_bytes + v_bytes) // 2 if variant.fp8_cache else 0)
+        return SmemLayout(store_buffers, fp8_blocks, queue, queue + QUEUE_BYTES)
+
+    def first_tile_rows(self, seq_rows: Expr) -> Expr:
+        """Return the rows that a sequence's first tile stores. The other tiles follow on from there.
+
+        With three warpgroups, a length that leaves some of them idle leaves them so in the first tile, which
+        a causal mask makes the cheapest. With two, that would take the tiles off the edges of the KV blocks.
+        """
+        if self.tile_rows % self.block_keys == 0:
+            return self.tile_rows
+        return (T.truncmod(T.truncdiv(seq_rows - 1, wgmma.M), self.consumer_warpgroups) + 1) * wgmma.M
+
+    def end_row(self, work: WorkTile) -> Expr:
+        """Return the row from which on a tile stores nothing: the sequence's end, or a short first tile's."""
+        if self.tile_rows % self.block_keys == 0:
+            return work.seq_rows
+        first_tile_end = T.min(self.first_tile_rows(work.seq_rows), work.seq_rows)
+        return T.Select(work.first_row == 0, first_tile_end, work.seq_rows)
+
+
+@dataclass(frozen=True)
+class Cta:
+    """What both roles of a CTA work with. ``warp`` counts the consumers first, then the producer."""
+
+    problem: ForwardProblem
+    config: ForwardWgmmaConfig
+    smem: Buffer
+    warp: Expr
+    q_pipeline: Pipeline
+    k_pipeline: Pipeline
+    v_pipeline: Pipeline
+
+    @property
+    def smem_layout(self) -> SmemLayout:
+        return self.config.smem_layout(self.problem.variant)
+
+    @property
+    def queue(self) -> WorkQueue:
+        return WorkQueue(self.smem, self.smem_layout.queue)
+
+
+def configs_for(call: AttentionCall) -> list[ForwardWgmmaConfig]:
+    """Return the configs that are worth timing, the default first."""
+    widest = max(call.width, call.value_width)
+    if call.fp8_cache:  # The upcast takes registers and shared memory.
+        block_keys = 128 if widest <= 128 else 64 if widest <= 192 else 32
+        return [_fit(call, ForwardWgmmaConfig(2, block_keys, q_in_registers=False))]
+    if call.value_width > 128 or call.width > 192:
+        configs = [ForwardWgmmaConfig(2, 64, q_in_registers=False)]
+    elif call.width > 128 or call.mask_dtype or call.layout == "paged":
+        configs = [ForwardWgmmaConfig(2, 128, q_in_registers=False)]
+    else:
+        configs = [ForwardWgmmaConfig(2, 128, q_in_registers) for q_in_registers in (True, False)]
+    if widest <= 64 and not call.mask_dtype:
+        # A third warpgroup hides more of the softmax, but its taller tile fits a narrow window less well.
+        configs.insert(1 if call.narrow_band else 0, ForwardWgmmaConfig(3, 128, q_in_registers=False))
+    return [_fit(call, config) for config in configs]
+
+
+def _fit(call: AttentionCall, config: ForwardWgmmaConfig) -> ForwardWgmmaConfig:
+    """Return ``config`` fitted to the call's pages, with deeper buffers as far as shared memory goes."""
+
+    def fits(deeper: ForwardWgmmaConfig) -> bool:
+        return deeper.smem_layout(variant_of(call)).end <= usable_smem(call.smem_budget)
+
+    if call.layout == "paged" and not call.fp8_cache:
+        one_box = call.page_rows % config.block_keys == 0
+        config = replace(config, page_box_rows=config.block_keys if one_box else MIN_PAGE_BOX_ROWS)
+    if not config.q_in_registers and fits(replace(config, q_stages=2)):
+        config = replace(config, q_stages=2)
+    if fits(replace(config, store_buffers=2)):
+        config = replace(config, store_buffers=2)
+    return config
