@@ -17,6 +17,7 @@ from tileops.testing import (
     edges,
     gradients,
     host,
+    planning,
     refusals,
     running,
     selection,
@@ -177,6 +178,7 @@ def _in_brief(subject: Subject, scratch: int, archs: Collection[int]) -> Iterato
     """What an op adds to kernels that are tested in full under another."""
     yield _contract(replace(subject, device="cpu"), refusals.bad_inputs, "cpu", "smoke")
     yield _contract(subject, selection.sweep, "", "smoke", archs)
+    yield _contract(subject, planning.plans, "", "smoke")
     yield _contract(subject, selection.memory, "", "smoke", scratch)
     for at, row in enumerate(subject.op_type.spec.workloads):
         yield _contract(subject, workload, row.id, "gpu full", at)
@@ -211,6 +213,7 @@ def _of_selection(subject: Subject, archs: Collection[int]) -> Iterator[Contract
     """What holds of the op's own kernels together."""
     spec = subject.op_type.spec
     yield _contract(subject, selection.sweep, "", "smoke", archs)
+    yield _contract(subject, planning.plans, "", "smoke")
     if subject.sizes.lengths:
         tier = "nightly" if spec.composition else "full"
         yield _contract(subject, selection.new_lengths, "all", tier, selection.EVERY_LENGTH)
