@@ -1,6 +1,7 @@
 """``nox -s validate test bench lint``. Arguments after ``--`` go to pytest."""
 
 import os
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -41,8 +42,8 @@ def lint(session: nox.Session) -> None:
     sources = [str(folder / "src") for folder in PACKAGES.values()]
     session.run(sys.executable, "-m", "mypy", *sources, "tools", "examples/backend/src", "noxfile.py")
     session.run(sys.executable, "tools/api_changes.py")
-    for doc in (ROOT / "README.md", *ROOT.glob("packages/*/README.md")):
-        if "<!-- tileops table" in doc.read_text():
+    for doc in (ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("packages/*/README.md")):
+        if re.search(r"<!-- tileops table \S+[^>]\.json", doc.read_text()):
             session.run(sys.executable, "-m", "tileops.cli", "table", "--check", str(doc))
 
 
