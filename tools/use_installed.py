@@ -30,7 +30,7 @@ def main(family: str, *installed: str) -> None:
     for spec in family_specs(module.__name__).values() if family in families() else ():
         if spec.status == "implemented":
             with programs_for(stated_facts(90)) as programs:
-                building.rehearse(op_class(spec.name), spec.workloads[0].binding())
+                building.dry_run(op_class(spec.name), spec.workloads[0].binding())
             assert programs, f"{spec.name} launches nothing"
     assert "tilelang" not in sys.modules
 

@@ -8,9 +8,10 @@ from functools import partial
 
 import pytest
 import torch
-from torch.nn.attention import flex_attention
+from torch.nn.attention import SDPBackend, flex_attention, sdpa_kernel
 
 from tileops import attention, bench
+from tileops.bench import host_time
 
 aten = torch.ops.aten
 
@@ -260,3 +261,15 @@ CASES = [
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_attention(case):
     bench.Runner(case.op_type(**case.arguments), case).compare(peers_of(case), eager=["cudnn-packed"])
+
+
+@pytest.mark.parametrize("counts", [1000, 8192])
+def test_host_time(counts):
+    """Decode on a growing dense cache. cuDNN builds a graph for each new length, so flash is the peer."""
+    q = torch.randn(4, 32, 1, 128, dtype=torch.bfloat16, device="cuda")
+    k, v = torch.randn(2, 4, 8, 8192, 128, dtype=torch.bfloat16, device="cuda")
+    calls = [(q, k[:, :, :keys], v[:, :, :keys]) for keys in sorted(host_time.token_counts(counts))]
+    ours = partial(attention.scaled_dot_product_attention, enable_gqa=True)
+    peers = {"torch-flash": partial(torch.nn.functional.scaled_dot_product_attention, enable_gqa=True)}
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        host_time.compare("SDPAFwdOp", f"{counts} cache lengths", ours, peers, calls)

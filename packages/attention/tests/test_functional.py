@@ -127,7 +127,7 @@ def test_the_debug_switch_names_a_bad_entry(device, monkeypatch):
     q, cache = normal((2, 4, 128), device), normal((3, 16, 1, 128), device)
     given = [[0, 99], [2, 1]], [16, 17], [0, 1, 2]
     table, lengths, offsets = (torch.tensor(values, dtype=torch.int32, device=device) for values in given)
-    for _ in range(20):  # Enough that a call would be replayed.
+    for _ in range(20):  # Enough that a call would get a plan.
         attention.paged_attention(q, cache, cache, table, lengths, offsets)
     table[1, 1] = 3
     with pytest.raises(ValueError, match=r"block_table\[1, 1\] = 3"):

@@ -34,7 +34,7 @@ def test_an_operand_gets_the_widest_load_that_it_allows(operands, accesses):
 def test_broadcasting(name):
     a, b = CASES[name][0](lambda *shape: torch.randn(shape, dtype=torch.float16, device="cuda"))
     op = elementwise.SubFwdOp()
-    for _ in range(20):  # The later ones are replayed.
+    for _ in range(20):  # The later ones go by a plan.
         assert torch.equal(op(a, b), a - b)
         a.neg_()
 

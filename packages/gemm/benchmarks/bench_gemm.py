@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tileops import bench
+from tileops.bench import host_time
 from tileops.gemm import (
     BmmBwdOp,
     BmmFwdOp,
@@ -16,6 +17,7 @@ from tileops.gemm import (
     LinearBwdOp,
     LinearFwdOp,
     QKVLinearFwdOp,
+    mm,
 )
 
 QWEN3_8B = [(6144, 4096), (4096, 4096), (24576, 4096), (4096, 12288)]
@@ -105,3 +107,12 @@ def test_projections(case):
 
     peers = {"torch-cublas": case.reference, "cublas-one-weight": one_weight}
     bench.Runner(case.op_type(**case.arguments), case).compare(peers)
+
+
+# Each has a weight of its own, so that neither finds what cuBLAS has chosen for the other.
+@pytest.mark.parametrize(("counts", "n"), [(1000, 4096), (8192, 6144)])
+def test_host_time(counts, n):
+    x = torch.randn(8192, 4096, dtype=torch.bfloat16, device="cuda")
+    weight = torch.randn(n, 4096, dtype=torch.bfloat16, device="cuda")
+    calls = [(x[:tokens], weight.T) for tokens in host_time.token_counts(counts)]
+    host_time.compare("GemmFwdOp", f"{counts} token counts", mm, {"torch-cublas": torch.mm}, calls)

@@ -141,7 +141,7 @@ def test_every_length_is_exact_with_few_compiles_and_a_second_process_has_none(t
 
 @pytest.mark.gpu
 def test_a_layout_that_keeps_coming_stays_right_on_any_stream():
-    """Core replays such calls without the op's forward."""
+    """Such calls go by a plan, without the op's forward."""
     weight = whole(24, 64, device="cuda")
     for iteration in range(48):
         x = whole(2, 8, 192, device="cuda")[..., 64 + iteration // 44 : 128 + iteration // 44]

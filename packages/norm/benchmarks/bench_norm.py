@@ -5,6 +5,7 @@ import torch
 from torch.nn import functional
 
 from tileops import bench, norm
+from tileops.bench import host_time
 
 aten = torch.ops.aten
 
@@ -111,3 +112,12 @@ def test_forward(case):
 )
 def test_backward(case):
     compare(case, backward_peers(case))
+
+
+@pytest.mark.parametrize("counts", [1000, 8192])
+def test_host_time(counts):
+    x = torch.randn(8192, 4096, dtype=torch.bfloat16, device="cuda")
+    weight = torch.randn(4096, dtype=torch.bfloat16, device="cuda")
+    calls = [(x[:tokens], (4096,), weight, 1e-6) for tokens in host_time.token_counts(counts)]
+    peers = {"torch": functional.rms_norm}
+    host_time.compare("RMSNormFwdOp", f"{counts} token counts", norm.rms_norm, peers, calls)

@@ -9,6 +9,7 @@ import statistics
 import subprocess
 import sys
 import time
+from contextlib import nullcontext
 from functools import partial
 from itertools import pairwise
 
@@ -19,6 +20,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from tileops.bench import plugin
 from tileops.bench.results import Measured, Row
 from tileops.core import compile_count, roofline
+from tileops.records import capture
 from tileops.transformers import generate, patch, quantize_fp8, unpatch
 
 QWEN3_8B = {
@@ -93,6 +95,11 @@ def patched(model, ids, count):
         unpatch(model)
 
 
+def watched_if(is_warm_up):
+    """The record's fingerprint is of the calls of a warm-up, since noting them takes time."""
+    return capture.watching() if is_warm_up else nullcontext()
+
+
 def measured(seconds):
     low, median, high = statistics.quantiles(seconds, n=4, method="inclusive")
     return Measured(round(1e6 * median, 1), round((high - low) / median, 4), 0.0)
@@ -117,9 +124,10 @@ def weights_in(*modules):
 def test_prefill(qwen):
     ids, runs = prompts(1, 4096), {"tileops": ours, "eager": theirs, "patched": patched}
     seconds = {name: [] for name in runs}
-    for _ in range(8):
+    for repeat in range(8):
         for name, run in runs.items():
-            clock = run(qwen, ids, 1)
+            with watched_if(repeat == 0):
+                clock = run(qwen, ids, 1)
             seconds[name].append(clock.times[0] - clock.start)
     times = {name: measured(each[1:]) for name, each in seconds.items()}
     flops = 2 * 4096 * weights_in(qwen.model.layers) + 36 * 2 * 4096**3
@@ -146,7 +154,8 @@ def test_decode(qwen, batch, context):
     compiled = partial(theirs, cache_implementation="static")
     for name, run in {"tileops": ours, "eager": theirs, "patched": patched, "compiled": compiled}.items():
         # Eager decoding meets a new length at every step of a real text, so its warm-up leaves those unseen.
-        run(qwen, ids, count if name == "compiled" else 3)
+        with watched_if(name in ("tileops", "patched")):
+            run(qwen, ids, count if name == "compiled" else 3)
         times[name] = measured([b - a for a, b in pairwise(run(qwen, ids, count).times[2:])])
     nbytes = 2 * (weights_in(qwen.model.layers, qwen.lm_head) + batch * context * 36 * 2 * 8 * 128)
     case = f"decode {batch} x {context}"
@@ -166,7 +175,8 @@ def test_decode_in_fp8():
     for name, prepare in (("tileops-bfloat16", patch), ("tileops", quantize_fp8)):
         prepare(model)
         logits.append(model(ids).logits.float())
-        ours(model, ids, 3)
+        with capture.watching():
+            ours(model, ids, 3)
         times[name] = measured([b - a for a, b in pairwise(ours(model, ids, 32).times[2:])])
     error = (logits[1] - logits[0]).norm() / logits[0].norm()
     nbytes = 2 * weights_in(model.lm_head) + sum(one.nbytes for one in model.model.layers.buffers())
@@ -189,8 +199,9 @@ def train(prepare):
     torch.cuda.reset_peak_memory_stats()
     for ids in (LLAMA_1B["vocab_size"] ** torch.rand(20, 4, 2048, device=GPU)).long() - 1:
         start = Clock().start
-        loss = model(ids, labels=ids, use_cache=False).loss
-        loss.backward()
+        with watched_if(not losses):
+            loss = model(ids, labels=ids, use_cache=False).loss
+            loss.backward()
         optimiser.step()
         optimiser.zero_grad()
         losses.append(loss.item())

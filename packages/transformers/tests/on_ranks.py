@@ -19,6 +19,7 @@ from torch.distributed.tensor.parallel import (
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tileops import attention, elementwise, gemm, norm, reduction, sampling
+from tileops.records import capture
 from tileops.transformers import patch
 
 WHOLE = Replicate()
@@ -133,6 +134,7 @@ def check_sharded_loss(mesh):
 
 
 if __name__ == "__main__":
+    capture.report_to_the_test()
     torch.manual_seed(0)
     torch.distributed.init_process_group("gloo" if sys.argv[1] == "cpu" else "nccl")
     everyone = init_device_mesh(sys.argv[1], (torch.distributed.get_world_size(),))

@@ -96,7 +96,7 @@ def test_each_step_draws_anew(tiny, device):
 
 
 @pytest.mark.gpu
-@pytest.mark.full
+@pytest.mark.smoke
 def test_a_streamer_may_use_gpu_memory(tiny):
     class Scribbler(Recorder):
         def put(self, tokens):

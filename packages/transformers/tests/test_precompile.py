@@ -18,8 +18,10 @@ SERVE = """
 import sys, torch
 from transformers import AutoModelForCausalLM
 from tileops.core import compile_count, toolchain
+from tileops.records import capture
 from tileops.transformers import generate
 
+capture.report_to_the_test()
 model = AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.bfloat16).cuda()
 for lengths in [1], [700, 3], [9000, 40, 130]:
     assert len(generate(model, [[7] * n for n in lengths], max_new_tokens=5, top_k=9)[-1]) == 5

@@ -25,7 +25,7 @@ def count(text: str) -> int:
 def add_card(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--arch", type=int, help="such as 80 or 90; by default this machine's GPU, or 90")
     parser.add_argument(
-        "--sms", type=count, metavar="N", help="the card's SMs, if not the usual number for its architecture"
+        "--sms", type=count, metavar="N", help="the GPU's SMs, if not the usual number for its architecture"
     )
 
 

@@ -13,7 +13,7 @@ from tileops.core.tensors import as_tuple, blanks
 from tileops.manifest import Binding
 
 
-def rehearse(cls: type[Op], binding: Binding, backward: bool = False) -> None:
+def dry_run(cls: type[Op], binding: Binding, backward: bool = False) -> None:
     """Make the call on meta tensors; with ``backward``, once more with every gradient that it has."""
     op, inputs = shared_op(cls, **binding.params, target=BUILTIN), blanks(binding.inputs.values(), "meta")
     op(*inputs)

@@ -19,7 +19,7 @@ _FILES = {
 
 @dataclass
 class Contents:
-    """What the cache holds: each architecture's programs and their sizes, and each card's winners."""
+    """What the cache holds: each architecture's programs and their sizes, and each GPU's winners."""
 
     kernels: dict[int, list[tuple[str, int]]] = field(default_factory=dict)
     damaged: list[Path] = field(default_factory=list)
@@ -60,8 +60,8 @@ def _show(found: Contents, each: bool) -> None:
         print(f"  kernels for sm_{arch}: {len(kernels)}, {sum(size for _, size in kernels) / 2**20:.1f} MiB")
         for program, _ in kernels if each else ():
             print(f"    {program}")
-    for card, count in sorted(found.winners.items()):
-        print(f"  calls tuned on {card}: {count}")
+    for gpu, count in sorted(found.winners.items()):
+        print(f"  calls tuned on {gpu}: {count}")
     for path in found.damaged:
         print(f"  damaged or unreadable: {path.name}")
     if found == Contents():

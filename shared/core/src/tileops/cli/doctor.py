@@ -40,10 +40,10 @@ def main(argv: list[str]) -> int:
     args = parser.parse_args(argv)
     serves_only = not may_compile()
     with warnings.catch_warnings(action="ignore"), arguments.using_cache(args.cache_dir):
-        cards = _cards()
-        archs = {facts.arch for _, facts in cards if facts.arch >= OLDEST_ARCH}
+        gpus = _cards()
+        archs = {facts.arch for _, facts in gpus if facts.arch >= OLDEST_ARCH}
         lines = [
-            *_gpus(cards),
+            *_gpus(gpus),
             *_compilers(archs, serves_only),
             *_versions(),
             *_families(),
@@ -74,11 +74,11 @@ def _driver() -> tuple[int, int] | None:
     return (number.value // 1000, number.value % 1000 // 10) if number.value else None
 
 
-def _gpus(cards: list[tuple[str, DeviceFacts]]) -> Iterator[Line]:
-    for name, facts in cards:
+def _gpus(gpus: list[tuple[str, DeviceFacts]]) -> Iterator[Line]:
+    for name, facts in gpus:
         fact = f"{name}: --arch {facts.arch} --sms {facts.sm_count}"
         yield Line("GPU", fact, too_old(facts.arch) if facts.arch < OLDEST_ARCH else "")
-    if not cards:
+    if not gpus:
         remedy = (
             "on a machine with one, mend the driver and CUDA_VISIBLE_DEVICES; without one, only CPU tensors "
         )

@@ -41,20 +41,20 @@ def main(argv: list[str]) -> int:
             for model in args.model:
                 print(f"Finding the kernels of {model}.", file=sys.stderr)
                 dtype = getattr(torch, args.dtype) if args.dtype else None
-                _model_rehearsal()(model, max_batch=args.max_batch or 64, dtype=dtype, fp8=args.fp8)
+                _model_dry_run()(model, max_batch=args.max_batch or 64, dtype=dtype, fp8=args.fp8)
             for cls, calls in wanted:
                 if len(calls) > 1:
                     print(f"Finding the kernels of {len(calls)} calls of {cls.spec.name}.", file=sys.stderr)
                 for binding in calls:
                     backward = args.backward and bool(cls.spec.backward or cls.spec.composition)
                     with scratch_must_fit(binding):
-                        building.rehearse(cls, binding, backward)
-        card = f"sm_{facts.arch} with {facts.sm_count} SMs"
+                        building.dry_run(cls, binding, backward)
+        gpu = f"sm_{facts.arch} with {facts.sm_count} SMs"
         missing = [program for program in programs if not building.is_stored(program, facts)]
         if args.check:
             print(
                 *missing,
-                f"Kernels for {card}: {len(programs)}, {len(missing)} missing from {cache_dir()}",
+                f"Kernels for {gpu}: {len(programs)}, {len(missing)} missing from {cache_dir()}",
                 sep="\n",
             )
             return 1 if missing else 0
@@ -63,14 +63,14 @@ def main(argv: list[str]) -> int:
         building.build(missing, facts, args.jobs or compile_threads())
         if not all(building.is_stored(program, facts) for program in missing):
             raise OSError(f"not every kernel could be written to {cache_dir()}")
-        print(f"Kernels for {card}: {len(programs)}, {len(missing)} new, in {cache_dir()}")
+        print(f"Kernels for {gpu}: {len(programs)}, {len(missing)} new, in {cache_dir()}")
     return 0
 
 
-def _model_rehearsal() -> Callable[..., None]:
+def _model_dry_run() -> Callable[..., None]:
     for entry in entry_points(group=_MODELS):
-        rehearse: Callable[..., None] = entry.load()
-        return rehearse
+        dry_run: Callable[..., None] = entry.load()
+        return dry_run
     raise LookupError(f"nothing installed serves --model; {remedy('generate')}")
 
 

@@ -99,7 +99,7 @@ def _compile(cls: type[Op], rows: Sequence[Workload], facts: DeviceFacts) -> lis
     """Build the rows' kernels side by side, and return their keys."""
     with programs_for(facts) as programs, dispatch.recording() as choices:
         for row in rows:
-            building.rehearse(cls, row.binding())
+            building.dry_run(cls, row.binding())
     building.build(programs, facts, compile_threads())
     return list(dict.fromkeys(choice.key for choice in choices))
 

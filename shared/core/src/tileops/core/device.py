@@ -1,4 +1,4 @@
-"""What selection and compilation know about a GPU: read off the card, or stated without one."""
+"""What selection and compilation know about a GPU: read off the GPU, or stated without one."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,7 +28,7 @@ class DeviceFacts:
     smem_budget: int
 
 
-# A typical card of each architecture, for work without one.
+# A typical GPU of each architecture, for work without one.
 _STATED = {
     80: DeviceFacts(80, 108, 163 * _KIB),
     86: DeviceFacts(86, 84, 99 * _KIB),
@@ -43,7 +43,7 @@ compiles: ContextVar[bool] = ContextVar("tileops_compiles", default=True)
 
 
 def too_old(arch: int) -> str:
-    """Return what to tell the owner of a card before `OLDEST_ARCH`."""
+    """Return what to tell the owner of a GPU before `OLDEST_ARCH`."""
     return (
         f"this GPU is sm_{arch}, and the kernels need sm_{OLDEST_ARCH} (Ampere) or later; "
         "`tileops.core.set_default_target('torch')` runs the ops in plain torch instead"
@@ -51,7 +51,7 @@ def too_old(arch: int) -> str:
 
 
 def stated_facts(arch: int) -> DeviceFacts:
-    """Return the facts of a typical card of ``arch``."""
+    """Return the facts of a typical GPU of ``arch``."""
     if arch not in _STATED:
         raise ValueError(f"arch must be one of {', '.join(map(str, _STATED))}, got {arch!r}")
     return _STATED[arch]
@@ -85,7 +85,9 @@ def facts_of(device: torch.device) -> DeviceFacts:
 
 @cache
 def _card_facts(index: int) -> DeviceFacts:
-    card: Any = torch.cuda.get_device_properties(index)
+    properties: Any = torch.cuda.get_device_properties(index)
     return DeviceFacts(
-        10 * card.major + card.minor, card.multi_processor_count, card.shared_memory_per_block_optin
+        10 * properties.major + properties.minor,
+        properties.multi_processor_count,
+        properties.shared_memory_per_block_optin,
     )

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from tileops.core import memo, targets, tuned
 from tileops.core.buckets import token_bucket
 from tileops.core.device import OLDEST_ARCH, DeviceFacts, building_for, facts_of, stated_facts, too_old
 from tileops.core.errors import AmbiguousKernelError, OpNotAvailableError
-from tileops.core.kernel import CallSpec, Kernel, KernelInterface
+from tileops.core.kernel import CallSpec, Kernel, KernelInterface, with_sizes
 from tileops.core.symbolic import Symbol, at_launch, concrete, guard, refuse, tracing, value_of
 from tileops.core.tensors import replicas
 
@@ -117,9 +118,9 @@ class KernelTable:
                 f"got {type(call).__name__}"
             )
         fields = call.dynamic_fields
-        static = concrete(_with_facts(call, **dict.fromkeys(fields, 0)))
+        static = concrete(_with_facts(with_sizes(call, fields, [0] * len(fields))))
         selector = self._selectors.get(static) or self._selectors.put(static, self._selector(static, fields))
-        found = at_launch(selector, *[getattr(call, name) for name in fields])
+        found = at_launch(selector, *[attrgetter(name)(call) for name in fields])
         choice: Choice = value_of(found)
         if (trace := tracing.get()) is not None:
             if not choice.kernel.replayable:
@@ -140,8 +141,7 @@ class KernelTable:
                 sizes = tuple(map(token_bucket, sizes))
             choice = choices.get(sizes)
             if choice is None:
-                stated: dict[str, Any] = dict(zip(fields, sizes, strict=True))
-                choice = choices.put(sizes, self._choose(kernel_types, dataclasses.replace(static, **stated)))
+                choice = choices.put(sizes, self._choose(kernel_types, with_sizes(static, fields, sizes)))
             return choice
 
         return selector
@@ -164,7 +164,7 @@ def shared_kernel(kernel_type: type[Kernel], call: CallSpec, config: Any) -> Ker
     return _kernels.setdefault(key, build()) if kernel is None else kernel
 
 
-def _with_facts(call: CallSpec, **changes: Any) -> CallSpec:
+def _with_facts(call: CallSpec) -> CallSpec:
     device = call.device
     facts = facts_of(device) if device.type in ("cuda", "meta") else _NO_GPU
     return dataclasses.replace(
@@ -172,13 +172,12 @@ def _with_facts(call: CallSpec, **changes: Any) -> CallSpec:
         arch=facts.arch,
         sm_count=facts.sm_count,
         smem_budget=facts.smem_budget,
-        calibration=_card_name(device),
-        **changes,
+        calibration=_gpu_name(device),
     )
 
 
 @cache
-def _card_name(device: torch.device) -> str | None:
+def _gpu_name(device: torch.device) -> str | None:
     if device.type == "meta":
         return None
     return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type

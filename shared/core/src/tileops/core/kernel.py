@@ -3,7 +3,7 @@
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any, ClassVar
 
@@ -20,7 +20,7 @@ class CallSpec:
         arch: Compute capability as one number, such as 90 for Hopper.
         sm_count: Streaming multiprocessors.
         smem_budget: Bytes of shared memory that one block may take.
-        calibration: The name under which this card's tuning is stored; None for a stated card.
+        calibration: The name under which this GPU's tuning is stored; None for a stated GPU.
     """
 
     device: torch.device
@@ -34,8 +34,18 @@ class CallSpec:
         """The names of the fields that change from call to call, such as a token count.
 
         One plan serves all their values. Kernels that are `Kernel.by_bucket` see them rounded up.
+        ``"a.b"`` names a part of a field that is a named tuple.
         """
         return ()
+
+
+def with_sizes(call: CallSpec, fields: Sequence[str], sizes: Sequence[int]) -> CallSpec:
+    """Return ``call`` with other values in some of its `CallSpec.dynamic_fields`."""
+    changes: dict[str, Any] = {}
+    for name, size in zip(fields, sizes, strict=True):
+        field, _, part = name.partition(".")
+        changes[field] = changes.get(field, getattr(call, field))._replace(**{part: size}) if part else size
+    return replace(call, **changes) if changes else call
 
 
 class KernelInterface(ABC):

@@ -75,7 +75,7 @@ class Group:
         self._put_first(tuple(inputs[position].shape[axis] for position, axis in self.static), plan.run)
 
     def _put_first(self, key: tuple[int, ...], plan: Callable[..., Any]) -> None:
-        """The layers of a model follow each other at one token count, so the next call is likely to fit it."""
+        """A model's layers follow each other at one token count, so the next call is likely to fit it."""
         others = [other for other in self.plans.get(key, ()) if other is not plan]
         self.plans.put(key, (plan, *others[: _MOST_PLANS_A_KEY - 1]))
 

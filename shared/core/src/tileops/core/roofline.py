@@ -1,4 +1,4 @@
-"""What the card can do, and how near a call comes to that."""
+"""What the GPU can do, and how near a call comes to that."""
 
 from functools import cache
 
@@ -28,7 +28,7 @@ def tensor_core_roof(dtype: torch.dtype) -> str:
 
 
 def roofline_share(flops: float, nbytes: float, roof: str, time_us: float, device: torch.device) -> float:
-    """Return the least time that the card's ceilings allow, as a share of ``time_us``."""
+    """Return the least time that the GPU's ceilings allow, as a share of ``time_us``."""
     arithmetic = flops / peak_flops(roof, device) if flops else 0.0
     return 1e6 * max(arithmetic, nbytes / copy_bandwidth(device)) / time_us
 

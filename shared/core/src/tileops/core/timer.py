@@ -1,7 +1,7 @@
 """How long a call takes on the GPU and on the host.
 
 GPU time comes from replaying a CUDA graph of many calls, so that it holds no launch cost. The calls take
-turns over enough copies of the inputs that none finds its data in L2. A card slows as it warms, so the
+turns over enough copies of the inputs that none finds its data in L2. A GPU slows as it warms, so the
 implementations take turns too, in an order that reverses every round.
 """
 
@@ -138,7 +138,7 @@ def _replay_times(
                 cleanup.callback(stream.synchronize)
                 replay = graph.replay
             graphs[name] = replay, calls, max(1, round(turn_us / _elapsed_us(_enqueue(replay, 1))) - 1)
-        # All turns are queued before any is read, so that the card never idles between them.
+        # All turns are queued before any is read, so that the GPU never idles between them.
         queued = [(name, _enqueue(graphs[name][0], graphs[name][2])) for name in _turns(functions, rounds)]
         times: dict[str, list[float]] = {name: [] for name in functions}
         for name, events in queued:
@@ -167,7 +167,7 @@ def _capture(work: Callable[[], None]) -> torch.cuda.CUDAGraph:
 
 def _enqueue(work: Callable[[], Any], repeats: int) -> tuple[torch.cuda.Event, torch.cuda.Event]:
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    work()  # Untimed: the card is busy with it while the rest is launched.
+    work()  # Untimed: the GPU is busy with it while the rest is launched.
     start.record()
     for _ in range(repeats):
         work()

@@ -1,4 +1,4 @@
-"""The stored winners of tuning: ``tuning/<card>/<kernel>/<call>.json`` under `cache_dir`.
+"""The stored winners of tuning: ``tuning/<gpu>/<kernel>/<call>.json`` under `cache_dir`.
 
 A record is matched by the values in its call and its config, in their order. So the fields and classes of
 either can be renamed, and with `Kernel.tuning_name` the kernel too.
@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from tileops.core.cache import cache_dir, write_atomically
-from tileops.core.kernel import CallSpec, Kernel
+from tileops.core.kernel import CallSpec, Kernel, with_sizes
 
 FORMAT_VERSION = 1
 
@@ -39,20 +39,20 @@ def sizes(kernel_type: type[Kernel], call: CallSpec, fields: Sequence[str]) -> I
     """Yield the values of ``fields`` at which a call that is otherwise like this one has been tuned."""
     if call.calibration is None or not fields or not (winners := _winners(kernel_type, call.calibration)):
         return
-    facts = _facts(call)
-    own = dict(zip(facts, _values(facts.values()), strict=True))
+    markers = [2**70 + at for at in range(len(fields))]
+    pattern = re.escape("\n".join(_values(_facts(with_sizes(call, fields, markers)).values())))
+    for marker in markers:
+        pattern = pattern.replace(str(marker), rf"(?P<_{marker}>\d+)")
     for values in list(winners):
-        stored = dict(zip(facts, values, strict=False))
-        found = [stored.get(name, "") for name in fields]
-        if all(map(str.isdigit, found)) and stored == own | dict(zip(fields, found, strict=True)):
-            yield tuple(map(int, found))
+        if found := re.fullmatch(pattern, "\n".join(values)):
+            yield tuple(int(found[f"_{marker}"]) for marker in markers)
 
 
 def store(kernel_type: type[Kernel], call: CallSpec, config: Any, time_us: float) -> None:
     """Make ``config`` the winner for ``call``, in this process and in those that start later."""
-    card, facts = str(call.calibration), _facts(call)
-    _winners(kernel_type, card)[_values(facts.values())] = _values([repr(config)])
-    folder = _folder(kernel_type, card)
+    gpu, facts = str(call.calibration), _facts(call)
+    _winners(kernel_type, gpu)[_values(facts.values())] = _values([repr(config)])
+    folder = _folder(kernel_type, gpu)
     record = {"format_version": FORMAT_VERSION, "call": facts, "config": repr(config), "us": time_us}
     name = hashlib.sha256(repr(facts).encode()).hexdigest()[:24]
     try:
@@ -62,16 +62,16 @@ def store(kernel_type: type[Kernel], call: CallSpec, config: Any, time_us: float
         warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
-def _folder(kernel_type: type[Kernel], card: str) -> Path:
+def _folder(kernel_type: type[Kernel], gpu: str) -> Path:
     name = vars(kernel_type).get("tuning_name") or f"{kernel_type.__module__}.{kernel_type.__qualname__}"
-    return cache_dir().joinpath("tuning", *(re.sub(r"[^\w.]+", "-", part) for part in (card, name)))
+    return cache_dir().joinpath("tuning", *(re.sub(r"[^\w.]+", "-", part) for part in (gpu, name)))
 
 
 @cache
-def _winners(kernel_type: type[Kernel], card: str) -> dict[Values, Values]:
+def _winners(kernel_type: type[Kernel], gpu: str) -> dict[Values, Values]:
     """Return the config of each tuned call. Of two records for one call, the later holds."""
     winners = {}
-    for path in sorted(_folder(kernel_type, card).glob("*.json"), key=_written_at):
+    for path in sorted(_folder(kernel_type, gpu).glob("*.json"), key=_written_at):
         try:
             record = json.loads(path.read_bytes())
             if record["format_version"] != FORMAT_VERSION:

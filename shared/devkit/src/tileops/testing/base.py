@@ -106,7 +106,7 @@ def _method(check: Callable[[TestBase, _Case], None], cases: list[Any]) -> Any:
         try:
             check(self, case)
         finally:
-            torch.cuda.empty_cache()  # workers share the card
+            torch.cuda.empty_cache()  # workers share the GPU
 
     return test
 

@@ -246,7 +246,7 @@ class Sizes:
     def at_random(self, count: int) -> Iterator[Call]:
         """Admitted calls of every variant, at sizes from 1 to 2**17, the same ones on every run."""
         draw = random.Random(0)
-        # An op with sizes to keep small has so many that their product would pass any card's memory.
+        # An op with sizes to keep small has so many that their product would pass any GPU's memory.
         most = _MOST_ON_A_CARD if self.at_most else math.inf
         for variant in itertools.islice(itertools.cycle(self.variants), count):
             call = draw.choice(self.rows).varied(variant)

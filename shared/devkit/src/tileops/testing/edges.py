@@ -201,7 +201,7 @@ def past_int32(subject: Subject, limit: int = 2**31) -> None:
         past = {tensor for tensor, shape in call.shapes.items() if math.prod(shape) > limit}
         if not past <= done:
             done |= past
-            # Workers share the card, and it has room for one of these.
+            # Workers share the GPU, and it has room for one of these.
             with about(call), FileLock(Path(tempfile.gettempdir(), f"tileops-huge-{os.getuid()}.lock")):
                 try:
                     _run_huge(subject, call, name, bool(accepted))

@@ -9,6 +9,7 @@ import torch
 
 from tileops.core import Op, building_for, codegen, dispatch, plan
 from tileops.core.check import check
+from tileops.core.kernel import CallSpec, with_sizes
 from tileops.core.program import dry_launches
 from tileops.core.tensors import Inputs, as_tuple
 from tileops.testing.calls import Call
@@ -22,16 +23,31 @@ _APART = 2**44  # Meta tensors have addresses that count from 0. Each gets a ran
 
 
 def plans(subject: Subject) -> None:
-    """A handful of plans serve all lengths at a model's widths. Those for views are right too."""
+    """Plans are right at every length and for views, and a few serve all lengths at a model's widths.
+
+    A length that the call spec holds in a field that is not dynamic has a plan for each value.
+    """
     call = max(subject.sizes.rows, key=lambda row: row.elements)
     for name in subject.sizes.lengths:
         calls = [call.resized(**{name: length}) for length in LENGTHS]
         count = _count_plans(subject, calls, "contiguous")
-        require(count <= MAX_PLANS, f"{call} takes {count} plans for {len(LENGTHS)} values of {name}")
+        require(
+            count <= MAX_PLANS or _count_static_calls(subject, calls) > MAX_PLANS,
+            f"{call} takes {count} plans for {len(LENGTHS)} values of {name}",
+        )
     call = subject.call()
     calls = [call.resized(**dict.fromkeys(subject.sizes.lengths, length)) for length in _VIEW_LENGTHS]
     for layout in ("slice", "transposed"):
         _count_plans(subject, calls, layout)
+
+
+def _count_static_calls(subject: Subject, calls: Sequence[Call]) -> int:
+    def static(call: CallSpec) -> CallSpec:
+        return with_sizes(call, call.dynamic_fields, [0] * len(call.dynamic_fields))
+
+    admitted = (call for call in calls if call.admitted)
+    choices = (dispatch.explain(subject.op(c), *c.inputs("meta"), arch=subject.facts) for c in admitted)
+    return len({tuple(static(choice.call) for choice in each) for each in choices})
 
 
 def _count_plans(subject: Subject, calls: Sequence[Call], layout: str) -> int:

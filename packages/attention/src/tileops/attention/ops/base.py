@@ -1,7 +1,6 @@
 """What the attention ops share: their params, and the way from tensors of any layout to a kernel's call."""
 
 from collections.abc import Mapping
-from functools import lru_cache
 from typing import Any, ClassVar
 
 import torch
@@ -27,7 +26,6 @@ from tileops.tiles.host import VECTOR_BYTES, check_count
 
 _DECODE_ROWS = 64
 _NARROW_BAND = 2048
-_call = lru_cache(maxsize=4096)(AttentionCall)
 
 
 def as_heads(tensor: Tensor) -> Tensor:
@@ -94,7 +92,7 @@ class AttentionOp(Op):
             keys *= inputs.table.shape[1]
         keys_each = keys // batch if layout == "packed" else keys
         has_window = min(inputs.left, inputs.right) < UNBOUNDED
-        call = _call(
+        call = AttentionCall(
             layout=layout,
             dtype=q.dtype,
             width=width,

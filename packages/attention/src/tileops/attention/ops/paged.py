@@ -1,6 +1,7 @@
 """Attention over a paged cache, and writing to one."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import ClassVar
 
 import torch
@@ -86,8 +87,10 @@ class GQAPagedFP8FwdOp(ForwardOp):
 def _as_pairs(cache: Tensor, dtype: torch.dtype) -> Tensor:
     """Return an FP8 cache as 16-bit elements of two values each, copied only if its layout needs it."""
     *strides, last = cache.stride()
-    even = last == 1 and not any(n % 2 for n in (*strides, cache.storage_offset(), cache.data_ptr()))
-    return (cache if even else cache.new_empty(cache.shape).copy_(cache)).view(dtype)
+    if last == 1 and not any(n % 2 for n in (*strides, cache.data_ptr())):
+        with suppress(RuntimeError):  # Its storage may itself start at an odd address.
+            return cache.view(dtype)
+    return cache.new_empty(cache.shape).copy_(cache).view(dtype)
 
 
 class MLAPagedFwdOp(ForwardOp):

@@ -47,6 +47,13 @@ class GemmCall(CallSpec):
     further: tuple[int, ...] = ()
 
     @property
+    def dynamic_fields(self) -> tuple[str, ...]:
+        """The tokens, which a weight's gradient sums over. A row's length decides `alignment`, so is exact."""
+        if not self.trans_a:
+            return ("m",)
+        return () if self.trans_b else ("k",)
+
+    @property
     def alignment(self) -> int:
         """The largest of 8, 4, 2 and 1 that divides the length of a stored row of both operands."""
         return gcd(8, self.m if self.trans_a else self.k, self.k if self.trans_b else self.n)
@@ -142,6 +149,10 @@ class QuantizedGemmCall(CallSpec):
     group_size: int = 0
     trans_b: bool = True
     bias: bool = False
+
+    @property
+    def dynamic_fields(self) -> tuple[str, ...]:
+        return ("m",)
 
 
 class QuantizedGemmFwdInterface(KernelInterface):

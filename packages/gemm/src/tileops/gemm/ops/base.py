@@ -1,7 +1,6 @@
 """What the dense ops share: their kernels, and the way from operands of any layout to a launch."""
 
 from collections.abc import Mapping
-from functools import lru_cache
 from math import prod
 from typing import ClassVar
 
@@ -80,7 +79,7 @@ def _readable(operand: Tensor, transposed: bool) -> tuple[Tensor, bool]:
         matrix = operand[0]
         if matrix.data_ptr() % 16 or not matrix.is_contiguous():
             matrix, transposed = _readable(matrix, transposed)
-        return matrix.expand(len(operand), -1, -1), transposed
+        return matrix.expand(operand.shape[0], -1, -1), transposed
     if operand.data_ptr() % 16 == 0:
         if _has_aligned_rows(operand):
             return operand, transposed
@@ -95,7 +94,6 @@ def _has_aligned_rows(operand: Tensor) -> bool:
     return column == 1 and row >= operand.shape[-1] and row % 8 == 0 and not (batch and batch[0] % 8)
 
 
-@lru_cache(maxsize=4096)
 def _call(
     a: torch.Size,
     b: torch.Size,

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY
-from functools import cache
 from typing import ClassVar
 
 from torch import Tensor
@@ -11,8 +10,6 @@ from tileops.core import KernelInterface
 from tileops.gemm.kernels.call_spec import Epilogue, FusedGemmFwdInterface
 from tileops.gemm.ops.base import DenseGemmOp, TensorCoreOp, as_matrix, with_axes_of
 from tileops.gemm.ops.gemm import GemmFwdOp
-
-_epilogue = cache(Epilogue)
 
 
 class LinearFwdOp(DenseGemmOp):
@@ -30,7 +27,7 @@ class LinearFwdOp(DenseGemmOp):
     def forward(
         self, x: Tensor, weight: Tensor, bias: Tensor | None = None, residual: Tensor | None = None
     ) -> Tensor:
-        epilogue = _epilogue(bias is not None, self.activation, residual is not None)
+        epilogue = Epilogue(bias is not None, self.activation, residual is not None)
         return with_axes_of(x, self._gemm(as_matrix(x), weight, False, True, epilogue, bias, residual))
 
 
@@ -43,7 +40,7 @@ class LinearActBwdOp(DenseGemmOp):
     activation: str
 
     def forward(self, grad_y: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        epilogue = _epilogue(bias is not None, self.activation, extra=True, derivative=True)
+        epilogue = Epilogue(bias is not None, self.activation, extra=True, derivative=True)
         return with_axes_of(x, self._gemm(as_matrix(x), weight, False, True, epilogue, bias, grad_y))
 
 

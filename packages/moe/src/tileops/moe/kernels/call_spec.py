@@ -33,6 +33,10 @@ class RowsCall(CallSpec):
     width: int
     dtype: torch.dtype
 
+    @property
+    def dynamic_fields(self) -> tuple[str, ...]:
+        return ("pairs",)
+
 
 class TopKFwdInterface(KernelInterface):
     """Top-k routing: each token's experts."""

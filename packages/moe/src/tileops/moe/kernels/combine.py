@@ -32,6 +32,7 @@ class CombineKernel(Kernel, CombineFwdInterface):
     """The schedule for every width and number of experts a token."""
 
     replayable = True
+    by_bucket = True
 
     def __init__(self, variant: CombineVariant) -> None:
         self.kernel = combine(variant)

@@ -40,6 +40,7 @@ class PermuteKernel(Kernel, PermuteFwdInterface):
     """The schedule for every dtype, which it moves as bytes."""
 
     replayable = True
+    by_bucket = True
 
     def __init__(self, variant: PermuteVariant) -> None:
         self.kernel = permute(variant)

@@ -46,7 +46,7 @@ class FusedTopKFwdOp(Op):
     top_groups: int = 1
 
     def forward(self, logits: Tensor, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        check_count(self.spec.name, "tokens", len(logits))
+        check_count(self.spec.name, "tokens", logits.shape[0])
         call = TopKCall(
             experts=logits.shape[1],
             groups=self.groups,
@@ -91,7 +91,7 @@ class MoECombineFwdOp(Op):
     interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"combine": CombineFwdInterface}
 
     def forward(self, rows: Tensor, weights: Tensor, places: Tensor) -> Tensor:
-        check_count(self.spec.name, "tokens, rows or columns", max(len(places), *rows.shape))
+        check_count(self.spec.name, "tokens, rows or columns", max(places.shape[0], *rows.shape))
         call = RowsCall(pairs=places.numel(), width=rows.shape[1], dtype=rows.dtype, device=rows.device)
         y: Tensor = self.kernel_for("combine", call)(rows, weights, places)
         return y

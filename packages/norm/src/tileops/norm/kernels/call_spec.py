@@ -103,6 +103,10 @@ class ChannelNormCall(CallSpec):
     momentum: float = 0.0
     eps: float = 0.0
 
+    @property
+    def dynamic_fields(self) -> tuple[str, ...]:
+        return ("batch",)
+
 
 class GroupNormFwdInterface(KernelInterface):
     """Each group of channels of each sample, normalised by itself."""

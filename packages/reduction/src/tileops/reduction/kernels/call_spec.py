@@ -40,6 +40,10 @@ class AxisCall(CallSpec):
     dtype: torch.dtype
     cast: torch.dtype
 
+    @property
+    def dynamic_fields(self) -> tuple[str, ...]:
+        return ("cut.outer", "cut.length")
+
 
 @dataclass(frozen=True, kw_only=True)
 class ReduceCall(AxisCall):

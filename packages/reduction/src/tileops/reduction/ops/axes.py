@@ -1,7 +1,6 @@
 """From a shape and torch's ``dim`` to the ``(outer, length, inner)`` views, or cuts, that kernels take."""
 
 from collections.abc import Collection, Sequence
-from functools import lru_cache
 from itertools import groupby
 from math import prod
 
@@ -25,7 +24,6 @@ def cut_at(shape: Sequence[int], dim: int) -> Cut:
     return Cut(prod(shape[:dim]), shape[dim], prod(shape[dim + 1 :]))
 
 
-@lru_cache(maxsize=4096)
 def cuts_of(shape: tuple[int, ...], axes: frozenset[int]) -> tuple[Cut, ...]:
     """Return a cut for each run of reduced axes. The longest comes first, and leaves the others least."""
     if 0 in shape or all(shape[axis] == 1 for axis in axes):

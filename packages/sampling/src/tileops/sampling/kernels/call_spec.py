@@ -33,6 +33,10 @@ class RowsCall(CallSpec):
     dtype: torch.dtype
     index_dtype: torch.dtype
 
+    @property
+    def dynamic_fields(self) -> tuple[str, ...]:
+        return ("rows",)
+
 
 class MaskFwdInterface(KernelInterface):
     """Logits, with -inf for those that the settings do not keep."""

@@ -71,6 +71,6 @@ class ChainSpeculativeSamplingFwdOp(RowsOp):
     def forward(
         self, draft_probs: Tensor, draft_tokens: Tensor, target_probs: Tensor, seeds: Tensor
     ) -> tuple[Tensor, Tensor]:
-        kernel = self._kernel(target_probs, len(seeds), draft_tokens)
+        kernel = self._kernel(target_probs, seeds.shape[0], draft_tokens)
         results: tuple[Tensor, Tensor] = kernel(draft_probs, draft_tokens, target_probs, seeds)
         return results

@@ -58,7 +58,7 @@ class CacheWriteKernel(Kernel, FP8CacheWriteFwdInterface):
         slots: Tensor,
         scales: Tensor | None = None,
     ) -> None:
-        if len(slots) == 0:
+        if slots.numel() == 0:
             return
         pages, page_size, heads, _ = k_cache.shape
         arguments = CacheWriteArguments(
@@ -66,7 +66,7 @@ class CacheWriteKernel(Kernel, FP8CacheWriteFwdInterface):
             v=CopyArguments(v, strides_of(v), v_cache, strides_of(v_cache), v.shape[-1] // VECTOR),
             slots=slots,
             scales=scales,
-            tokens=len(slots),
+            tokens=slots.numel(),
             heads=heads,
             pages=pages,
             page_size=page_size,

@@ -95,10 +95,16 @@ def batch_of(inputs: Inputs) -> int:
     return inputs.k_offsets.shape[0]
 
 
+def _mask_arguments(mask: Tensor | None) -> MaskArguments:
+    if mask is None:
+        return MaskArguments()
+    sizes_and_strides = zip(mask.shape[:3], mask.stride(), strict=False)
+    return MaskArguments(mask, *[stride if size > 1 else 0 for size, stride in sizes_and_strides])
+
+
 def input_arguments(inputs: Inputs) -> InputArguments:
     q_tokens, heads, _ = inputs.q.shape[-3:]
     k_tokens, kv_heads, _ = inputs.k.shape[-3:]
-    mask = inputs.mask
     return InputArguments(
         q=inputs.q,
         k=inputs.k,
@@ -106,7 +112,7 @@ def input_arguments(inputs: Inputs) -> InputArguments:
         q_strides=strides_of(inputs.q),
         k_strides=strides_of(inputs.k),
         v_strides=strides_of(inputs.v),
-        mask=MaskArguments() if mask is None else MaskArguments(mask, *mask.stride()[:3]),
+        mask=_mask_arguments(inputs.mask),
         q_offsets=inputs.q_offsets,
         k_offsets=inputs.k_offsets,
         has_q_offsets=int(inputs.q_offsets is not None),

@@ -2,12 +2,11 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any, ClassVar
 
 import torch
 
-from tileops.core import Kernel, Program
+from tileops.core import Kernel, Program, per_bucket
 from tileops.gemm.kernels.call_spec import GemmCall, JointGemmFwdInterface
 from tileops.gemm.kernels.common.cost_model import Sizes
 from tileops.gemm.kernels.dense.arguments import GemmVariant
@@ -22,6 +21,7 @@ class GemmKernel(Kernel, JointGemmFwdInterface):
     """
 
     replayable = True
+    by_bucket = True
     supports_joint: ClassVar[bool] = False
 
     def __init__(self, variant: GemmVariant, config: Any, sm_count: int) -> None:
@@ -29,7 +29,6 @@ class GemmKernel(Kernel, JointGemmFwdInterface):
         self.kernel = self.program(variant, config)
         self._variant = variant
         self._sm_count = sm_count
-        self._dynamic_block = lru_cache(4096)(lambda *sizes: self.dynamic_block(Sizes(sm_count, *sizes)))
 
     @staticmethod
     @abstractmethod
@@ -86,16 +85,30 @@ class GemmKernel(Kernel, JointGemmFwdInterface):
             if len(weight) > 1:  # All have one row stride, which a first one of a single row would not show.
                 b_rows = len(weight)
                 b_strides = weight.stride()
+        if variant.trans_a:
+            block = _block_by_k(k, self, batch, m, total_n)
+        else:
+            block = _block_by_m(m, self, batch, total_n, k)
         # The stride of an axis of one element may be anything.
         self.kernel.on(a)(
             *(a, b, d, bias, extra),
             *(batch, m, n, k),
             *(a_strides[0] if batch > 1 else 0, a_strides[-2] if a_rows > 1 else a_columns),
             *(b_strides[0] if batch > 1 else 0, b_strides[-2] if b_rows > 1 else b_columns),
-            *(self._sm_count, self._dynamic_block(batch, m, total_n, k)),
+            *(self._sm_count, block),
             *further_arguments,
         )
         return tuple(results) if further else d
+
+
+@per_bucket
+def _block_by_m(m: int, kernel: GemmKernel, batch: int, n: int, k: int) -> int:
+    return kernel.dynamic_block(Sizes(kernel._sm_count, batch, m, n, k))
+
+
+@per_bucket
+def _block_by_k(k: int, kernel: GemmKernel, batch: int, m: int, n: int) -> int:
+    return kernel.dynamic_block(Sizes(kernel._sm_count, batch, m, n, k))
 
 
 def alignment_refusal(call: GemmCall) -> str | None:

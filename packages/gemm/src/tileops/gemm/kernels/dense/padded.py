@@ -55,6 +55,7 @@ class GemmPaddedKernel(Kernel, JointGemmFwdInterface):
 
     supported_archs = (90,)
     replayable = True
+    by_bucket = True
     tuning_name = "tileops.gemm.kernels.padded.GemmPaddedKernel"
 
     def __init__(self, build_gemm: Callable[[], Kernel], gated: bool) -> None:

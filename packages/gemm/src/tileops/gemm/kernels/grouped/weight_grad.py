@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tileops.core import Kernel, program
+from tileops.core import Kernel, per_bucket, program
 from tileops.gemm.kernels.call_spec import Epilogue, GemmCall, GroupedWeightBwdInterface
 from tileops.gemm.kernels.common import cost_model
 from tileops.gemm.kernels.dense import persistent
@@ -29,6 +29,7 @@ class GroupedWeightGradKernel(Kernel, GroupedWeightBwdInterface):
 
     supported_archs = (90,)
     replayable = True
+    by_bucket = True
 
     def __init__(self, dtype: torch.dtype, config: PersistentConfig, sm_count: int) -> None:
         self.init_config(config)
@@ -43,11 +44,16 @@ class GroupedWeightGradKernel(Kernel, GroupedWeightBwdInterface):
         groups = len(offsets)
         k, m = a.shape
         n = b.shape[1]
-        average = cost_model.Sizes(self._sm_count, groups, m, n, k // groups)
-        _, block_n = cost_model.best_persistent_block_n(average, self.config.block_ns)
+        block_n = _block_n(k, self.config.block_ns, self._sm_count, groups, m, n)
         d = a.new_empty(groups, m, n)
         self.kernel.on(a)(a, b, d, offsets, groups, m, n, k, self._sm_count, block_n)
         return d
+
+
+@per_bucket
+def _block_n(tokens: int, block_ns: range, sm_count: int, groups: int, m: int, n: int) -> int:
+    average = cost_model.Sizes(sm_count, groups, m, n, tokens // groups)
+    return cost_model.best_persistent_block_n(average, block_ns)[1]
 
 
 @program(EXPLICIT_PASSES, by_address=True)

@@ -4,10 +4,10 @@ M counts tokens and N the weight's rows, as in the result, although WGMMA has th
 """
 
 from dataclasses import dataclass
-from functools import lru_cache
 from math import hypot
 from typing import Literal, NamedTuple
 
+from tileops.core import per_bucket
 from tileops.gemm.kernels.call_spec import QuantizedGemmCall
 from tileops.tiles import ceil_div
 from tileops.tiles.pipeline import usable_smem
@@ -130,7 +130,6 @@ class Tiling(NamedTuple):
     clusters: int
 
 
-@lru_cache(4096)
 def tiling_for(config: SwapABConfig, sm_count: int, groups: int, m: int, n: int) -> Tiling:
     """``groups`` is 0 for a GEMM that is not grouped."""
     step = config.block_ms.step
@@ -144,15 +143,30 @@ def tiling_for(config: SwapABConfig, sm_count: int, groups: int, m: int, n: int)
             block_m = min(block_m, 192)
         max_m_tiles = m // block_m + min(groups, m) + 1
         return Tiling(block_m, box_m=step, clusters=min(wave, max_m_tiles * n_tiles))
-
-    def cycles(tokens: int) -> float:
-        """For one K step of each wave: a smooth maximum of the WGMMAs and the loads from L2."""
-        waves = ceil_div(ceil_div(m, tokens) * n_tiles, wave)
-        return waves * hypot(4 * tokens, 2.2 * (config.block_n + tokens))
-
-    if config.consumer_warpgroups > 1:
-        block_m = min(range(block_m, 0, -step), key=cycles)
+    if config.block_ms == UNSWAPPED_BLOCK_MS:  # The tokens are then along N.
+        block_m = _block_m_by_n(n, config, wave, m)
+    elif config.consumer_warpgroups > 1:
+        block_m = _block_m_by_m(m, config, wave, n)
     tiles = ceil_div(m, block_m) * n_tiles
     # Under split-K a cluster has one tile. Else, the fewest CTAs that need no more waves than all SMs would.
     clusters = tiles if config.splits > 1 else ceil_div(tiles, ceil_div(tiles, wave))
     return Tiling(block_m, box_m=min(block_m, m), clusters=clusters)
+
+
+def _best_block_m(m: int, config: SwapABConfig, wave: int, n: int) -> int:
+    step = config.block_ms.step
+
+    def cycles(block_m: int) -> float:
+        """For one K step of each wave: a smooth maximum of the WGMMAs and the loads from L2."""
+        waves = ceil_div(ceil_div(m, block_m) * ceil_div(n, config.block_n), wave)
+        return waves * hypot(4 * block_m, 2.2 * (config.block_n + block_m))
+
+    return min(range(min(ceil_div(m, step) * step, config.block_ms[-1]), 0, -step), key=cycles)
+
+
+_block_m_by_m = per_bucket(_best_block_m)
+
+
+@per_bucket
+def _block_m_by_n(n: int, config: SwapABConfig, wave: int, m: int) -> int:
+    return _best_block_m(m, config, wave, n)

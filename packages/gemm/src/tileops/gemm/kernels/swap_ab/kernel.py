@@ -59,6 +59,7 @@ class SwapABKernel(Kernel, QuantizedGemmFwdInterface):
 
     supported_archs = (90,)
     replayable = True
+    by_bucket = True
     tuning_name = "tileops.gemm.kernels.by_tokens.TokensKernel"
 
     def __init__(self, variant: SwapABVariant, config: SwapABConfig, sm_count: int) -> None:

@@ -33,6 +33,7 @@ class CrossEntropyBwdKernel(Kernel, CrossEntropyBwdInterface):
 
     tuning_name = "tileops.reduction.kernels.cross_entropy_bwd.CrossEntropyBwdKernel"
     replayable = True
+    by_bucket = True
 
     def __init__(
         self, variant: CrossEntropyVariant, config: PartitionConfig, ignore_index: int, label_smoothing: float

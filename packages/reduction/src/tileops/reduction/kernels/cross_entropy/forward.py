@@ -26,6 +26,7 @@ class CrossEntropyKernel(Kernel, CrossEntropyFwdInterface):
     """The loss."""
 
     replayable = True
+    by_bucket = True
 
     def __init__(
         self, variant: CrossEntropyVariant, ignore_index: int, label_smoothing: float, sm_count: int

@@ -72,6 +72,7 @@ def new_workspace(like: Tensor, states: int) -> Tensor:
 
 class _ReduceKernel(Kernel, ReduceFwdInterface):
     replayable = True
+    by_bucket = True
 
     def __init__(self, variant: ReduceVariant, config: PartitionConfig, sm_count: int, number: float) -> None:
         self.init_config(config)

@@ -38,6 +38,7 @@ class ScanColumnsKernel(Kernel, ScanFwdInterface):
 
     tuning_name = "tileops.reduction.kernels.scan_columns.ScanColumnsKernel"
     replayable = True
+    by_bucket = True
 
     def __init__(self, variant: ScanVariant, config: PartitionConfig, sm_count: int) -> None:
         self.init_config(config)

@@ -38,6 +38,7 @@ class ScanRowsKernel(Kernel, ScanFwdInterface):
 
     tuning_name = "tileops.reduction.kernels.scan_rows.ScanRowsKernel"
     replayable = True
+    by_bucket = True
 
     def __init__(self, variant: ScanVariant, config: ScanRowsConfig, sm_count: int) -> None:
         self.init_config(config)

@@ -59,6 +59,7 @@ class SoftmaxColumnsKernel(Kernel, SoftmaxFwdInterface):
 
     tuning_name = "tileops.reduction.kernels.softmax_columns.SoftmaxColumnsKernel"
     replayable = True
+    by_bucket = True
 
     def __init__(self, variant: SoftmaxVariant, config: SoftmaxColumnsConfig, sm_count: int) -> None:
         self.init_config(config)

@@ -47,6 +47,7 @@ class SoftmaxRowsKernel(Kernel, SoftmaxFwdInterface):
 
     tuning_name = "tileops.reduction.kernels.softmax_rows.SoftmaxRowsKernel"
     replayable = True
+    by_bucket = True
 
     def __init__(self, variant: SoftmaxVariant, config: SoftmaxRowsConfig, sm_count: int) -> None:
         self.init_config(config)
