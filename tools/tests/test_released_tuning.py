@@ -17,7 +17,7 @@ def test_a_released_record_picks_its_config(stored, tmp_path, monkeypatch, reque
     path.parent.mkdir(parents=True)
     path.write_text(json.dumps(stored["record"]))
     monkeypatch.setenv("TILEOPS_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(dispatch, "_card_name", lambda device: "NVIDIA H100 80GB HBM3")
+    monkeypatch.setattr(dispatch, "_gpu_name", lambda device: "NVIDIA H100 80GB HBM3")
     tuned._winners.cache_clear()
     request.addfinalizer(tuned._winners.cache_clear)
     op, inputs, [key] = calls.parse(stored["call"])

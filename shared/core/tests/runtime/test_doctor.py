@@ -25,7 +25,7 @@ def machine(monkeypatch, tmp_path):
         if nvcc:
             compiler.write_text(f"#!/bin/sh\necho 'release {nvcc}, compute_80 compute_{knows}'")
             compiler.chmod(0o755)
-        monkeypatch.setattr(doctor, "_cards", lambda: [("Card", card)] if card else [])
+        monkeypatch.setattr(doctor, "_installed_gpus", lambda: [("Card", card)] if card else [])
         monkeypatch.setattr(doctor, "_driver", lambda: driver)
         monkeypatch.setattr(doctor, "_trial_compile", lambda arch: trial)
         monkeypatch.setattr(torch.version, "cuda", cuda)

@@ -40,7 +40,7 @@ def main(argv: list[str]) -> int:
     args = parser.parse_args(argv)
     serves_only = not may_compile()
     with warnings.catch_warnings(action="ignore"), arguments.using_cache(args.cache_dir):
-        gpus = _cards()
+        gpus = _installed_gpus()
         archs = {facts.arch for _, facts in gpus if facts.arch >= OLDEST_ARCH}
         lines = [
             *_gpus(gpus),
@@ -59,7 +59,7 @@ def main(argv: list[str]) -> int:
     return 1 if problems else 0
 
 
-def _cards() -> list[tuple[str, DeviceFacts]]:
+def _installed_gpus() -> list[tuple[str, DeviceFacts]]:
     devices = [
         torch.device("cuda", at) for at in range(torch.cuda.device_count() * torch.cuda.is_available())
     ]

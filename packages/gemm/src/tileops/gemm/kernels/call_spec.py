@@ -48,7 +48,7 @@ class GemmCall(CallSpec):
 
     @property
     def dynamic_fields(self) -> tuple[str, ...]:
-        """The tokens, which a weight's gradient sums over. A row's length decides `alignment`, so is exact."""
+        """The tokens: K in a weight's gradient. The length of a stored row decides `alignment`."""
         if not self.trans_a:
             return ("m",)
         return () if self.trans_b else ("k",)
