@@ -8,6 +8,7 @@ import torch
 
 from tileops import attention
 from tileops.core import accuracy, dispatch
+from tileops.tiles import ceil_div
 
 pytestmark = [pytest.mark.gpu, pytest.mark.full]
 PREFILL = ["forward_wgmma", "forward_mma"]
@@ -88,7 +89,7 @@ def test_a_cap_above_and_below_the_scores(key):
 
 
 @pytest.mark.parametrize("key", PREFILL + BACKWARD)
-def test_more_tiles_than_blocks(key):
+def test_more_tiles_than_ctas(key):
     inputs, forward = dense(7, 300, 300, 47, 47, (8, 8)), attention.GQADenseLseFwdOp(is_causal=True)
     if key in PREFILL:
         check(forward, *inputs, key=key)
@@ -113,7 +114,7 @@ def test_masks_and_very_low_scores(key, queries):
     with dispatch.prefer(key):
         out = op(torch.full_like(q, 3e4), torch.full_like(k, -3e4), v)[0]
     accuracy.expect(lambda v: op.reference(0 * q.to(v.dtype), k.to(v.dtype), v)[0], [v]).check(out)
-    # Each key far outweighs those before it, so the sums are rescaled at every step.
+    # Each key far outweighs those before it, so the accumulator is rescaled in every iteration.
     check(
         op,
         torch.ones_like(q),
@@ -141,7 +142,7 @@ def test_packed_sequences_keep_to_themselves(key, queries, keys):
 
 def paged(lengths, size, *head):
     """A cache of NaN but for the sequences, on shuffled pages, and a table with junk past their ends."""
-    counts = [-(-length // size) for length in lengths]
+    counts = [ceil_div(length, size) for length in lengths]
     cache = torch.full((sum(counts) + 3, size, *head), math.nan, dtype=torch.bfloat16, device="cuda")
     table = integers([[10**9, -7] * (max(counts) // 2 + 1)] * len(lengths))
     for row, pages, length in zip(table, torch.randperm(len(cache))[3:].split(counts), lengths, strict=True):
@@ -168,18 +169,18 @@ def test_a_paged_batch_of_decodes_and_chunks(size, key):
     [((16, 16), 16), ((64, 128), 256), ((128, 128), 16), ((176, 80), 48), ((208, 208), 16)],
     ids=str,
 )
-def test_a_cache_of_codes(sizes, page, key):
+def test_an_fp8_cache(sizes, page, key):
     cache, *places = paged([700, 0, 1, 2500, 333, 0], page, 2, sum(sizes))
     caches = (20 * cache).to(torch.float8_e4m3fn).split(sizes, -1)
     scales = torch.tensor([0.04, 3.0], device="cuda")
-    # The long chunk gives a block several tiles, some of which see no key.
+    # The long chunk gives a CTA several tiles, some of which see no key.
     queries = [1] * 6 if key == "split_kv" else [150, 0, 1, 16, 2200, 40]
     inputs = normal(sum(queries), 8, sizes[0]), *caches, *places, offsets(queries), scales
     for params in BANDS[:3]:
         check(attention.GQAPagedFP8FwdOp(**params), *inputs, key=key)
 
 
-def test_a_write_of_codes_saturates():
+def test_a_write_to_an_fp8_cache_saturates():
     values = torch.arange(2**16, device="cuda").short().view(torch.bfloat16).view(-1, 1, 128)
     pool, scales = (
         torch.empty(2, 32, 16, 1, 128, device="cuda", dtype=torch.float8_e4m3fn),

@@ -22,11 +22,11 @@ mask, sinks = new(1, 1, 150, 150) > 0, new(4).requires_grad_()
 f.dense_attention(q[None], k[None], k[None], mask, sinks).backward(q[None])
 f.mla_paged_attention(new(3, 16, 576), new(40, 16, 576), table, lengths)
 f.write_kv_cache(k[:3], k[:3], cache, cache.clone(), ints(639, -1, 640))
-codes, scales = cache.to(torch.float8_e4m3fn), torch.ones(2).cuda()
-f.write_kv_cache(k[:3], k[:3], codes, codes.clone(), ints(639, -1, 640), cache_scales=scales)
+fp8, scales = cache.to(torch.float8_e4m3fn), torch.ones(2).cuda()
+f.write_kv_cache(k[:3], k[:3], fp8, fp8.clone(), ints(639, -1, 640), cache_scales=scales)
 for forward in ("forward_wgmma", "forward_mma"):
     with dispatch.prefer(forward):
-        f.paged_attention(q, codes, codes, table, lengths, places, cache_scales=scales)
+        f.paged_attention(q, fp8, fp8, table, lengths, places, cache_scales=scales)
 f.merge_attention_states(out, lse, out, lse)
 torch.cuda.synchronize()
 """

@@ -108,7 +108,7 @@ def write_kv_cache(
     *,
     cache_scales: Tensor | None = None,
 ) -> None:
-    """Copy new keys and values into a paged cache, or with ``cache_scales`` their FP8 codes."""
+    """Copy new keys and values into a paged cache, or with ``cache_scales`` quantize them to FP8."""
     if cache_scales is None:
         shared_op(PagedKVCacheWriteFwdOp)(k, v, k_cache, v_cache, slot_mapping)
     else:

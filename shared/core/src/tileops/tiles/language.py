@@ -65,6 +65,11 @@ def ceil_div(size: Expr, step: Expr) -> Expr:
     return T.truncdiv(size + (step - 1), step)
 
 
+def round_up(size: int, step: int) -> int:
+    """Return the least multiple of ``step`` that covers ``size``."""
+    return ceil_div(size, step) * step
+
+
 def vectors_at(address: Expr, vector: int, dtype: str) -> Buffer:
     """Return the tensor at ``address`` as rows of one vector. Nothing checks its length."""
     return T.make_tensor(address, (T.int64(2**40), vector), dtype)

@@ -8,6 +8,7 @@ result of one GEMM the A operand of the next, without shared memory.
 
 from tileops.tiles.language import Buffer, Expr, T, macro, pin
 from tileops.tiles.tile import SwizzledTile
+from tileops.tiles.warp import lane_id
 
 # Pass as ``T.Kernel(prelude=)`` in a program that calls `pack` or `pack_fragment`.
 PRELUDE = r"""
@@ -23,11 +24,6 @@ __device__ __forceinline__ unsigned pack_bfloat16(float low, float high) {
 }
 """
 _PTX_TYPES = {"float16": "fp16", "bfloat16": "bf16"}
-
-
-def lane() -> Expr:
-    """Return this thread's index in its warp."""
-    return T.get_thread_binding() % 32
 
 
 def column_of(register: Expr) -> Expr:
@@ -55,7 +51,7 @@ def ldmatrix(
     Lane ``i`` names row ``i % 8`` of matrix ``i // 8`` by a ``row`` of the tile, which must equal ``i``
     modulo 8, and a 16-byte ``vector`` of that row.
     """
-    source = T.access_ptr(tile.smem[pin(tile.byte(row, vector, lane() % 8))], "r", 16)
+    source = T.access_ptr(tile.smem[pin(tile.byte(row, vector, lane_id() % 8))], "r", 16)
     return T.ptx_ldmatrix(int(transposed), count, source, T.access_ptr(words[at], "w", count))
 
 
@@ -63,7 +59,7 @@ def ldmatrix(
 def load_fragment(fragment: Buffer, tile: SwizzledTile, first_row: Expr) -> None:
     """Load 16 rows of a tile as an A fragment, which WGMMA takes too."""
     for k_step in T.unroll(fragment.shape[0] // 4):
-        ldmatrix(fragment, 4 * k_step, 4, tile, first_row + lane() % 16, 2 * k_step + lane() // 16)
+        ldmatrix(fragment, 4 * k_step, 4, tile, first_row + lane_id() % 16, 2 * k_step + lane_id() // 16)
 
 
 @macro
@@ -85,8 +81,8 @@ def gemm_nt(dtype: str, acc: Buffer, a: Buffer, b: SwizzledTile, first_row: Expr
         acc[r] = 0
     for k_step in T.unroll(a.shape[0] // 4):
         for n_step in T.unroll(acc.shape[0] // 8):
-            row = first_row + 16 * n_step + lane() // 16 * 8 + lane() % 8
-            ldmatrix(b_fragment, 0, 4, b, row, vector + 2 * k_step + lane() // 8 % 2)
+            row = first_row + 16 * n_step + lane_id() // 16 * 8 + lane_id() % 8
+            ldmatrix(b_fragment, 0, 4, b, row, vector + 2 * k_step + lane_id() // 8 % 2)
             m16n16k16(dtype, acc, n_step, a, k_step, b_fragment)
 
 
@@ -98,6 +94,6 @@ def gemm_nn_add(
     b_fragment = T.alloc_local((4,), "uint32")
     for k_step in T.unroll(a.shape[0] // 4):
         for n_step in T.unroll(acc.shape[0] // 8):
-            row = first_row + 16 * k_step + lane() % 16
-            ldmatrix(b_fragment, 0, 4, b, row, vector + 2 * n_step + lane() // 16, transposed=True)
+            row = first_row + 16 * k_step + lane_id() % 16
+            ldmatrix(b_fragment, 0, 4, b, row, vector + 2 * n_step + lane_id() // 16, transposed=True)
             m16n16k16(dtype, acc, n_step, a, k_step, b_fragment)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from tileops.tiles.language import Expr, T, pin
+from tileops.tiles.warp import warp_id
 
 
 def warp_uniform(value: Expr) -> Expr:
@@ -15,7 +16,7 @@ def warp_uniform(value: Expr) -> Expr:
 
 def warp_index() -> Expr:
     """Return the index of this thread's warp in its CTA, as a `warp_uniform` value."""
-    return warp_uniform(T.get_thread_binding() // 32)
+    return warp_uniform(warp_id())
 
 
 def once_if(condition: Expr) -> Any:

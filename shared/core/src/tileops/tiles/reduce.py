@@ -20,8 +20,8 @@ from typing import Literal
 
 from tileops.tiles import cluster, maths
 from tileops.tiles.language import Buffer, Expr, T, macro, pin
+from tileops.tiles.warp import WARP_SIZE as WARP_SIZE
 
-WARP_SIZE = 32
 LOG_WARP_SIZE = 5
 
 Values = Sequence[Expr]

@@ -10,8 +10,8 @@ from math import gcd
 
 from tileops.tiles import reduce
 from tileops.tiles.host import VECTOR_BYTES
-from tileops.tiles.language import Buffer, Expr, T, ceil_div, macro
-from tileops.tiles.reduce import WARP_SIZE
+from tileops.tiles.language import Buffer, Expr, T, ceil_div, macro, round_up
+from tileops.tiles.warp import WARP_SIZE
 
 _MAX_THREADS = 512
 _MAX_CHUNKS = 16
@@ -64,10 +64,8 @@ def row_layout(
         chunks *= 2
     segments = ceil_div(vectors, chunks * _MAX_THREADS)
     threads = ceil_div(vectors, chunks * segments)
-    if threads > WARP_SIZE:  # Whole warps, or a power of two, is what the reductions take.
-        threads = ceil_div(threads, WARP_SIZE) * WARP_SIZE
-    else:
-        threads = 1 << (threads - 1).bit_length()
+    # The reductions take whole warps, or a power of two.
+    threads = round_up(threads, WARP_SIZE) if threads > WARP_SIZE else 1 << (threads - 1).bit_length()
     return RowLayout(width, vector, threads, max(1, block // threads), chunks, segments)
 
 
@@ -111,7 +109,7 @@ def prefetch(layout: RowLayout, source: Buffer, row: Expr) -> None:
             T.prefetch_l2(source[row, column])
 
 
-# Older names for sums from `tileops.tiles.reduce`.
+# Compatibility only: older names for reductions of `tileops.tiles.reduce`, which released kernels import.
 
 
 def all_reduce(sums: Buffer, threads: int, groups: int = 1, turn: Expr = 0) -> None:

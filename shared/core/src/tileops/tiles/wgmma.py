@@ -13,6 +13,7 @@ from typing import Any
 from tileops.tiles.language import Buffer, Expr, T, pin
 from tileops.tiles.pipeline import Pipeline
 from tileops.tiles.tile import SWIZZLE_BYTES, SWIZZLE_ELEMENTS, OperandTile, Tile, _as_operand
+from tileops.tiles.warp import lane_id
 
 M = 64
 """The rows of one instruction, 16 for each warp of the warpgroup."""
@@ -42,7 +43,7 @@ class Operand:
 
 def accumulator_coords(register: Expr, warp: Expr) -> tuple[Expr, Expr]:
     """Return the row and the column of the accumulator that this thread holds in ``register``."""
-    lane = T.get_thread_binding() % 32
+    lane = lane_id()
     row = warp * 16 + register // 2 % 2 * 8 + lane // 4
     column = register // 4 * 8 + lane % 4 * 2 + register % 2
     return row, column

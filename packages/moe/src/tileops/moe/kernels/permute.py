@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from tileops.core import Kernel, program
-from tileops.moe.kernels.ballot import lane_id, warp_id
 from tileops.moe.kernels.call_spec import PermuteFwdInterface, RowsCall
 from tileops.moe.kernels.sort import CHUNK, Pairs, sort_pairs
 from tileops.tiles import Buffer, Expr, T, ceil_div, macro, pin
 from tileops.tiles.host import VECTOR_BYTES
 from tileops.tiles.language import EXPLICIT_PASSES, vectors_at, wait_for_previous
 from tileops.tiles.reduce import WARP_SIZE, warp_redux
+from tileops.tiles.warp import lane_id, warp_id
 
 _WARPS = 4
 _THREADS = _WARPS * WARP_SIZE

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from tileops.core import program
-from tileops.moe.kernels.ballot import ballot, lane_id, popcount, rank_in, warp_id
 from tileops.tiles import Buffer, Expr, T, macro, pin
 from tileops.tiles.language import EXPLICIT_PASSES, vectors_at, wait_for_previous
 from tileops.tiles.reduce import WARP_SIZE, warp_redux
+from tileops.tiles.warp import ballot, lane_id, popcount, rank_in, warp_id
 
 _WARPS = WARP_SIZE  # So that each lane can read the counts of one warp.
 _THREADS = _WARPS * WARP_SIZE

@@ -15,13 +15,13 @@ import torch
 from torch import Tensor
 
 from tileops.core import Kernel, program
-from tileops.moe.kernels.ballot import ballot, lane_id, rank_in, warp_id
 from tileops.moe.kernels.call_spec import TopKCall, TopKFwdInterface
 from tileops.tiles import Buffer, Expr, T, ceil_div, macro, pin
 from tileops.tiles.host import dtype_name
 from tileops.tiles.language import EXPLICIT_PASSES, vectors_at, wait_for_previous
 from tileops.tiles.maths import Precise, cuda, upcast
 from tileops.tiles.reduce import SUM, WARP_SIZE, warp_reduce, warp_redux
+from tileops.tiles.warp import ballot, lane_id, rank_in, warp_id
 
 _WARPS = 4
 _INT32_MAX = 0x7FFFFFFF

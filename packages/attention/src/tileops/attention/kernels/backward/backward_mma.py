@@ -25,14 +25,14 @@ from tileops.attention.kernels.common.arguments import VECTOR
 from tileops.attention.kernels.common.scheduler import SchedulerArguments, for_each_tile
 from tileops.attention.kernels.common.scores import ScoreCoords
 from tileops.attention.kernels.common.sequences import SeqInfo, window_of
-from tileops.attention.kernels.common.variant import AttentionVariant, round_up
+from tileops.attention.kernels.common.variant import AttentionVariant
 from tileops.core import Program, program
-from tileops.tiles import Buffer, Expr, T, macro, mma, pin
+from tileops.tiles import Buffer, Expr, T, macro, mma, pin, round_up
 from tileops.tiles.arguments import prim_func
 from tileops.tiles.language import EXPLICIT_PASSES, wait_for_previous
-from tileops.tiles.mma import lane
 from tileops.tiles.ptxas import warp_index
 from tileops.tiles.tile import SwizzledTile, tile_bytes
+from tileops.tiles.warp import lane_id
 
 _THREADS = 128
 
@@ -105,7 +105,7 @@ def _process_tile(
     for which in config.accumulators:
         for r in T.unroll(acc_grads[which].shape[0]):
             acc_grads[which][r] = 0
-    rows = tuple(pin(T.min(warp_row + lane() // 4 + 8 * half, resident_seq.length - 1)) for half in (0, 1))
+    rows = tuple(pin(T.min(warp_row + lane_id() // 4 + 8 * half, resident_seq.length - 1)) for half in (0, 1))
     if not rows_are_keys:
         stats = softmax_grad.stats_of_rows(problem, queries, head, rows)
     if steps > 0:
@@ -205,10 +205,10 @@ def _store_gradient(
     tensor = problem.grads[which]
     factor = problem.scale if which == QK else T.float32(1)
     for half in (0, 1):
-        row = warp_row + lane() // 4 + 8 * half
+        row = warp_row + lane_id() // 4 + 8 * half
         if row < seq.length:
             start = seq.index_in(tensor, row, head)
             for vector in T.unroll(tensor.dim // VECTOR):
                 pair = [acc[4 * vector + 2 * half + i] * factor for i in (0, 1)]
                 at = start + T.cast(vector, "int64")
-                tensor.vectors[at, lane() % 4] = mma.pack(problem.variant.dtype, *pair)
+                tensor.vectors[at, lane_id() % 4] = mma.pack(problem.variant.dtype, *pair)

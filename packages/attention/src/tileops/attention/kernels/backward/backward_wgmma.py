@@ -28,16 +28,16 @@ from tileops.attention.kernels.common.problem import HeadTensor
 from tileops.attention.kernels.common.scheduler import SchedulerArguments, for_each_tile
 from tileops.attention.kernels.common.scores import ScoreCoords
 from tileops.attention.kernels.common.sequences import SeqInfo, window_of
-from tileops.attention.kernels.common.variant import AttentionVariant, round_up, variant_of
+from tileops.attention.kernels.common.variant import AttentionVariant, variant_of
 from tileops.attention.kernels.common.work_queue import EMPTY_TILE, QUEUE_BYTES, WorkQueue, WorkTile
 from tileops.core import Program, program
-from tileops.tiles import Buffer, Expr, T, macro, pin, wgmma
+from tileops.tiles import Buffer, Expr, T, macro, pin, round_up, wgmma
 from tileops.tiles.arguments import prim_func
 from tileops.tiles.language import EXPLICIT_PASSES, wait_for_previous
-from tileops.tiles.mma import lane
 from tileops.tiles.pipeline import Pipeline, make_pipeline, usable_smem
 from tileops.tiles.ptxas import once_if, warp_index
 from tileops.tiles.tile import SWIZZLE_ELEMENTS, OperandTile, tile_bytes
+from tileops.tiles.warp import lane_id
 
 _CONSUMER_WARPS = 8
 _TILE_ROWS = 16 * _CONSUMER_WARPS
@@ -147,7 +147,7 @@ def _kernel(problem: BackwardProblem, scheduler: SchedulerArguments, config: Bac
         resident = make_pipeline(0, config.resident_bytes(variant), 1, _CONSUMER_WARPS)
         streamed = make_pipeline(resident.end, config.stage_bytes(variant), config.stages, _CONSUMER_WARPS)
         cta = _Cta(problem, config, smem, layout, warp_index(), resident, streamed)
-        wait_for_previous(True)
+        wait_for_previous(True)  # PDL: wait for the stream's previous kernel.
         if cta.warp >= _CONSUMER_WARPS:
             T.set_max_nreg(_PRODUCER_REGISTERS, 0)
             if cta.warp < _CONSUMER_WARPS + 2 and T.shuffle_elect(32):
@@ -163,7 +163,7 @@ def _produce(cta: _Cta, scheduler: SchedulerArguments, cta_index: Expr) -> None:
     visit = partial(_load_tile, cta)
     for_each_tile(cta.problem, scheduler, cta_index, config.tile_rows, visit, config.rows_are_keys)
     if cta.warp == _RESIDENT_WARP:  # Tell the consumers that there is no more work.
-        cta.resident.producer_acquire()
+        cta.resident.producer_acquire()  # Wait for the consumers' last S and dP.
         cta.queue.put(cta.resident.count, EMPTY_TILE)
         cta.resident.producer_commit()
 
@@ -282,7 +282,7 @@ def _process_tile(cta: _Cta, work: WorkTile) -> None:
     score_gemms = [(QK, acc_s), (OV, acc_dp)] if config.needs_ds else [(QK, acc_s)]
     lengths = (work.seq_columns, work.seq_rows) if rows_are_keys else (work.seq_rows, work.seq_columns)
     window = window_of(problem, *lengths, rows_are_keys)
-    rows = tuple(T.min(warp_row + lane() // 4 + 8 * half, work.seq_rows - 1) for half in (0, 1))
+    rows = tuple(T.min(warp_row + lane_id() // 4 + 8 * half, work.seq_rows - 1) for half in (0, 1))
     if not rows_are_keys:
         stats = softmax_grad.stats_of_rows(problem, work.seq, work.head, rows)
 
@@ -301,7 +301,7 @@ def _process_tile(cta: _Cta, work: WorkTile) -> None:
             for which, acc in score_gemms:
                 block = operands[which].streamed.in_stage(cta.streamed)
                 wgmma.issue(acc, dtype, operands[which].resident, block, accumulate=False)
-            T.wait_wgmma(0)
+            T.wait_wgmma(0)  # Wait for this warpgroup's S and dP.
             for _, acc in score_gemms:
                 T.warpgroup_fence_operand(acc)
 
@@ -319,7 +319,7 @@ def _process_tile(cta: _Cta, work: WorkTile) -> None:
             if T.And(in_group == cta.streamed_heads - 1, step == work.blocks - 1):
                 cta.resident.consumer_release()
                 cta.resident.advance()
-            T.wait_wgmma(0)
+            T.wait_wgmma(0)  # Wait for this warpgroup's gradient GEMMs.
             for which in config.accumulators:
                 T.warpgroup_fence_operand(acc_grads[which])
             cta.streamed.consumer_release()

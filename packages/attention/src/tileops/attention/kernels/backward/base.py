@@ -23,8 +23,9 @@ from tileops.attention.kernels.call_spec import AttentionBwdInterface, Attention
 from tileops.attention.kernels.common.arguments import VECTOR, InputArguments, input_arguments
 from tileops.attention.kernels.common.problem import HeadTensor, Problem, head_vectors, make_problem
 from tileops.attention.kernels.common.scheduler import SchedulerArguments, scheduler_arguments
-from tileops.attention.kernels.common.variant import AttentionKernel, AttentionVariant, round_up
+from tileops.attention.kernels.common.variant import AttentionKernel, AttentionVariant
 from tileops.core import Program
+from tileops.tiles import round_up
 from tileops.tiles.arguments import Pointer, flatten
 from tileops.tiles.language import vectors_at
 from tileops.tiles.tile import SWIZZLE_ELEMENTS, tile_bytes

@@ -7,8 +7,9 @@ from tileops.attention.kernels.backward.preprocess import DELTA, SHIFT
 from tileops.attention.kernels.common.scores import ScoreCoords, apply_mask, apply_softcap
 from tileops.attention.kernels.common.sequences import SeqInfo
 from tileops.tiles import Buffer, Expr, T, macro, mma
-from tileops.tiles.mma import column_of, lane
+from tileops.tiles.mma import column_of
 from tileops.tiles.online_softmax import probability
+from tileops.tiles.warp import lane_id
 
 Stats = Callable[[Expr, int], Expr]
 """Returns `SHIFT` or `DELTA` of the query that a register of the scores belongs to."""
@@ -28,7 +29,8 @@ def stats_of_rows(problem: BackwardProblem, queries: SeqInfo, head: Expr, rows: 
 def stats_of_columns(smem: Buffer, offset: Expr) -> Stats:
     """Where columns are queries, their statistics are streamed to byte ``offset`` of shared memory."""
     floats = T.view(smem, (smem.shape[0] // 4,), "float32")
-    return lambda register, which: floats[(offset >> 2) + (lane() % 4 * 2 + column_of(register)) * 4 + which]
+    own_column = lane_id() % 4 * 2
+    return lambda register, which: floats[(offset >> 2) + (own_column + column_of(register)) * 4 + which]
 
 
 @macro

@@ -6,8 +6,8 @@ so of each 16 columns of O, the accumulator holds the even ones first and then t
 """
 
 from tileops.tiles import Buffer, Expr, T, macro, maths, mma
-from tileops.tiles.mma import lane
 from tileops.tiles.tile import SwizzledTile
+from tileops.tiles.warp import lane_id
 
 _PRELUDE = r"""
 #include <cuda_fp8.h>
@@ -58,12 +58,12 @@ def _upcast(dtype: str, word: Expr, selector: Expr) -> Expr:
 
 def q_word(i: Expr) -> tuple[Expr, Expr]:
     """Return the vector of a query, and the word in it, that are this thread's word ``i`` of that row."""
-    return i // 2 * 2 + lane() % 4 // 2, lane() % 2 * 2 + i % 2
+    return i // 2 * 2 + lane_id() % 4 // 2, lane_id() % 2 * 2 + i % 2
 
 
 def output_column(i: Expr) -> Expr:
     """Return the column of this thread's accumulator element ``i`` of a row of O."""
-    return i // 4 * 16 + lane() % 4 * 4 + i % 2 * 2 + i // 2 % 2
+    return i // 4 * 16 + lane_id() % 4 * 4 + i % 2 * 2 + i // 2 % 2
 
 
 @macro
@@ -75,7 +75,7 @@ def gemm_nt(dtype: str, acc: Buffer, a: Buffer, b: SwizzledTile, first_row: Expr
         acc[r] = 0
     for k_step in T.unroll(a.shape[0] // 4):
         for n_step in T.unroll(acc.shape[0] // 8):
-            mma.ldmatrix(quantized, 0, 2, b, first_row + 16 * n_step + lane() % 16, vector // 2 + k_step)
+            mma.ldmatrix(quantized, 0, 2, b, first_row + 16 * n_step + lane_id() % 16, vector // 2 + k_step)
             for r in T.unroll(4):
                 b_fragment[r] = upcast_adjacent(dtype, quantized[r // 2], r % 2)
             mma.m16n16k16(dtype, acc, n_step, a, k_step, b_fragment)
@@ -88,7 +88,7 @@ def gemm_nn_add(dtype: str, acc: Buffer, a: Buffer, b: SwizzledTile, first_row: 
     b_fragment = T.alloc_local((4,), "uint32")
     for k_step in T.unroll(a.shape[0] // 4):
         for n_step in T.unroll(acc.shape[0] // 8):
-            row = first_row + 16 * k_step + lane() % 16
+            row = first_row + 16 * k_step + lane_id() % 16
             mma.ldmatrix(quantized, 0, 2, b, row, vector // 2 + n_step, transposed=True)
             for r in T.unroll(4):
                 b_fragment[r] = _upcast_strided(dtype, quantized[r % 2], r // 2)

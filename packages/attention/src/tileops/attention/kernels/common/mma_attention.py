@@ -13,12 +13,12 @@ from tileops.attention.kernels.common.arguments import VECTOR
 from tileops.attention.kernels.common.problem import ForwardProblem
 from tileops.attention.kernels.common.scores import ScoreCoords, add_sink, apply_softcap_and_mask
 from tileops.attention.kernels.common.sequences import SeqInfo, Window
-from tileops.attention.kernels.common.variant import AttentionVariant, round_up
-from tileops.tiles import Buffer, Expr, T, ceil_div, macro, mma, pin
-from tileops.tiles.mma import lane
+from tileops.attention.kernels.common.variant import AttentionVariant
+from tileops.tiles import Buffer, Expr, T, ceil_div, macro, mma, pin, round_up
 from tileops.tiles.online_softmax import Normalizer, OnlineSoftmax, make_softmax, merge
 from tileops.tiles.ptxas import warp_index
 from tileops.tiles.tile import SwizzledTile, tile_bytes
+from tileops.tiles.warp import lane_id
 
 Emit = Callable[[Expr, Expr, Buffer, Normalizer], None]
 """Takes a row of the tile, the index of a vector in it, the vector's floats, and the row's normalizer."""
@@ -122,7 +122,7 @@ def attend(
     own = _WarpCoords(
         key_warp=warp // config.column_warps % config.key_warps,
         column_warp=warp % config.column_warps,
-        row=warp // (config.column_warps * config.key_warps) * 16 + lane() // 4,
+        row=warp // (config.column_warps * config.key_warps) * 16 + lane_id() // 4,
     )
     qk_columns = config.warp_columns(variant.head_dim)
     v_columns = config.warp_columns(variant.value_dim)
@@ -232,7 +232,7 @@ def _load_q(
     for half in (0, 1):
         start = queries.index_in(problem.q, tokens[half], heads[half])
         for i in T.unroll(q.shape[0] // 2):
-            own_vector, word = fp8.q_word(i) if problem.variant.fp8_cache else (i, lane() % 4)
+            own_vector, word = fp8.q_word(i) if problem.variant.fp8_cache else (i, lane_id() % 4)
             vector = first_vector + own_vector
             loaded = problem.q.vectors[start + T.cast(T.min(vector, vectors - 1), "int64"), word]
             q[2 * i + half] = T.Select(vector < vectors, loaded, T.uint32(0))
@@ -245,7 +245,7 @@ def _sum_over_column_warps(
     """Add up the partial scores of the warps that split a head, in the same order in each of them."""
     float4s = T.view(smem, (smem.shape[0] // 16, 4), "float32")
     count = acc_s.shape[0] // 4
-    base = config.stages * config.stage_bytes(variant) // 16 + lane()
+    base = config.stages * config.stage_bytes(variant) // 16 + lane_id()
     first_warp = warp - warp % config.column_warps
     theirs = T.alloc_local((4,), "float32")
     for j in T.unroll(count):
@@ -277,11 +277,11 @@ def _write_warp_result(
         normalizer, inverse = softmax.finalize(half)
         factor = problem.times_v_scale(inverse)
         start = pin((own.key_warp * config.tile_rows + own.row + 8 * half) * pitch)
-        if T.And(own.column_warp == 0, lane() % 4 == 0):
+        if T.And(own.column_warp == 0, lane_id() % 4 == 0):
             for i, value in ((0, normalizer.max), (1, normalizer.sum)):
                 floats[start + pitch - VECTOR + i] = value
         for i in T.unroll(columns // 4):
-            own_column = fp8.output_column(i) if variant.fp8_cache else i // 2 * 8 + lane() % 4 * 2 + i % 2
+            own_column = fp8.output_column(i) if variant.fp8_cache else i // 2 * 8 + lane_id() % 4 * 2 + i % 2
             column = own.column_warp * columns + own_column
             floats[start + column] = acc_o[i // 2 * 4 + 2 * half + i % 2] * factor
 

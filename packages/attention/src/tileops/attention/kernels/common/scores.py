@@ -11,8 +11,8 @@ from tileops.attention.kernels.common.problem import ForwardProblem, Problem
 from tileops.attention.kernels.common.sequences import Window
 from tileops.tiles import Buffer, Expr, T, macro, pin
 from tileops.tiles.maths import cuda, infinity, upcast
-from tileops.tiles.mma import lane
 from tileops.tiles.online_softmax import Normalizer, merge
+from tileops.tiles.warp import lane_id
 
 # tanh(x) / x in powers of x * x, which is good to float32 up to the limit. Scores seldom pass half their cap.
 _TANH_SERIES = (1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925, 21844 / 6081075)
@@ -72,7 +72,7 @@ def _tanh_series(square: Expr) -> Expr:
 def apply_mask(problem: Problem, scores: Buffer, coords: ScoreCoords) -> None:
     """Apply the mask tensor, if there is one. In a block that crosses the window's edge, apply that too."""
     window = coords.window
-    own_column = coords.first_column + lane() % 4 * 2
+    own_column = coords.first_column + lane_id() % 4 * 2
     if problem.variant.mask_dtype is not None:
         for half in (0, 1):
             _apply_mask_tensor(problem, scores, coords, half, pin(own_column))

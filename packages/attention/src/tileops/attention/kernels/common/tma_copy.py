@@ -15,9 +15,9 @@ from itertools import product
 from tileops.attention.kernels.common.problem import HeadTensor, Problem
 from tileops.attention.kernels.common.sequences import SeqInfo
 from tileops.tiles import Buffer, Expr, T, ceil_div, macro, mma, pin, tma, wgmma
-from tileops.tiles.mma import lane
 from tileops.tiles.pipeline import Pipeline
 from tileops.tiles.tile import SWIZZLE_BYTES, SWIZZLE_ELEMENTS, address
+from tileops.tiles.warp import lane_id
 
 _END = 2**30
 _WRAP_STRIDE = 2**64 // _END
@@ -93,7 +93,7 @@ def store_rows(
             T.sync_warp()
         for block in tuple(range(SWIZZLE_ELEMENTS // 16)):
             words = _scaled_words(problem.variant.dtype, acc, 32 * panel + 8 * block, factors)
-            byte = lane() % 16 * SWIZZLE_BYTES + ((2 * block + lane() // 16) ^ (lane() % 8)) * 16
+            byte = lane_id() % 16 * SWIZZLE_BYTES + ((2 * block + lane_id() // 16) ^ (lane_id() % 8)) * 16
             wgmma.stmatrix_packed(address(buffers.smem, pin(buffer + byte)), words)
         T.fence_proxy_async()
         T.sync_warp()

@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 from tileops.attention.kernels.call_spec import AttentionCall
 from tileops.core import Kernel
-from tileops.tiles import ceil_div
 from tileops.tiles.host import dtype_name, storage_name
 
 
@@ -52,10 +51,6 @@ def variant_of(call: AttentionCall) -> AttentionVariant:
         pdl=call.arch >= 90,
         fp8_cache=call.fp8_cache,
     )
-
-
-def round_up(size: int, step: int) -> int:
-    return ceil_div(size, step) * step
 
 
 class AttentionKernel(Kernel):

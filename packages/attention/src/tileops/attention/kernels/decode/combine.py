@@ -18,8 +18,8 @@ from tileops.tiles import Buffer, Expr, T, ceil_div, macro, mma, pin
 from tileops.tiles.arguments import Int32, Pointer, flatten, prim_func
 from tileops.tiles.language import EXPLICIT_PASSES, vectors_at, wait_for_previous
 from tileops.tiles.maths import infinity
-from tileops.tiles.mma import lane
 from tileops.tiles.online_softmax import Normalizer, merge, weighted
+from tileops.tiles.warp import lane_id
 
 _WARPS = 4
 _PARTS_IN_FLIGHT = 9  # How many parts a thread loads before it uses the first.
@@ -160,12 +160,12 @@ def _kernel(
         warp = y * _WARPS + T.get_thread_binding() // 32
         head = pin(T.truncdiv(warp, args.warps_per_head))
         first_column = (warp - head * args.warps_per_head) << (5 - args.log_lane_groups)
-        column = pin(first_column + (lane() & ((32 >> args.log_lane_groups) - 1)))
+        column = pin(first_column + (lane_id() & ((32 >> args.log_lane_groups) - 1)))
         wait_for_previous(pdl)
         tile = partials.read_header(first_cta)
         for token in T.serial(T.Select(head < tile.heads, tile.tokens, 0)):
             out_row = T.cast(tile.first_row + token * args.heads + head, "int64")
-            lane_group = lane() >> (5 - args.log_lane_groups)
+            lane_group = lane_id() >> (5 - args.log_lane_groups)
             row = token * tile.heads + head
             acc, normalizer = _combine_row(args, partials, first_cta, tile.parts, lane_group, row, column)
             if T.And(lane_group == 0, column < partials.float4s):

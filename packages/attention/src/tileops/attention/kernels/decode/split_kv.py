@@ -22,9 +22,9 @@ from tileops.core import program
 from tileops.tiles import Buffer, Expr, T, ceil_div, macro, pin
 from tileops.tiles.arguments import Int32, Pointer, prim_func
 from tileops.tiles.language import EXPLICIT_PASSES, vectors_at, wait_for_previous
-from tileops.tiles.mma import lane
 from tileops.tiles.online_softmax import Normalizer
 from tileops.tiles.reduce import warp_prefix_sum
+from tileops.tiles.warp import lane_id
 
 TILE_OVERHEAD = 2
 """What a tile's prologue and epilogue cost, where a KV block costs 1. On the line it precedes the blocks."""
@@ -156,7 +156,7 @@ def _split_cost(problem: ForwardProblem, work_of: Callable[[Expr], _SequenceWork
     of_lane = T.alloc_local((1,), "int64")
     of_lane[0] = 0
     for i in T.unroll(ceil_div(problem.batch, 32), unroll_factor=4):
-        of_lane[0] += work_of(i * 32 + lane()).cost
+        of_lane[0] += work_of(i * 32 + lane_id()).cost
     through_lane = warp_prefix_sum(of_lane[0])
     return pin(T.max(ceil_div(T.shfl_sync(through_lane, 31), T.cast(splits, "int64")), MIN_SPLIT_COST))
 
@@ -182,7 +182,7 @@ def _seek(
     passed = T.alloc_local((1,), "int32")
     passed[0] = 32
     while T.And(passed[0] == 32, seq_index[0] < problem.batch):
-        seq_end = pin(seq_begin[0] + warp_prefix_sum(work_of(seq_index[0] + lane()).cost))
+        seq_end = pin(seq_begin[0] + warp_prefix_sum(work_of(seq_index[0] + lane_id()).cost))
         passed[0] = T.cast(T.popcount(T.ballot(seq_end <= position)), "int32")
         last_end = pin(T.shfl_sync(seq_end, T.max(passed[0] - 1, 0)))
         seq_begin[0] = T.Select(passed[0] > 0, last_end, seq_begin[0])

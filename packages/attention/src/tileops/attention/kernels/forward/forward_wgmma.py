@@ -19,6 +19,16 @@ the first and after the last, and their results are never stored.
 
 Consumer warpgroups wait only for the producer and for their own WGMMAs. They have no ping-pong barriers,
 which gained nothing on an H100: one's GEMMs fill the tensor cores during the other's softmax as it is.
+
+Read `_kernel` for the roles, then `_consume` for the loop. The rest is next door:
+
+- `wgmma_cta`: the tile sizes, the register budgets, and the layout of shared memory.
+- `common.work_queue`: how the producer tells the consumers which tile comes next.
+- `common.scores`: softcap and masks. `tileops.tiles.online_softmax`: the softmax, with conditional rescaling.
+- `tileops.tiles.pipeline`: the full and empty barriers behind each ``consumer_wait`` and release.
+
+Functions under ``@macro`` are traced into the one kernel. Conditions on the variant or the config are decided
+while tracing, and a local array of one element is a variable in a register.
 """
 
 from collections.abc import Sequence
@@ -32,26 +42,27 @@ from tileops.attention.kernels.common.problem import ForwardProblem, make_forwar
 from tileops.attention.kernels.common.scheduler import SchedulerArguments
 from tileops.attention.kernels.common.scores import ScoreCoords, add_sink, apply_softcap_and_mask
 from tileops.attention.kernels.common.sequences import window_of
-from tileops.attention.kernels.common.variant import AttentionVariant, round_up
+from tileops.attention.kernels.common.variant import AttentionVariant
 from tileops.attention.kernels.common.work_queue import WorkTile
 from tileops.attention.kernels.forward import fp8_upcast
 from tileops.attention.kernels.forward.base import PrefillKernel
 from tileops.attention.kernels.forward.wgmma_cta import (
     MIN_PAGE_BOX_ROWS,
+    PRODUCER_WARPS,
     Cta,
     ForwardWgmmaConfig,
     configs_for,
 )
 from tileops.attention.kernels.forward.wgmma_producer import TMA_WARPS, produce_by_tma, produce_from_fp8
 from tileops.core import Program, program
-from tileops.tiles import Buffer, Expr, T, macro, mma, pin, wgmma
+from tileops.tiles import Buffer, Expr, T, macro, mma, pin, round_up, wgmma
 from tileops.tiles.arguments import Int32, prim_func
 from tileops.tiles.language import EXPLICIT_PASSES, wait_for_previous
-from tileops.tiles.mma import lane
 from tileops.tiles.online_softmax import OnlineSoftmax, make_softmax
 from tileops.tiles.pipeline import make_pipeline
 from tileops.tiles.ptxas import once_if, warp_index
 from tileops.tiles.tile import SWIZZLE_ELEMENTS, OperandTile, SwizzledTile
+from tileops.tiles.warp import WARP_SIZE, lane_id
 
 
 class ForwardWgmmaArguments(NamedTuple):
@@ -106,12 +117,13 @@ def _kernel(
 ) -> None:
     variant = problem.variant
     consumer_warps = config.consumer_warps
-    threads = 32 * consumer_warps + 128
+    threads = (consumer_warps + PRODUCER_WARPS) * WARP_SIZE
     budget = config.register_budget(variant)
     q_bytes, k_bytes, v_bytes = config.stage_bytes(variant)
-    kv_producers = fp8_upcast.WARPS if variant.fp8_cache else 1
+    kv_producers = PRODUCER_WARPS if variant.fp8_cache else 1  # Arrivals that fill a stage of K or V.
     prelude = fp8.prelude(variant.fp8_cache)
     with T.Kernel(scheduler.ctas, threads=threads, name="forward_wgmma", prelude=prelude) as cta_index:
+        # Prologue: shared memory, and the barriers of the three pipelines.
         smem = T.alloc_shared((config.smem_layout(variant).end,), "uint8")
         q_pipeline = make_pipeline(0, q_bytes, config.q_stages, consumer_warps)
         k_pipeline = make_pipeline(q_pipeline.end, k_bytes, config.kv_stages, consumer_warps, kv_producers)
@@ -119,8 +131,10 @@ def _kernel(
         # ptxas knows this warp index to be uniform, so stages and descriptors stay in uniform registers.
         cta = Cta(problem, config, smem, warp_index(), q_pipeline, k_pipeline, v_pipeline)
         wait_for_previous(True)  # PDL: wait for the stream's previous kernel.
+
         if cta.warp >= consumer_warps:
-            T.set_max_nreg(budget.producer, 0)  # Give up registers.
+            # The producer warpgroup, which gives up registers (setmaxnreg.dec).
+            T.set_max_nreg(budget.producer, 0)
             producer_warp = cta.warp - consumer_warps
             if variant.fp8_cache:
                 produce_from_fp8(cta, scheduler, cta_index, producer_warp)
@@ -128,7 +142,8 @@ def _kernel(
                 # The thread is elected once, outside all loops. An election at each load starves the GEMMs.
                 produce_by_tma(cta, scheduler, page_pitch, cta_index, producer_warp)
         else:
-            T.set_max_nreg(budget.consumer, 1)  # Take them.
+            # The consumer warpgroups, which wait for those registers (setmaxnreg.inc).
+            T.set_max_nreg(budget.consumer, 1)
             _consume(replace(cta, problem=problem.with_k_scale()))
 
 
@@ -189,6 +204,8 @@ def _consume(cta: Cta) -> None:
     has_more = T.alloc_local((1,), "bool")
     tile[0] = 0
     has_more[0] = True
+
+    # Prologue. No Q K^T is peeled off: the first tile follows an empty one, entry -1 of the queue.
     cta.k_pipeline.consumer_wait()  # Wait for the producer's first K. Each iteration waits for the next's.
     while has_more[0]:
         cta.q_pipeline.consumer_wait()  # Wait for the producer's Q, and with it for the tile's queue entry.
@@ -198,7 +215,7 @@ def _consume(cta: Cta) -> None:
         # The iteration across tiles: this tile's first Q K^T, and the previous tile's last P V. If that tile
         # had only one block, this P V is its first too, and overwrites O.
         _issue_gemms(cta, regs, accumulate=queue.get(tile[0] - 1).blocks > 1)
-        _finalize_softmax(cta, regs, queue.get(tile[0] - 1))
+        _finalize_softmax(cta, regs, queue.get(tile[0] - 1))  # Frees the softmax's state for this tile.
         work = queue.get(tile[0])
         _wait_for_qk(cta, regs, work, 0)
         coords = _score_coords(cta, work, 0)
@@ -222,9 +239,10 @@ def _consume(cta: Cta) -> None:
             regs.softmax.rescale(regs.acc_o)
             _pack_p(cta, regs)
 
+        # This tile's last P V and its epilogue are left to the next tile, which may be the empty one.
         has_more[0] = work.blocks > 0
         tile[0] += 1
-    T.tma_store_wait(0)  # Shared memory must outlive the last store of O.
+    T.tma_store_wait(0)  # Wait for TMA to read the last O, since shared memory ends with the CTA.
 
 
 @macro
@@ -233,7 +251,7 @@ def _load_q_fragment(cta: Cta, regs: _Registers) -> None:
     mma.load_fragment(
         regs.q, SwizzledTile(cta.smem, cta.q_pipeline.offset, cta.config.tile_rows), cta.warp * 16
     )
-    T.sync_warp()
+    T.sync_warp()  # Wait for every lane's load, since one lane releases the stage for all.
     cta.q_pipeline.consumer_release()
     cta.q_pipeline.advance()
 
@@ -253,12 +271,12 @@ def _issue_gemms(cta: Cta, regs: _Registers, accumulate: Expr) -> None:
 @macro
 def _wait_for_qk(cta: Cta, regs: _Registers, work: WorkTile, block: Expr) -> None:
     """Wait for S of the tile's block of that number, and give its inputs back to the producer."""
-    T.wait_wgmma(1)  # Groups finish in order, so only P V can still be in flight.
+    T.wait_wgmma(1)  # Wait for this warpgroup's Q K^T. Groups finish in order, so P V may still be in flight.
     # The compiler does not know that the wait is what writes S. This fence keeps it from reading S earlier.
     T.warpgroup_fence_operand(regs.acc_s)
     cta.k_pipeline.consumer_release()
     cta.k_pipeline.advance()
-    if not cta.config.q_in_registers and block == work.blocks - 1:
+    if not cta.config.q_in_registers and block == work.blocks - 1:  # That was the tile's last use of Q.
         cta.q_pipeline.consumer_release()
         cta.q_pipeline.advance()
 
@@ -275,7 +293,7 @@ def _softmax_and_wait_for_k(cta: Cta, regs: _Registers, coords: ScoreCoords, fir
 @macro
 def _wait_for_pv(cta: Cta, regs: _Registers) -> None:
     """Wait for O, and give V back to the producer."""
-    T.wait_wgmma(0)
+    T.wait_wgmma(0)  # Wait for this warpgroup's P V.
     T.warpgroup_fence_operand(regs.acc_o)
     cta.v_pipeline.consumer_release()
     cta.v_pipeline.advance()
@@ -289,11 +307,12 @@ def _finalize_softmax(cta: Cta, regs: _Registers, work: WorkTile) -> None:
     """
     problem = cta.problem
     for half in (0, 1):
-        of_keys, inverse = regs.softmax.finalize(half)
-        normalizer, keys_weight = add_sink(problem, of_keys, work.head)
-        regs.o_scale[half] = problem.times_v_scale(inverse * keys_weight)
-        row = _warp_row(cta, work) + lane() // 4 + 8 * half
-        if T.And(lane() % 4 == 0, row < cta.config.end_row(work)):
+        keys_normalizer, inverse_sum = regs.softmax.finalize(half)
+        # An attention sink takes a share of the softmax. Without one, `keys_weight` is 1.
+        normalizer, keys_weight = add_sink(problem, keys_normalizer, work.head)
+        regs.o_scale[half] = problem.times_v_scale(inverse_sum * keys_weight)
+        row = _warp_row(cta, work) + lane_id() // 4 + 8 * half
+        if T.And(lane_id() % 4 == 0, row < cta.config.end_row(work)):  # Four lanes share a row.
             problem.lse.vectors[work.seq.index_in(problem.lse, row, work.head), 0] = normalizer.lse
     regs.softmax.reset()
 
@@ -312,12 +331,14 @@ def _store_output(cta: Cta, regs: _Registers, work: WorkTile) -> None:
 
 
 def _pack_p(cta: Cta, regs: _Registers) -> None:
+    """Round the probabilities in ``acc_s`` to 16 bits, as the A operand of the next P V."""
     mma.pack_fragment(_pv_dtype(cta.problem.variant), regs.p, regs.acc_s)
 
 
 def _score_coords(cta: Cta, work: WorkTile, block: Expr) -> ScoreCoords:
+    """Return where this thread's S lies in the score matrix, for the masks."""
     first_row = _warp_row(cta, work)
-    rows = tuple(first_row + lane() // 4 + 8 * half for half in (0, 1))
+    rows = tuple(first_row + lane_id() // 4 + 8 * half for half in (0, 1))
     if cta.problem.variant.mask_dtype is not None:  # Rows past the end must not read outside the mask.
         rows = tuple(T.min(row, work.seq_rows - 1) for row in rows)
     return ScoreCoords(

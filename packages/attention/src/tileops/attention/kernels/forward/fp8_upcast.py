@@ -15,14 +15,14 @@ from tileops.attention.kernels.common import cp_async, fp8
 from tileops.attention.kernels.common.arguments import VECTOR
 from tileops.attention.kernels.common.problem import HeadTensor
 from tileops.attention.kernels.common.sequences import SeqInfo
-from tileops.attention.kernels.forward.wgmma_cta import Cta
+from tileops.attention.kernels.forward.wgmma_cta import PRODUCER_WARPS, Cta
 from tileops.tiles import Buffer, Expr, T, ceil_div, macro, pin
 from tileops.tiles.pipeline import Pipeline
 from tileops.tiles.tile import SwizzledTile
+from tileops.tiles.warp import WARP_SIZE
 
-WARPS = 4
 V_DTYPE = "float16"
-_THREADS = 32 * WARPS
+_THREADS = PRODUCER_WARPS * WARP_SIZE
 _GROUP_ROWS = 16
 
 

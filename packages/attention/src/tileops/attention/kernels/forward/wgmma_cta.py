@@ -11,12 +11,14 @@ from tileops.tiles import Buffer, Expr, T, wgmma
 from tileops.tiles.pipeline import Pipeline, usable_smem
 from tileops.tiles.tile import tile_bytes
 
+PRODUCER_WARPS = 4
 MIN_PAGE_BOX_ROWS = 16
+"""The fewest keys that one TMA load takes from a paged cache. Smaller pages are left to `forward_mma`."""
 
 
 @dataclass(frozen=True)
 class RegisterBudget:
-    """The registers of a thread in each role. Over all warpgroups they come to at most 512."""
+    """The registers of a thread in each role. Summed over the warpgroups they are at most 65536 / 128."""
 
     producer: int
     consumer: int
@@ -47,7 +49,7 @@ class ForwardWgmmaConfig:
         block_keys: The rows of a block of K or V.
         q_in_registers: Whether Q K^T takes Q from registers, so that it reads only K from shared memory.
         page_box_rows: The keys that one TMA load takes from a page of a 16-bit cache, or else 0.
-        store_buffers: How many panels of O a warp can be storing at once.
+        store_buffers: How many panels (64 columns) of O a warp can be storing at once.
     """
 
     consumer_warpgroups: int
@@ -91,8 +93,9 @@ class ForwardWgmmaConfig:
     def first_tile_rows(self, seq_rows: Expr) -> Expr:
         """Return the rows that a sequence's first tile stores. The other tiles follow on from there.
 
-        With three warpgroups, a length that leaves some of them idle leaves them so in the first tile, which
-        a causal mask makes the cheapest. With two, that would take the tiles off the edges of the KV blocks.
+        A sequence's length is seldom a multiple of the tile, so one of its tiles is short. With three
+        warpgroups that is the first, which a causal mask makes the cheapest. With two it is the last, so
+        that the tiles stay aligned with the KV blocks.
         """
         if self.tile_rows % self.block_keys == 0:
             return self.tile_rows

@@ -1,6 +1,7 @@
 """The producer warpgroup of `forward_wgmma`.
 
-Besides the real tiles, it gives the consumers' loop what that needs to have no prologue or epilogue:
+It follows the tile scheduler, and loads each tile's Q and its blocks of K and V. The consumers' loop has no
+peeled first or last iteration, so the producer pads the real tiles at both ends:
 
 - Before the first tile, an `EMPTY_TILE` as entry -1 of the work queue, and one stage of V without data.
 - After the last, another `EMPTY_TILE`, and one stage each of Q and K without data.
@@ -29,41 +30,51 @@ def produce_by_tma(
     cta: Cta, scheduler: SchedulerArguments, page_pitch: Expr, cta_index: Expr, warp: Expr
 ) -> None:
     """Fill the pipelines from 16-bit tensors. One thread of each of the first `TMA_WARPS` runs this."""
+    # Prologue: the empty tile before the first, and a V for its P V. A new pipeline needs no wait.
     if warp == _Q_WARP:
         cta.queue.put(-1, EMPTY_TILE)
     if warp == _V_WARP:
         cta.v_pipeline.producer_commit()
         cta.v_pipeline.advance()
+
+    # Mainloop.
     visit = partial(_load_tile, cta, page_pitch, warp)
     for_each_tile(cta.problem, scheduler, cta_index, cta.config.tile_rows, visit)
+
+    # Epilogue: the empty tile after the last, and a K for its Q K^T.
     if warp == _Q_WARP:
         _send_empty_tile(cta)
     if warp == _K_WARP:
-        cta.k_pipeline.producer_acquire()
+        cta.k_pipeline.producer_acquire()  # Wait for the consumers' Q K^T on the stage's earlier block.
         cta.k_pipeline.producer_commit()
 
 
 @macro
 def produce_from_fp8(cta: Cta, scheduler: SchedulerArguments, cta_index: Expr, warp: Expr) -> None:
     """Fill the pipelines from an FP8 cache. The whole warpgroup upcasts K and V, and one thread loads Q."""
+    # Prologue, as in `produce_by_tma`. A stage of K or V is full once each warp has arrived.
     if T.shuffle_elect(32):
         if warp == _Q_WARP:
             cta.queue.put(-1, EMPTY_TILE)
         cta.v_pipeline.producer_commit()
     cta.v_pipeline.advance()
+
+    # Mainloop.
     for_each_tile(cta.problem, scheduler, cta_index, cta.config.tile_rows, partial(_upcast_tile, cta, warp))
+
+    # Epilogue.
     if T.shuffle_elect(32):
-        cta.k_pipeline.producer_acquire()
+        cta.k_pipeline.producer_acquire()  # Wait for the consumers' Q K^T on the stage's earlier block.
         cta.k_pipeline.producer_commit()
         if warp == _Q_WARP:
             _send_empty_tile(cta)
 
 
-def _work_tile(cta: Cta, queries: SeqInfo, keys: SeqInfo, head: Expr, nominal_row: Expr) -> WorkTile:
+def _work_tile(cta: Cta, queries: SeqInfo, keys: SeqInfo, head: Expr, scheduled_row: Expr) -> WorkTile:
     """Return the scheduler's tile, moved up by whatever the sequence's first tile is short of a whole one."""
     config = cta.config
     window = window_of(cta.problem, queries.length, keys.length)
-    end_row = pin(nominal_row + config.first_tile_rows(queries.length))
+    end_row = pin(scheduled_row + config.first_tile_rows(queries.length))
     first_row = pin(T.max(end_row - config.tile_rows, 0))
     first_block, visible = window.blocks(first_row, T.min(end_row, queries.length) - 1, config.block_keys)
     blocks = pin(T.max(visible, 1))  # A tile that sees no key takes one masked block, and so stores zeros.
@@ -86,19 +97,19 @@ def _load_q(cta: Cta, work: WorkTile) -> None:
 
 @macro
 def _send_empty_tile(cta: Cta) -> None:
-    cta.q_pipeline.producer_acquire()
+    cta.q_pipeline.producer_acquire()  # Wait for the consumers to be done with an earlier tile's Q.
     cta.queue.put(cta.q_pipeline.count, EMPTY_TILE)
     cta.q_pipeline.producer_commit()
 
 
 @macro
 def _load_tile(
-    cta: Cta, page_pitch: Expr, warp: Expr, queries: SeqInfo, keys: SeqInfo, head: Expr, nominal_row: Expr
+    cta: Cta, page_pitch: Expr, warp: Expr, queries: SeqInfo, keys: SeqInfo, head: Expr, scheduled_row: Expr
 ) -> None:
     """Issue this warp's loads for one tile: its Q, all its blocks of K, or all those of V."""
     problem = cta.problem
     block_keys = cta.config.block_keys
-    work = _work_tile(cta, queries, keys, head, nominal_row)
+    work = _work_tile(cta, queries, keys, head, scheduled_row)
     kv_head = pin(T.truncdiv(head, problem.group))
     if warp == _Q_WARP:
         _load_q(cta, work)
@@ -132,13 +143,13 @@ def _kv_boxes(
 
 @macro
 def _upcast_tile(
-    cta: Cta, warp: Expr, queries: SeqInfo, keys: SeqInfo, head: Expr, nominal_row: Expr
+    cta: Cta, warp: Expr, queries: SeqInfo, keys: SeqInfo, head: Expr, scheduled_row: Expr
 ) -> None:
     """Upcast one tile's blocks in the order of their use, K one block ahead of V.
 
     Two groups of ``cp.async`` are always in flight, one of each. Past the last block, a group has no rows.
     """
-    work = _work_tile(cta, queries, keys, head, nominal_row)
+    work = _work_tile(cta, queries, keys, head, scheduled_row)
     k, v = fp8_upcast.make_upcasters(cta)
     kv_head = pin(T.truncdiv(head, cta.problem.group))
     k.prefetch(k.locate(keys, work.first_block), kv_head)
@@ -155,4 +166,4 @@ def _upcast_tile(
             _load_q(cta, work)
         v.prefetch(current.only_if(step < work.blocks), kv_head)
     cta.q_pipeline.advance()
-    T.ptx_wait_group(0)
+    T.ptx_wait_group(0)  # Wait for this thread's last copies, as the next tile reuses their shared memory.

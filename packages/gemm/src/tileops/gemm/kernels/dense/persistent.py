@@ -25,6 +25,7 @@ from tileops.tiles.language import EXPLICIT_PASSES
 from tileops.tiles.mainloop import Mainloop, make_mainloop
 from tileops.tiles.pipeline import usable_smem
 from tileops.tiles.tile import SWIZZLE_BYTES, SWIZZLE_ELEMENTS, OperandTile, address
+from tileops.tiles.warp import lane_id
 
 BLOCK_M = cost_model.PERSISTENT_BLOCK_M
 BLOCK_K = 64
@@ -218,7 +219,7 @@ def _store_tile(
     A whole panel is swizzled, and takes one TMA store. A last, narrower one takes one for each 16 columns.
     """
     results = T.alloc_local((_PANEL_REGISTERS,), args.variant.dtype)
-    lane = T.get_thread_binding() % 32
+    lane = lane_id()
     for panel in T.unroll(args.output_columns(acc.shape[0]) // _PANEL_REGISTERS):
         columns_left = args.output_columns(args.dynamic_block) - panel * _PANEL
         if columns_left > 0:

@@ -22,6 +22,7 @@ from tileops.tiles import Buffer, Expr, T, ceil_div, macro, pin
 from tileops.tiles.host import dtype_name
 from tileops.tiles.language import EXPLICIT_PASSES, vectors_at
 from tileops.tiles.mainloop import Mainloop
+from tileops.tiles.ptxas import warp_uniform
 
 
 class GroupedWeightGradKernel(Kernel, GroupedWeightBwdInterface):
@@ -98,7 +99,7 @@ class _GroupedK:
 
     def k_steps(self, batch: Expr) -> Expr:
         _, tokens = self._token_range(batch)
-        return pin(T.shfl_sync(_k_steps(tokens), 0))  # So ptxas knows that it is uniform.
+        return warp_uniform(_k_steps(tokens))
 
     def load(self, mainloop: Mainloop, batch: Expr, row: Expr, column: Expr) -> None:
         _load(mainloop, *self._token_range(batch), row, column)

@@ -11,6 +11,7 @@ from tileops.tiles import Buffer, Expr, T, ceil_div, macro, pin, wgmma
 from tileops.tiles.maths import upcast
 from tileops.tiles.reduce import SUM, cluster_reduce_to_first
 from tileops.tiles.tile import SWIZZLE_BYTES, address
+from tileops.tiles.warp import lane_id
 
 _WARPGROUP_THREADS = 128
 _CHUNK_TOKENS = 64
@@ -73,7 +74,7 @@ def store(
     max_block_m = args.config.block_ms[-1]
     fragments = min(max_block_m, _CHUNK_TOKENS) // 16
     thread = T.get_thread_binding() % _WARPGROUP_THREADS
-    lane = T.get_thread_binding() % 32
+    lane = lane_id()
     warpgroup = warp // 4 if args.config.consumer_warpgroups > 1 else 0
     floats = T.view(smem, (smem.shape[0] // 4,), "float32")
     elements = T.view(smem, (smem.shape[0] // 2,), variant.dtype)

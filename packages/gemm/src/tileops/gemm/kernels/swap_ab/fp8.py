@@ -17,6 +17,7 @@ from tileops.tiles import Buffer, Expr, T, ceil_div, macro, pin, wgmma
 from tileops.tiles.mainloop import Mainloop
 from tileops.tiles.pipeline import Pipeline
 from tileops.tiles.tile import SWIZZLE_BYTES, SWIZZLE_ELEMENTS
+from tileops.tiles.warp import lane_id
 
 _SCALE_WARPS = 3
 _MAX_PROMOTED_TOKENS = 128  # At a time: a wider second accumulator would not fit in the registers.
@@ -53,7 +54,7 @@ def load_scales(
     """A scale warp's loop over K. It fills every third stage; ``countdown`` has the stages until its next."""
     k_steps = k_range.steps_of(args, tile)
     block_n = args.config.block_n
-    lane = T.get_thread_binding() % 32
+    lane = lane_id()
     # The scales of each 16 tokens are permuted, so that a consumer finds its four side by side.
     permuted_lane = lane // 16 * 16 + lane % 8 // 2 * 4 + lane // 8 % 2 * 2 + lane % 2
     for step in T.unroll(k_steps, unroll_factor=1):
@@ -110,7 +111,7 @@ def _load_row_scales(
     # In this form no address is kept between K steps, for which these warps have no registers.
     row_stride = args.k // SWIZZLE_ELEMENTS
     base = pin(first_row * T.cast(row_stride, "int64"))
-    lane_offset = pin(T.get_thread_binding() % 32 * row_stride + k_step)
+    lane_offset = pin(lane_id() * row_stride + k_step)
     max_offset = pin(T.min(last_row - first_row, count - 1) * row_stride + k_step)
     return [
         (start, pin(scales[base + pin(T.min(lane_offset + start * row_stride, max_offset)), 0]))
@@ -162,7 +163,7 @@ def _mma_and_promote(
     step_acc = T.alloc_local((width // 2,), "float32")
     weight_scales = T.alloc_local((2,), "float32")
     token_scales = T.alloc_local((width // 4,), "float32")
-    lane = T.get_thread_binding() % 32
+    lane = lane_id()
 
     # Issue the WGMMAs.
     descriptors = _stage_descriptors(mainloop, first)

@@ -32,12 +32,13 @@ from tileops.gemm.kernels.swap_ab.config import (
     candidates,
     tiling_for,
 )
-from tileops.gemm.kernels.swap_ab.scheduler import KRange, WorkTile, for_each_tile, warp_uniform
+from tileops.gemm.kernels.swap_ab.scheduler import KRange, WorkTile, for_each_tile
 from tileops.tiles import Expr, T, ceil_div, cluster, macro, pin, tma
 from tileops.tiles.host import dtype_name
 from tileops.tiles.language import EXPLICIT_PASSES
 from tileops.tiles.mainloop import Mainloop, make_mainloop
 from tileops.tiles.pipeline import MAX_STAGES
+from tileops.tiles.ptxas import warp_uniform
 from tileops.tiles.tile import SWIZZLE_BYTES, SWIZZLE_ELEMENTS, OperandTile
 
 # With two consumer warpgroups, the producer's warpgroup gives them most of its registers.

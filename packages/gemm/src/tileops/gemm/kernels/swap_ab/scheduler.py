@@ -11,7 +11,9 @@ from tileops.gemm.kernels.common.tile_order import rasterize, tile_start
 from tileops.gemm.kernels.grouped.offsets import group_end
 from tileops.gemm.kernels.swap_ab.arguments import SwapABArgs
 from tileops.tiles import Buffer, Expr, T, ceil_div, macro, pin
+from tileops.tiles.ptxas import warp_uniform
 from tileops.tiles.reduce import WARP_SIZE, warp_prefix_sum
+from tileops.tiles.warp import lane_id
 
 _RASTER_SWIZZLE = 8
 
@@ -100,7 +102,7 @@ def _find_group(
     skipped[0] = WARP_SIZE
     while T.And(skipped[0] == WARP_SIZE, group[0] <= args.groups):
         # Each lane takes a group, and finds the index after its last tile.
-        lane_group = pin(group[0] + T.get_thread_binding() % WARP_SIZE)
+        lane_group = pin(group[0] + lane_id())
         start[0] = group_end(args.offsets, lane_group - 1, args.groups, args.m)
         tokens[0] = T.max(group_end(args.offsets, lane_group, args.groups, args.m) - start[0], 0)
         tiles_end = pin(tiles_before[0] + warp_prefix_sum(ceil_div(tokens[0], args.block_m) * n_tiles))
@@ -134,8 +136,3 @@ def _tile_in_group(
         padded_tokens=warp_uniform(padded_tokens),
         first_column=warp_uniform(n_tile * args.config.block_n),
     )
-
-
-def warp_uniform(value: Expr) -> Expr:
-    """Return a value that all lanes share, in a form that ptxas may keep in a uniform register."""
-    return pin(T.shfl_sync(value, 0))

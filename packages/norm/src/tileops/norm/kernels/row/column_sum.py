@@ -8,7 +8,7 @@ from typing import Any
 from tileops.core import program
 from tileops.tiles import Buffer, Expr, T, macro
 from tileops.tiles.language import EXPLICIT_PASSES, wait_for_previous
-from tileops.tiles.reduce import WARP_SIZE
+from tileops.tiles.warp import WARP_SIZE, lane_id, warp_id
 
 _WARPS = 16
 _UNROLL = 8
@@ -40,8 +40,8 @@ def column_sum(dtype: str, pdl: bool) -> Any:
 @macro
 def _sum_columns(matrix: Buffer, total: Buffer, block: Expr, warp_sums: Buffer) -> None:
     rows, width = matrix.shape[0], matrix.shape[1]
-    warp = T.get_thread_binding() // WARP_SIZE
-    lane = T.get_thread_binding() % WARP_SIZE
+    warp = warp_id()
+    lane = lane_id()
     column = block * WARP_SIZE + lane
     loaded = T.alloc_local((_UNROLL,), "float32")
     accumulator = T.alloc_local((1,), "float32")

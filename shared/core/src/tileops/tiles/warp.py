@@ -1,14 +1,17 @@
-"""Warp votes, by which a lane finds its rank among the lanes that meet a condition."""
+"""A thread's lane and warp, and the votes by which it finds its rank among lanes that meet a condition."""
 
-from tileops.tiles import Expr, T, pin
-from tileops.tiles.reduce import WARP_SIZE
+from tileops.tiles.language import Expr, T, pin
+
+WARP_SIZE = 32
 
 
 def lane_id() -> Expr:
+    """Return this thread's index in its warp."""
     return T.get_thread_binding() % WARP_SIZE
 
 
 def warp_id() -> Expr:
+    """Return the index of this thread's warp in its CTA. To choose a role by it, see `ptxas.warp_index`."""
     return T.get_thread_binding() // WARP_SIZE
 
 
@@ -18,6 +21,7 @@ def ballot(condition: Expr) -> Expr:
 
 
 def popcount(mask: Expr) -> Expr:
+    """Return how many lanes a `ballot` holds."""
     return T.call_pure_extern("int32", "__popc", mask)
 
 
