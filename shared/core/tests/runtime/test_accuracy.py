@@ -118,3 +118,74 @@ def test_at_a_step_either_side_is_right_and_nothing_else():
     for wrong in ([1, 0, 1], [0, 2, 1]):
         with pytest.raises(AccuracyError):
             expectation.check(torch.tensor(wrong))
+
+
+def graded(dtype):
+    """Operands whose product has rows from 1 down to a millionth of that."""
+    a, b = operands(64, 48, 128, torch.float32)
+    return (a * torch.logspace(3, -3, 64)[:, None]).to(dtype), b.to(dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_small_row_is_held_to_its_own_scale(dtype):
+    a, b = graded(dtype)
+    expectation, result = expect(torch.matmul, [a, b]), in_steps(a, b)
+    assert expectation.check(result) < 0.6
+    for row in (48, 63):
+        wrong = result.clone()
+        wrong[row] *= 1 + 4 * max(torch.finfo(dtype).eps, 2**-10)
+        with pytest.raises(AccuracyError, match=rf"(?s)at \({row}, .* 0 elements are beyond.*1 of 64 rows"):
+            expectation.check(wrong)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_large_row_gets_no_more_than_the_mean_does(dtype):
+    truth = torch.ones(64, 64, dtype=torch.float64)
+    truth[0, 1:] = 1024
+    step = torch.finfo(dtype).eps * (16 if dtype == torch.float32 else 1)
+    allowed = step * (1 + truth.mean().item() / 2)
+    result = truth.to(dtype)
+    result[0, 0] += 0.8 * allowed
+    check(result, truth, truth.to(dtype))
+    result[0, 0] += 0.4 * allowed
+    with pytest.raises(AccuracyError, match="That applies to this row"):
+        check(result, truth, truth.to(dtype))
+
+
+@pytest.mark.parametrize("width", [1, 3, 9])
+def test_short_rows_are_not_held_to_a_size_that_is_tiny_by_chance(width):
+    for seed in range(5):
+        a, b = operands(1001, width, 256, torch.bfloat16, seed)
+        truth = a.float() @ b.float()
+        noise = torch.randn(truth.shape, generator=torch.Generator().manual_seed(seed)) * 16 * 2**-13
+        assert expect(torch.matmul, [a, b]).check((truth + noise).bfloat16()) < 0.7
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+def test_a_row_that_cancels_may_keep_a_residue_of_its_terms(dtype):
+    def reference(x, y):
+        return (x.float() / 3 * 3 - y.float() / 7 * 7).to(x.dtype)
+
+    x, y = operands(64, 64, 64, dtype)
+    y[:4] = x[:4]
+    expectation, result = expect(reference, [x, y]), x - y
+    result[:4] += 2**-20
+    expectation.check(result)
+    result[:4] += 2**-6
+    with pytest.raises(AccuracyError):
+        expectation.check(result)
+
+
+def test_a_gradient_from_autograd_is_held_to_the_scale_of_the_whole():
+    def by_autograd(x, grad):
+        leaf = x.clone().requires_grad_()
+        with torch.enable_grad():
+            return torch.autograd.grad(leaf * leaf / 2, leaf, grad)
+
+    x, grad = operands(64, 64, 64, torch.bfloat16)
+    grad[0] /= 1024
+    result = x * grad
+    result[0] += 2**-10
+    expect(by_autograd, [x, grad]).check(result)
+    with pytest.raises(AccuracyError):
+        expect(torch.mul, [x, grad]).check(result)

@@ -8,15 +8,21 @@ off by the sum of:
 - three times torch's worst error beyond the rounding of its own output.
 
 The rounding of the largest element thus gives the others no slack. Integers must be equal.
+
+The last two terms are the slack. A row that is much smaller than the others gets less of it, by its own mean
+size, unless the reference uses autograd: see `_row_slack`. No row gets more.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any
 
 import torch
+from torch._C._autograd import _get_sequence_nr
 
 from tileops.core.tensors import Inputs, as_tuple, device_of, without_autocast
 
@@ -30,6 +36,20 @@ _FINEST_STEP = 16
 # Too few elements to show how large torch's error can be, and how many more samples make up for it.
 _FEW = 64
 _SAMPLES = 8
+# The mean of fewer elements may be tiny by chance, so shorter rows are taken together with their neighbours.
+_SHORTEST_ROW = 32
+# An output of fewer elements has too few rows to show how torch's error goes with their size.
+_LEAST_POOLED = 256
+# Rows of one scale differ by chance too. A row's slack applies only where it is this many times less.
+_MUCH_LESS = 3
+# What fp32 arithmetic may leave of terms that cancel, as a share of their size.
+_RESIDUE = 2**-16
+# A row that moves by this share of its size when the inputs are shaken is such a residue.
+_UNSTABLE = 1 / 8
+# A call with a larger tensor is not sampled for the sake of its rows.
+_MOST_SAMPLED = 2**22
+# Fast exp and division flush denormals to zero, and a later factor magnifies what was lost.
+_FLUSHED = 2.0**-100
 _finding_truth = ContextVar("tileops_finding_truth", default=False)
 
 
@@ -38,12 +58,27 @@ class AccuracyError(AssertionError):
 
 
 @dataclass(frozen=True)
+class _Rows:
+    """For each run of ``length`` elements: its mean size, torch's error in it, and the terms of its slack."""
+
+    length: int
+    mean: torch.Tensor
+    error: torch.Tensor
+    pooled_error: torch.Tensor
+    residue: torch.Tensor
+    slack: torch.Tensor
+
+
+@dataclass(frozen=True)
 class _Expected:
     truth: torch.Tensor
     dtype: torch.dtype
-    slack: float
     also_right: Sequence[torch.Tensor] = ()
     step: float = 0.0
+    mean: float = 0.0
+    error: float = 0.0
+    slack: float = 0.0
+    rows: _Rows | None = None
 
 
 class Expectation:
@@ -108,16 +143,24 @@ def expect(reference: Callable[..., Any], inputs: Inputs, mutated: Sequence[int]
         return tensor.to(wide) * (1 + (noise - 0.5) * (torch.finfo(tensor.dtype).eps / 2))
 
     with torch.no_grad(), without_autocast(device_of(inputs)), without_tf32():
+        nodes = _get_sequence_nr()
         token = _finding_truth.set(True)
         try:
             truths = results(lambda t: t.to(wide))
         finally:
             _finding_truth.reset(token)
+        # A backward pass starts from the rounded result of its forward pass. That error is at the scale of a
+        # gradient's terms, and one number for a whole row, so neither its size nor torch's luck bounds it.
+        by_rows = _get_sequence_nr() == nodes  # Autograd has recorded nothing.
         owns = results(lambda t: t)
-        few = [t is not None and t.is_floating_point() and 0 < t.numel() < _FEW for t in truths]
-        samples = [results(shaken) for _ in range(_SAMPLES if any(few) else 0)]
+        samples = cache(lambda: [results(shaken) for _ in range(_SAMPLES)])
+        affordable = all(t is None or t.numel() <= _MOST_SAMPLED for t in (*inputs, *truths))
+
+        def sampled(at: int) -> list[torch.Tensor]:
+            return [sample[at] for sample in samples()] if affordable or truths[at].numel() < _FEW else []
+
         expected = [
-            None if truth is None else _expected(truth, own, [sample[at] for sample in samples if few[at]])
+            None if truth is None else _expected(truth, own, partial(sampled, at), by_rows)
             for at, (truth, own) in enumerate(zip(truths, owns, strict=True))
         ]
     count = len(expected) - len(mutated)
@@ -148,7 +191,7 @@ def no_finer_than(dtype: torch.dtype, output: torch.Tensor) -> torch.Tensor:
 
 def check(actual: torch.Tensor, truth: torch.Tensor, own: torch.Tensor, name: str = "output") -> float:
     """Check one tensor, as `Expectation.check` does, given the truth and torch's own result in its dtype."""
-    return _check(actual, _expected(truth.detach(), own.detach(), []), name)
+    return _check(actual, _expected(truth.detach(), own.detach(), list, by_rows=True), name)
 
 
 @contextmanager
@@ -165,24 +208,79 @@ def without_tf32() -> Iterator[None]:
             backend.fp32_precision = "tf32"
 
 
-def _expected(truth: torch.Tensor, own: torch.Tensor, samples: list[torch.Tensor]) -> _Expected:
+def _expected(
+    truth: torch.Tensor, own: torch.Tensor, samples: Callable[[], list[torch.Tensor]], by_rows: bool
+) -> _Expected:
+    """``samples`` gives the truth for inputs that are shaken by their rounding, if that can be afforded."""
     also_right = vars(truth).get("also_right", ())
     if not own.is_floating_point() or not own.numel():
-        return _Expected(truth, own.dtype, 0.0, also_right)
+        return _Expected(truth, own.dtype, also_right)
     step = max(_step(own.dtype), _step(vars(truth).get("stepped_as", own.dtype)))
-    truth = truth if truth.dtype == torch.float64 else truth.float()
+    truth = (truth if truth.dtype == torch.float64 else truth.float()).detach().contiguous()
     info = torch.finfo(own.dtype)
     size = _finite(truth.abs())
     size.masked_fill_(size > info.max, 0)
     mean = float(size.sum(dtype=torch.float64)) / max(int(size.count_nonzero()), 1)
-    beyond_rounding = _finite((own.to(truth.dtype) - truth).abs_()).sub_(size, alpha=info.eps / 2)
-    worst = max(
-        0.0,
-        float(beyond_rounding.max()),
-        *(float(_finite((s.to(truth.dtype) - truth).abs()).max()) for s in samples),
-    )
-    slack = _MARGIN * worst + step / 2 * mean + info.tiny * info.eps
-    return _Expected(truth, own.dtype, slack, also_right, step)
+    errors = _distance(own, truth).sub_(size, alpha=info.eps / 2)
+    error = max(0.0, float(errors.max()))
+    if truth.numel() < _FEW:
+        error = max([error, *(float(_distance(sample, truth).max()) for sample in samples())])
+    slack = _MARGIN * error + step / 2 * mean + info.tiny * info.eps
+    whole = _Expected(truth, own.dtype, also_right, step, mean, error, slack)
+    return replace(whole, rows=_row_slack(whole, size, errors, samples)) if by_rows else whole
+
+
+def _row_slack(
+    whole: _Expected, size: torch.Tensor, errors: torch.Tensor, samples: Callable[[], list[torch.Tensor]]
+) -> _Rows | None:
+    """Work out the slack of each row along the last axis, if any row is to get less than the whole output's.
+
+    It has the same two terms, at the row's own mean size. But a row may be small because its terms cancel,
+    and a kernel then leaves a residue at the scale of the terms. So its slack stays above what fp32 would
+    leave of the largest element, unless shaking the inputs shows that the row is stable.
+    """
+    width = size.shape[-1] if size.dim() else 1
+    length = width * math.ceil(_SHORTEST_ROW / width)
+    if size.numel() < max(2 * length, _LEAST_POOLED):
+        return None
+    sizes = _as_rows(size, length)
+    mean = sizes.sum(1, dtype=torch.float64) / sizes.count_nonzero(1).clamp_(min=1)
+    error = _as_rows(errors, length).amax(1).clamp_(min=0).double()
+    pooled_error, info = _pooled(error, mean), torch.finfo(whole.dtype)
+    slack = _MARGIN * pooled_error + whole.step / 2 * mean + info.tiny * info.eps
+    residue = (_RESIDUE * mean).clamp_(min=_FLUSHED)
+    smaller = (slack.maximum(residue) * _MUCH_LESS < whole.slack) & (mean > 0)
+    if not smaller.any():
+        return None
+    of_largest = torch.full_like(mean, _RESIDUE * float(size.max()))
+    if (smaller & (slack < of_largest)).any() and (shaken := samples()):
+        moved = torch.stack([_as_rows(_distance(one, whole.truth), length).amax(1) for one in shaken]).amax(0)
+        of_largest = torch.where(moved < _UNSTABLE * mean, of_largest.minimum(_MARGIN * moved), of_largest)
+    residue = residue.maximum(of_largest)
+    slack = slack.maximum(residue)
+    slack = torch.where(smaller & (slack * _MUCH_LESS < whole.slack), slack, whole.slack)
+    return _Rows(length, mean, error, pooled_error, residue, slack)
+
+
+def _pooled(error: torch.Tensor, mean: torch.Tensor) -> torch.Tensor:
+    """For each row, torch's worst error in any row, scaled down if that row is the larger one.
+
+    The error in the row itself is too small a sample: torch may have been lucky there.
+    """
+    mean, order = mean.sort()
+    error = error[order]
+    of_smaller = error.cummax(0).values
+    of_larger = _finite(error / mean).flip(0).cummax(0).values.flip(0) * mean
+    return torch.empty_like(error).index_copy_(0, order, of_smaller.maximum(of_larger))
+
+
+def _as_rows(values: torch.Tensor, length: int) -> torch.Tensor:
+    """Return whole runs of ``length`` elements, as a view if ``values`` is contiguous."""
+    return values.reshape(-1)[: values.numel() // length * length].view(-1, length)
+
+
+def _distance(values: torch.Tensor, truth: torch.Tensor) -> torch.Tensor:
+    return _finite((values.to(truth.dtype) - truth).abs_())
 
 
 def _finite(values: torch.Tensor) -> torch.Tensor:
@@ -203,7 +301,7 @@ def _check(actual: Any, expected: _Expected | None, name: str) -> float:
     truth = expected.truth
     value = actual.detach().to(truth.device, truth.dtype)
     if actual.is_floating_point():
-        allowed = truth.abs().mul_(expected.step).add_(expected.slack)
+        allowed = _allowed(expected)
         share = (value - truth).abs_().div_(allowed).nan_to_num_(torch.inf, torch.inf)
         # A finite truth at or past the end of the dtype's range may round to infinity.
         overflow = value.isinf() & (value.sign() * truth + allowed > torch.finfo(actual.dtype).max)
@@ -219,4 +317,37 @@ def _check(actual: Any, expected: _Expected | None, name: str) -> float:
     raise AccuracyError(
         f"{name}: {int((share > 1).sum())} of {share.numel()} elements are wrong; the worst, at {at}, is "
         f"{value[at].item():.8g} and should be within {allowed[at].item():.3g} of {truth[at].item():.8g}"
+        + (_explained(expected, value, share) if actual.is_floating_point() else "")
+    )
+
+
+def _allowed(expected: _Expected) -> torch.Tensor:
+    allowed, rows = expected.truth.abs().mul_(expected.step), expected.rows
+    if rows is None:
+        return allowed.add_(expected.slack)
+    _as_rows(allowed, rows.length).add_(rows.slack.to(allowed.dtype)[:, None])
+    allowed.view(-1)[len(rows.slack) * rows.length :].add_(expected.slack)
+    return allowed
+
+
+def _explained(expected: _Expected, value: torch.Tensor, share: torch.Tensor) -> str:
+    """Give the terms of the worst element's allowance, by which to tell a fault from an unfair check."""
+    at, rows, half = int(share.argmax()), expected.rows, expected.step / 2
+    truth = expected.truth.view(-1)[at].item()
+    text = (
+        f"\nIt is off by {share.max().item():.3g} allowances. One step at its size is "
+        f"{expected.step * abs(truth):.3g}.\nThe whole output's slack is {expected.slack:.3g}: "
+        f"{half * expected.mean:.3g} for its mean size of {expected.mean:.3g}, "
+        f"and {_MARGIN} times torch's worst error of {expected.error:.3g}."
+    )
+    if rows is None or (row := at // rows.length) >= len(rows.slack) or rows.slack[row] == expected.slack:
+        return f"{text} That applies to this row."
+    distance = (value - expected.truth).abs_().sub_(expected.truth.abs(), alpha=expected.step)
+    wrong_rows = int(_as_rows(share > 1, rows.length).any(1).sum())
+    return (
+        f"{text} {int((distance > expected.slack).sum())} elements are beyond that.\n"
+        f"The slack of this row of {rows.length} is {rows.slack[row]:.3g}: {half * rows.mean[row]:.3g} "
+        f"for its mean size of {rows.mean[row]:.3g}, and {_MARGIN} times torch's error of "
+        f"{rows.pooled_error[row]:.3g} at that size ({rows.error[row]:.3g} in this row); at least "
+        f"{rows.residue[row]:.3g} for terms that cancel. {wrong_rows} of {len(rows.slack)} rows are wrong."
     )

@@ -22,8 +22,10 @@ from tileops.testing import (
     running,
     selection,
     splitting,
+    values,
 )
 from tileops.testing.calls import Sizes
+from tileops.testing.distributions import changeable
 from tileops.testing.memory import LAYOUTS
 from tileops.testing.subject import Subject
 
@@ -60,6 +62,7 @@ def contract_tests(
     axes: Mapping[str, Sequence[str]] | None = None,
     in_full: Collection[str] | None = None,
     at_most: Mapping[str, int] | None = None,
+    inert: Mapping[str, str] | None = None,
 ) -> type:
     """Return the contract tests of a family's implemented ops. Assign them to a name that starts with Test.
 
@@ -72,8 +75,9 @@ def contract_tests(
         axes: For a ``Shape`` index, names for its axes, which are then sized one by one and may be
             ``lengths``. Equal names are equal sizes. Any other such index is tested as one axis.
         in_full: Where many ops share their kernels, those that get every contract. The others get the ones on
-            bad input, selection, memory, workload rows and gradients.
+            bad input, selection, memory, workload rows, gradients, magnitudes and params.
         at_most: Sizes that edge cases keep small, such as counts of heads, so that others can be large.
+        inert: For each param that cannot change the output, as ``"Op.param"``, the reason.
     """
     installed = families()
     if family not in installed:
@@ -81,6 +85,7 @@ def contract_tests(
     specs = family_specs(installed[family])
     module = importlib.import_module(installed[family])
     indices = {index.name for spec in specs.values() for index in spec.forall}
+    params = {f"{spec.name}.{param.name}" for spec in specs.values() for param in spec.params}
     for option, names, known in (
         ("lengths", lengths, indices.union(*(axes or {}).values())),
         ("axes", axes or {}, indices),
@@ -88,6 +93,7 @@ def contract_tests(
         ("in_full", in_full or (), specs.keys()),
         ("unrepeatable", unrepeatable, specs.keys()),
         ("scratch", scratch or {}, specs.keys()),
+        ("inert", inert or {}, params),
     ):
         if unknown := sorted(set(names) - known):
             raise ValueError(f"{option} names {', '.join(unknown)}, which no spec of {family} has")
@@ -99,7 +105,7 @@ def contract_tests(
             subject = Subject(getattr(module, spec.name), host.facts(), Sizes(spec, lengths, axes, at_most))
             subjects.append(replace(subject, repeatable=spec.name not in unrepeatable))
     brief = set() if in_full is None else specs.keys() - set(in_full)
-    return _as_class(list(contracts_of(subjects, list(specs.values()), scratch or {}, brief)))
+    return _as_class(list(contracts_of(subjects, list(specs.values()), scratch or {}, brief, inert or ())))
 
 
 def contracts_of(
@@ -107,6 +113,7 @@ def contracts_of(
     specs: Sequence[OpSpec],
     scratch: Mapping[str, int],
     brief: Collection[str] = (),
+    inert: Collection[str] = (),
 ) -> Iterator[Contract]:
     """Every contract of these ops, which are the implemented ones among ``specs``."""
     yield Contract(
@@ -121,6 +128,7 @@ def contracts_of(
             compiling.register_default(subject)
         if op_type.spec.splits:
             yield _contract(subject, splitting.splits, "", "smoke")
+        yield from _of_values(subject, inert)
         if op_type.spec.name in brief:
             yield from _in_brief(subject, allowance, _served(op_type, own))
             continue
@@ -172,6 +180,17 @@ def _contract(subject: Subject, check: Callable[..., None], detail: str, marks: 
 
 def workload(subject: Subject, at: int) -> None:
     subject.verify(subject.sizes.rows[at])
+
+
+def _of_values(subject: Subject, inert: Collection[str]) -> Iterator[Contract]:
+    op_type = subject.op_type
+    if op_type.spec.params:
+        yield _contract(subject, values.params_change_the_output, "", "smoke", inert)
+    if op_type.kernel_types or op_type.spec.composition:
+        if any(map(changeable, subject.sizes.rows)):
+            yield _contract(subject, values.magnitudes_and_params, "", "gpu full")
+        if op_type.spec.params:
+            yield _contract(subject, values.params_are_honoured, "", "gpu nightly")
 
 
 def _in_brief(subject: Subject, scratch: int, archs: Collection[int]) -> Iterator[Contract]:
@@ -242,6 +261,7 @@ def _of_a_kernel(subject: Subject, scratch: int, *, known: bool) -> Iterator[Con
     checks: dict[Callable[..., None], object] = {
         edges.empty: edges.emptied(free, call),
         edges.non_finite: edges.spoilable(call),
+        values.magnitudes: subject.key,
         edges.large_grid: edges.past_a_grid(free, free.call("sevens", 1)),
         edges.past_int32: all(any(edges.huge_calls(one, 2**31)) for one in (free, subject)),
         running.side_stream: True,
