@@ -47,8 +47,8 @@ def _scores(
     slope: Tensor | float = sm_scale or q.shape[-1] ** -0.5
     scores = torch.einsum("bgrqd,bgkd->bgrqk", q[..., rows, :], k[:, :, 0]) * slope
     if softcap is not None:
-        squashed = torch.tanh(scores / softcap)
-        scores, slope = softcap * squashed, slope * (1 - squashed.square())
+        capped = torch.tanh(scores / softcap)
+        scores, slope = softcap * capped, slope * (1 - capped.square())
     own = torch.arange(queries, device=q.device)[rows, None] + keys - queries
     ahead = torch.arange(keys, device=q.device) - own
     right = 0 if is_causal else window_size_right

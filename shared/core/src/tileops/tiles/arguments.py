@@ -32,7 +32,7 @@ _Arguments = TypeVar("_Arguments", bound=tuple[Any, ...])
 def prim_func(arguments: type[_Arguments], body: Callable[[_Arguments], None]) -> Any:
     """Return the ``T.prim_func`` that has a parameter for each field of ``arguments``, and runs ``body``."""
 
-    @T.prim_func  # type: ignore[untyped-decorator]
+    @T.prim_func
     def main():  # type: ignore[no-untyped-def]
         body(_declare(arguments, ""))
 

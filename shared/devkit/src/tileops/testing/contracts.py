@@ -289,6 +289,6 @@ def _method(cases: list[Any]) -> Any:
         try:
             contract.check()
         finally:
-            torch.cuda.empty_cache()  # workers share the card
+            torch.cuda.empty_cache()  # Workers share the GPU.
 
     return test

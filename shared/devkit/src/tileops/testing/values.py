@@ -136,7 +136,9 @@ def _short_workloads(subject: Subject) -> Iterator[Call]:
         narrow = sizes.find(_variant_of(subject, row), "ragged")
         widths = {name: row.size(name) for name in sizes.widths if name not in sizes.at_most}
         shortened = (
-            row.resized(**{name: min(row.size(name), sizes.at_most.get(name, length)) for name in sizes.lengths})
+            row.resized(
+                **{name: min(row.size(name), sizes.at_most.get(name, length)) for name in sizes.lengths}
+            )
             for length in _LENGTHS
         )
         for call in (*([narrow, narrow.resized(**widths)] if narrow else ()), *shortened):

@@ -9,7 +9,8 @@ from tileops.attention.kernels.call_spec import AttentionCall, AttentionFwdInter
 from tileops.attention.kernels.common.arguments import ForwardArguments, forward_arguments
 from tileops.attention.kernels.common.scheduler import SchedulerArguments, scheduler_arguments
 from tileops.attention.kernels.common.variant import AttentionKernel, AttentionVariant
-from tileops.attention.kernels.decode.launcher import SplitConfig, SplitLauncher, split_config
+from tileops.attention.kernels.decode.launcher import SplitLauncher, split_config
+from tileops.attention.kernels.decode.split_kv import SplitConfig
 from tileops.core import Program
 from tileops.tiles.arguments import flatten
 
