@@ -14,4 +14,4 @@ def write_passes(folder, path, calls_of):
     for item in command._collect(project, "nightly"):
         calls = tuple(calls_of(item.name))
         runs[record_id(item, project)] = Run("passed", fingerprint(item, project, calls, facts), calls)
-    write_results(path, Results(project.family, "Card", {}, "", None, (), runs, astuple(facts)))
+    write_results(path, Results(project.family, "GPU", {}, "", None, (), runs, astuple(facts)))

@@ -12,7 +12,7 @@ from made_up_records import write_passes
 from workspace import MEMBERS, ROOT, git
 
 ROPE = "packages/rope"
-RESULTS, SOURCE = f"{ROPE}/benchmarks/results/card.json", f"{ROPE}/src/tileops/rope"
+RESULTS, SOURCE = f"{ROPE}/benchmarks/results/gpu.json", f"{ROPE}/src/tileops/rope"
 API = "tools/released_api.txt"
 VERSION = MEMBERS["rope"].version
 NEXT = f"{VERSION.major}.{VERSION.minor + 1}.0"
@@ -64,7 +64,7 @@ def tracked():
 
 @pytest.fixture(scope="module")
 def passes(tmp_path_factory):
-    path = tmp_path_factory.mktemp("results") / "card.json"
+    path = tmp_path_factory.mktemp("results") / "gpu.json"
     write_passes(ROOT / ROPE, path, lambda name: [])
     return path.read_text()
 

@@ -159,14 +159,9 @@ def test_decode(qwen, batch, context):
         times[name] = measured([b - a for a, b in pairwise(run(qwen, ids, count).times[2:])])
     nbytes = 2 * (weights_in(qwen.model.layers, qwen.lm_head) + batch * context * 36 * 2 * 8 * 128)
     case = f"decode {batch} x {context}"
-    report("patch", f"patch: {case}", {"tileops": times.pop("patched"), "eager": times["eager"]}, 0, nbytes)
-    report(
-        "generate",
-        f"generate: {case}",
-        {name: times[name] for name in ("tileops", "compiled", "eager")},
-        0,
-        nbytes,
-    )
+    peers = {name: times[name] for name in ("compiled", "eager")}
+    report("patch", f"patch: {case}", {"tileops": times["patched"], **peers}, 0, nbytes)
+    report("generate", f"generate: {case}", {"tileops": times["tileops"], **peers}, 0, nbytes)
 
 
 @torch.no_grad()
