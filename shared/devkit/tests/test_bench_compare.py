@@ -79,7 +79,7 @@ def test_a_regression_fails_the_run_and_leaves_the_stored_results(run, capsys, t
     assert [row.ours.device_us for row in read_results(written).rows] == [100, 250]
 
 
-def test_a_card_without_stored_results_is_not_a_pass(run, capsys):
+def test_a_gpu_without_stored_results_is_not_a_pass(run, capsys):
     benchmark, stored = run
     assert benchmark("--bench-compare", small=100) == 1
     assert f"there is no {stored} to compare with" in capsys.readouterr().out

@@ -142,7 +142,7 @@ def test_a_file_that_cannot_be_read_is_refused_and_left_alone(stored, damage, me
     assert stored.read_text() == text
 
 
-def test_the_table_has_a_line_a_case_and_names_the_card():
+def test_the_table_has_a_line_a_case_and_names_the_gpu():
     lines = render_table(RESULTS).splitlines()
     cells = [cell.strip() for cell in lines[2].strip("|").split("|")]
     assert cells == ["GemmFwdOp", "large", "gemm_tma", "quick", "10.0", "80.0", "8.00x", "80%", "9.0", "19.0"]

@@ -23,7 +23,11 @@ BY_NAME = {distribution.name: distribution for distribution in DISTRIBUTIONS}
 
 def subject_of(name, **options):
     op_type = catalog.op_class(name)
-    return Subject(op_type, stated_facts(90), Sizes(op_type.spec, **options), device="cpu")
+    sizes = Sizes(op_type.spec, **options)
+    # In bfloat16, which hides the most, and without attention sinks.
+    first = {name: name != "sinks" and one for name, one in sizes.variants[0].items()}
+    sizes.variants[0] = {name: torch.bfloat16 if one == torch.float16 else one for name, one in first.items()}
+    return Subject(op_type, stated_facts(90), sizes, device="cpu")
 
 
 def narrow(name, **options):

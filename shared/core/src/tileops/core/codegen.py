@@ -16,6 +16,9 @@ from tileops.core.symbolic import ADDRESS, CALL, SIZE, STRIDE, Symbol, Trace, re
 MISS: Any = object()
 """What generated code returns for a call that it was not made for."""
 
+# Weights stay where they are and the allocator reuses its blocks, so most addresses have been seen before.
+_pointer = lru_cache(maxsize=4096)(c_void_p)
+
 
 def size_name(position: int, axis: int) -> str:
     return f"size{position}_{axis}"
@@ -48,7 +51,7 @@ class Writer:
 
     def __init__(self, trace: Trace, device: torch.device) -> None:
         self.lines: list[str] = []
-        self.names: dict[str, Any] = {"pointer": c_void_p, "allocate": _allocator(device)}
+        self.names: dict[str, Any] = {"pointer": _pointer, "allocate": _allocator(device)}
         self._trace = trace
         self._atoms: dict[int, str | None] = {}
         self._variables: dict[str, str] = {}

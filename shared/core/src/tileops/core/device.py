@@ -76,7 +76,7 @@ def building() -> DeviceFacts | None:
 def facts_of(device: torch.device) -> DeviceFacts:
     """Return the facts of a CUDA device, or of the GPU that the meta device stands for."""
     if device.type == "cuda":
-        return _card_facts(torch.cuda.current_device() if device.index is None else device.index)
+        return _gpu_facts(torch.cuda.current_device() if device.index is None else device.index)
     facts = _building.get()
     if device.type != "meta" or facts is None:
         raise ValueError(f"{device} is not a GPU, and does not stand for one")
@@ -84,7 +84,7 @@ def facts_of(device: torch.device) -> DeviceFacts:
 
 
 @cache
-def _card_facts(index: int) -> DeviceFacts:
+def _gpu_facts(index: int) -> DeviceFacts:
     properties: Any = torch.cuda.get_device_properties(index)
     return DeviceFacts(
         10 * properties.major + properties.minor,

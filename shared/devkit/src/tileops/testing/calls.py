@@ -25,7 +25,7 @@ PROFILES: Mapping[str, tuple[int, tuple[int, ...]]] = {
 _POOL = (1, 2, 3, 5, 7, 8, 9, 16, 17, 24, 32, 33, 40, 64, 65, 72, 128, 129, 136, 200, 256, 257, 264, 512, 520)
 _POOL_LARGE = (1024, 1032, 2048, 2056, 3420, 3424, 4096, 4104, 8192)
 _MAX_ELEMENTS = 2**22
-_MOST_ON_A_CARD = 2**34
+_MOST_ON_A_GPU = 2**34
 _MAX_VARIANTS = 256
 
 
@@ -247,7 +247,7 @@ class Sizes:
         """Admitted calls of every variant, at sizes from 1 to 2**17, the same ones on every run."""
         draw = random.Random(0)
         # An op with sizes to keep small has so many that their product would pass any GPU's memory.
-        most = _MOST_ON_A_CARD if self.at_most else math.inf
+        most = _MOST_ON_A_GPU if self.at_most else math.inf
         for variant in itertools.islice(itertools.cycle(self.variants), count):
             call = draw.choice(self.rows).varied(variant)
             for name in draw.sample(self.names, len(self.names)):
