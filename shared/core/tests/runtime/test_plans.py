@@ -18,6 +18,7 @@ from toy_family import (
 )
 
 from tileops.core import BUILTIN, dispatch, per_bucket, set_default_target, token_bucket
+from tileops.core.check import check
 from tileops.core.program import _by_address
 
 CALLS = 40
@@ -249,6 +250,21 @@ def test_one_tensor_may_be_passed_twice(monkeypatch):
     assert x._version == CALLS
     op(x, y)
     assert torch.equal(x, y)
+
+
+def test_a_call_with_one_tensor_twice_is_checked_once():
+    op, x, y = AccumulateFwdOp(), torch.randn(3, 4), torch.randn(3, 4)
+    assert check(op, (x, x)) is check(op, (y, y))
+    with pytest.raises((TypeError, ValueError)):
+        check(op, (x, y.int()))
+
+
+def test_the_log_says_why_a_trace_failed(monkeypatch, caplog):
+    monkeypatch.setattr(ShiftKernel, "extra", staticmethod(lambda y: y + 0))
+    with caplog.at_level("DEBUG", "tileops.core.plan"):
+        exercise()
+    assert "has no plan" in caplog.text
+    assert "Traceback" in caplog.text
 
 
 class CopyKernel(ToyKernel, AccumulateFwdInterface):

@@ -61,11 +61,13 @@ _checked: Memo[object, tuple[tuple[Callable[..., bool], CheckedCall], ...]] = Me
 
 def check(op: BaseOp, inputs: Inputs) -> CheckedCall:
     """Raise unless the call is valid. The outcome is kept for later calls of the same layout."""
-    tensors = [tensor for tensor in inputs if tensor is not None]
+    # A TensorGuards takes no tensor twice.
+    tensors = list({id(tensor): tensor for tensor in inputs if tensor is not None}.values())
     if not tensors or tracing.get() is not None:
         return check_afresh(op, inputs)
     try:
-        key = op._key, *[None if tensor is None else tensor.shape for tensor in inputs]
+        place = list(map(id, tensors)).index
+        key = op._key, *[None if t is None else (place(id(t)), t.shape) for t in inputs]
         known = _checked.get(key, ())
     except (AttributeError, RuntimeError, TypeError):  # Not a tensor, a nested one, or of symbolic size.
         return check_afresh(op, inputs)

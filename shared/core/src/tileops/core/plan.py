@@ -5,6 +5,7 @@ long as the launch. So when an op is called repeatedly, one call is made again o
 symbols, and becomes a function of the dynamic sizes. A call that fails its guards goes the direct way.
 """
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -144,6 +145,7 @@ def consider(op: BaseOp, checked: CheckedCall, inputs: Inputs) -> None:
             add(op, checked, inputs)
         except Exception:  # Its code does something that a stand-in cannot. The direct way serves it.
             checked.traceable = False
+            logging.getLogger(__name__).debug("%r has no plan for this call", op, exc_info=True)
 
 
 def add(op: BaseOp, checked: CheckedCall, inputs: Inputs) -> None:

@@ -123,14 +123,15 @@ def _kernel(
     kv_producers = PRODUCER_WARPS if variant.fp8_cache else 1  # Arrivals that fill a stage of K or V.
     prelude = fp8.prelude(variant.fp8_cache)
     with T.Kernel(scheduler.ctas, threads=threads, name="forward_wgmma", prelude=prelude) as cta_index:
-        # Prologue: shared memory, and the barriers of the three pipelines.
+        # Prologue: shared memory, and the barriers of the three pipelines. TileLang has one thread initialize
+        # those at the kernel's start, and publishes them with a fence and a `__syncthreads`.
         smem = T.alloc_shared((config.smem_layout(variant).end,), "uint8")
         q_pipeline = make_pipeline(0, q_bytes, config.q_stages, consumer_warps)
         k_pipeline = make_pipeline(q_pipeline.end, k_bytes, config.kv_stages, consumer_warps, kv_producers)
         v_pipeline = make_pipeline(k_pipeline.end, v_bytes, config.kv_stages, consumer_warps, kv_producers)
         # ptxas knows this warp index to be uniform, so stages and descriptors stay in uniform registers.
         cta = Cta(problem, config, smem, warp_index(), q_pipeline, k_pipeline, v_pipeline)
-        wait_for_previous(True)  # PDL: wait for the stream's previous kernel.
+        wait_for_previous(True)  # PDL: wait for the stream's previous kernel, and let the next one start.
 
         if cta.warp >= consumer_warps:
             # The producer warpgroup, which gives up registers (setmaxnreg.dec).
@@ -286,7 +287,9 @@ def _softmax_and_wait_for_k(cta: Cta, regs: _Registers, coords: ScoreCoords, fir
     """While P V runs, turn S into probabilities in place, and get ready to issue the next Q K^T."""
     apply_softcap_and_mask(cta.problem, regs.acc_s, coords)
     regs.softmax.update(regs.acc_s, first)
-    T.warpgroup_fence_operand(regs.acc_s)  # Keeps nvcc from sinking the softmax below the waits that follow.
+    # This keeps nvcc's front end from sinking the whole softmax below the waits that follow. It does not bind
+    # ptxas, which still moves exponentials past the wait for P V. Preventing that too loses 2% on an H100.
+    T.warpgroup_fence_operand(regs.acc_s)
     cta.k_pipeline.consumer_wait()  # Wait for the producer's next K, which may be the next tile's.
 
 
@@ -322,7 +325,7 @@ def _store_output(cta: Cta, regs: _Registers, work: WorkTile) -> None:
     """Store the warp's rows of O through its own shared memory, so that the epilogue needs no CTA barrier."""
     problem = cta.problem
     count = cta.config.store_buffers
-    offset = cta.smem_layout.store_buffers + cta.warp * count * tma_copy.STORE_BUFFER_BYTES
+    offset = cta.smem_layout.store_start + cta.warp * count * tma_copy.STORE_BUFFER_BYTES
     buffers = tma_copy.StoreBuffers(cta.smem, offset, count)
     # This skips the empty tile. TMA itself drops single rows past the sequence's end.
     for _ in once_if(_warp_row(cta, work) < cta.config.end_row(work)):

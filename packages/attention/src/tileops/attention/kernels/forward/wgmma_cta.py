@@ -18,7 +18,11 @@ MIN_PAGE_BOX_ROWS = 16
 
 @dataclass(frozen=True)
 class RegisterBudget:
-    """The registers of a thread in each role. Summed over the warpgroups they are at most 65536 / 128."""
+    """The registers of a thread in each role.
+
+    Summed over the warpgroups they must not pass what the CTA starts with, or ``setmaxnreg.inc`` waits for
+    ever. That is 3 * 168 with two consumers, and 4 * 128 with three.
+    """
 
     producer: int
     consumer: int
@@ -34,7 +38,7 @@ _FP8_CACHE = RegisterBudget(producer=104, consumer=200)  # Its upcast takes a fi
 class SmemLayout:
     """The byte at which each part of shared memory starts. The pipelines of Q, K and V come before them."""
 
-    store_buffers: int
+    store_start: int
     fp8_blocks: int
     queue: int
     end: int
@@ -49,6 +53,7 @@ class ForwardWgmmaConfig:
         block_keys: The rows of a block of K or V.
         q_in_registers: Whether Q K^T takes Q from registers, so that it reads only K from shared memory.
         page_box_rows: The keys that one TMA load takes from a page of a 16-bit cache, or else 0.
+        q_stages: At most 2, which is what the work queue has entries for.
         store_buffers: How many panels (64 columns) of O a warp can be storing at once.
     """
 
@@ -68,6 +73,11 @@ class ForwardWgmmaConfig:
     def tile_rows(self) -> int:
         return self.consumer_warpgroups * wgmma.M
 
+    @property
+    def short_tile_is_last(self) -> bool:
+        """True with two warpgroups, whose tile is a whole number of KV blocks. See `first_tile_rows`."""
+        return self.tile_rows % self.block_keys == 0
+
     def register_budget(self, variant: AttentionVariant) -> RegisterBudget:
         if variant.fp8_cache:
             return _FP8_CACHE
@@ -85,10 +95,10 @@ class ForwardWgmmaConfig:
 
     def smem_layout(self, variant: AttentionVariant) -> SmemLayout:
         q_bytes, k_bytes, v_bytes = self.stage_bytes(variant)
-        store_buffers = self.q_stages * q_bytes + self.kv_stages * (k_bytes + v_bytes)
-        fp8_blocks = store_buffers + self.consumer_warps * self.store_buffers * STORE_BUFFER_BYTES
+        store_start = self.q_stages * q_bytes + self.kv_stages * (k_bytes + v_bytes)
+        fp8_blocks = store_start + self.consumer_warps * self.store_buffers * STORE_BUFFER_BYTES
         queue = fp8_blocks + ((k_bytes + v_bytes) // 2 if variant.fp8_cache else 0)
-        return SmemLayout(store_buffers, fp8_blocks, queue, queue + QUEUE_BYTES)
+        return SmemLayout(store_start, fp8_blocks, queue, queue + QUEUE_BYTES)
 
     def first_tile_rows(self, seq_rows: Expr) -> Expr:
         """Return the rows that a sequence's first tile stores. The other tiles follow on from there.
@@ -97,13 +107,13 @@ class ForwardWgmmaConfig:
         warpgroups that is the first, which a causal mask makes the cheapest. With two it is the last, so
         that the tiles stay aligned with the KV blocks.
         """
-        if self.tile_rows % self.block_keys == 0:
+        if self.short_tile_is_last:
             return self.tile_rows
         return (T.truncmod(T.truncdiv(seq_rows - 1, wgmma.M), self.consumer_warpgroups) + 1) * wgmma.M
 
     def end_row(self, work: WorkTile) -> Expr:
         """Return the row from which on a tile stores nothing: the sequence's end, or a short first tile's."""
-        if self.tile_rows % self.block_keys == 0:
+        if self.short_tile_is_last:
             return work.seq_rows
         first_tile_end = T.min(self.first_tile_rows(work.seq_rows), work.seq_rows)
         return T.Select(work.first_row == 0, first_tile_end, work.seq_rows)
