@@ -134,7 +134,7 @@ def test_every_tile_size_that_a_call_may_get(key, m, n, k, monkeypatch):
             expected.check(kernel(a, b))
             continue
         for block_m in config.block_ms:
-            monkeypatch.setattr(kernel, "_dynamic_block", lambda *sizes, block_m=block_m: block_m)
+            monkeypatch.setattr(kernel, "dynamic_block", lambda sizes, block_m=block_m: block_m)
             expected.check(kernel(a, b))
 
 
