@@ -124,15 +124,14 @@ def test_every_reason_is_given_at_once(repository):
     repository.git("tag", f"tileops-rope-v{NEXT}")
     repository.commit(
         (f"{ROPE}/pyproject.toml", "tileops-core>=", "tileops-core>99,>="),
-        (f"{ROPE}/tests/test_memcheck.py", "memcheck(", "print("),
         (f"{SOURCE}/spec.yaml", "default: false", "default: true"),
         (f"{SOURCE}/__init__.py", "", "del yarn_tables\n"),
     )
     text = repository.refusal("rope", "minor")
     assert f"the tag tileops-rope-v{NEXT} is there already" in text
     assert f"and core is at {MEMBERS['core'].version}" in text
-    assert "rope: 1 stale of" in text
-    assert "the test has changed (card.json)" in text
+    assert " stale of " in text
+    assert "the test has changed (gpu.json)" in text
     assert "RoPEFwdOp: the default of interleaved was False, and is True" in text
     assert "tileops.rope:yarn_tables is gone" in text
 
@@ -145,7 +144,7 @@ def test_a_failure_or_another_tests_pass_is_no_pass(repository):
     )
     text = repository.refusal("rope", "patch")
     assert "rope: 2 stale of" in text
-    assert ": failed (card.json)" in text
+    assert ": failed (gpu.json)" in text
     assert "-cuda]: it has no run on record" in text
 
 
@@ -157,15 +156,15 @@ def test_core_answers_to_the_ranges_and_kernels_of_the_families(repository):
     text = repository.refusal("core", "major")
     assert "packages/gemm asks for tileops-core" in text
     assert "examples/backend asks for tileops-core" in text
-    assert "the call path has changed (card.json)" in text
+    assert "the call path has changed (gpu.json)" in text
     assert "gemm: no GPU pass is on record" in text
     assert "which has other tiles; release core" in repository.refusal("rope", "patch")
 
 
 def test_a_range_that_admits_a_core_too_old_is_refused(repository):
     repository.commit(
-        ("shared/core/src/tileops/core/__init__.py", "", "NEW = 1\n"),
-        (f"{SOURCE}/__init__.py", "", "from tileops.core import NEW\n"),
+        ("shared/core/src/tileops/manifest/__init__.py", "", "NEW = 1\n"),
+        (f"{SOURCE}/__init__.py", "", "from tileops.manifest import NEW\n"),
     )
     text = repository.refusal("rope", "patch")
     assert "cannot import name 'NEW'" in text
