@@ -30,7 +30,11 @@ def rms_norm(
     unit_offset: bool = False,
 ) -> Tensor:
     """``torch.nn.functional.rms_norm``; with ``unit_offset``, by ``1 + weight``."""
-    y: Tensor = shared_op(RMSNormFwdOp, normalized_shape, eps, unit_offset=unit_offset)(input, weight)
+    if unit_offset is False:  # A keyword makes the lookup take half as long again.
+        op = shared_op(RMSNormFwdOp, normalized_shape, eps)
+    else:
+        op = shared_op(RMSNormFwdOp, normalized_shape, eps, unit_offset=unit_offset)
+    y: Tensor = op(input, weight)
     return y
 
 

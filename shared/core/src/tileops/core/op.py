@@ -106,9 +106,10 @@ class Op(BaseOp):
             inputs = self._padded(inputs, named)
         if is_dynamo_compiling():
             return self._operator(*self._padded(inputs), self._key)
-        outputs = plan.run(self, inputs)
-        if outputs is not MISS:
-            return outputs
+        for group in plan.groups.get(self._key, ()):  # `plan.run`, without the time of a call to it.
+            outputs = group.run(self, inputs)
+            if outputs is not MISS:
+                return outputs
         if boundary.is_needed(inputs):
             return boundary.through_operator(self, self._padded(inputs))
         return call.run_unplanned(self, inputs)
