@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache, StaticCache
+from transformers import DynamicCache, StaticCache
 
 from tileops.core import building_for, dispatch, stated_facts
 from tileops.transformers import patch, unpatch
@@ -184,23 +184,30 @@ def altered(model):
 
 
 @pytest.mark.parametrize(
-    ("make", "message"),
+    ("make", "name", "reason"),
     [
-        (
-            lambda tiny: AutoModelForCausalLM.from_config(AutoConfig.for_model("gpt2", n_layer=1, n_embd=24)),
-            "gpt2",
-        ),
-        (lambda tiny: tiny(hidden_act="gelu"), "hidden_act"),
-        (lambda tiny: tiny(head_dim=12), "head size"),
-        (lambda tiny: tiny(attention_dropout=0.1), "attention_dropout"),
-        (lambda tiny: tiny(dtype=torch.float64), "float64"),
-        (lambda tiny: altered(tiny()), "layers.1.self_attn"),
+        (lambda tiny: tiny(hidden_act="relu"), "model.layers.0.mlp", "SiLU or a GELU"),
+        (lambda tiny: tiny(head_dim=12), "model.layers.0.self_attn: heads", "head size of 12"),
+        (lambda tiny: tiny(attention_dropout=0.1).train(), "attention dropout", "in training"),
+        (lambda tiny: tiny(dtype=torch.float64), "all", "float64"),
+        (lambda tiny: altered(tiny()), "model.layers.1.self_attn", "wrapped or altered"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_an_unsupported_model_is_left_untouched(tiny, make, message):
+def test_what_the_ops_cannot_compute_is_left_and_reported(tiny, make, name, reason):
     model = make(tiny)
-    before = list(map(type, model.modules())), model.config._attn_implementation, set(vars(model))
-    with pytest.raises(ValueError, match=message):
-        patch(model)
-    assert (list(map(type, model.modules())), model.config._attn_implementation, set(vars(model))) == before
+
+    def logits():
+        torch.manual_seed(0)
+        return step(model, *batch("cpu", "left"))[0]
+
+    expected = logits()
+    assert reason in patch(model).left[name]
+    assert (logits() - expected).norm() <= 0.02 * expected.norm()
+
+
+@pytest.mark.parametrize("function", [patch, unpatch])
+@pytest.mark.parametrize("model", ["gpt2", torch.nn.Linear(1, 1)], ids=str)
+def test_only_a_model_of_transformers_is_taken(function, model):
+    with pytest.raises(TypeError, match="must be a transformers PreTrainedModel"):
+        function(model)

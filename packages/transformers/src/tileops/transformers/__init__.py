@@ -1,4 +1,4 @@
-"""The tileops operators in Hugging Face's Llama, Qwen2, Qwen3, Qwen3-MoE and Mistral models."""
+"""The tileops operators in Hugging Face models, and a decode loop."""
 
 from tileops.transformers.fp8 import quantize_fp8
 from tileops.transformers.generation import generate

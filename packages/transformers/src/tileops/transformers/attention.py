@@ -1,55 +1,67 @@
-"""Attention and its masks, as transformers' interfaces take them.
+"""Attention, as transformers' interface takes it. To a model it is SDPA, with a cap and sinks as well."""
 
-A mask is one of three things. None means what it does to transformers' own SDPA. A 2D mask is the key
-padding of a causal call that is aligned at the bottom right; the kernel applies the causal mask itself, and
-skips the masked tiles. A 4D mask is complete.
-"""
-
+import inspect
+import re
+import sys
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from tileops.attention import dense_attention
-from tileops.transformers.support import HALF_DTYPES
-from transformers import AttentionInterface, AttentionMaskInterface
+from tileops.attention import dense_attention, varlen_attention
+from tileops.transformers.masks import CausalMask, can_wait_for, causal_or_dense, same_document
+from tileops.transformers.support import HALF_DTYPES, computes_in_half
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
+from transformers.utils import logging
 
 NAME = "tileops"
+WITH_DENSE_MASKS = "tileops_dense_masks"
+"""The same attention, for a model that may compute with its masks."""
+NAMES = (NAME, WITH_DENSE_MASKS)
+
+MOST_HEAD_SIZE = 256
+_MOST_SOFTCAP = 1e4
+_HIDDEN = -1e4  # What an additive mask has for a key that is not to be seen is at most this.
+_TORCH_SDPA = torch._C._nn.scaled_dot_product_attention
+_logger = logging.get_logger("transformers.tileops")
 
 
-def computes_in_half(dtype: torch.dtype, device: torch.device) -> bool:
-    """Return whether a matmul of such tensors runs in 16 bits, as the ops need."""
-    return dtype in HALF_DTYPES or (
-        dtype == torch.float32 and device.type != "meta" and torch.is_autocast_enabled(device.type)
+def obstacle(model: PreTrainedModel) -> str | None:
+    """Return why a model cannot take this attention in place of its own, if it cannot."""
+    if getattr(model.config, "output_attentions", False):
+        return "the config asks for output_attentions"
+    kind, source = _defining_class(type(model)), _source_of(type(model))
+    if not (
+        source and kind._can_set_attn_implementation() and (kind._supports_sdpa or kind._supports_flex_attn)
+    ):
+        return f"{kind.__name__} does not take other attention through transformers' interface"
+    if re.search(r"""(==|!=| in ).*["']sdpa["']""", source):
+        return f"{kind.__name__} computes something else for each attention that it knows"
+    return None
+
+
+def takes_causal_masks(model: PreTrainedModel) -> bool:
+    return bool(model._supports_flex_attn) and not re.search(
+        r"isinstance\([^\n]*BlockMask", _source_of(type(model))
     )
 
 
-def mask(**call: Any) -> Any:
-    queries, keys, padding = call["q_length"], call["kv_length"], call.get("attention_mask")
-    first, device = call.get("q_offset", 0), torch.device(call["device"])
-    if not computes_in_half(call["dtype"], device):
-        return sdpa_mask(**call)
-    # Transformers allows the skip only if the pattern is no more than causal, with perhaps a window.
-    end = call.get("kv_offset", 0) + keys
-    bottom_right_aligned = (
-        call.get("allow_is_causal_skip", True)
-        and not isinstance(first, Tensor)
-        and not isinstance(end, Tensor)
-        and first + queries == end
-    )
-    if not bottom_right_aligned or (padding is not None and padding.shape[1] != end):
-        return sdpa_mask(**call)
-    if padding is not None and (torch.compiler.is_compiling() or _is_capturing(device) or not padding.all()):
-        return padding
-    if queries == 1 or queries == keys:
-        return None
-    return torch.ones(call["batch_size"], end, dtype=torch.bool, device=device)
+def _defining_class(kind: type[PreTrainedModel]) -> Any:
+    """Skip the subclasses that have no source, such as those that FSDP makes."""
+    return next((one for one in kind.__mro__ if "__init__" in vars(one)), kind)
 
 
-def _is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+@cache
+def _source_of(kind: type[PreTrainedModel]) -> str:
+    """Return the files of a model's class and of its bases, or nothing if one cannot be read."""
+    bases = [one for one in kind.__mro__ if issubclass(one, PreTrainedModel) and one is not PreTrainedModel]
+    try:
+        return "\n".join({inspect.getsource(sys.modules[one.__module__]) for one in bases})
+    except (KeyError, OSError, TypeError):
+        return ""
 
 
 def attend(
@@ -57,33 +69,157 @@ def attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Tensor | None,
+    attention_mask: Any = None,
     dropout: float = 0.0,
     scaling: float | None = None,
-    sliding_window: int | None = None,
     is_causal: bool | None = None,
-    **_: Any,
-) -> tuple[Tensor, None]:
-    if not computes_in_half(query.dtype, query.device):
-        return sdpa_attention_forward(module, query, key, value, attention_mask, dropout, scaling, is_causal)
-    if dropout:
-        raise ValueError(f"attention_dropout must be 0 to train with the tileops ops, got {dropout}")
-    dtype = query.dtype if query.dtype in HALF_DTYPES else torch.get_autocast_dtype(query.device.type)
-    q, k, v = (tensor.transpose(1, 2).to(dtype) for tensor in (query, key, value))
-    attn_mask = attention_mask
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor | None]:
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-    if attn_mask is None:
-        if causal and 1 < q.shape[1] < k.shape[1]:  # The start of a static cache.
-            k, v = k[:, : q.shape[1]], v[:, : q.shape[1]]
-    elif attn_mask.dim() == 2:
-        causal, attn_mask = True, attn_mask[:, None, None, -k.shape[1] :]
-    else:
-        causal, attn_mask = False, attn_mask[..., : k.shape[1]]
-    window_left = sliding_window - 1 if causal and sliding_window else -1
-    return dense_attention(
-        q, k, v, attn_mask, is_causal=causal, window_size_left=window_left, sm_scale=scaling
-    ), None
+    # Torch's context parallelism takes the place of its SDPA. This rank then has only a part of the keys.
+    is_sharded = nn.functional.scaled_dot_product_attention is not _TORCH_SDPA
+    mask = _without_trivial(attention_mask) if is_sharded or not causal else attention_mask
+    cu_seqlens = None
+    if not is_sharded and query.shape[2] == key.shape[2] > 1:
+        cu_seqlens = _documents(mask, kwargs)
+
+    reason = (
+        "torch's SDPA has been replaced"
+        if is_sharded
+        else _refusal(query, key, value, dropout, scaling, kwargs)
+    )
+    needs_eager = kwargs.get("output_attentions") or _hides_a_row(mask, query, key, value)
+    if reason or needs_eager:
+        if not torch.compiler.is_compiling():
+            reason = reason or "its weights are asked for, or a finite mask hides all keys of a query"
+            _logger.warning_once(f"tileops leaves attention to torch where {reason}.")  # type: ignore[attr-defined]
+        options = {"dropout": dropout, "scaling": scaling, **kwargs}
+        return _by_torch(module, query, key, value, mask, cu_seqlens, causal, bool(needs_eager), options)
+
+    dtype = query.dtype if query.dtype in HALF_DTYPES else torch.get_autocast_dtype(query.device.type)
+    q, k, v = [tensor.transpose(1, 2).to(dtype) for tensor in (query, key, value)]
+    params: dict[str, Any] = {
+        "is_causal": bool(causal),
+        "sm_scale": scaling,
+        "softcap": kwargs.get("softcap"),
+    }
+    dense = None
+    if isinstance(mask, CausalMask):
+        params |= {"is_causal": True, "window_size_left": (mask.window or 0) - 1}
+        dense = None if mask.padding is None else mask.padding[:, None, None, :]
+    elif mask is not None:
+        params["is_causal"] = False
+        dense = mask[(None,) * (4 - mask.dim())][..., : k.shape[1]]
+        dense = dense.expand(-1, -1, -1, k.shape[1])
+    elif causal and 1 < q.shape[1] < k.shape[1]:  # The start of a static cache.
+        k, v = k[:, : q.shape[1]], v[:, : q.shape[1]]
+    if cu_seqlens is None:
+        return dense_attention(q, k, v, dense, kwargs.get("s_aux"), **params), None
+    packed = [tensor.flatten(0, 1) for tensor in (q, k, v)]
+    out = varlen_attention(
+        packed[0], packed[1], packed[2], cu_seqlens, cu_seqlens, kwargs.get("s_aux"), **params
+    )
+    return out.unflatten(0, q.shape[:2]), None
+
+
+def _without_trivial(mask: Any) -> Any:
+    """Return None where SDPA would have been given no mask, and would go by the layer's ``is_causal``."""
+    if not isinstance(mask, CausalMask) or mask.padding is not None or mask.cu_seqlens is not None:
+        return mask
+    _, queries, keys = mask.sizes
+    return None if queries in (1, keys) and (mask.window is None or keys < mask.window) else mask
+
+
+def _documents(mask: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    """Return the offsets of a packed batch's documents. A mask that the caller gave says all by itself."""
+    if mask is not None and (not isinstance(mask, CausalMask) or mask.padding is not None):
+        return None
+    offsets: Tensor | None = kwargs.get("cu_seq_lens_q")
+    if offsets is not None:
+        return offsets.int()
+    if mask is None:
+        return None
+    mask.read_positions(kwargs.get("position_ids"))
+    return mask.cu_seqlens
+
+
+def _refusal(
+    q: Tensor, k: Tensor, v: Tensor, dropout: float, scale: Any, kwargs: dict[str, Any]
+) -> str | None:
+    """Return why the kernels do not take a call, if they do not."""
+    if not computes_in_half(q.dtype, q.device):
+        return "it is not in 16 bits"
+    if dropout:
+        return "it has a dropout"
+    if any(size % 8 or size > MOST_HEAD_SIZE for size in (q.shape[-1], v.shape[-1])):
+        return f"the head size is not a multiple of 8 up to {MOST_HEAD_SIZE}"
+    if kwargs.get("position_bias") is not None:
+        return "it has a position bias"
+    if q.dim() != 4 or q.shape[0] != k.shape[0] or k.shape[:3] != v.shape[:3] or q.shape[1] % k.shape[1]:
+        return "its inputs are broadcast"
+    cap = kwargs.get("softcap")
+    if not (scale is None or (isinstance(scale, float | int) and scale > 0)) or not (
+        cap is None or 0 < cap <= _MOST_SOFTCAP
+    ):
+        return "its scale or cap is out of range"
+    return None
+
+
+def _hides_a_row(mask: Any, *inputs: Tensor) -> bool:
+    """Return whether gradients may pass through a query whose scores are all huge, or are a mask's to have.
+
+    The backward kernels rebuild the probabilities from the log-sum-exp, in which such scores leave no digits.
+    """
+    if not (isinstance(mask, Tensor) and mask.is_floating_point() and torch.is_grad_enabled()):
+        return False
+    if mask.requires_grad or not any(tensor.requires_grad for tensor in inputs):
+        return mask.requires_grad
+    if not can_wait_for(mask):
+        return True
+    largest = mask.amax(-1)
+    return bool(((largest <= _HIDDEN) & largest.isfinite()).any())
+
+
+def _by_torch(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Any,
+    cu_seqlens: Tensor | None,
+    causal: bool,
+    needs_eager: bool,
+    options: dict[str, Any],
+) -> Any:
+    """Attend by transformers' SDPA, or by the model's own eager function for what that lacks."""
+    batch, _, queries, _ = query.shape
+    keys, device = key.shape[2], query.device
+    needs_eager = needs_eager or options.get("softcap") is not None or options.get("s_aux") is not None
+    eager = _eager_function(module) if needs_eager else None
+    if eager is None and cu_seqlens is None and causal:
+        mask = _without_trivial(mask)
+    if isinstance(mask, CausalMask):
+        mask = mask.dense(device)
+    elif mask is None and causal and queries > 1 and (eager is not None or cu_seqlens is not None):
+        mask = torch.ones(1, 1, queries, keys, dtype=torch.bool, device=device).tril()
+    if cu_seqlens is not None:
+        together = same_document(cu_seqlens, batch, keys)
+        mask = together if mask is None else mask & together
+    if eager is None:
+        return sdpa_attention_forward(module, query, key, value, mask, is_causal=causal, **options)
+    if mask is not None and mask.dtype == torch.bool:
+        mask = query.new_zeros(mask.shape).masked_fill(~mask, torch.finfo(query.dtype).min)
+    return eager(module, query, key, value, mask, **options)
+
+
+def _eager_function(module: nn.Module) -> Any:
+    for kind in type(module).__mro__:
+        if function := getattr(sys.modules.get(kind.__module__), "eager_attention_forward", None):
+            return function
+    return None
 
 
 AttentionInterface.register(NAME, attend)
-AttentionMaskInterface.register(NAME, mask)
+AttentionInterface.register(WITH_DENSE_MASKS, attend)
+AttentionMaskInterface.register(NAME, causal_or_dense)
+AttentionMaskInterface.register(WITH_DENSE_MASKS, sdpa_mask)

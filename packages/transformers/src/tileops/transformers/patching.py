@@ -1,11 +1,12 @@
 """Putting the ops into a loaded model, and taking them out again.
 
-Attention and the loss go in through transformers' own extension points. A module gets a subclass of its
-class, and so keeps its parameters, name and hooks.
+Attention and the loss go in through transformers' own extension points. A module that has been shown to
+compute what one of the `parts` does gets a subclass of its class.
 """
 
+import inspect
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,31 +14,20 @@ import torch
 from torch import nn
 
 from tileops.transformers import attention, layers
-from tileops.transformers.support import ARCHITECTURES, HALF_DTYPES, architecture_of, original_class
-from transformers.loss.loss_utils import ForCausalLMLoss
+from tileops.transformers.parts import PARTS, experts, linear, mlp, norm, probe, rotary
+from tileops.transformers.parts.base import Part, Replacement, subclass
+from tileops.transformers.support import (
+    ARCHITECTURES,
+    HALF_DTYPES,
+    has_hub_kernel,
+    has_own_forward,
+    original_class,
+)
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
-_PARTS = ("Attention", "MLP", "RMSNorm", "RotaryEmbedding")
 _PREVIOUS = "_attention_before_tileops"
-
-
-def _subclass(original: type[nn.Module], part: str) -> type[nn.Module]:
-    # Transformers finds some modules by their class's name, and pickle finds a class by its qualified name.
-    made = type(
-        original.__name__, (getattr(layers, part), original), {"original": original, "__module__": __name__}
-    )
-    globals()[original.__name__] = made
-    return made
-
-
-_PATCHED = {
-    nn.Linear: _subclass(nn.Linear, "Linear"),
-    Qwen3MoeExperts: _subclass(Qwen3MoeExperts, "Experts"),
-} | {
-    getattr(classes, part): _subclass(getattr(classes, part), part)
-    for classes in ARCHITECTURES.values()
-    for part in _PARTS
-}
 
 
 @dataclass(frozen=True)
@@ -45,7 +35,8 @@ class PatchReport:
     """What `patch` did. Print it for a summary.
 
     Attributes:
-        replaced: By the name of each module that now runs the ops, its class. ``"loss"`` stands for the loss.
+        replaced: By the name of each module that now runs the ops, its class. ``"attention"`` stands for the
+            attention of all layers, and ``"loss"`` for the loss.
         left: By name, why something that might have been replaced was not.
     """
 
@@ -55,62 +46,39 @@ class PatchReport:
     def __str__(self) -> str:
         counts = ", ".join(f"{count} {kind}" for kind, count in Counter(self.replaced.values()).items())
         reasons = (f"Left {count} as before: {why}." for why, count in Counter(self.left.values()).items())
-        return "\n".join([f"Replaced {counts}.", *reasons])
+        return "\n".join([f"Replaced {counts or 'nothing'}.", *reasons])
 
 
 def patch(model: Any) -> PatchReport:
-    """Have a Llama, Qwen2, Qwen3, Qwen3-MoE or Mistral model run on the operators, if it does not yet.
+    """Have a transformers model run on the operators wherever they compute the same, if it does not yet.
 
-    Raises:
-        TypeError, ValueError: The model is not supported. It is then unchanged.
+    Args:
+        model: The model, or a wrapper of it, such as PEFT's or that of ``torch.compile``.
     """
-    classes = architecture_of(model)
-    if model.config.attention_dropout:
-        raise ValueError(f"the model's attention_dropout must be 0, got {model.config.attention_dropout}")
-    if model.dtype not in (*HALF_DTYPES, torch.float32):
-        raise ValueError(f"the model must be in bfloat16, float16 or float32, got {model.dtype}")
-    chosen, left = {}, {}
-    for name, module in model.named_modules():
-        if original_class(module) in _PATCHED and "forward" not in vars(module):
-            chosen[name] = module
-        elif isinstance(
-            module, (classes.Attention, classes.RotaryEmbedding)
-        ):  # These two agree on their tables.
-            raise ValueError(
-                f"{name} has been wrapped or altered; patch the model before that, on one device"
-            )
-        elif isinstance(module, tuple(_PATCHED)):
-            left[name] = "of another class, or with another forward"
-    _check_layers(model, classes)
+    models = _models_in(model)
+    obstacle = next(filter(None, map(attention.obstacle, models)), None)
+    parts = [part for part in PARTS if obstacle is None or part not in (rotary.EMBEDDING, rotary.ATTENTION)]
+    chosen, left = _choose(model, parts)
+    replaced = {name: kind.__name__ for name, kind in chosen.items()}
+    for name, kind in chosen.items():
+        module = model.get_submodule(name)
+        if has_hub_kernel(module):
+            del vars(module)["forward"], vars(module)["_kernel_repo"]
+        module.__class__ = kind
 
-    vars(model).setdefault(_PREVIOUS, model.config._attn_implementation)
-    model.set_attn_implementation(attention.NAME)
-    for module in chosen.values():
-        module.__class__ = _PATCHED[original_class(module)]
-    replaced = {name: type(module).__name__ for name, module in chosen.items()}
-    if hasattr(model, "lm_head") and model.loss_function in (ForCausalLMLoss, layers.causal_loss):
-        model.loss_function, replaced["loss"] = layers.causal_loss, "loss"
-    if model.dtype == torch.float32:
-        left |= dict.fromkeys(
-            ("products", "attention"), "outside autocast, float32 matmuls and attention are torch's"
+    if obstacle is None:
+        name = (
+            attention.NAME if all(map(attention.takes_causal_masks, models)) else attention.WITH_DENSE_MASKS
         )
-    if Qwen3MoeExperts.__name__ in replaced.values():
-        left["experts"] = (
-            "with gradients, in float32, at odd sizes or off Hopper, the experts are transformers' own"
-        )
-    return PatchReport(replaced, left)
-
-
-def _check_layers(model: Any, classes: Any) -> None:
-    inner = model.base_model
-    for part, module in [
-        ("RotaryEmbedding", inner.rotary_emb),
-        *(("Attention", one.self_attn) for one in inner.layers),
-    ]:
-        if not isinstance(module, getattr(classes, part)):
-            raise ValueError(
-                f"the model has a {type(module).__name__} in place of {getattr(classes, part).__name__}"
-            )
+        for holder in _holders_of_configs(model):
+            vars(holder).setdefault(_PREVIOUS, holder.config._attn_implementation)
+            holder.config._attn_implementation = {"": name}
+        replaced["attention"] = "attention"
+    else:
+        left["attention"] = obstacle
+    for one in filter(_has_causal_loss, models):
+        one.loss_function, replaced["loss"] = layers.causal_loss, "loss"
+    return PatchReport(replaced, dict(_conditions(model, models[0].dtype, obstacle is None)) | left)
 
 
 def unpatch(model: Any) -> None:
@@ -119,18 +87,115 @@ def unpatch(model: Any) -> None:
     Raises:
         ValueError: A patched module has since been given yet another class. The model is then unchanged.
     """
-    architecture_of(model)
-    patched: dict[str, Any] = {
-        name: module for name, module in model.named_modules() if isinstance(module, tuple(_PATCHED.values()))
-    }
+    models = _models_in(model)
+    patched: dict[str, Any] = {name: m for name, m in model.named_modules() if isinstance(m, Replacement)}
     for name, module in patched.items():
         if original_class(module) is type(module):
             raise ValueError(f"{name} has become a {type(module).__name__} since it was patched")
     for module in patched.values():
         module.__class__ = original_class(module)
-    if vars(model).get("_loss_function") is layers.causal_loss:
-        del vars(model)["_loss_function"]
-    previous = vars(model).pop(_PREVIOUS, attention.NAME)
-    if patched and model.config._attn_implementation == attention.NAME:
-        # A config that two models share has the name from the first of them.
-        model.set_attn_implementation("sdpa" if previous == attention.NAME else previous)
+    for one in models:
+        if vars(one).get("_loss_function") is layers.causal_loss:
+            del vars(one)["_loss_function"]
+    for holder in [module for module in model.modules() if _PREVIOUS in vars(module)]:
+        previous = vars(holder).pop(_PREVIOUS)
+        if previous in attention.NAMES:  # A config that two models share has the name from the first of them.
+            previous = "sdpa" if models[0]._supports_sdpa else "eager"
+        if holder.config._attn_implementation in attention.NAMES:
+            holder.config._attn_implementation = {"": previous}
+    if patched and models[0].use_kernels:
+        models[0].set_use_kernels(True)
+
+
+def _models_in(model: Any) -> list[Any]:
+    """Return the transformers models in a module, the outermost first."""
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    if not (models := [module for module in modules if isinstance(module, PreTrainedModel)]):
+        raise TypeError(
+            f"model must be a transformers PreTrainedModel or wrap one, got {type(model).__name__}"
+        )
+    return models
+
+
+def _choose(model: nn.Module, parts: list[Part]) -> tuple[dict[str, type[nn.Module]], dict[str, str]]:
+    """Return by name the new class of each module that has one, and why others that might have do not."""
+    chosen: dict[str, type[nn.Module]] = {}
+    left: dict[str, str] = {}
+    known: dict[Hashable, type[nn.Module] | None] = {}
+    for name, module in model.named_modules():
+        if isinstance(module, Replacement):
+            chosen[name] = type(module)
+            continue
+        is_wrapped = has_own_forward(module)
+        if not is_wrapped and (key := probe.likeness(module)) not in known:
+            known[key] = next(filter(None, (part.class_for(module) for part in parts)), None)
+        if not is_wrapped and (kind := known[key]):
+            chosen[name] = kind
+        elif part := next((part for part in parts if type(module).__name__.endswith(part.suffixes)), None):
+            left[name] = "its forward has been wrapped or altered" if is_wrapped else part.otherwise
+    return chosen, left
+
+
+def _holders_of_configs(model: nn.Module) -> list[Any]:
+    """Return for each config the first module that has it."""
+    holders: dict[int, nn.Module] = {}
+    for module in model.modules():
+        if isinstance(config := vars(module).get("config"), PreTrainedConfig):
+            holders.setdefault(id(config), module)
+    return list(holders.values())
+
+
+def _has_causal_loss(model: Any) -> bool:
+    # Not `model.loss_function`, which warns where it takes the default.
+    default = LOSS_MAPPING.get(getattr(model, "loss_type", None) or "", ForCausalLMLoss)
+    forwards = [
+        inspect.unwrap(vars(kind)["forward"]) for kind in type(model).__mro__ if "forward" in vars(kind)
+    ]
+    is_used = any("loss_function" in forward.__code__.co_names for forward in forwards)
+    return is_used and getattr(model, "_loss_function", default) in (ForCausalLMLoss, layers.causal_loss)
+
+
+def _conditions(model: nn.Module, dtype: torch.dtype, has_attention: bool) -> Iterator[tuple[str, str]]:
+    """Yield what the replacements will hand back to torch, call by call."""
+    if dtype == torch.float32:
+        for name in ("products", "attention"):
+            yield name, "outside autocast, float32 matmuls and attention are torch's"
+    elif dtype not in HALF_DTYPES:
+        yield "all", f"in {dtype}, everything is torch's"
+    if any(isinstance(module, experts.Experts) for module in model.modules()):
+        yield (
+            "experts",
+            "with gradients, in float32, at odd sizes or off Hopper, the experts are transformers' own",
+        )
+    for holder in _holders_of_configs(model) if has_attention else ():
+        if any(
+            rate for name, rate in vars(holder.config).items() if name.startswith("att") and "drop" in name
+        ):
+            yield "attention dropout", "in training, attention with a dropout is torch's"
+    for name, module in model.named_modules() if has_attention else ():
+        size = vars(module).get("head_dim")
+        if (
+            hasattr(module, "is_causal")
+            and isinstance(size, int)
+            and (size % 8 or size > attention.MOST_HEAD_SIZE)
+        ):
+            yield f"{name}: heads", f"attention with a head size of {size} is torch's"
+
+
+def __getattr__(name: str) -> type[nn.Module]:
+    """Pickles of version 0.1.0 name the classes of their patched modules as attributes of this module."""
+    known: list[tuple[type[Replacement], type[nn.Module], Hashable]] = [
+        (linear.Linear, nn.Linear, None),
+        (experts.Experts, Qwen3MoeExperts, None),
+    ]
+    for classes in ARCHITECTURES.values():
+        known += [
+            (rotary.RotaryAttention, classes.Attention, False),
+            (rotary.RotaryEmbedding, classes.RotaryEmbedding, None),
+            (mlp.GatedMLP, classes.MLP, "act_fn"),
+            (norm.Norm, classes.RMSNorm, norm.NormForm("variance_epsilon")),
+        ]
+    for mixin, original, form in known:
+        if original.__name__ == name:
+            return subclass(mixin, original, form)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,14 +1,16 @@
-"""Which models the package knows, and whether a layer can be bypassed by a fused op."""
+"""Which models `generate` knows, and whether a module can be bypassed by a fused op."""
 
+import inspect
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from huggingface_hub.errors import StrictDataclassError
-from torch import nn
+from torch import Tensor, nn
 
 from transformers import AutoConfig, PreTrainedModel
-from transformers.activations import SiLUActivation
+from transformers.activations import GELUActivation, GELUTanh, NewGELUActivation, SiLUActivation
 from transformers.models.llama import modeling_llama
 from transformers.models.mistral import modeling_mistral
 from transformers.models.qwen2 import modeling_qwen2
@@ -16,6 +18,17 @@ from transformers.models.qwen3 import modeling_qwen3
 from transformers.models.qwen3_moe import modeling_qwen3_moe
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
+FLOAT_DTYPES = (*HALF_DTYPES, torch.float32)
+
+_ACTIVATIONS: dict[type[nn.Module], str] = {
+    nn.SiLU: "silu",
+    SiLUActivation: "silu",
+    GELUActivation: "gelu",
+    GELUTanh: "gelu_tanh",
+    NewGELUActivation: "gelu_tanh",
+}
+# These return the outputs of layers, and make the embeddings require gradients for checkpointing.
+_OWN_HOOKS = ("transformers.utils.output_capturing", "transformers.modeling_utils")
 
 
 class Architecture(NamedTuple):
@@ -91,13 +104,50 @@ def original_class(module: nn.Module) -> type[nn.Module]:
     return original
 
 
+def original_forward(module: Any) -> Callable[..., Any]:
+    """Return the ``forward`` that a patched module had, also if FSDP has since given it a further class."""
+    forward: Callable[..., Any] = type(module).original.forward
+    return forward
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Return whether a module has forward hooks, other than those that transformers leaves in place."""
+    for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values()):
+        if getattr(hook, "__module__", None) not in _OWN_HOOKS:
+            return True
+    return False
+
+
+def has_own_forward(module: nn.Module) -> bool:
+    """Return whether ``forward`` is set on the instance. A hub kernel computes what the class does."""
+    return "forward" in module.__dict__ and not has_hub_kernel(module)
+
+
+def has_hub_kernel(module: nn.Module) -> bool:
+    return "_kernel_repo" in module.__dict__ and inspect.ismethod(module.__dict__.get("forward"))
+
+
+def is_unaltered(module: nn.Module) -> bool:
+    return not (has_hooks(module) or has_own_forward(module))
+
+
 def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
     """Return whether the module is just a ``kind``: no subclass, adapter or hook would miss its call."""
-    # Transformers leaves hooks of its own in place, once it has returned the outputs of layers.
-    for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values()):
-        if getattr(hook, "__module__", None) != "transformers.utils.output_capturing":
-            return False
-    return original_class(module) is kind and "forward" not in module.__dict__
+    return original_class(module) is kind and is_unaltered(module)
+
+
+def is_plain_tensor(weight: Tensor) -> bool:
+    """A weight that is quantized in place, or sharded, is of a subclass."""
+    return type(weight) in (Tensor, nn.Parameter)
+
+
+def is_autocast_enabled(device: torch.device) -> bool:
+    return device.type != "meta" and torch.is_autocast_enabled(device.type)
+
+
+def computes_in_half(dtype: torch.dtype, device: torch.device) -> bool:
+    """Return whether a matmul of such tensors runs in 16 bits, as the ops need."""
+    return dtype in HALF_DTYPES or (dtype == torch.float32 and is_autocast_enabled(device))
 
 
 def supports_fp8_and_grouped_gemm(device: torch.device) -> bool:
@@ -110,8 +160,10 @@ def _is_hopper(index: int | None) -> bool:
     return torch.cuda.get_device_capability(index) == (9, 0)
 
 
-def is_silu(module: nn.Module) -> bool:
-    return is_plain(module, SiLUActivation) or is_plain(module, nn.SiLU)
+def activation_of(module: nn.Module) -> str | None:
+    """Return the name by which the GEMM ops know an activation; None if they do not, or it has hooks."""
+    name = _ACTIVATIONS.get(type(module))
+    return name if name and is_unaltered(module) else None
 
 
 def window_of(attention: Any) -> int | None:

@@ -10,9 +10,10 @@ from tileops.transformers.fp8 import FP8Linear, FP8Weights
 from tileops.transformers.support import (
     HALF_DTYPES,
     WITH_QK_NORM,
+    activation_of,
     architecture_of,
+    has_hooks,
     is_plain,
-    is_silu,
     window_of,
 )
 from transformers.models.qwen3_moe import modeling_qwen3_moe as sparse
@@ -70,6 +71,10 @@ def decoder_of(model: Any) -> Decoder:
         raise ValueError(
             f"generate needs a causal {classes.ForCausalLM.__name__}, got a {type(model).__name__}"
         )
+    if has_hooks(model):
+        raise ValueError(
+            "generate does not call the model itself, so that must have no hooks; use model.generate"
+        )
     inner, first = model.base_model, model.lm_head.weight
     if first.dtype not in HALF_DTYPES and (first.dtype, first.device.type) != (torch.float32, "cpu"):
         raise ValueError(
@@ -107,7 +112,7 @@ def decoder_of(model: Any) -> Decoder:
         return found
 
     def silu_gated(module: Any, kind: type[nn.Module]) -> Any:
-        if not is_silu(plain(module, kind).act_fn):
+        if activation_of(plain(module, kind).act_fn) != "silu":
             raise ValueError(f"generate needs a plain SiLU in {name_of(module)}")
         return module
 
@@ -140,6 +145,7 @@ def decoder_of(model: Any) -> Decoder:
             (window_of(attention) or 0) - 1,
         )
 
+    plain(inner.rotary_emb, classes.RotaryEmbedding)
     first_attention = inner.layers[0].self_attn
     return Decoder(
         plain(plain(inner, classes.Model).embed_tokens, nn.Embedding).weight,

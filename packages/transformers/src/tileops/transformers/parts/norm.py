@@ -1,0 +1,72 @@
+"""RMS and layer norms over the last axis."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from tileops import norm
+from tileops.transformers.parts import probe
+from tileops.transformers.parts.base import Part, Replacement, arguments_of
+from tileops.transformers.support import FLOAT_DTYPES, HALF_DTYPES, is_autocast_enabled, original_forward
+
+
+class NormForm(NamedTuple):
+    """``eps_name`` is the attribute that holds the epsilon. A unit offset scales by ``1 + weight``."""
+
+    eps_name: str
+    centered: bool = False
+    unit_offset: bool = False
+
+
+class Norm(Replacement):
+    def forward(self: Any, *given: Tensor, **named: Tensor) -> Any:
+        (x,) = *given, *named.values()
+        weight = getattr(self, "weight", None)
+        if x.dtype not in FLOAT_DTYPES or (weight is not None and weight.shape != x.shape[-1:]):
+            return original_forward(self)(self, x)
+        if (weight is not None and weight.dtype != x.dtype) or (
+            x.dtype in HALF_DTYPES and is_autocast_enabled(x.device)
+        ):
+            # Norms differ in the dtype that they return here, so the module is asked, with no rows.
+            dtype = original_forward(self)(self, x.new_empty(0, x.shape[-1])).dtype
+            return normalize(self, x).to(dtype)
+        return normalize(self, x)
+
+
+def normalize(module: Any, x: Tensor) -> Tensor:
+    """Return what a `Norm` does, in the dtype of ``x``."""
+    form: NormForm = module._form
+    eps = getattr(module, form.eps_name)
+    weight = _usable(getattr(module, "weight", None), x)
+    if form.centered:
+        bias = getattr(module, "bias", None)
+        bias = bias if bias is None or weight is None else bias.to(weight.dtype)
+        return norm.layer_norm(x, x.shape[-1], weight, bias, eps)
+    return norm.rms_norm(x, x.shape[-1], weight, eps, unit_offset=form.unit_offset)
+
+
+def _usable(weight: Tensor | None, x: Tensor) -> Tensor | None:
+    return weight if weight is None or weight.dtype == x.dtype else weight.float()
+
+
+def _forms(module: Any) -> Iterator[NormForm]:
+    weights = dict(module.named_parameters())
+    if weights.keys() <= {"weight", "bias"} and not module._modules and len(arguments_of(module)) == 1:
+        for name in [name for name in vars(module) if "eps" in name]:
+            if "bias" not in weights:
+                yield NormForm(name)
+                yield NormForm(name, unit_offset=True)
+            yield NormForm(name, centered=True)
+
+
+def _trial(module: Any, form: NormForm) -> Any:
+    weight = getattr(module, "weight", None)
+    (width,) = getattr(module, "normalized_shape", (16,)) if weight is None else weight.shape
+    # A norm of images may go by the rank of its input.
+    inputs = [probe.activations(*batch, width=width) for batch in ((), (2,), (2, 3))]
+    results = [probe.with_gradient(module(x), x) for x in inputs]
+    return results, module.bfloat16()(inputs[0].bfloat16()).dtype
+
+
+NORM = Part(Norm, ("Norm", "NormGated"), _forms, _trial, "it is no RMS or layer norm of the last axis alone")

@@ -1,0 +1,128 @@
+"""Holding a replacement to a module's own ``forward``, on the CPU, in float32, with random weights.
+
+A class's name proves nothing, and neither do its real weights: a norm's may all be 0 or 1.
+"""
+
+import copy
+import warnings
+from collections.abc import Callable, Hashable, Iterator
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten
+
+from tileops.transformers.support import original_class
+
+TOKENS = 7
+_TOLERANCE = 1e-3
+_RANK = 4
+_MOST_ELEMENTS = 2**20
+_MODULE_STATE = {*vars(nn.Module()), "forward", "_compiled_call_impl"}
+
+
+class _LowRank(nn.Module):
+    """Stands for a linear layer of any kind, at little cost whatever its sizes."""
+
+    def __init__(self, in_features: int, out_features: int, seed: int) -> None:
+        super().__init__()
+        self.in_features = in_features
+        self.out_features = out_features
+        self.down = randn(in_features, _RANK, seed=seed) / in_features**0.5
+        self.up = randn(_RANK, out_features, seed=seed)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return input @ self.down @ self.up
+
+
+def randn(*shape: int, seed: int = 0) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float32)
+
+
+def activations(*batch: int, width: int) -> Tensor:
+    """Return `TOKENS` rows, from so small that an epsilon counts to so large that any clamp does."""
+    scales = torch.logspace(-3, 3, TOKENS, dtype=torch.float32)[:, None]
+    return ((randn(*batch, TOKENS, width) + 0.5) * scales).requires_grad_()
+
+
+def with_gradient(output: Tensor, x: Tensor) -> tuple[Tensor, ...]:
+    return output, *torch.autograd.grad(output, x, randn(*output.shape, seed=1).to(output.dtype))
+
+
+def agree(
+    module: nn.Module, replacement: type[nn.Module], trial: Callable[[Any, Any], Any], form: Any
+) -> bool:
+    """Return whether a trial goes alike with either class, in training and out of it."""
+    with (
+        torch.device("cpu"),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast("cpu", enabled=False),
+        torch.random.fork_rng(devices=[]),  # The module may have a dropout.
+        warnings.catch_warnings(action="ignore"),
+    ):
+        try:
+            for training in (False, True):
+                twins = (_stand_in(module, kind, count(2)) for kind in (original_class(module), replacement))
+                if not _are_alike(*(trial(twin.train(training), form) for twin in twins)):
+                    return False
+        except Exception:  # It takes other inputs, or reads what a stand-in lacks.
+            return False
+    return True
+
+
+def likeness(module: nn.Module) -> Hashable:
+    """Return what is equal for two modules of which one trial speaks for both."""
+    plain = str | float | int | tuple | torch.dtype | None
+    attributes = [
+        (name, repr(value) if isinstance(value, plain) else id(value))
+        for name, value in vars(module).items()
+        if name not in _MODULE_STATE
+    ]
+    return (
+        type(module),
+        *attributes,
+        *((name, weight.shape) for name, weight in module.named_parameters(recurse=False)),
+        *((name, id(buffer)) for name, buffer in module.named_buffers(recurse=False)),
+        *((name, likeness(child)) for name, child in module.named_children()),
+    )
+
+
+def _stand_in(module: Any, kind: type[nn.Module], seeds: Iterator[int]) -> nn.Module:
+    """Return a module of this class with the same attributes, no hooks, and random weights."""
+    twin = object.__new__(kind)
+    nn.Module.__init__(twin)
+    vars(twin).update({name: value for name, value in vars(module).items() if name not in _MODULE_STATE})
+    if "config" in vars(twin):
+        vars(twin)["config"] = copy.copy(module.config)
+    for name, weight in module._parameters.items():
+        # A trial on a large parameter makes its own, in sizes that suit it.
+        is_small = weight is not None and weight.numel() <= _MOST_ELEMENTS
+        twin._parameters[name] = nn.Parameter(randn(*weight.shape, seed=next(seeds))) if is_small else None
+    for name, buffer in module._buffers.items():
+        if buffer is not None:
+            buffer = randn(*buffer.shape) if buffer.is_meta else buffer.to("cpu", copy=True)
+        twin._buffers[name] = buffer
+    for name, child in module._modules.items():
+        if hasattr(child, "in_features") and hasattr(child, "out_features"):
+            twin._modules[name] = _LowRank(child.in_features, child.out_features, next(seeds))
+        else:
+            twin._modules[name] = None if child is None else _stand_in(child, original_class(child), seeds)
+    return twin
+
+
+def _are_alike(expected: Any, found: Any) -> bool:
+    (wanted, structure), (leaves, other) = tree_flatten(expected), tree_flatten(found)
+    return structure == other and all(map(_is_close, wanted, leaves))
+
+
+def _is_close(expected: Any, found: Any) -> bool:
+    """Tensors are compared row by row, since the rows differ in size."""
+    if not (isinstance(expected, Tensor) and isinstance(found, Tensor)):
+        return type(expected) is type(found) and bool(expected == found)
+    if (expected.shape, expected.dtype) != (found.shape, found.dtype):
+        return False
+    if expected.dtype != torch.float32:
+        return torch.equal(expected, found)
+    return bool(((found - expected).norm(dim=-1) <= _TOLERANCE * expected.norm(dim=-1)).all())

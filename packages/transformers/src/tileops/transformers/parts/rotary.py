@@ -1,0 +1,183 @@
+"""Rotary embeddings, and the attention layers that use them as Llama's do.
+
+Such a layer projects to Q, K and V, perhaps normalizes each head, rotates by halves, updates the cache, and
+calls transformers' attention interface. Other layers keep their ``forward``, and reach our attention too.
+"""
+
+from contextlib import suppress
+from inspect import signature
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tileops import gemm, rope
+from tileops.transformers import attention
+from tileops.transformers.layers import first_halves
+from tileops.transformers.parts import probe
+from tileops.transformers.parts.base import Part, Replacement, arguments_of
+from tileops.transformers.parts.linear import can_fuse
+from tileops.transformers.parts.norm import Norm, normalize
+from tileops.transformers.support import FLOAT_DTYPES, is_unaltered, original_forward
+from transformers import AttentionInterface
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.models.llama.modeling_llama import LlamaAttention
+
+_RECORDER = "tileops_recorder"
+# Later versions of transformers rename the argument, and hand the layer's keywords on to the cache.
+_CACHE = "cache" if "cache" in signature(LlamaAttention.forward).parameters else "past_key_values"
+
+
+class Tables(tuple[Tensor, Tensor]):
+    """``(cos, sin)``, known to repeat their first half. ``for_op`` is from `_for_op`, in float32."""
+
+    for_op: tuple[Tensor, Tensor, Tensor] | None = None
+
+
+def _for_op(cos: Tensor, sin: Tensor, batch: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the tables as the op takes them, and each token's row in them."""
+    rows = torch.arange(cos.shape[0] * cos.shape[1], device=cos.device).view(cos.shape[:2])
+    return *first_halves(cos, sin), rows.expand(batch, -1).contiguous()
+
+
+class RotaryEmbedding(Replacement):
+    def forward(self: Any, x: Tensor, position_ids: Tensor, *rest: Any, **named: Any) -> Any:
+        if x.dtype not in FLOAT_DTYPES:
+            return original_forward(self)(self, x, position_ids, *rest, **named)
+        like = x.new_empty(0, dtype=torch.float32)
+        cos, sin = original_forward(self)(self, like, position_ids, *rest, **named)
+        if cos.dim() != 3:
+            return cos.to(x.dtype), sin.to(x.dtype)
+        tables = Tables((cos.to(x.dtype), sin.to(x.dtype)))
+        if x.dim() == 3 and cos.shape[0] in (1, x.shape[0]):
+            tables.for_op = _for_op(cos, sin, x.shape[0])
+        return tables
+
+
+def _embedding_forms(module: Any) -> list[None]:
+    return (
+        [None] if arguments_of(module) in (("x", "position_ids"), ("x", "position_ids", "layer_type")) else []
+    )
+
+
+def _embedding_trial(module: Any, form: None) -> Any:
+    x, found = probe.activations(2, width=8).bfloat16(), []
+    # Multimodal models have three positions a token.
+    positions = (probe.randn(3, 2, probe.TOKENS).abs() * 9).long()
+    kinds = [(kind,) for kind in module.layer_types] if "layer_type" in arguments_of(module) else [()]
+    for kind in kinds:
+        for position_ids in (positions[0], positions):
+            with suppress(RuntimeError, IndexError):
+                tables = module(x, position_ids, *kind)
+                if type(tables) is Tables:
+                    halves = first_halves(*tables)
+                    tables = tuple([half.repeat(1, 2).view_as(tables[0]) for half in halves])
+                found.append(tables)
+    if not any(len(tables) == 2 and tables[0].shape[:-1] == x.shape[:-1] for tables in found):
+        raise ValueError("it has no row for each token")
+    return found
+
+
+class RotaryAttention(Replacement):
+    """Its form is whether it takes tables that are narrower than a head, and rotates that part."""
+
+    def forward(
+        self: Any,
+        hidden_states: Tensor,
+        position_embeddings: Any = None,
+        attention_mask: Any = None,
+        past_key_values: Any = None,
+        cache: Any = None,
+        **kwargs: Any,
+    ) -> Any:
+        x, tables, cache = hidden_states, position_embeddings, past_key_values if cache is None else cache
+        implementation = self.config._attn_implementation
+        is_served = (
+            isinstance(tables, Tables)
+            and (self._form or tables[0].shape[-1] == self.head_dim)
+            and implementation in (*attention.NAMES, _RECORDER)
+        )
+        if not is_served:
+            return original_forward(self)(self, x, tables, attention_mask, cache, **kwargs)
+
+        layers = self.q_proj, self.k_proj, self.v_proj
+        if can_fuse(x, *layers) and len({one.bias is None for one in layers}) == 1:
+            projected = gemm.qkv_linear(x, *[one.weight for one in layers], *[one.bias for one in layers])
+        else:
+            projected = tuple([layer(x) for layer in layers])
+        q, k, v = [tensor.unflatten(-1, (-1, self.head_dim)) for tensor in projected]
+        if "q_norm" in self._modules:
+            q, k = _normalize_heads(self.q_norm, q), _normalize_heads(self.k_norm, k)
+
+        for_op = tables.for_op
+        if for_op is None or for_op[2].shape != x.shape[:2]:  # FSDP rebuilds the tuple when it casts.
+            for_op = _for_op(tables[0], tables[1], x.shape[0])
+        q, k, v = [tensor.transpose(1, 2) for tensor in (*rope.apply_rope(q, k, *for_op), v)]
+        if cache is not None:
+            k, v = cache.update(k, v, self.layer_idx, **({"kwargs": kwargs} if _CACHE == "cache" else {}))
+
+        options = {
+            "dropout": self.attention_dropout if self.training else 0.0,
+            "scaling": self.scaling,
+            "softcap": vars(self).get("attn_logit_softcapping"),
+        }
+        attend = ALL_ATTENTION_FUNCTIONS[implementation]
+        out, weights = attend(self, q, k, v, attention_mask, **options, **kwargs)
+        return self.o_proj(out.flatten(2)), weights
+
+
+def _normalize_heads(norm: Any, heads: Tensor) -> Any:
+    """Under autocast the module's own result would be float32, only for attention to round it again."""
+    is_direct = isinstance(norm, Norm) and is_unaltered(norm)
+    return normalize(norm, heads) if is_direct else norm(heads)
+
+
+def _attention_forms(module: Any) -> list[bool]:
+    arguments = "hidden_states", "position_embeddings", "attention_mask", _CACHE, "kwargs"
+    has_layers = module._modules.keys() >= {"q_proj", "k_proj", "v_proj", "o_proj"}
+    return [True, False] if has_layers and arguments_of(module) == arguments else []
+
+
+def _record(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, *, log: list[Any], **kwargs: Any) -> Any:
+    """Note what a layer asks of attention. The window is left out, as our attention has it from the mask."""
+    stated = {name: value for name, value in kwargs.items() if value is not None and name != "sliding_window"}
+    log.append((q, k, v, mask, sorted(stated.items())))
+    return (q + (k + v).mean(1, keepdim=True)).transpose(1, 2), "weights"
+
+
+def _attention_trial(module: Any, is_partial: bool) -> Any:
+    log: list[Any] = []
+
+    def update(k: Tensor, v: Tensor, *rest: Any, **named: Any) -> tuple[Tensor, Tensor]:
+        log.append((k, v, rest, sorted(named)))
+        return 2 * k, 3 * v
+
+    module.config._attn_implementation = {"": _RECORDER}
+    x = probe.activations(2, width=module.q_proj.in_features)
+    # Some layers scale their queries by the position, from a large one on.
+    positions = 16 ** torch.arange(probe.TOKENS)[None]
+    for pairs in (module.head_dim // 4, module.head_dim // 2) if is_partial else (module.head_dim // 2,):
+        angles = probe.randn(2, probe.TOKENS, pairs, seed=1).repeat(1, 1, 2)
+        given = Tables((angles.cos(), angles.sin())), "mask", SimpleNamespace(update=update)
+        out, weights = module(x, *given, position_ids=positions, log=log)
+        log.append((probe.with_gradient(out, x), weights))
+    return log
+
+
+AttentionInterface.register(_RECORDER, _record)
+
+EMBEDDING = Part(
+    RotaryEmbedding,
+    ("RotaryEmbedding",),
+    _embedding_forms,
+    _embedding_trial,
+    "its tables are not those of a rotation by halves",
+)
+ATTENTION = Part(
+    RotaryAttention,
+    ("Attention",),
+    _attention_forms,
+    _attention_trial,
+    "its steps around attention itself are not Llama's",
+)

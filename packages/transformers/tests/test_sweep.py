@@ -1,0 +1,156 @@
+"""Every causal LM of the installed transformers that can be made tiny, before and after `patch`.
+
+In float32 any difference in what is computed shows, so there the attention ops' references take their place.
+In bfloat16 the ops themselves check their arguments.
+"""
+
+import copy
+import warnings
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from tileops.attention import GQADenseFwdOp, GQAVarlenFwdOp
+from tileops.transformers import attention, patch
+
+# Each has something that the others lack. The rest run at the nightly tier.
+EVERYDAY = {"deepseek_v3", "doge", "gemma2", "gemma3_text", "gpt2", "gpt_oss", "llama4_text", "mixtral", "phi3"}
+SIZES = {
+    512: "vocab_size vocab_size_per_layer_input",
+    64: "hidden_size d_model n_embd embed_dim emb_dim word_embed_proj_dim embedding_size",
+    32: "intermediate_size ffn_dim ffn_hidden_size moe_intermediate_size shared_expert_intermediate_size d_ff dff "
+    "intermediate_size_mlp shared_intermediate_size decoder_ffn_dim encoder_ffn_dim kv_lora_rank q_lora_rank "
+    "moe_shared_expert_intermediate_size expert_ffn_hidden_size global_head_dim",
+    16: "head_dim v_head_dim hidden_size_per_layer_input linear_key_head_dim linear_value_head_dim "
+    "mamba_chunk_size chunk_size state_size mamba_d_state ssm_state_size",
+    8: "qk_rope_head_dim qk_nope_head_dim rotary_dim",
+    6: "sliding_window attention_chunk_size index_topk",
+    4: "num_attention_heads n_head n_heads attention_heads decoder_attention_heads encoder_attention_heads "
+    "num_experts num_local_experts n_routed_experts moe_num_experts linear_num_value_heads",
+    2: "num_key_value_heads num_experts_per_tok moe_topk moe_k top_k_experts linear_num_key_heads",
+    1: "n_group topk_group first_k_dense_replace pad_token_id bos_token_id eos_token_id",
+    0: "num_kv_shared_layers",
+}
+TINY = {name: size for size, names in SIZES.items() for name in names.split()}
+LAYER_COUNTS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers", "decoder_layers", "encoder_layers")
+MOST_PARAMETERS = 20_000_000
+IDS = torch.randint(3, 256, (2, 13), generator=torch.Generator().manual_seed(0))
+PADDED = (torch.arange(13) >= torch.tensor([[0], [4]])).long()
+
+
+def tiny_settings(config):
+    """Return a config's sizes made small, with four layers that are of as many kinds as may be."""
+    given = config.to_dict()
+    tiny = {name: size for name, size in TINY.items() if type(given.get(name)) is int}
+    layers = next((given[name] for name in LAYER_COUNTS if type(given.get(name)) is int), None)
+    tiny |= {name: 4 for name in LAYER_COUNTS if type(given.get(name)) is int}
+    for name, value in given.items():
+        if isinstance(value, list) and len(value) == layers and layers > 4:
+            tiny[name] = [*value[:3], next((kind for kind in value if kind not in value[:3]), value[3])]
+    if "qk_rope_head_dim" in tiny:
+        tiny["num_key_value_heads"] = 4
+        tiny.pop("head_dim", None)
+    parts = {name: getattr(config, name) for name in config.sub_configs}
+    return tiny | {
+        name: {"model_type": part.model_type, **tiny_settings(part)}
+        for name, part in parts.items()
+        if isinstance(part, PreTrainedConfig)
+    }
+
+
+def tiny_model(kind, auto=AutoModelForCausalLM, **changes):
+    config = AutoConfig.for_model(kind, **tiny_settings(AutoConfig.for_model(kind)) | changes)
+    options = {"dtype": torch.float32, "attn_implementation": "eager", "experts_implementation": "eager"}
+    with torch.device("meta"):
+        if auto.from_config(copy.deepcopy(config), **options).num_parameters() > MOST_PARAMETERS:
+            raise ValueError("it stays large")
+    torch.manual_seed(0)
+    model = auto.from_config(config, **options).eval()
+    for weight in model.parameters():  # Away from 0 and 1, and large enough for attention to tell keys apart.
+        weight.data += torch.randn_like(weight) / 10
+    return model
+
+
+def logits_and_gradients(model):
+    out = model(input_ids=IDS, labels=IDS, use_cache=False)
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    gradients = torch.autograd.grad(out.loss, weights, allow_unused=True, materialize_grads=True)
+    return [out.logits, out.loss, torch.cat([gradient.flatten() for gradient in gradients])]
+
+
+@torch.no_grad()
+def padded_logits(model):
+    return [model(input_ids=IDS, attention_mask=PADDED, use_cache=False).logits[PADDED == 1]]
+
+
+@torch.no_grad()
+def packed_logits(model):
+    return [model(input_ids=IDS, position_ids=torch.arange(13).expand(2, -1) % 9, use_cache=False).logits]
+
+
+def decoded_logits(model):
+    options = {"max_new_tokens": 3, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    return list(model.generate(IDS, attention_mask=PADDED, eos_token_id=None, pad_token_id=1, **options).logits)
+
+
+def outcomes(model, runs):
+    """Return the results of those runs that the model is able to make."""
+    found = {}
+    for run in runs:
+        try:
+            results = run(model)
+        except Exception:
+            continue
+        if all(result.isfinite().all() for result in results):
+            found[run] = results
+    return found
+
+
+def use_references(monkeypatch):
+    def through(op):
+        return lambda *inputs, **params: op(**params).reference(*inputs)
+
+    monkeypatch.setattr(attention, "HALF_DTYPES", (torch.float32,))
+    monkeypatch.setattr(attention, "computes_in_half", lambda dtype, device: True)
+    monkeypatch.setattr(attention, "dense_attention", through(GQADenseFwdOp))
+    monkeypatch.setattr(attention, "varlen_attention", through(GQAVarlenFwdOp))
+
+
+def assert_patch_changes_nothing(model, expected, monkeypatch):
+    half = copy.deepcopy(model).bfloat16()
+    in_half = outcomes(half, expected)
+    with monkeypatch.context() as context:
+        use_references(context)
+        report = patch(model)
+        for run, truths in expected.items():
+            for found, truth in zip(run(model), truths, strict=True):
+                assert (found - truth).norm() <= 1e-3 * truth.norm(), run.__name__
+    patch(half)
+    for run, theirs in in_half.items():
+        for found, other in zip(run(half), theirs, strict=True):
+            assert (found.shape, found.dtype) == (other.shape, other.dtype), run.__name__
+            assert found.isfinite().all(), run.__name__
+    return report
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        pytest.param(kind, marks=pytest.mark.full if kind in EVERYDAY else pytest.mark.nightly)
+        for kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    ],
+)
+def test_a_causal_lm_computes_what_it_did(kind, monkeypatch):
+    warnings.simplefilter("ignore")
+    try:
+        model = tiny_model(kind)
+    except Exception as error:
+        assert kind not in EVERYDAY
+        pytest.skip(f"it cannot be made tiny: {error!r:.100}")
+    expected = outcomes(model, (logits_and_gradients, padded_logits, packed_logits, decoded_logits))
+    if not expected:
+        assert kind not in EVERYDAY
+        pytest.skip("it does not run when it is tiny")
+    assert assert_patch_changes_nothing(model, expected, monkeypatch).replaced
