@@ -40,7 +40,9 @@ def tiny():
 
     def make(kind="qwen3", device="cpu", dtype=torch.bfloat16, **changes):
         ids = {"pad_token_id": None, "bos_token_id": None, "eos_token_id": None}
-        config = AutoConfig.for_model(kind, **{**SIZES, **HEADS, **ids, **OWN.get(kind, SPARSE), **changes})
+        config = AutoConfig.for_model(
+            kind, **{**SIZES, **HEADS, **ids, **OWN.get(kind, SPARSE if "moe" in kind else {}), **changes}
+        )
         if dtype == torch.float32:
             config._experts_implementation = "eager"
         model, generator = (

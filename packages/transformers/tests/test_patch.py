@@ -87,6 +87,14 @@ def test_the_models_own_generate_picks_likely_tokens(tiny, device, cache):
     assert (logits.amax(-1) - logits.gather(-1, out[:, 48:, None])[..., 0]).max() < 0.1
 
 
+def test_a_mask_that_generate_has_made_for_a_static_cache_is_handed_on(tiny):
+    (ids, mask), model = batch("cpu", "left"), tiny("mistral", dtype=torch.float32)
+    options = {"max_new_tokens": 3, "pad_token_id": 0, "cache_implementation": "static"}
+    expected = model.generate(ids, attention_mask=mask, **options)
+    patch(model)
+    assert torch.equal(model.generate(ids, attention_mask=mask, **options), expected)
+
+
 def test_float32_weights_with_and_without_autocast(tiny, device):
     model, inputs = tiny("qwen3", device, torch.float32), batch(device, "right")
     mixed = torch.autocast(device, torch.bfloat16)(step)

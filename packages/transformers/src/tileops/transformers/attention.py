@@ -19,7 +19,7 @@ from transformers.utils import logging
 
 NAME = "tileops"
 WITH_DENSE_MASKS = "tileops_dense_masks"
-"""The same attention, for a model that may compute with its masks."""
+"""The same attention, for a model that has no FlexAttention, and so may compute with its masks."""
 NAMES = (NAME, WITH_DENSE_MASKS)
 
 MOST_HEAD_SIZE = 256
@@ -38,15 +38,9 @@ def obstacle(model: PreTrainedModel) -> str | None:
         source and kind._can_set_attn_implementation() and (kind._supports_sdpa or kind._supports_flex_attn)
     ):
         return f"{kind.__name__} does not take other attention through transformers' interface"
-    if re.search(r"""(==|!=| in ).*["']sdpa["']""", source):
+    if re.search(r"""(==|!=| in ).*["']sdpa["']|isinstance\(.*BlockMask""", source):
         return f"{kind.__name__} computes something else for each attention that it knows"
     return None
-
-
-def takes_causal_masks(model: PreTrainedModel) -> bool:
-    return bool(model._supports_flex_attn) and not re.search(
-        r"isinstance\([^\n]*BlockMask", _source_of(type(model))
-    )
 
 
 def _defining_class(kind: type[PreTrainedModel]) -> Any:

@@ -25,7 +25,7 @@ from tileops.transformers.support import (
 )
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
-from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
+from transformers.models.qwen3_moe import modeling_qwen3_moe
 
 _PREVIOUS = "_attention_before_tileops"
 
@@ -67,12 +67,12 @@ def patch(model: Any) -> PatchReport:
         module.__class__ = kind
 
     if obstacle is None:
-        name = (
-            attention.NAME if all(map(attention.takes_causal_masks, models)) else attention.WITH_DENSE_MASKS
-        )
+        hands_masks_on = all(one._supports_flex_attn for one in models)
+        name = attention.NAME if hands_masks_on else attention.WITH_DENSE_MASKS
+        # Not `set_attn_implementation`, which passes over a second config of one class, as in T5.
         for holder in _holders_of_configs(model):
             vars(holder).setdefault(_PREVIOUS, holder.config._attn_implementation)
-            holder.config._attn_implementation = {"": name}
+            holder.config._attn_implementation_internal = name
         replaced["attention"] = "attention"
     else:
         left["attention"] = obstacle
@@ -102,7 +102,7 @@ def unpatch(model: Any) -> None:
         if previous in attention.NAMES:  # A config that two models share has the name from the first of them.
             previous = "sdpa" if models[0]._supports_sdpa else "eager"
         if holder.config._attn_implementation in attention.NAMES:
-            holder.config._attn_implementation = {"": previous}
+            holder.config._attn_implementation_internal = previous
     if patched and models[0].use_kernels:
         models[0].set_use_kernels(True)
 
@@ -186,7 +186,7 @@ def __getattr__(name: str) -> type[nn.Module]:
     """Pickles of version 0.1.0 name the classes of their patched modules as attributes of this module."""
     known: list[tuple[type[Replacement], type[nn.Module], Hashable]] = [
         (linear.Linear, nn.Linear, None),
-        (experts.Experts, Qwen3MoeExperts, None),
+        (experts.Experts, modeling_qwen3_moe.Qwen3MoeExperts, None),
     ]
     for classes in ARCHITECTURES.values():
         known += [
