@@ -44,6 +44,18 @@ def test_float32_weights_train_under_autocast(device, compiled):
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_a_residual_keeps_its_precision_under_autocast(device, dtype):
+    x, weight = (whole(*shape, device=device, dtype=torch.float32) for shape in ((2, 8, 16), (24, 16)))
+    residual = (whole(2, 8, 24, device=device, dtype=torch.float32) * (1 + 2**-10)).to(dtype)
+    with torch.autocast(device, torch.bfloat16):
+        expected = residual + torch.nn.functional.linear(x, weight)
+        torch.testing.assert_close(linear(x, weight, residual=residual), expected, rtol=0, atol=0)
+        with pytest.raises(ValueError, match="residual"):
+            linear(x, weight, residual=residual[:1])
+
+
+@pytest.mark.parametrize("device", DEVICES)
 def test_a_gradient_can_be_differentiated(device):
     a, b = (whole(8, 8, device=device).requires_grad_() for _ in "ab")
 

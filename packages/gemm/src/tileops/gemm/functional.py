@@ -52,7 +52,11 @@ def linear(
     residual: Tensor | None = None,
 ) -> Tensor:
     """``activation(torch.nn.functional.linear(input, weight, bias)) + residual``; see `LinearFwdOp`."""
-    return _call(shared_op(LinearFwdOp, activation), input, weight, bias, residual)
+    op = shared_op(LinearFwdOp, activation)
+    if residual is not None and _is_cast(residual) and _is_like_output(residual, input, weight):
+        # The epilogue adds only in the GEMM's dtype, and a residual stream in float32 is to stay in that.
+        return residual + _call(op, input, weight, bias)
+    return _call(op, input, weight, bias, residual)
 
 
 def gated_linear(
@@ -146,8 +150,24 @@ def _call(op: Any, *inputs: Tensor | None) -> Tensor:
 
 
 def _autocast(tensor: Tensor | None) -> Tensor | None:
-    if isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.dtype != torch.float64:
-        device = tensor.device.type
-        if device != "meta" and torch.is_autocast_enabled(device):
-            return tensor.to(torch.get_autocast_dtype(device))
+    if tensor is not None and _is_cast(tensor):
+        return tensor.to(torch.get_autocast_dtype(tensor.device.type))
     return tensor
+
+
+def _is_cast(tensor: object) -> bool:
+    """Return whether autocast is on, and would give an operand of a matmul another dtype."""
+    if not (
+        torch._C._is_any_autocast_enabled() and isinstance(tensor, Tensor) and tensor.is_floating_point()
+    ):
+        return False
+    device = tensor.device.type
+    is_on = device != "meta" and torch.is_autocast_enabled(device)
+    return is_on and tensor.dtype not in (torch.float64, torch.get_autocast_dtype(device))
+
+
+def _is_like_output(residual: Tensor, input: object, weight: object) -> bool:
+    """If it is not, the op says what is wrong."""
+    if not (isinstance(input, Tensor) and isinstance(weight, Tensor)):
+        return False
+    return residual.device == input.device and residual.shape == (*input.shape[:-1], *weight.shape[:1])
