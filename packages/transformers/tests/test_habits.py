@@ -51,6 +51,48 @@ def test_packed_documents_stay_apart(tiny, kind, device, offsets, use_cache):
         assert is_on_varlen == (device == "cuda" and model is not truth)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize(("rows", "pads"), [(1, 0), (1, 2), (2, 0)])
+@torch.no_grad()
+def test_offsets_may_end_early_or_come_with_padding_or_rows(tiny, dtype, rows, pads):
+    ids, positions = IDS[:rows, :12], torch.arange(12)[None] % 6
+    expected = tiny(dtype=torch.float32)(ids[:, 6:10]).logits
+    mask = (torch.arange(12) < 12 - pads)[None] if pads else None
+    out = patched(tiny(dtype=dtype))(ids, mask, positions, cu_seq_lens_q=torch.tensor([0, 6, 10]))
+    assert error(out.logits[:, 6:10], expected) < 0.05
+
+
+@torch.no_grad()
+def test_beside_a_mask_positions_mark_no_documents(tiny):
+    model, inputs = tiny(), (IDS, torch.ones_like(IDS), torch.arange(48)[None] % 6)
+    expected = model(*inputs).logits.float()
+    assert error(patched(model)(*inputs).logits, expected) < 0.05
+
+
+def test_hooks_on_the_tables_and_on_one_norm_take_effect(tiny):
+    def hook(module, inputs, output):
+        output[1].zero_()
+
+    model = tiny(dtype=torch.float32)
+    model.model.rotary_emb.register_forward_hook(hook)
+    model.model.layers[0].self_attn.q_norm.register_forward_hook(lambda module, inputs, output: -output)
+    expected = model(IDS).logits
+    patch(model)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert error(model(IDS).logits, expected) < 0.05
+
+
+def test_the_loss_has_a_functional_gradient(tiny):
+    model = tiny(dtype=torch.float32)
+
+    def loss(weight):
+        return torch.func.functional_call(model, {"lm_head.weight": weight}, IDS, {"labels": IDS}).loss
+
+    expected = torch.func.grad(loss)(model.lm_head.weight)
+    patch(model)
+    assert error(torch.func.grad(loss)(model.lm_head.weight), expected) < 1e-4
+
+
 def test_offsets_take_the_varlen_kernels(tiny):
     model = patched(tiny("gemma3_text", "meta"))
     with building_for(stated_facts(90), compile=False), dispatch.recording() as choices:
@@ -88,7 +130,7 @@ def test_the_logits_may_be_overwritten_before_the_backward_pass(tiny, device, re
     model, ids = patched(tiny("qwen3", device)), IDS.to(device)
     expected = gradients(model, model(ids, labels=ids).loss)
     out = model(ids, labels=ids)
-    out.logits.div_(0.7)
+    (out.logits.data if retain else out.logits).div_(0.7)
     if retain:
         out.loss.backward(retain_graph=True)
     assert error(gradients(model, out.loss), expected) < 1e-3

@@ -204,6 +204,9 @@ def qwen_image(patch_size):
     inputs = with_an_image(
         4, pixel_values=noise(16, 6 * patch_size**2), image_grid_thw=torch.tensor([[1, 4, 4]])
     )
+    inputs["cu_seq_lens_q"] = inputs["cu_seq_lens_k"] = torch.tensor(
+        [0, 8]
+    )  # The vision tower gets them too.
     return inputs | {"mm_token_type_ids": (inputs["input_ids"] == 300).int()}
 
 

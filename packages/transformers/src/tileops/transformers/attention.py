@@ -29,11 +29,12 @@ _TORCH_SDPA = torch._C._nn.scaled_dot_product_attention
 _logger = logging.get_logger("transformers.tileops")
 
 
-def obstacle(model: PreTrainedModel) -> str | None:
+def obstacle(model: Any) -> str | None:
     """Return why a model cannot take this attention in place of its own, if it cannot."""
     if getattr(model.config, "output_attentions", False):
         return "the config asks for output_attentions"
-    kind, source = _defining_class(type(model)), _source_of(type(model))
+    kind = _defining_class(type(model))
+    source = _source_of(kind)
     if not (
         source and kind._can_set_attn_implementation() and (kind._supports_sdpa or kind._supports_flex_attn)
     ):
@@ -68,14 +69,16 @@ def attend(
     scaling: float | None = None,
     is_causal: bool | None = None,
     **kwargs: Any,
-) -> tuple[Tensor, Tensor | None]:
+) -> Any:
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     # Torch's context parallelism takes the place of its SDPA. This rank then has only a part of the keys.
     is_sharded = nn.functional.scaled_dot_product_attention is not _TORCH_SDPA
     mask = _without_trivial(attention_mask) if is_sharded or not causal else attention_mask
     cu_seqlens = None
-    if not is_sharded and query.shape[2] == key.shape[2] > 1:
-        cu_seqlens = _documents(mask, kwargs)
+    # A vision tower is also handed the text's offsets, and a mask that is a tensor says all by itself.
+    is_causal_lm = isinstance(mask, CausalMask) or (mask is None and causal)
+    if is_causal_lm and not is_sharded and query.shape[2] == key.shape[2] > 1:
+        cu_seqlens = _documents(mask, query, kwargs)
 
     reason = (
         "torch's SDPA has been replaced"
@@ -86,7 +89,7 @@ def attend(
     if reason or needs_eager:
         if not torch.compiler.is_compiling():
             reason = reason or "its weights are asked for, or a finite mask hides all keys of a query"
-            _logger.warning_once(f"tileops leaves attention to torch where {reason}.")  # type: ignore[attr-defined]
+            _logger.warning_once(f"tileops leaves attention to torch where {reason}.")
         options = {"dropout": dropout, "scaling": scaling, **kwargs}
         return _by_torch(module, query, key, value, mask, cu_seqlens, causal, bool(needs_eager), options)
 
@@ -107,7 +110,9 @@ def attend(
         dense = dense.expand(-1, -1, -1, k.shape[1])
     elif causal and 1 < q.shape[1] < k.shape[1]:  # The start of a static cache.
         k, v = k[:, : q.shape[1]], v[:, : q.shape[1]]
-    if cu_seqlens is None:
+    if cu_seqlens is not None and dense is not None:  # The varlen kernels take no padding.
+        dense = dense & same_document(cu_seqlens, q.shape[0], q.shape[1])
+    if cu_seqlens is None or dense is not None:
         return dense_attention(q, k, v, dense, kwargs.get("s_aux"), **params), None
     packed = [tensor.flatten(0, 1) for tensor in (q, k, v)]
     out = varlen_attention(
@@ -124,14 +129,15 @@ def _without_trivial(mask: Any) -> Any:
     return None if queries in (1, keys) and (mask.window is None or keys < mask.window) else mask
 
 
-def _documents(mask: Any, kwargs: dict[str, Any]) -> Tensor | None:
-    """Return the offsets of a packed batch's documents. A mask that the caller gave says all by itself."""
-    if mask is not None and (not isinstance(mask, CausalMask) or mask.padding is not None):
-        return None
+def _documents(mask: Any, query: Tensor, kwargs: dict[str, Any]) -> Tensor | None:
+    """Return the offsets of a packed batch's documents, for a `CausalMask` or none."""
+    batch, _, tokens, _ = query.shape
     offsets: Tensor | None = kwargs.get("cu_seq_lens_q")
-    if offsets is not None:
-        return offsets.int()
-    if mask is None:
+    if offsets is not None and batch == 1:
+        # The tokens after the last offset, if there are any, are one more document.
+        end = torch.full((1,), tokens, dtype=torch.int32, device=query.device)
+        return torch.cat([offsets.to(query.device, torch.int32), end])
+    if not isinstance(mask, CausalMask):
         return None
     mask.read_positions(kwargs.get("position_ids"))
     return mask.cu_seqlens

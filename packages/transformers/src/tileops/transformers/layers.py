@@ -10,6 +10,8 @@ from tileops import gemm, reduction
 from tileops.transformers.support import FLOAT_DTYPES, computes_in_half, original_class
 from transformers.loss.loss_utils import ForCausalLMLoss
 
+_address = torch._C._data_address  # type: ignore[attr-defined]
+
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None = None) -> Tensor:
     """A linear layer by the GEMM op; or by torch in float32, which the op does not take."""
@@ -64,12 +66,9 @@ def causal_loss(
 
 def _saved_copy_on_write(logits: Tensor) -> AbstractContextManager[Any]:
     """The backward pass needs the logits, which the caller also gets, and may overwrite before it."""
-    if (
-        torch.compiler.is_compiling()
-        or not logits.requires_grad
-        or type(logits) is not Tensor
-        or logits.is_meta
-    ):
+    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+        return nullcontext()
+    if not logits.requires_grad or type(logits) is not Tensor or logits.is_meta:
         return nullcontext()
     shape = logits.shape
     return torch.autograd.graph.saved_tensors_hooks(
@@ -86,9 +85,10 @@ class _Saved:
         self._copy = torch._lazy_clone(self._tensor) if with_copy else None
 
     def take(self) -> Tensor:
-        if self._tensor._version == self._version:
-            self._copy = None  # Else taking the tensor's address for a kernel would count as a write.
-            return self._tensor
-        if self._copy is None:
+        # A write gives one of the two other memory, also through `.data`, where it changes no version.
+        if self._copy is not None and _address(self._copy) != _address(self._tensor):
+            return self._copy
+        if self._tensor._version != self._version:
             raise RuntimeError("a tensor that the loss needs for its gradient has been modified in place")
-        return self._copy
+        self._copy = None  # Else taking the tensor's address for a kernel would count as a write.
+        return self._tensor

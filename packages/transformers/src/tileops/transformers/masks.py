@@ -28,7 +28,7 @@ class CausalMask(BlockMask):
         window: How many keys a query sees, with its own; None if all before it.
         cu_seqlens: Where each document starts in the flattened batch, and the last one ends; None if each
             sequence is one document.
-        has_read_positions: Whether ``position_ids`` have been searched for documents.
+        reads_positions: Whether ``position_ids`` are yet to be searched for documents.
     """
 
     def __init__(self, sizes: tuple[int, int, int], padding: Tensor | None, window: int | None) -> None:
@@ -36,7 +36,7 @@ class CausalMask(BlockMask):
         self.padding = padding
         self.window = window
         self.cu_seqlens: Tensor | None = None
-        self.has_read_positions = False
+        self.reads_positions = False
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -55,16 +55,15 @@ class CausalMask(BlockMask):
     def with_documents(self, cu_seqlens: Tensor | None) -> "CausalMask":
         packed = CausalMask(self.sizes, None, self.window)
         packed.cu_seqlens = cu_seqlens
-        packed.has_read_positions = True
         return packed
 
     def read_positions(self, position_ids: Any) -> None:
         """Start a document wherever the positions start again at 0. Only a pass's first layer has to wait."""
         batch, queries, keys = self.sizes
-        if isinstance(position_ids, Tensor) and can_wait_for(position_ids) and not self.has_read_positions:
-            if self.padding is None and queries == keys and position_ids.shape in ((1, keys), (batch, keys)):
+        if isinstance(position_ids, Tensor) and can_wait_for(position_ids) and self.reads_positions:
+            if queries == keys and position_ids.shape in ((1, keys), (batch, keys)):
                 self.cu_seqlens = _cu_seqlens((position_ids == 0).expand(batch, -1))
-            self.has_read_positions = True
+            self.reads_positions = False
 
     def dense(self, device: torch.device) -> Tensor:
         """Return the mask as a tensor of bools, for torch's attention."""
@@ -106,9 +105,11 @@ def causal_or_dense(**call: Any) -> Any:
     )
     if not (is_aligned and is_window) or (padding is not None and padding.shape[1] != end):
         return sdpa_mask(**call)
+    is_given = padding is not None
     if padding is not None:
         padding = None if can_wait_for(padding) and padding.all() else padding[:, end - keys :]
     mask = CausalMask((call["batch_size"], queries, keys), padding, window)
+    mask.reads_positions = not is_given  # As in transformers, positions mark no documents beside a mask.
     # Transformers allows the skip only if the pattern is no more than causal, with perhaps a window.
     if call.get("allow_is_causal_skip", True):
         return mask

@@ -124,7 +124,7 @@ def _choose(model: nn.Module, parts: list[Part]) -> tuple[dict[str, type[nn.Modu
     known: dict[Hashable, type[nn.Module] | None] = {}
     for name, module in model.named_modules():
         if isinstance(module, Replacement):
-            chosen[name] = type(module)
+            chosen[name] = type(model.get_submodule(name))
             continue
         is_wrapped = has_own_forward(module)
         if not is_wrapped and (key := probe.likeness(module)) not in known:

@@ -39,7 +39,9 @@ def _layout(tensor: torch.Tensor) -> str:
     text = f"{dtype_name(tensor.dtype)}[{','.join(map(str, tensor.shape))}]"
     if not tensor.is_contiguous():
         text += f":{','.join(map(str, tensor.stride()))}"
-    lead = tensor.data_ptr() % ALIGNMENT // tensor.element_size()
+    # Not `data_ptr`, which makes a copy-on-write tensor copy itself.
+    start = torch._C._data_address(tensor) // tensor.element_size() + tensor.storage_offset()  # type: ignore[attr-defined]
+    lead = start % (ALIGNMENT // tensor.element_size()) if tensor.numel() else 0
     return f"{text}+{lead}" if lead else text
 
 

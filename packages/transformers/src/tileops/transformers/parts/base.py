@@ -52,8 +52,13 @@ class Part(NamedTuple):
         return None
 
 
+def subclass(mixin: Any, original: Any, form: Hashable) -> type[nn.Module]:
+    """Return the class with a `Replacement` in front of a module's own, the same one each time."""
+    return _subclass(mixin, original, form)
+
+
 @cache
-def subclass(mixin: type[Replacement], original: type[nn.Module], form: Hashable) -> type[nn.Module]:
+def _subclass(mixin: type[Replacement], original: type[nn.Module], form: Hashable) -> type[nn.Module]:
     # Transformers finds some modules by their class's name.
     return type(original.__name__, (mixin, original), {"original": original, "_form": form})
 

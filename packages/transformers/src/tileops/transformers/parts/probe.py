@@ -33,7 +33,7 @@ class _LowRank(nn.Module):
         self.up = randn(_RANK, out_features, seed=seed)
 
     def forward(self, input: Tensor) -> Tensor:
-        return input @ self.down @ self.up
+        return torch.matmul(input @ self.down, self.up)
 
 
 def randn(*shape: int, seed: int = 0) -> Tensor:
@@ -74,7 +74,7 @@ def agree(
 
 def likeness(module: nn.Module) -> Hashable:
     """Return what is equal for two modules of which one trial speaks for both."""
-    plain = str | float | int | tuple | torch.dtype | None
+    plain = str, float, int, tuple, torch.dtype
     attributes = [
         (name, repr(value) if isinstance(value, plain) else id(value))
         for name, value in vars(module).items()

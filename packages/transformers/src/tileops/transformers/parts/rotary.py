@@ -19,7 +19,7 @@ from tileops.transformers.parts import probe
 from tileops.transformers.parts.base import Part, Replacement, arguments_of
 from tileops.transformers.parts.linear import can_fuse
 from tileops.transformers.parts.norm import Norm, normalize
-from tileops.transformers.support import FLOAT_DTYPES, is_unaltered, original_forward
+from tileops.transformers.support import FLOAT_DTYPES, has_hooks, is_unaltered, original_forward
 from transformers import AttentionInterface
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama.modeling_llama import LlamaAttention
@@ -47,7 +47,7 @@ class RotaryEmbedding(Replacement):
             return original_forward(self)(self, x, position_ids, *rest, **named)
         like = x.new_empty(0, dtype=torch.float32)
         cos, sin = original_forward(self)(self, like, position_ids, *rest, **named)
-        if cos.dim() != 3:
+        if cos.dim() != 3 or has_hooks(self):  # A hook may write to the tables.
             return cos.to(x.dtype), sin.to(x.dtype)
         tables = Tables((cos.to(x.dtype), sin.to(x.dtype)))
         if x.dim() == 3 and cos.shape[0] in (1, x.shape[0]):
@@ -88,10 +88,11 @@ class RotaryAttention(Replacement):
         position_embeddings: Any = None,
         attention_mask: Any = None,
         past_key_values: Any = None,
-        cache: Any = None,
         **kwargs: Any,
     ) -> Any:
-        x, tables, cache = hidden_states, position_embeddings, past_key_values if cache is None else cache
+        x, tables = hidden_states, position_embeddings
+        # Before the renaming, a keyword `cache` is meant for the attention function.
+        cache = kwargs.pop("cache", past_key_values) if _CACHE == "cache" else past_key_values
         implementation = self.config._attn_implementation
         is_served = (
             isinstance(tables, Tables)
@@ -129,8 +130,8 @@ class RotaryAttention(Replacement):
 
 def _normalize_heads(norm: Any, heads: Tensor) -> Any:
     """Under autocast the module's own result would be float32, only for attention to round it again."""
-    is_direct = isinstance(norm, Norm) and is_unaltered(norm)
-    return normalize(norm, heads) if is_direct else norm(heads)
+    is_direct = is_unaltered(norm) and isinstance(norm, Norm)
+    return normalize(norm, heads) if is_direct else norm(heads).to(heads.dtype)
 
 
 def _attention_forms(module: Any) -> list[bool]:
