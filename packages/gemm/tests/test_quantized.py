@@ -67,13 +67,13 @@ def test_a_long_positive_fp8_accumulation_does_not_drift(tokens):
 
 
 def checkpoint(layout, q, zeros):
-    """Pack as the formats do: GPTQ along the inputs with zero points less 1, and AWQ along the outputs."""
+    """Pack as the formats do: GPTQ along the inputs, with 1s taken off the zero points' word; AWQ across."""
 
     def words(values, order):
         return sum(values[:, at::8] << 4 * place for place, at in enumerate(order)).int()
 
     if layout == "gptq":
-        return words(q, range(8)).T.contiguous(), words(zeros - 1, range(8))
+        return words(q, range(8)).T.contiguous(), words(zeros, range(8)) - 0x11111111
     return words(q.T, (0, 2, 4, 6, 1, 3, 5, 7)), words(zeros, (0, 2, 4, 6, 1, 3, 5, 7))
 
 
@@ -91,7 +91,7 @@ def checkpoint(layout, q, zeros):
     ids=str,
 )
 def test_a_checkpoints_int4_layer(device, layout, tokens, outputs, inputs, size, dtype):
-    q, zeros = drawn(0, 16, outputs, inputs), drawn(0, 16, inputs // size, outputs) + (layout == "gptq")
+    q, zeros = drawn(0, 16, outputs, inputs), drawn(0, 16, inputs // size, outputs)
     scales, x = (
         (drawn(1, 256, *zeros.shape) / 2048).half(),
         (drawn(-99, 99, tokens, inputs) / 64).to(device, dtype),

@@ -102,14 +102,22 @@ def test_fused_ops_quantize_their_float32_values(device, per, width):
 def test_gptq_words_run_along_the_inputs_and_its_zero_points_are_one_less(device):
     qweight = ints(device, [0x76543210] + [0] * 7, [0] * 7 + [0xFEDCBA98])
     qzeros, scales = (
-        ints(device, [0x76543210], [0xFFFFFFFF]),
+        ints(device, [0x76543210], [0xEEEEEEEE]),
         torch.tensor([[1.0] * 8, [2] * 8]).half().to(device),
     )
     weight = f.dequantize_int4(qweight, scales, qzeros, layout="gptq")
-    assert weight[0].tolist() == [-1, 0, 1, 2, 3, 4, 5, 6] + [-32] * 8
-    assert weight[7].tolist() == [-8] * 8 + [-16, -14, -12, -10, -8, -6, -4, -2]
+    assert weight[0].tolist() == [-1, 0, 1, 2, 3, 4, 5, 6] + [-30] * 8
+    assert weight[7].tolist() == [-8] * 8 + [-14, -12, -10, -8, -6, -4, -2, 0]
     reordered = f.dequantize_int4(qweight, scales, qzeros, ints(device, *[1, 0] * 8), layout="gptq")
-    assert reordered[0].tolist() == [-32, 0, -28, 2, -24, 4, -20, 6] + [-32, -1] * 4
+    assert reordered[0].tolist() == [-30, 0, -26, 2, -22, 4, -18, 6] + [-30, -1] * 4
+
+
+@pytest.mark.parametrize("zeros", [[0, 9, 9, 8, 8, 8, 8, 8], [0, 0, 1, 15, 0, 15, 3, 0], [0] * 8], ids=str)
+def test_a_gptq_zero_point_of_0_borrows_from_the_next(device, zeros):
+    word = sum(zero << 4 * place for place, zero in enumerate(zeros))
+    qzeros, scales = ints(device, [(word - 0x11111111) % 2**32]), torch.ones(1, 8).half().to(device)
+    weight = f.dequantize_int4(ints(device, [0] * 8), scales, qzeros, layout="gptq")
+    assert (-weight[:, 0]).tolist() == zeros
 
 
 def test_awq_words_run_along_the_outputs_with_the_even_ones_first(device):

@@ -206,7 +206,7 @@ def repack_int4_fwd(
     q = q.reshape(len(q) // 64, 4, 2, 8, q.shape[1] // 64, 4, 2, 4, 2)
     q = q.permute(0, 4, 1, 3, 7, 5, 8, 6, 2).flatten(6).flatten(2, 5)
     packed = (q << 4 * torch.arange(8, dtype=torch.int32, device=q.device)).sum(-1, dtype=torch.int32)
-    zeros = _unpack_int4(qzeros, layout).flatten(1) + int(layout == "gptq")
+    zeros = _unpack_int4(qzeros + 0x11111111 if layout == "gptq" else qzeros, layout).flatten(1)
     return packed, torch.stack([scales.to(dtype), zeros.to(dtype)], -1)
 
 

@@ -100,7 +100,7 @@ def quantize_int4_fwd(
     zero_offset = int(layout == "gptq")
     high = groups.amax(2).clamp(min=0)
     low = (-groups.amin(2)).clamp(min=0)
-    if zero_offset:  # GPTQ cannot store a zero point of 0.
+    if zero_offset:  # Not all readers of GPTQ agree on a zero point of 0.
         low = torch.maximum(low, high * (1 / 14))
     scales = ((high + low) * (1 / 15)).clamp(min=2.0**-20).to(scale_dtype)
     zeros = (low / scales.float()).nan_to_num().round().clamp(zero_offset, 15)
@@ -117,5 +117,5 @@ def dequantize_int4_fwd(
     if g_idx is None:
         g_idx = torch.arange(len(q), device=q.device) // max(len(q) // len(scales), 1)
     groups = g_idx.clamp(0, len(scales) - 1)
-    zeros = _unpack(qzeros, layout) + int(layout == "gptq")
+    zeros = _unpack(qzeros + 0x11111111 if layout == "gptq" else qzeros, layout)
     return ((q - zeros[groups]).to(scales.dtype) * scales[groups]).T.contiguous()

@@ -23,7 +23,7 @@ MIN_INT4_SCALE = 2.0**-20
 PACK_ORDER = {"gptq": (0, 1, 2, 3, 4, 5, 6, 7), "awq": (0, 4, 1, 5, 2, 6, 3, 7)}
 """The position of each of eight consecutive int4 values in their 32-bit word, counted from its low end."""
 ZERO_POINT_OFFSET = {"gptq": 1, "awq": 0}
-"""What a checkpoint subtracts from a zero point to store it. No zero point can be smaller."""
+"""What a checkpoint subtracts from each zero point of a packed word. A smaller one borrows from the next."""
 
 
 @dataclass(frozen=True, kw_only=True)

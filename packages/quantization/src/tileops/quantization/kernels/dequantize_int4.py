@@ -125,7 +125,7 @@ def _dequantize_tile(
         else:
             tiles_per_group = T.truncdiv(tensors.tiles_across, groups)
             source = offset_of(T.truncdiv(tile.column, tiles_per_group), tensors.tiles_down, tile.row)
-        zero_points[i] = tensors.qzeros[source, 0]
+        zero_points[i] = tensors.qzeros[source, 0] + T.uint32(0x11111111 * ZERO_POINT_OFFSET[layout])
         for v in T.vectorized(8):
             scales[i, v] = tensors.scales[source, v]
 
@@ -134,7 +134,7 @@ def _dequantize_tile(
         for column in EIGHT:
             group = column % tile_groups
             word, shift = int4_layout.word_and_shift(layout, row, column)
-            zero = _plus_magic(zero_points[group], 4 * PACK_ORDER[layout][row]) + ZERO_POINT_OFFSET[layout]
+            zero = _plus_magic(zero_points[group], 4 * PACK_ORDER[layout][row])
             centred = cuda("__fadd_rn", _plus_magic(words[word], shift), -zero)
             result[column] = T.cast(centred * upcast(scales[group, row]), variant.dtype)
         target = offset_of(8 * tile.row + row, tensors.tiles_across, tile.column)

@@ -174,7 +174,7 @@ def _quantize_row(variant: QuantizeInt4Variant, values: list[Expr]) -> tuple[Exp
     # How far the group reaches above and below zero.
     above = _group_max(variant, values)
     below = _group_max(variant, [-value for value in values])
-    if min_zero_point:  # Leave one step below zero, since the layout cannot store a zero point of 0.
+    if min_zero_point:  # Leave one step below zero, since not all readers agree on a zero point of 0.
         below = pin(larger(below, above * (1 / (_UINT4_MAX - 1))))
     step = larger(cuda("__fadd_rn", above, below) * (1 / _UINT4_MAX), T.float32(MIN_INT4_SCALE))
 

@@ -72,7 +72,8 @@ def _schedule(
     n: Expr,
     k_tiles: Expr,
 ) -> None:
-    zero_point_offset = 1 if layout == "gptq" else 0  # GPTQ stores a zero point less 1.
+    # GPTQ subtracts this from the whole word, so a zero point of 0 borrows from the next one.
+    zero_point_offsets = 0x11111111 if layout == "gptq" else 0
     with T.Kernel(ceil_div(n, _TILE) * k_tiles, threads=_TILE_WORDS, name="repack") as cta:
         word = T.alloc_local((1,), "uint32")
         thread = T.get_thread_binding()
@@ -96,9 +97,8 @@ def _schedule(
         # Put a scale and its zero point side by side.
         if index < T.cast(groups, "int64") * n:
             factors[index, 0] = T.cast(upcast(scales[index, 0]), factors.dtype)
-            factors[index, 1] = T.cast(
-                upcast(_unpack(layout, qzeros[index // 8, 0], index)) + zero_point_offset, factors.dtype
-            )
+            zero_points = qzeros[index // 8, 0] + T.uint32(zero_point_offsets)
+            factors[index, 1] = T.cast(upcast(_unpack(layout, zero_points, index)), factors.dtype)
 
 
 def _unpack(layout: str, word: Expr, index: Expr) -> Expr:
