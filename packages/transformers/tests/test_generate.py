@@ -1,10 +1,13 @@
 """The decode loop on tiny models, against one pass of transformers in float32 over what it wrote."""
 
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
 from tileops.core import Program, compile_count, stated_facts
-from tileops.transformers import batches, decoder, generate, patch, warmup
+from tileops.transformers import batches, decode_loop, decoder, generate, patch, warmup
 from tileops.transformers.weights import decoder_of
 
 
@@ -120,6 +123,45 @@ def test_later_calls_compile_nothing_and_keep_no_more_memory(tiny):
         generate(model, prompts(length), max_new_tokens=4)
     assert compile_count() == compiled
     assert torch.cuda.memory_reserved() <= reserved + 2**22
+
+
+@pytest.mark.gpu
+@pytest.mark.full
+def test_a_new_thread_for_each_request_keeps_no_more_memory(tiny):
+    model, reserved = tiny("qwen3", "cuda"), []
+    for _ in range(12):
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(generate, model, prompts(65), max_new_tokens=4).result()
+        reserved.append(torch.cuda.memory_reserved())
+    assert reserved[-1] <= reserved[1]
+
+
+@pytest.mark.gpu
+@pytest.mark.full
+def test_forty_threads_at_once_get_their_own_tokens(tiny):
+    model, given = tiny("qwen3", "cuda"), [prompts(length) for length in range(65, 105)]
+
+    def run(prompt):
+        return generate(model, prompt, max_new_tokens=6)
+
+    expected = list(map(run, given))
+    with ThreadPoolExecutor(len(given)) as threads:
+        assert list(threads.map(run, given)) == expected
+
+
+@pytest.mark.gpu
+@pytest.mark.full
+def test_memory_that_torch_has_cached_is_there_for_the_graph(tiny, monkeypatch):
+    model = tiny("qwen3", "cuda")
+    expected = generate(model, prompts(65), max_new_tokens=4)
+    monkeypatch.setattr(decode_loop, "_retired", defaultdict(list))  # The next graph needs a new pool.
+    torch.empty(2**28, dtype=torch.uint8, device="cuda")
+    total = torch.cuda.get_device_properties().total_memory
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 2**20) / total)
+    try:
+        assert generate(model, prompts(65), max_new_tokens=4) == expected
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
 
 
 @pytest.mark.parametrize("lengths", [range(1, 65), range(513, 1025, 13)], ids=str)

@@ -1,11 +1,17 @@
-"""Real weights on the CPU, fetched from the hub: SmolLM2 by Hugging Face, under the Apache 2.0 licence."""
+"""Real weights on the CPU, fetched from the hub, all under the Apache 2.0 licence.
+
+SmolLM2 is by Hugging Face, the BERT all-MiniLM-L6-v2 by Sentence Transformers, and Whisper by OpenAI.
+"""
+
+from unittest import mock
 
 import pytest
 import torch
 from huggingface_hub import constants, snapshot_download
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoFeatureExtractor, AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 from tileops import cli
+from tileops.core import Op
 from tileops.transformers import generate, patch
 
 pytestmark = pytest.mark.full
@@ -16,16 +22,50 @@ QUESTIONS = [
 ]
 
 
-@pytest.fixture(scope="module")
-def folder():
+def fetched(name):
     try:
         return snapshot_download(
-            "HuggingFaceTB/SmolLM2-135M-Instruct",
-            allow_patterns=["*.json", "*.txt", "model.safetensors"],
-            ignore_patterns="*/*",
+            name, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns="*/*"
         )
     except OSError as error:
         pytest.skip(f"the model cannot be fetched from {constants.ENDPOINT}: {error}")
+
+
+@pytest.fixture(scope="module")
+def folder():
+    return fetched("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@torch.no_grad()
+def assert_as_near_to_float32_as_unpatched(folder, states_of):
+    truth = states_of(AutoModel.from_pretrained(folder, dtype=torch.float32))
+    model = AutoModel.from_pretrained(folder, dtype=torch.bfloat16)
+    unpatched = (states_of(model) - truth).norm()
+    assert unpatched < 0.1 * truth.norm()
+    patch(model)
+    with mock.patch.object(Op, "__call__", autospec=True, side_effect=Op.__call__) as called:
+        assert (states_of(model) - truth).norm() < 1.5 * unpatched
+    assert {call.args[0].spec.name for call in called.call_args_list} >= {"GQADenseFwdOp", "LayerNormFwdOp"}
+
+
+def test_bert_encodes_a_padded_batch_as_before():
+    folder = fetched("sentence-transformers/all-MiniLM-L6-v2")
+    inputs = AutoTokenizer.from_pretrained(folder)(QUESTIONS, padding=True, return_tensors="pt")
+    assert_as_near_to_float32_as_unpatched(
+        folder, lambda model: model(**inputs).last_hidden_state[inputs.attention_mask.bool()]
+    )
+
+
+@pytest.mark.nightly
+def test_whisper_decodes_as_before():
+    folder = fetched("openai/whisper-tiny")
+    sweep = torch.sin(3000 * torch.linspace(0, 3, 48_000) ** 2).numpy()
+    features = AutoFeatureExtractor.from_pretrained(folder)(sweep, sampling_rate=16_000, return_tensors="pt")
+    ids = AutoTokenizer.from_pretrained(folder)(QUESTIONS[:1], return_tensors="pt").input_ids
+    assert_as_near_to_float32_as_unpatched(
+        folder,
+        lambda model: model(features.input_features.to(model.dtype), decoder_input_ids=ids).last_hidden_state,
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

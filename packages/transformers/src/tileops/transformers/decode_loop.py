@@ -1,20 +1,27 @@
 """Repeating a decode step: on a GPU as one CUDA graph, with the host a step behind the GPU."""
 
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 
-class _CaptureState(threading.local):
-    """By device, this thread's capture stream and last graph, whose memory pool the next one reuses."""
+class _Retired(NamedTuple):
+    """The graph of a finished call, whose memory pool another may reuse once ``done`` has happened."""
 
-    def __init__(self) -> None:
-        self.by_device: dict[torch.device, tuple[torch.cuda.Stream, torch.cuda.CUDAGraph | None]] = {}
+    graph: torch.cuda.CUDAGraph
+    done: torch.cuda.Event
 
 
-_capture_state = _CaptureState()
+capture_lock = threading.Lock()
+"""Torch takes one capture at a time, and meanwhile no thread may use the GPU's default generator."""
+
+_retired: defaultdict[torch.device, list[_Retired]] = defaultdict(list)
 
 
 def steps(tokens: Tensor, step: Callable[[], None], count: int) -> Iterator[list[int]]:
@@ -29,27 +36,52 @@ def steps(tokens: Tensor, step: Callable[[], None], count: int) -> Iterator[list
     copied = torch.cuda.Event()
     # `step` holds the tensors that its graph uses, so it has to live as long as that is replayed.
     replay = step
-    for done in range(count):
-        host_tokens[done % 2].copy_(tokens, non_blocking=True)
-        copied.record()
-        if done + 1 < count and done > 0:
-            replay = _capture(step, tokens.device) if done == 1 else replay
-            replay()
-        copied.synchronize()
-        yield host_tokens[done % 2].tolist()
-        if done == 0 and count > 1:
-            step()  # Once eagerly, which loads the kernels. The first token has not had to wait for it.
+    with ExitStack() as stack:
+        for done in range(count):
+            host_tokens[done % 2].copy_(tokens, non_blocking=True)
+            copied.record()
+            if done + 1 < count and done > 0:
+                if done == 1:
+                    replay = stack.enter_context(_graph_of(step, tokens.device)).replay
+                replay()
+            copied.synchronize()
+            yield host_tokens[done % 2].tolist()
+            if done == 0 and count > 1:
+                step()  # Once eagerly, which loads the kernels. The first token has not had to wait for it.
 
 
-def _capture(step: Callable[[], None], device: torch.device) -> Callable[[], None]:
+@contextmanager
+def _graph_of(step: Callable[[], None], device: torch.device) -> Iterator[torch.cuda.CUDAGraph]:
+    """There are as many memory pools as there have been calls at once, whichever threads made them."""
+    stream, retired, graph = torch.cuda.current_stream(device), _retired[device], None
+    with capture_lock:
+        last = retired.pop() if retired else None
+        with suppress(torch.OutOfMemoryError):
+            graph = _capture(step, device, last)
+        if graph is None:  # During a capture, torch cannot give its cached blocks back to make room.
+            torch.cuda.empty_cache()
+            graph = _capture(step, device, last)
+        if last is not None:
+            stream.wait_event(last.done)
+        del last  # Nor may a graph be destroyed during another's capture.
+    try:
+        yield graph
+    finally:
+        retired.append(_Retired(graph, stream.record_event()))
+
+
+def _capture(step: Callable[[], None], device: torch.device, last: _Retired | None) -> torch.cuda.CUDAGraph:
     # Not torch.cuda.graph, which waits for the device and empties the allocator's cache.
-    stream, last = _capture_state.by_device.get(device) or (torch.cuda.Stream(device), None)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.stream(stream):
-        graph.capture_begin(pool=None if last is None else last.pool(), capture_error_mode="thread_local")
+    graph, pool = torch.cuda.CUDAGraph(), None if last is None else last.graph.pool()
+    with torch.cuda.stream(_capture_stream(device)):
+        graph.capture_begin(pool=pool, capture_error_mode="thread_local")
         try:
             step()
         finally:
             graph.capture_end()
-    _capture_state.by_device[device] = stream, graph
-    return graph.replay
+    return graph
+
+
+@cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)

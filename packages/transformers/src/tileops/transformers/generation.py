@@ -98,9 +98,9 @@ def _tokens(
     # Each step adds 1 to the seeds, so the graph needs no generator.
     seeds = like.new_zeros(rows, dtype=torch.int64)
     if settings["temperature"]:
-        seeds = torch.randint(2**62, (rows,), generator=generator, device=(generator or like).device).to(
-            like.device
-        )
+        with decode_loop.capture_lock:
+            seeds = torch.randint(2**62, (rows,), generator=generator, device=(generator or like).device)
+        seeds = seeds.to(like.device)
     sampling_args = sampling_args_for(seeds, **settings)
     if like.is_cuda:
         warmup.build(
