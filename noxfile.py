@@ -108,6 +108,20 @@ def newest_torch(session: nox.Session) -> None:
 
 
 @nox.session
+def newest_transformers(session: nox.Session) -> None:
+    """Run the tests of tileops-transformers on the newest transformers it admits. The lock has the oldest."""
+    package = PACKAGES["transformers"]
+    needs = nox.project.load_toml(ROOT / package / "pyproject.toml")["project"]["dependencies"]
+    requirement = next(need for need in needs if need.startswith("transformers"))
+    with tempfile.TemporaryDirectory(prefix="tileops-newest-") as folder:
+        install = "pip", "install", "-q", "--python", sys.executable, "--target", ".", "--compile-bytecode"
+        session.run("tools/uv", "--directory", folder, *install, requirement, external=True)
+        session.env["PYTHONPATH"] = folder
+        session.run(sys.executable, "-c", "import transformers as t; print('transformers', t.__version__)")
+        run_tests(session, "transformers", "-m", "not gpu")
+
+
+@nox.session
 @nox.parametrize("package", each(FAMILIES))
 def bench(session: nox.Session, package: str) -> None:
     """Time a family against its peers, and write its result file. Without a GPU, say what is skipped."""
