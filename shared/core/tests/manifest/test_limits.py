@@ -157,3 +157,12 @@ def test_a_call_cannot_splice_a_long_shape_or_shuffle_a_wide_range():
     wide = spec(contents='values: "distinct(0, 2 ** 31)"', rows="{M: 1, N: 1}")
     with pytest.raises(ValueError, match="limit of 67108864 values"):
         make_inputs(wide.workloads[0].binding(), "cpu")
+
+
+def test_values_may_take_as_much_as_their_tensor_needs():
+    table = '"[[(i + j) * 7919 % max(M, 1) for j in range(N)] for i in range(M)]"'
+    call = spec(contents=f"values: {table}", rows="{M: 16, N: 70001}").workloads[0].binding()
+    assert make_inputs(call, "cpu")["x"][15, 70000] == 70015 * 7919 % 16
+    wasteful = spec(contents='values: "len(range(2 ** 21))"', rows="{M: 2, N: 5}")
+    with pytest.raises(ValueError, match="limit of 1048596 items"):
+        make_inputs(wasteful.workloads[0].binding(), "cpu")

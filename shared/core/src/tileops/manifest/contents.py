@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from . import limits
 from .binding import Binding, TensorMeta, environment
 from .functions import Random, dtype_name
 
@@ -35,7 +36,8 @@ def make_inputs(
             tensors[tensor.name] = torch.empty(meta.shape, dtype=meta.dtype, device=device)
         else:
             try:
-                values = tensor.values(env) if tensor.values else _default(meta.dtype)
+                with limits.filling(math.prod(meta.shape)):
+                    values = tensor.values(env) if tensor.values else _default(meta.dtype)
                 tensors[tensor.name] = fill(meta, values, generator)
             except ValueError as error:
                 raise ValueError(f"{binding.spec.name}: the values of '{tensor.name}': {error}") from None

@@ -98,7 +98,7 @@ def _extreme(plain: Callable[..., Any], symbolic: Callable[..., Any]) -> Callabl
 
 def _range(*args: int) -> tuple[int, ...]:
     numbers = range(*args)
-    limits.reserve(len(numbers[: limits.MAX_ITEMS + 1]))  # The length of the whole may not fit 64 bits.
+    limits.reserve(len(numbers[: limits.most_items() + 1]))  # The length of the whole may not fit 64 bits.
     return tuple(numbers)
 
 

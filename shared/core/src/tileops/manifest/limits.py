@@ -20,6 +20,9 @@ MAX_STEPS = 1 << 23
 MAX_LOAD_STEPS = 1 << 24
 """In reading a family's specs, which compiles their expressions and evaluates them for each row."""
 
+ITEMS_AN_ELEMENT, STEPS_AN_ELEMENT = 2, 32
+"""What an input's ``values`` may take beyond `MAX_ITEMS` and `MAX_STEPS`, for each element of the tensor."""
+
 _LARGEST = 1 << MAX_BITS
 _SEQUENCES = (tuple, list, str)
 _SHORT = 8  # Reading this many items counts as a part of the operation that does it.
@@ -32,6 +35,7 @@ class LoadLimitError(Exception):
 class _Budget(threading.local):
     evaluation: float = MAX_STEPS
     load: float = math.inf
+    elements: int = 0
 
 
 _budget = _Budget()
@@ -48,6 +52,20 @@ def loading() -> Iterator[None]:
         _budget.load = outer
 
 
+@contextmanager
+def filling(elements: int) -> Iterator[None]:
+    """Widen the limits inside the block, which gives the values of a tensor of this many elements."""
+    _budget.elements = elements
+    try:
+        yield
+    finally:
+        _budget.elements = 0
+
+
+def most_items() -> int:
+    return MAX_ITEMS + ITEMS_AN_ELEMENT * _budget.elements
+
+
 def charge_load(steps: int) -> None:
     _budget.load -= steps
     if _budget.load < 0:
@@ -60,15 +78,15 @@ def load_steps_left() -> float:
 
 def _charge(steps: int) -> None:
     _budget.evaluation -= steps
-    if _budget.evaluation < 0:
-        raise ValueError(f"it takes more than the limit of {MAX_STEPS} steps")
+    if _budget.evaluation < 0 and _budget.evaluation + (extra := STEPS_AN_ELEMENT * _budget.elements) < 0:
+        raise ValueError(f"it takes more than the limit of {MAX_STEPS + extra} steps")
     charge_load(steps)
 
 
 def reserve(items: int) -> None:
     """Account for a sequence of this many items."""
-    if items > MAX_ITEMS:
-        raise ValueError(f"a sequence is longer than the limit of {MAX_ITEMS} items")
+    if items > most_items():
+        raise ValueError(f"a sequence is longer than the limit of {most_items()} items")
     if items > _SHORT:
         _charge(items)
 
@@ -87,7 +105,7 @@ def _count(sequence: Any, limit: int) -> int:
 
 def built(sequence: Any) -> Any:
     """Check a sequence that has been put together. Its items may be one long sequence many times over."""
-    reserve(_count(sequence, MAX_ITEMS))
+    reserve(_count(sequence, most_items()))
     return sequence
 
 
@@ -114,7 +132,7 @@ def axes(value: Any) -> Any:
 
 def add(left: Any, right: Any) -> Any:
     if isinstance(left, _SEQUENCES) and isinstance(right, _SEQUENCES):
-        reserve(_count(left, MAX_ITEMS) + _count(right, MAX_ITEMS))
+        reserve(_count(left, most_items()) + _count(right, most_items()))
     return left + right
 
 
@@ -131,7 +149,7 @@ def multiply(left: Any, right: Any) -> Any:
 
 def _repeated(sequence: Any, times: Any) -> Any:
     times = operator.index(times)  # The length has to be known.
-    reserve(_count(sequence, MAX_ITEMS) * max(times, 1))
+    reserve(_count(sequence, most_items()) * max(times, 1))
     return sequence * times
 
 
