@@ -1,7 +1,7 @@
 """Every causal LM of the installed transformers that can be made tiny, and other models, around `patch`.
 
 In float32 any difference in what is computed shows, so there the attention ops' references take their place.
-In bfloat16 the ops themselves check their arguments.
+In bfloat16 the ops themselves check their arguments, and on a GPU the kernels are held to float32.
 """
 
 import copy
@@ -17,6 +17,7 @@ from tileops.transformers import attention, patch
 
 # Each has something that the others lack. The rest run at the nightly tier.
 EVERYDAY = ("deepseek_v3", "gemma2", "gemma3_text", "gpt2", "gpt_oss", "llama4_text", "mixtral", "phi3")
+ON_A_GPU = (*EVERYDAY, "gemma4_text", "glm4_moe", "minimax_m2", "ministral3", "qwen2_moe")
 SIZES = {
     512: "vocab_size vocab_size_per_layer_input",
     64: "hidden_size d_model n_embd embed_dim emb_dim word_embed_proj_dim embedding_size out_hidden_size",
@@ -92,13 +93,22 @@ def gradients_of(loss, model):
 
 
 def logits_and_gradients(model):
-    out = model(input_ids=IDS, labels=IDS, use_cache=False)
+    ids = IDS.to(model.device)
+    out = model(input_ids=ids, labels=ids, use_cache=False)
     return [out.logits, out.loss, gradients_of(out.loss, model)]
 
 
 @torch.no_grad()
 def padded_logits(model):
-    return [model(input_ids=IDS, attention_mask=PADDED, use_cache=False).logits[PADDED == 1]]
+    ids, mask = IDS.to(model.device), PADDED.to(model.device)
+    return [model(input_ids=ids, attention_mask=mask, use_cache=False).logits[mask == 1]]
+
+
+@torch.no_grad()
+def logits_after_a_cache(model):
+    ids, mask = IDS.to(model.device), PADDED.to(model.device)
+    cache = model(input_ids=ids[:, :-1], attention_mask=mask[:, :-1], use_cache=True).past_key_values
+    return [model(input_ids=ids[:, -1:], attention_mask=mask, past_key_values=cache).logits]
 
 
 @torch.no_grad()
@@ -191,6 +201,25 @@ def test_a_causal_lm_computes_what_it_did(kind, monkeypatch):
     assert assert_patch_changes_nothing(model, expected, monkeypatch).replaced
 
 
+def assert_as_near_to_float32_as_unpatched(model, runs, device):
+    unpatched = model.to(device, torch.bfloat16)
+    exact, patched = copy.deepcopy(unpatched).float(), copy.deepcopy(unpatched)
+    assert patch(patched).replaced
+    for run in runs:
+        for ours, theirs, truth in zip(run(patched), run(unpatched), run(exact), strict=True):
+            assert (ours - truth).norm() <= 2 * (theirs - truth).norm() + 2**-7 * truth.norm(), run.__name__
+
+
+@pytest.mark.gpu
+@pytest.mark.full
+@pytest.mark.parametrize("kind", ON_A_GPU)
+def test_a_causal_lm_on_the_kernels(kind, monkeypatch):
+    for name in "num_experts_per_tok", "top_k_experts":  # All of them, so that rounding cannot pick another.
+        monkeypatch.setitem(TINY, name, TINY["num_experts"])
+    runs = logits_and_gradients, padded_logits, logits_after_a_cache
+    assert_as_near_to_float32_as_unpatched(tiny_model(kind), runs, "cuda")
+
+
 def noise(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(1))
 
@@ -235,19 +264,30 @@ OTHERS = {
 }
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("kind", OTHERS)
-def test_an_encoder_or_a_multimodal_model_computes_what_it_did(kind, monkeypatch):
+def other_model_and_run(kind):
     changes, inputs = OTHERS[kind]()
 
     def states_and_gradients(model):
         given = {name: x.to(model.dtype) if x.is_floating_point() else x for name, x in inputs.items()}
-        states = model(**given).last_hidden_state
-        loss = (states * noise(*states.shape)).sum()
+        states = model(**{name: x.to(model.device) for name, x in given.items()}).last_hidden_state
+        loss = (states * noise(*states.shape).to(model.device)).sum()
         return [states, gradients_of(loss, model)]
 
-    model = tiny_model(kind, AutoModel, **changes)
-    expected = {states_and_gradients: states_and_gradients(model)}
-    replaced = set(assert_patch_changes_nothing(model, expected, monkeypatch).replaced.values())
+    return tiny_model(kind, AutoModel, **changes), states_and_gradients
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("kind", OTHERS)
+def test_an_encoder_or_a_multimodal_model_computes_what_it_did(kind, monkeypatch):
+    model, run = other_model_and_run(kind)
+    replaced = set(assert_patch_changes_nothing(model, {run: run(model)}, monkeypatch).replaced.values())
     assert {"Linear", "attention"} <= replaced
     assert any("Norm" in kind for kind in replaced)
+
+
+@pytest.mark.gpu
+@pytest.mark.full
+@pytest.mark.parametrize("kind", OTHERS)
+def test_an_encoder_or_a_multimodal_model_on_the_kernels(kind):
+    model, run = other_model_and_run(kind)
+    assert_as_near_to_float32_as_unpatched(model, [run], "cuda")
