@@ -189,3 +189,14 @@ def test_a_gradient_from_autograd_is_held_to_the_scale_of_the_whole():
     expect(by_autograd, [x, grad]).check(result)
     with pytest.raises(AccuracyError):
         expect(torch.mul, [x, grad]).check(result)
+
+
+@pytest.mark.parametrize("approximate", ["none", "tanh"])
+def test_the_exact_result_passes_where_fp32_cancels_in_a_whole_row(approximate):
+    def reference(grad, z):
+        return torch.ops.aten.gelu_backward(grad, z, approximate=approximate)
+
+    generator = torch.Generator().manual_seed(0)
+    grad, noise = torch.randn(2, 257, 136, generator=generator)
+    inputs = [grad.half(), (torch.linspace(-12, 4, 257)[:, None] + noise).half()]
+    expect(reference, inputs).check(reference(*(one.double() for one in inputs)).half())

@@ -15,7 +15,7 @@ size, unless the reference uses autograd: see `_row_slack`. No row gets more.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -154,10 +154,21 @@ def expect(reference: Callable[..., Any], inputs: Inputs, mutated: Sequence[int]
         by_rows = _get_sequence_nr() == nodes  # Autograd has recorded nothing.
         owns = results(lambda t: t)
         samples = cache(lambda: [results(shaken) for _ in range(_SAMPLES)])
+
+        @cache
+        def finer() -> list[list[Any]]:
+            with suppress(Exception):  # A reference for 16-bit inputs need not take fp64.
+                return [results(lambda t: t.double())] if narrow else []
+            return []
+
         affordable = all(t is None or t.numel() <= _MOST_SAMPLED for t in (*inputs, *truths))
 
         def sampled(at: int) -> list[torch.Tensor]:
-            return [sample[at] for sample in samples()] if affordable or truths[at].numel() < _FEW else []
+            if truths[at].numel() < _FEW:
+                return [sample[at] for sample in samples()]
+            # In the tail of a GELU the fp32 truth is itself a residue, which shaking does not move.
+            found = (sample[at] for sample in (*samples(), *finer())) if affordable else ()
+            return [one for one in found if one.shape == truths[at].shape]
 
         expected = [
             None if truth is None else _expected(truth, own, partial(sampled, at), by_rows)
@@ -211,7 +222,7 @@ def without_tf32() -> Iterator[None]:
 def _expected(
     truth: torch.Tensor, own: torch.Tensor, samples: Callable[[], list[torch.Tensor]], by_rows: bool
 ) -> _Expected:
-    """``samples`` gives the truth for inputs that are shaken by their rounding, if that can be afforded."""
+    """``samples`` gives the truth for inputs shaken by their rounding, and in fp64, if it can be afforded."""
     also_right = vars(truth).get("also_right", ())
     if not own.is_floating_point() or not own.numel():
         return _Expected(truth, own.dtype, also_right)
