@@ -2,12 +2,14 @@
 
 from tileops.attention.functional import (
     dense_attention,
+    gather_kv_cache,
     merge_attention_states,
     mla_paged_attention,
     paged_attention,
     scaled_dot_product_attention,
     varlen_attention,
     write_kv_cache,
+    write_mla_cache,
 )
 from tileops.attention.ops.dense import GQADenseBwdOp, GQADenseFwdOp, GQADenseLseFwdOp
 from tileops.attention.ops.merge import MergeAttentionStatesFwdOp
@@ -15,7 +17,9 @@ from tileops.attention.ops.paged import (
     GQAPagedFP8FwdOp,
     GQAPagedFwdOp,
     GQAPagedLseFwdOp,
+    MLAKVCacheWriteFwdOp,
     MLAPagedFwdOp,
+    PagedKVCacheGatherFwdOp,
     PagedKVCacheWriteFP8FwdOp,
     PagedKVCacheWriteFwdOp,
 )
@@ -32,16 +36,20 @@ __all__ = [
     "GQAVarlenBwdOp",
     "GQAVarlenFwdOp",
     "GQAVarlenLseFwdOp",
+    "MLAKVCacheWriteFwdOp",
     "MLAPagedFwdOp",
     "MergeAttentionStatesFwdOp",
+    "PagedKVCacheGatherFwdOp",
     "PagedKVCacheWriteFP8FwdOp",
     "PagedKVCacheWriteFwdOp",
     "SDPAFwdOp",
     "dense_attention",
+    "gather_kv_cache",
     "merge_attention_states",
     "mla_paged_attention",
     "paged_attention",
     "scaled_dot_product_attention",
     "varlen_attention",
     "write_kv_cache",
+    "write_mla_cache",
 ]

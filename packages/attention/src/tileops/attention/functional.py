@@ -11,7 +11,9 @@ from tileops.attention.ops.paged import (
     GQAPagedFP8FwdOp,
     GQAPagedFwdOp,
     GQAPagedLseFwdOp,
+    MLAKVCacheWriteFwdOp,
     MLAPagedFwdOp,
+    PagedKVCacheGatherFwdOp,
     PagedKVCacheWriteFP8FwdOp,
     PagedKVCacheWriteFwdOp,
 )
@@ -113,6 +115,24 @@ def write_kv_cache(
         shared_op(PagedKVCacheWriteFwdOp)(k, v, k_cache, v_cache, slot_mapping)
     else:
         shared_op(PagedKVCacheWriteFP8FwdOp)(k, v, k_cache, v_cache, slot_mapping, cache_scales)
+
+
+def write_mla_cache(latent: Tensor, k_rope: Tensor, kv_cache: Tensor, slot_mapping: Tensor) -> None:
+    """Copy new tokens into the cache of `mla_paged_attention`; see `MLAKVCacheWriteFwdOp`."""
+    shared_op(MLAKVCacheWriteFwdOp)(latent, k_rope, kv_cache, slot_mapping)
+
+
+def gather_kv_cache(cache: Tensor, block_table: Tensor, cu_seqlens: Tensor, tokens: int) -> Tensor:
+    """Return the sequences of a paged cache, packed into ``tokens`` rows; see `PagedKVCacheGatherFwdOp`."""
+    if not isinstance(cache, Tensor):
+        raise TypeError(f"gather_kv_cache: cache must be a tensor, got {type(cache).__name__}")
+    if not isinstance(tokens, int | torch.SymInt):
+        raise TypeError(f"gather_kv_cache: tokens must be an int, got {type(tokens).__name__}")
+    if tokens < 0:
+        raise ValueError(f"gather_kv_cache: tokens must not be negative, got {tokens}")
+    out = cache.new_empty(tokens, *cache.shape[2:])
+    shared_op(PagedKVCacheGatherFwdOp)(cache, block_table, cu_seqlens, out)
+    return out
 
 
 def merge_attention_states(

@@ -155,6 +155,10 @@ def _packed(parts: Iterable[Tensor]) -> Tensor:
     return torch.cat([part[0] for part in parts])
 
 
+def _padded(packed: Tensor, tokens: int, value: float) -> Tensor:
+    return torch.cat([packed, packed.new_full((tokens - len(packed), *packed.shape[1:]), value)])
+
+
 def gqa_varlen_lse_fwd(
     q: Tensor,
     k: Tensor,
@@ -168,7 +172,8 @@ def gqa_varlen_lse_fwd(
         gqa_dense_lse_fwd(q[own], k[other], v[other], None, sinks, **params)
         for own, other in _sequences(cu_seqlens_q, cu_seqlens_k, every_key=False)
     ]
-    return _packed(out for out, _ in found), _packed(lse for _, lse in found)
+    out, lse = map(_packed, zip(*found, strict=True))
+    return _padded(out, len(q), 0), _padded(lse, len(q), -math.inf)
 
 
 def gqa_varlen_fwd(*inputs: Any, **params: Any) -> Tensor:
@@ -189,12 +194,22 @@ def gqa_varlen_bwd(
     **params: Any,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     wide, found = None if sinks is None else _wide(sinks), []
-    for own, other in _sequences(cu_seqlens_q, cu_seqlens_k, every_key=True):
+    padding = (None, slice(int(cu_seqlens_q[-1]), None)), (None, slice(0))  # Those queries have no keys.
+    for own, other in [*_sequences(cu_seqlens_q, cu_seqlens_k, every_key=True), padding]:
         saved = out[own], lse[own], None if grad_lse is None else grad_lse[own]
         found.append(gqa_dense_bwd(grad_out[own], q[own], k[other], v[other], *saved, None, wide, **params))
     *grads, of_sinks = zip(*found, strict=True)
-    grad_q, grad_k, grad_v = map(_packed, grads)
+    grad_q, grad_k, grad_v = (
+        _padded(_packed(grad), len(of), 0) for grad, of in zip(grads, (q, k, v), strict=True)
+    )
     return grad_q, grad_k, grad_v, None if sinks is None else torch.stack(of_sinks).sum(0).to(sinks.dtype)
+
+
+def _gathered(cache: Tensor, block_table: Tensor, lengths: Tensor) -> Tensor:
+    size = cache.shape[1]
+    used = torch.arange(block_table.shape[1] * size, device=cache.device) < lengths[:, None]
+    sequence, token = used.nonzero(as_tuple=True)
+    return cache[block_table[sequence, token // size], token % size]
 
 
 def gqa_paged_lse_fwd(
@@ -207,10 +222,7 @@ def gqa_paged_lse_fwd(
     sinks: Tensor | None = None,
     **params: Any,
 ) -> tuple[Tensor, Tensor]:
-    size = k_cache.shape[1]
-    used = torch.arange(block_table.shape[1] * size, device=q.device) < cache_seqlens[:, None]
-    sequence, token = used.nonzero(as_tuple=True)
-    k, v = (cache[block_table[sequence, token // size], token % size] for cache in (k_cache, v_cache))
+    k, v = (_gathered(cache, block_table, cache_seqlens) for cache in (k_cache, v_cache))
     offsets = torch.nn.functional.pad(cache_seqlens.cumsum(0), (1, 0))
     return gqa_varlen_lse_fwd(q, k, v, cu_seqlens_q, offsets, sinks, **params)
 
@@ -272,6 +284,17 @@ def paged_kv_cache_write_fp8_fwd(
         for at, new in enumerate((k, v))
     )
     paged_kv_cache_write_fwd(k, v, k_cache, v_cache, slot_mapping)
+
+
+def mla_kv_cache_write_fwd(latent: Tensor, k_rope: Tensor, kv_cache: Tensor, slot_mapping: Tensor) -> None:
+    size = latent.shape[1]
+    paged_kv_cache_write_fwd(latent, k_rope, kv_cache[..., :size], kv_cache[..., size:], slot_mapping)
+
+
+def paged_kv_cache_gather_fwd(cache: Tensor, block_table: Tensor, cu_seqlens: Tensor, out: Tensor) -> None:
+    rows = _gathered(cache, block_table, cu_seqlens.diff())
+    out[: len(rows)] = rows
+    out[len(rows) :] = 0
 
 
 def merge_attention_states_fwd(

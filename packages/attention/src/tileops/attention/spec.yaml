@@ -14,8 +14,8 @@ _shared:
     softcap: {type: float | None, default: null}
   rules:
     - &heads G > 0
-    - &key_size D % 8 == 0 and 0 < D <= 256
-    - &value_size E % 8 == 0 and 0 < E <= 256
+    - &key_size D % 8 == 0 and 0 < D <= 512
+    - &value_size E % 8 == 0 and 0 < E <= 512
     - &window min(window_size_left, window_size_right) >= -1
     - &scale sm_scale is None or 0 < sm_scale < 1e30
     - &cap softcap is None or 0 < softcap <= 1e4
@@ -23,6 +23,7 @@ _shared:
   grad_sinks: &grad_sinks {dtype: U, shape: "[G * R]", nullable: true}
   qwen: &qwen {G: 8, R: 4, D: 128, E: 128, T: bfloat16}
   gemma: &gemma {G: 8, R: 2, D: 256, E: 256, T: bfloat16, is_causal: true, softcap: 50.0, sm_scale: 0.0625}
+  gemma4: &gemma4 {G: 4, R: 8, D: 512, E: 512, T: bfloat16, is_causal: true}
   gpt_oss: &gpt_oss {G: 8, R: 8, D: 64, E: 64, T: bfloat16, U: bfloat16, is_causal: true, window_size_left: 127, some: [sinks]}
   deepseek: &deepseek {G: 32, R: 1, D: 192, E: 128, T: bfloat16, is_causal: true}
 
@@ -77,6 +78,7 @@ GQADenseFwdOp:
     - {<<: *qwen, B: 4, S: 512, N: 512, is_causal: true, label: qwen3-8b-4x512}
     - {<<: *qwen, B: 1, S: 8192, N: 8192, label: full-1x8192}
     - {<<: *deepseek, B: 1, S: 4096, N: 4096, label: deepseek-v3-1x4096}
+    - {<<: *gemma4, B: 1, S: 4096, N: 4096, label: gemma4-31b-1x4096}
     - {<<: *qwen, B: 32, S: 1, N: 4096, label: qwen3-8b-decode-32x4096}
     - {<<: *qwen, B: 1, S: 1, N: 32768, label: qwen3-8b-decode-1x32768}
 
@@ -100,6 +102,7 @@ GQADenseBwdOp:
     - {<<: *masked, some: [], label: full-4x1024}
     - {<<: *qwen, B: 2, S: 4096, N: 4096, is_causal: true, label: qwen3-8b-2x4096}
     - {<<: *qwen, B: 1, S: 8192, N: 8192, is_causal: true, window_size_left: 4095, label: mistral-7b-1x8192}
+    - {<<: *gemma4, B: 1, S: 2048, N: 2048, label: gemma4-31b-1x2048}
 
 SDPAFwdOp:
   <<: *op
@@ -151,14 +154,14 @@ _varlen:
         values: "[S * b * (b + 1) // (B * (B + 1)) for b in range(B + 1)]"
         requires:
           - entry == 0 if at[0] == 0 else entry >= cu_seqlens_q[at[0] - 1]
-          - at[0] < B or entry == S
+          - entry <= S
       cu_seqlens_k: &k_offsets
         dtype: int32
         shape: "[B + 1]"
         values: "[N * b * (b + 1) // (B * (B + 1)) for b in range(B + 1)]"
         requires:
           - entry == 0 if at[0] == 0 else entry >= cu_seqlens_k[at[0] - 1]
-          - at[0] < B or entry == N
+          - entry <= N
       sinks: *sinks
   out: &packed_out {dtype: T, shape: "[S, G * R, E]"}
   lse: &packed_lse {dtype: float32, shape: "[S, G * R]"}
@@ -218,6 +221,9 @@ _paged:
   offsets: &new_tokens
     <<: *q_offsets
     values: "[min(b, S) + max(S - B, 0) * max(b - B + ceil_div(B, 4), 0) // ceil_div(B, 4) for b in range(B + 1)]"
+    requires:
+      - entry == 0 if at[0] == 0 else entry >= cu_seqlens_q[at[0] - 1]
+      - at[0] < B or entry == S
   signature: &paged
     splits: [G]
     forall: {<<: [*sizes, *pages]}
@@ -253,6 +259,7 @@ GQAPagedFwdOp:
     - {<<: *decode, B: 32, S: 32, W: 256, P: 8192, label: qwen3-8b-decode-32x4096}
     - {<<: *decode, B: 1, S: 1, W: 2048, P: 2048, label: qwen3-8b-decode-1x32768}
     - {<<: *decode, B: 32, S: 2048, W: 256, P: 8192, label: mixed-32x4096}
+    - {<<: [*gemma4, *decode], B: 16, S: 16, W: 256, P: 4096, label: gemma4-31b-decode-16x4096}
 
 GQAPagedFP8FwdOp:
   <<: *op
@@ -336,6 +343,47 @@ PagedKVCacheWriteFP8FwdOp:
   roofline: {flops: "0", bytes: "3 * S * G * (D + E)"}
   workloads:
     - {S: 8192, G: 8, D: 128, E: 128, P: 1024, Z: 16, T: bfloat16, I: int64, label: qwen3-8b-8192}
+
+MLAKVCacheWriteFwdOp:
+  <<: *op
+  signature:
+    forall: {S: Dim, C: Dim, R: Dim, P: Dim, Z: Dim, T: *half, I: "DType[int64 | int32]"}
+    shape_rules: [C % 8 == 0 and C > 0, R % 8 == 0 and R > 0]
+    inputs:
+      latent: {dtype: T, shape: "[S, C]"}
+      k_rope: {dtype: T, shape: "[S, R]"}
+      kv_cache: {dtype: T, shape: "[P, Z, C + R]", mutated: true}
+      slot_mapping: *slot_mapping
+    outputs: {}
+  roofline: {flops: "0", bytes: "4 * S * (C + R)"}
+  workloads:
+    - {S: 8192, C: 512, R: 64, P: 256, Z: 64, T: bfloat16, I: int64, label: deepseek-v3-8192}
+    - {S: 32, C: 512, R: 64, P: 256, Z: 64, T: bfloat16, I: int64, label: deepseek-v3-32}
+
+PagedKVCacheGatherFwdOp:
+  <<: *op
+  signature:
+    forall: {B: Dim, N: Dim, H: Shape, D: Dim, P: Dim, Z: Dim, W: Dim, T: *half}
+    let:
+      # In a workload, sequence b has a share of the rows that grows with b, as far as the table has room.
+      lengths: "[min(2 * N * (b + 1) // (B * (B + 1)), W * Z if P > 0 else 0) for b in range(B)]"
+    shape_rules: [Z > 0, len(H) <= 1, D % 8 == 0 and D > 0]
+    inputs:
+      cache: {dtype: T, shape: "[P, Z, *H, D]"}
+      block_table:
+        <<: *table
+        requires: ["at[1] * Z >= cu_seqlens[at[0] + 1] - cu_seqlens[at[0]] or 0 <= entry < P"]
+      cu_seqlens:
+        dtype: int32
+        shape: "[B + 1]"
+        values: prefix_sum(lengths)
+        requires: ["entry == 0 if at[0] == 0 else 0 <= entry - cu_seqlens[at[0] - 1] <= W * Z", entry <= N]
+      out: {dtype: T, shape: "[N, *H, D]", mutated: true}
+    outputs: {}
+  roofline: {flops: "0", bytes: "4 * N * prod(H) * D"}
+  workloads:
+    - {B: 8, N: 32768, H: [], D: 576, P: 1024, Z: 64, W: 128, T: bfloat16, label: deepseek-v3-8-of-32768}
+    - {B: 64, N: 16384, H: [8], D: 128, P: 2048, Z: 16, W: 32, T: bfloat16, label: qwen3-8b-64-of-16384}
 
 MergeAttentionStatesFwdOp:
   <<: *op

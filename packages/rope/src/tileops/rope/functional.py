@@ -1,9 +1,17 @@
 """The family as plain functions."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
 from tileops.core import shared_op
-from tileops.rope.ops.rope import FusedQKNormRoPEFwdOp, FusedRoPECacheWriteFwdOp, RoPEFwdOp
+from tileops.rope.ops.rope import (
+    FusedQKNormRoPEFwdOp,
+    FusedRoPECacheWriteFwdOp,
+    LongRoPEFwdOp,
+    MRoPEFwdOp,
+    RoPEFwdOp,
+)
 
 
 def apply_rope(
@@ -17,6 +25,39 @@ def apply_rope(
 ) -> tuple[Tensor, Tensor]:
     """Return ``q`` and ``k``, of shape ``(..., tokens, heads, head size)``, rotated; see `RoPEFwdOp`."""
     rotated: tuple[Tensor, Tensor] = shared_op(RoPEFwdOp, interleaved)(q, k, cos, sin, positions)
+    return rotated
+
+
+def apply_mrope(
+    q: Tensor,
+    k: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    positions: Tensor,
+    sections: Sequence[int],
+    *,
+    interleaved_sections: bool = False,
+    interleaved: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """`apply_rope` with positions of three axes, ``(3, ..., tokens)``; see `MRoPEFwdOp`."""
+    op = shared_op(MRoPEFwdOp, tuple(sections), interleaved_sections, interleaved)
+    rotated: tuple[Tensor, Tensor] = op(q, k, cos, sin, positions)
+    return rotated
+
+
+def apply_longrope(
+    q: Tensor,
+    k: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    positions: Tensor | None = None,
+    *,
+    original_length: int,
+    interleaved: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """`apply_rope` with the short or the long of `longrope_tables`; see `LongRoPEFwdOp`."""
+    op = shared_op(LongRoPEFwdOp, original_length, interleaved)
+    rotated: tuple[Tensor, Tensor] = op(q, k, cos, sin, positions)
     return rotated
 
 
@@ -53,8 +94,12 @@ def fused_rope_cache_write(
     *,
     eps: float = 1e-6,
     interleaved: bool = False,
+    unit_offset: bool = False,
+    normalize_v: bool = False,
 ) -> Tensor:
     """Return the rotated ``q``, and write ``k`` and ``v`` to a cache; see `FusedRoPECacheWriteFwdOp`."""
-    op = shared_op(FusedRoPECacheWriteFwdOp, eps, interleaved)
+    op = shared_op(
+        FusedRoPECacheWriteFwdOp, eps, interleaved, unit_offset=unit_offset, normalize_v=normalize_v
+    )
     rotated: Tensor = op(q, k, v, k_cache, v_cache, slot_mapping, cos, sin, positions, q_weight, k_weight)
     return rotated

@@ -1,6 +1,7 @@
 """The family in plain torch. It rotates in the wider of its inputs' dtypes."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,8 +12,16 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None, inter
     if positions is None:
         cos, sin = cos[: x.shape[-3]], sin[: x.shape[-3]]
     else:
-        rows = positions.clamp(0, len(cos) - 1)
-        cos, sin = cos[rows].masked_fill((rows != positions)[..., None], math.nan), sin[rows]
+        cos, sin = _look_up(cos, sin, positions)
+    return _rotate_by(x, cos, sin, interleaved)
+
+
+def _look_up(cos: Tensor, sin: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+    rows = positions.clamp(0, len(cos) - 1)
+    return cos[rows].masked_fill((rows != positions)[..., None], math.nan), sin[rows]
+
+
+def _rotate_by(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     cos, sin = cos.unsqueeze(-2), sin.unsqueeze(-2)
     pairs = cos.shape[-1]
     rotary, rest = x[..., : 2 * pairs], x[..., 2 * pairs :]
@@ -41,6 +50,58 @@ def rope_bwd(
     interleaved: bool,
 ) -> tuple[Tensor, Tensor]:
     return rope_fwd(grad_q, grad_k, cos, -sin, positions, interleaved=interleaved)
+
+
+def m_rope_fwd(
+    q: Tensor,
+    k: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    positions: Tensor,
+    *,
+    sections: tuple[int, ...],
+    interleaved_sections: bool,
+    interleaved: bool,
+) -> tuple[Tensor, Tensor]:
+    pair = torch.arange(cos.shape[1], device=cos.device)
+    if interleaved_sections:
+        is_height, is_width = ((pair % 3 == axis) & (pair < 3 * sections[axis]) for axis in (1, 2))
+    else:
+        is_height, is_width = pair >= sections[0], pair >= sections[0] + sections[1]
+    cos, sin = (
+        torch.where(is_width, width, torch.where(is_height, height, time))
+        for time, height, width in _look_up(cos, sin, positions)
+    )
+    return _rotate_by(q, cos, sin, interleaved), _rotate_by(k, cos, sin, interleaved)
+
+
+def m_rope_bwd(
+    grad_q: Tensor, grad_k: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, **params: Any
+) -> tuple[Tensor, Tensor]:
+    return m_rope_fwd(grad_q, grad_k, cos, -sin, positions, **params)
+
+
+def long_rope_fwd(
+    q: Tensor,
+    k: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    positions: Tensor | None = None,
+    *,
+    original_length: int,
+    interleaved: bool,
+) -> tuple[Tensor, Tensor]:
+    if positions is None:
+        positions = torch.arange(q.shape[-3], device=q.device)
+    is_long = (positions.long() >= original_length).any()
+    cos, sin = (torch.where(is_long, long, short) for short, long in (cos, sin))
+    return rope_fwd(q, k, cos, sin, positions, interleaved=interleaved)
+
+
+def long_rope_bwd(
+    grad_q: Tensor, grad_k: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None = None, **params: Any
+) -> tuple[Tensor, Tensor]:
+    return long_rope_fwd(grad_q, grad_k, cos, -sin, positions, **params)
 
 
 def fused_qk_norm_rope_fwd(
@@ -80,9 +141,19 @@ def fused_rope_cache_write_fwd(
     *,
     eps: float,
     interleaved: bool,
+    unit_offset: bool = False,
+    normalize_v: bool = False,
 ) -> Tensor:
-    if q_weight is not None:
-        q, k = (functional.rms_norm(x, x.shape[-1:], w, eps) for x, w in ((q, q_weight), (k, k_weight)))
+    def normalised(x: Tensor, weight: Tensor) -> Tensor:
+        if not unit_offset:
+            return functional.rms_norm(x, x.shape[-1:], weight, eps)
+        wide = torch.promote_types(x.dtype, torch.float32)
+        return functional.rms_norm(x.to(wide), x.shape[-1:], 1 + weight.to(wide), eps).to(x.dtype)
+
+    if q_weight is not None and k_weight is not None:
+        q, k = normalised(q, q_weight), normalised(k, k_weight)
+    if normalize_v:
+        v = functional.rms_norm(v, v.shape[-1:], None, eps)
     q, k = rope_fwd(q, k, cos, sin, positions, interleaved=interleaved)
     pages, page_size = k_cache.shape[:2]
     valid = (slot_mapping >= 0) & (slot_mapping < pages * page_size)

@@ -48,6 +48,68 @@ RoPEBwdOp:
     - {<<: *served, S: 8192, label: qwen3-8b-8192}
     - {<<: *qwen, B: [2], S: 4096, H: 64, label: llama-70b-2x4096}
 
+_multimodal:
+  signature: &multimodal
+    forall: {B: Shape, S: Dim, H: Dim, G: Dim, D: Dim, P: Dim, T: *float, W: *float, I: "DType[int64 | int32]"}
+    params:
+      sections: {type: "tuple[int, ...]"}
+      interleaved_sections: {type: bool, default: false}
+      interleaved: *interleaved
+    let:
+      R: sum(sections)
+      moved: 2 * prod(B) * S * (H + G) * D * itemsize(T) + 2 * min(P, prod(B) * S) * R * itemsize(W)
+    splits: [B, [H, G], S]
+    shape_rules: [len(sections) == 3 and min(sections) >= 0, 0 < 2 * R <= D, P > 0]
+  positions: &three_positions {dtype: I, shape: "[3, *B, S]", values: "randint(0, P)"}
+  rows: &vision_language
+    - {<<: *bf16, B: [], S: 8192, H: 28, G: 4, D: 128, P: 4096, I: int64, sections: [16, 24, 24], label: qwen2.5-vl-7b-8192}
+    - {<<: *bf16, B: [2], S: 4096, H: 32, G: 8, D: 128, P: 4096, I: int64, sections: [24, 20, 20], interleaved_sections: true, label: qwen3-vl-8b-2x4096}
+
+MRoPEFwdOp:
+  <<: *op
+  signature:
+    <<: *multimodal
+    inputs: {q: *like_q, k: *like_k, cos: *table, sin: *table, positions: *three_positions}
+    outputs: {rotated_q: *like_q, rotated_k: *like_k}
+  backward: {op: MRoPEBwdOp, saves: [cos, sin, positions]}
+  workloads: *vision_language
+
+MRoPEBwdOp:
+  <<: *op
+  signature:
+    <<: *multimodal
+    inputs: {grad_rotated_q: *like_q, grad_rotated_k: *like_k, cos: *table, sin: *table, positions: *three_positions}
+    outputs: {grad_q: *like_q, grad_k: *like_k}
+  workloads: *vision_language
+
+_long:
+  signature: &long
+    <<: *rotation
+    params: {original_length: {type: int}, interleaved: *interleaved}
+    splits: [[H, G]]  # The largest position of the whole call chooses the tables.
+    shape_rules: [0 < 2 * R <= D, P > 0, present(positions) or S <= P, 0 <= original_length < 2**62]
+  table: &two_tables {<<: *table, shape: "[2, P, R]"}
+  rows: &phi
+    - {<<: *bf16, B: [], S: 8192, H: 32, G: 32, D: 96, R: 48, P: 16384, I: int64, original_length: 4096, some: [positions], label: phi-3.5-mini-8192}
+    - {<<: *bf16, B: [2], S: 2048, H: 24, G: 8, D: 128, R: 48, P: 16384, original_length: 4096, label: phi-4-mini-2x2048}
+
+LongRoPEFwdOp:
+  <<: *op
+  signature:
+    <<: *long
+    inputs: {q: *like_q, k: *like_k, cos: *two_tables, sin: *two_tables, positions: *positions}
+    outputs: {rotated_q: *like_q, rotated_k: *like_k}
+  backward: {op: LongRoPEBwdOp, saves: [cos, sin, positions]}
+  workloads: *phi
+
+LongRoPEBwdOp:
+  <<: *op
+  signature:
+    <<: *long
+    inputs: {grad_rotated_q: *like_q, grad_rotated_k: *like_k, cos: *two_tables, sin: *two_tables, positions: *positions}
+    outputs: {grad_q: *like_q, grad_k: *like_k}
+  workloads: *phi
+
 FusedQKNormRoPEFwdOp:
   <<: *op
   signature:
@@ -72,11 +134,19 @@ FusedRoPECacheWriteFwdOp:
   <<: *op
   signature:
     forall: {S: Dim, H: Dim, G: Dim, D: Dim, C: Dim, Z: Dim, P: Dim, R: Dim, T: *float, W: *float, I: "DType[int64 | int32]"}
-    params: {eps: {type: float, default: 1e-6}, interleaved: *interleaved}
+    params:
+      eps: {type: float, default: 1e-6}
+      interleaved: *interleaved
+      unit_offset: {type: bool, default: false, kw_only: true}
+      normalize_v: {type: bool, default: false, kw_only: true}
     let:
       moved: 2 * S * (H + 2 * G) * D * itemsize(T) + 2 * min(P, S) * R * itemsize(W)
     splits: [[H, G]]
-    shape_rules: [0 < 2 * R <= D, P > 0, present(q_weight) == present(k_weight)]
+    shape_rules:
+      - 0 < 2 * R <= D
+      - P > 0
+      - present(q_weight) == present(k_weight)
+      - present(q_weight) or not (unit_offset or normalize_v)
     inputs:
       q: &packed_q {dtype: T, shape: "[S, H, D]"}
       k: &packed_k {dtype: T, shape: "[S, G, D]"}
@@ -94,3 +164,5 @@ FusedRoPECacheWriteFwdOp:
     - &cached {<<: *qwen, S: 4096, C: 64, Z: 128, I: int64, some: [q_weight, k_weight], label: qwen3-8b-4096}
     - {<<: *cached, S: 1, C: 4, label: qwen3-8b-1}
     - {<<: *cached, S: 32, C: 4, some: [], label: llama-8b-32}
+    - {<<: *cached, H: 16, D: 256, R: 128, P: 8192, unit_offset: true, label: gemma3-12b-4096}
+    - {<<: *cached, S: 1024, C: 16, G: 4, D: 512, R: 256, P: 8192, normalize_v: true, label: gemma4-31b-1024}

@@ -4,6 +4,7 @@ Angles are computed in float64. In float32 they would be off by 0.004 at positio
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -81,6 +82,39 @@ def yarn_tables(
     ramp = (pairs - first) / max(last - first, 1e-3)
     scale = 1 + 0.1 * math.log(max(factor, 1)) if attention_factor is None else attention_factor
     return _tables(frequencies.lerp(frequencies / factor, ramp.clamp(0, 1)), length, scale)
+
+
+def longrope_tables(
+    rotary_dim: int,
+    length: int,
+    base: float = 10000.0,
+    *,
+    short_factor: Sequence[float],
+    long_factor: Sequence[float],
+    factor: float,
+    original_length: int,
+    attention_factor: float | None = None,
+    device: Device = None,
+) -> tuple[Tensor, Tensor]:
+    """Return the tables with LongRoPE's scaling (Ding et al., 2024), as ``(2, length, rotary_dim / 2)``.
+
+    Each frequency is divided by its entry of ``short_factor`` in the first, and of ``long_factor`` in the
+    second. Both are multiplied by ``attention_factor``, which is ``sqrt(1 + ln(factor) / ln(original_length))``
+    unless given. ``factor`` is the model's longest context over ``original_length``.
+    """
+    _check_positive(factor=factor)
+    if not 1 < original_length < math.inf:
+        raise ValueError(f"original_length must be above 1, got {original_length!r}")
+    frequencies = _frequencies(rotary_dim, base, device)
+    if attention_factor is None:
+        attention_factor = math.sqrt(1 + math.log(max(factor, 1), original_length))
+    tables = []
+    for name, divisors in (("short_factor", short_factor), ("long_factor", long_factor)):
+        if len(divisors) != len(frequencies) or not all(0 < one < math.inf for one in divisors):
+            raise ValueError(f"{name} must be {len(frequencies)} positive numbers, got {divisors!r}")
+        tables.append(_tables(frequencies / frequencies.new_tensor(divisors), length, attention_factor))
+    cos, sin = map(torch.stack, zip(*tables, strict=True))
+    return cos, sin
 
 
 def _frequencies(rotary_dim: int, base: float, device: Device) -> Tensor:

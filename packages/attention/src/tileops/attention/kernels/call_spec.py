@@ -160,6 +160,21 @@ class FP8CacheWriteFwdInterface(CacheWriteFwdInterface):
 
 
 @dataclass(frozen=True, kw_only=True)
+class CacheGatherCall(CallSpec):
+    """A paged cache of 16-bit elements."""
+
+
+class CacheGatherFwdInterface(KernelInterface):
+    """Copying sequences out of a paged cache, end to end."""
+
+    request = CacheGatherCall
+
+    @abstractmethod
+    def forward(self, cache: Tensor, table: Tensor, offsets: Tensor, out: Tensor) -> None:
+        """Write all of the contiguous ``out``, with zeros from the last offset on."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class MergeCall(CallSpec):
     """Outputs whose heads have ``width`` elements."""
 

@@ -1,4 +1,4 @@
-"""Attention over a paged cache, and writing to one."""
+"""Attention over a paged cache, and copies into and out of one."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -7,8 +7,11 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from tileops.attention.kernels.cache.cache_gather import CacheGatherKernel
 from tileops.attention.kernels.cache.cache_write import CacheWriteKernel
 from tileops.attention.kernels.call_spec import (
+    CacheGatherCall,
+    CacheGatherFwdInterface,
     CacheWriteCall,
     CacheWriteFwdInterface,
     FP8CacheWriteFwdInterface,
@@ -168,3 +171,43 @@ class PagedKVCacheWriteFP8FwdOp(PagedKVCacheWriteFwdOp):
         cache_scales: Tensor,
     ) -> None:
         self._write(k, v, (k_cache, v_cache), slot_mapping, cache_scales)
+
+
+class MLAKVCacheWriteFwdOp(Op):
+    """Copy each token's ``latent``, and after it its ``k_rope``, to its slot in the cache of `MLAPagedFwdOp`.
+
+    Slots are as in `PagedKVCacheWriteFwdOp`.
+    """
+
+    kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {"cache_write": CacheWriteKernel}
+    interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"write": CacheWriteFwdInterface}
+    strided_inputs = ("latent", "k_rope", "kv_cache")
+
+    def forward(self, latent: Tensor, k_rope: Tensor, kv_cache: Tensor, slot_mapping: Tensor) -> None:
+        check_count(f"the cache of {self.spec.name}", "slots", kv_cache.shape[:2].numel())
+        call = CacheWriteCall(slot_dtype=slot_mapping.dtype, device=latent.device)
+        written = as_heads(kv_cache)
+        # To the kernel, the two parts are the key and the value of a single head.
+        parts = [as_heads(part).unsqueeze(1) for part in (latent, k_rope)]
+        caches = written[:, :, None, : latent.shape[1]], written[:, :, None, latent.shape[1] :]
+        self.kernel_for("write", call)(*parts, *caches, slot_mapping)
+        if written is not kv_cache:
+            kv_cache.copy_(written)
+
+
+class PagedKVCacheGatherFwdOp(Op):
+    """Copy sequences from a cache of ``(pages, page size, [heads,] size)`` into ``out``, end to end.
+
+    Sequence ``i`` goes to rows ``cu_seqlens[i]`` to ``cu_seqlens[i + 1]``, from the pages that row ``i`` of
+    ``block_table`` begins with. Rows from the last offset on become zeros.
+    """
+
+    kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {"cache_gather": CacheGatherKernel}
+    interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"gather": CacheGatherFwdInterface}
+    strided_inputs = ("cache",)
+
+    def forward(self, cache: Tensor, block_table: Tensor, cu_seqlens: Tensor, out: Tensor) -> None:
+        check_count(f"the output of {self.spec.name}", "tokens", out.shape[0])
+        check_count(f"a token of {self.spec.name}", "elements", out.shape[1:].numel())
+        heads = as_heads(cache if cache.dim() == 4 else cache.unsqueeze(2))
+        self.kernel_for("gather", CacheGatherCall(device=out.device))(heads, block_table, cu_seqlens, out)

@@ -23,6 +23,9 @@ class RotateCall(CallSpec):
         weight_dtype: None if the heads are not normalised first.
         slot_dtype: None unless keys and values go to a cache.
         large: Whether the heads of all tokens are too many for a 32-bit index.
+        unit_offset: Whether the norm scales by ``1 + weight``.
+        normalize_v: Whether the values are normalised too, without a weight.
+        sections, interleaved_sections: Those of `MRoPEFwdOp`. With sections, positions are ``(3, ...)``.
     """
 
     width: int
@@ -36,6 +39,10 @@ class RotateCall(CallSpec):
     slot_dtype: torch.dtype | None
     large: bool
     eps: float
+    unit_offset: bool = False
+    normalize_v: bool = False
+    sections: tuple[int, ...] | None = None
+    interleaved_sections: bool = False
 
 
 class Cached(NamedTuple):
@@ -87,3 +94,20 @@ class RotateIntoCacheFwdInterface(RotateFwdInterface):
         cached: Cached | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Return a new ``q``, and the key cache. A token whose slot is out of range is not written."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LongRowsCall(CallSpec):
+    """LongRoPE's positions, of ``dtype``."""
+
+    dtype: torch.dtype
+
+
+class LongRowsFwdInterface(KernelInterface):
+    """Each token's row in LongRoPE's tables, where the long table follows the short one."""
+
+    request = LongRowsCall
+
+    @abstractmethod
+    def forward(self, positions: Tensor, table_rows: int, original_length: int) -> Tensor:
+        """Return new int64 rows like the contiguous ``positions``, with -1 for one outside a table."""

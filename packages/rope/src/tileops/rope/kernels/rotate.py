@@ -2,7 +2,7 @@
 
 A thread's two vectors hold whole rotary pairs, so threads exchange nothing but the RMS norm's sum of squares.
 The heads of a token are neighbours in the grid, and find its cosines and sines in L1. Where keys go to a
-cache, the values are further heads, which are copied unchanged. From Hopper on, a launch overlaps the end of
+cache, the values are further heads, which are not rotated. From Hopper on, a launch overlaps the end of
 the previous kernel (programmatic dependent launch).
 """
 
@@ -39,6 +39,10 @@ class RotateVariant(NamedTuple):
     vector: int
     index_type: str
     overlap: bool
+    unit_offset: bool = False
+    normalize_v: bool = False
+    sections: tuple[int, ...] | None = None
+    interleaved_sections: bool = False
 
     @property
     def has_norm(self) -> bool:
@@ -111,6 +115,10 @@ class RotateKernel(Kernel, RotateIntoCacheFwdInterface):
             vector=gcd(call.width, call.angles, VECTOR_BYTES // call.dtype.itemsize),
             index_type="int64" if call.large else "int32",
             overlap=call.arch >= 90,
+            unit_offset=call.unit_offset,
+            normalize_v=call.normalize_v,
+            sections=call.sections,
+            interleaved_sections=call.interleaved_sections,
         )
 
     def forward(
@@ -277,6 +285,12 @@ def _schedule(variant: RotateVariant, threads: int, args: _Arguments) -> None:
         position = pin(
             T.cast(token_in_sequence if variant.position_dtype is None else args.positions[token, 0], "int64")
         )
+        if variant.sections is not None:
+            tokens = T.cast(fast_divide(args.total_heads, args.heads), "int64")
+            positions = [
+                position,
+                *[pin(T.cast(args.positions[axis * tokens + token, 0], "int64")) for axis in (1, 2)],
+            ]
 
         # A head that takes several iterations is read twice: first for its norm.
         sum_squares[0] = 0
@@ -298,8 +312,11 @@ def _schedule(variant: RotateVariant, threads: int, args: _Arguments) -> None:
             if variant.has_norm:
                 _load_chunk(weight, 0, vectors, weight_regs)
             if rotates:
-                table_row = T.max(T.min(position, args.table_rows - 1), 0)
-                _load_cos_sin(variant, args, table_row, chunk, cos_regs, sin_regs)
+                if variant.sections is None:
+                    table_row = T.max(T.min(position, args.table_rows - 1), 0)
+                    _load_cos_sin(variant, args, table_row, chunk, cos_regs, sin_regs)
+                else:
+                    _load_sections(variant, args, positions, chunk, cos_regs, sin_regs)
 
             # Upcast, and apply the RMS norm.
             if variant.has_norm and iterations == 1:
@@ -309,12 +326,21 @@ def _schedule(variant: RotateVariant, threads: int, args: _Arguments) -> None:
             for i in tuple(range(2)):
                 for v in T.unroll(vector):
                     value = upcast(x_regs[i, v])
-                    normalized = value * rstd * upcast(weight_regs[i, v]) if variant.has_norm else value
-                    values[i, v] = T.Select(is_v, value, normalized) if variant.has_cache else normalized
+                    normalized = (
+                        value * rstd * _gain(variant, weight_regs[i, v]) if variant.has_norm else value
+                    )
+                    if variant.normalize_v:
+                        values[i, v] = T.Select(is_v, value * rstd, normalized)
+                    else:
+                        values[i, v] = T.Select(is_v, value, normalized) if variant.has_cache else normalized
 
             if rotates:
                 _rotate_pairs(
-                    variant, values, cos_regs, sin_regs, T.And(position >= 0, position < args.table_rows)
+                    variant,
+                    values,
+                    cos_regs,
+                    sin_regs,
+                    _is_valid(args, position) if variant.sections is None else True,
                 )
 
             # Round and store.
@@ -324,6 +350,14 @@ def _schedule(variant: RotateVariant, threads: int, args: _Arguments) -> None:
                         x_regs[i, v] = T.cast(values[i, v], variant.dtype)
                     for v in T.vectorized(vector):
                         output[output_offset + vectors[i], v] = x_regs[i, v]
+
+
+def _gain(variant: RotateVariant, weight: Expr) -> Expr:
+    return 1 + upcast(weight) if variant.unit_offset else upcast(weight)
+
+
+def _is_valid(args: _Arguments, position: Expr) -> Expr:
+    return T.And(position >= 0, position < args.table_rows)
 
 
 def _select_qkv(is_q: Expr, is_v: Expr | None, values: Sequence[Expr]) -> Expr:
@@ -375,6 +409,48 @@ def _load_cos_sin(
         for i in tuple(range(variant.vector // vector)):
             for v in T.vectorized(vector):
                 registers[i * vector + v] = table[first + i * variant.rotary_chunks, v]
+
+
+@macro
+def _load_sections(
+    variant: RotateVariant,
+    args: _Arguments,
+    positions: Sequence[Expr],
+    chunk: Expr,
+    cos_regs: Buffer,
+    sin_regs: Buffer,
+) -> None:
+    """`_load_cos_sin` for M-RoPE, with a cosine of NaN for a pair whose position is not valid."""
+    vector = variant.table_vector
+    first_pairs = [(chunk + i * variant.rotary_chunks) * vector for i in range(variant.vector // vector)]
+    axes = [pin(_axis_of(variant, first + v)) for first in first_pairs for v in range(vector)]
+    # Where all pairs of a chunk share an axis, as in Qwen2.5-VL, one row is loaded. Otherwise all three are.
+    is_aligned = not any(size % vector for size in variant.sections or ())
+    is_uniform = is_aligned and not variant.interleaved_sections and not variant.pairs_in_vector
+    loaded = [pin(_select_axis(axes[0], positions))] if is_uniform else positions
+    cos = T.alloc_local((variant.vector,), variant.table_dtype)
+    sin = T.alloc_local((variant.vector,), variant.table_dtype)
+    for axis, position in tuple(enumerate(loaded)):
+        _load_cos_sin(variant, args, T.max(T.min(position, args.table_rows - 1), 0), chunk, cos, sin)
+        is_valid = pin(_is_valid(args, position))
+        for pair in tuple(range(variant.vector)):
+            if axis == 0 or axes[pair] == axis:
+                cos_regs[pair] = T.Select(is_valid, cos[pair], T.cast(not_a_number(), variant.table_dtype))
+                sin_regs[pair] = sin[pair]
+
+
+def _axis_of(variant: RotateVariant, pair: Expr) -> Expr:
+    """Return which of a token's three positions a rotary pair goes by."""
+    assert variant.sections is not None
+    time, height, width = variant.sections
+    if not variant.interleaved_sections:
+        return T.cast(pair >= time, "int32") + T.cast(pair >= time + height, "int32")
+    turn = pin(T.truncmod(pair, 3))
+    return T.Select(pair < T.Select(turn == 1, 3 * height, 3 * width), turn, 0)
+
+
+def _select_axis(axis: Expr, values: Sequence[Expr]) -> Expr:
+    return T.Select(axis == 0, values[0], T.Select(axis == 1, values[1], values[2]))
 
 
 @macro

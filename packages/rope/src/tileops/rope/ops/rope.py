@@ -2,12 +2,21 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import ClassVar
+from dataclasses import KW_ONLY
+from typing import Any, ClassVar
 
 from torch import Tensor
 
 from tileops.core import Kernel, KernelInterface, Op
-from tileops.rope.kernels.call_spec import Cached, RotateCall, RotateFwdInterface, RotateIntoCacheFwdInterface
+from tileops.rope.kernels.call_spec import (
+    Cached,
+    LongRowsCall,
+    LongRowsFwdInterface,
+    RotateCall,
+    RotateFwdInterface,
+    RotateIntoCacheFwdInterface,
+)
+from tileops.rope.kernels.long_rows import LongRowsKernel
 from tileops.rope.kernels.rotate import RotateKernel
 from tileops.tiles.host import VECTOR_BYTES, dense
 
@@ -42,6 +51,7 @@ class _RotateOp(Op):
         q_weight: Tensor | None = None,
         k_weight: Tensor | None = None,
         *cached: Cached,
+        **options: Any,
     ) -> tuple[Tensor, Tensor]:
         call = RotateCall(
             width=q.shape[-1],
@@ -56,6 +66,7 @@ class _RotateOp(Op):
             large=max(q.numel(), k.numel()) >= 2**29 * q.shape[-1],
             eps=self.eps,
             device=q.device,
+            **options,
         )
         rotated: tuple[Tensor, Tensor] = self.kernel_for("rotate", call)(
             _as_heads(q), _as_heads(k), cos, sin, positions, q_weight, k_weight, *cached
@@ -102,6 +113,99 @@ class RoPEBwdOp(_RotateOp):
         return self._rotate(grad_rotated_q, grad_rotated_k, cos, sin, positions)
 
 
+class _MultimodalOp(_RotateOp):
+    sections: tuple[int, ...]
+    interleaved_sections: bool = False
+    interleaved: bool = False
+
+    def _rotate_sections(self, *inputs: Any) -> tuple[Tensor, Tensor]:
+        return self._rotate(*inputs, sections=self.sections, interleaved_sections=self.interleaved_sections)
+
+
+class MRoPEFwdOp(_MultimodalOp):
+    """`RoPEFwdOp` with three positions a token, ``(3, ..., tokens)``: its time, height and width.
+
+    Args:
+        sections: How many of the ``R`` pairs go by each, a config's ``mrope_section``. They follow one
+            another, as in Qwen2.5-VL.
+        interleaved_sections: Have the axes take turns, as in Qwen3-VL. Pair ``i`` goes by axis ``i % 3``
+            while ``i // 3`` is below that axis's section, and else by time.
+    """
+
+    strided_inputs = ("q", "k")
+
+    def forward(
+        self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, positions: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        return self._rotate_sections(q, k, cos, sin, positions)
+
+
+class MRoPEBwdOp(_MultimodalOp):
+    """The gradients of `MRoPEFwdOp` for q and k."""
+
+    strided_inputs = ("grad_rotated_q", "grad_rotated_k")
+    inverse = True
+
+    def forward(
+        self, grad_rotated_q: Tensor, grad_rotated_k: Tensor, cos: Tensor, sin: Tensor, positions: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        return self._rotate_sections(grad_rotated_q, grad_rotated_k, cos, sin, positions)
+
+
+class _LongOp(_RotateOp):
+    kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {"rotate": RotateKernel, "long_rows": LongRowsKernel}
+    interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {
+        "rotate": RotateFwdInterface,
+        "rows": LongRowsFwdInterface,
+    }
+
+    original_length: int
+    interleaved: bool = False
+
+    def _rotate_long(
+        self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        if positions is None:
+            table = int(q.shape[-3] > self.original_length)
+            return self._rotate(q, k, dense(cos[table]), dense(sin[table]), None)
+        call = LongRowsCall(dtype=positions.dtype, device=q.device)
+        rows = self.kernel_for("rows", call)(positions, cos.shape[1], self.original_length)
+        return self._rotate(q, k, cos.flatten(0, 1), sin.flatten(0, 1), rows)
+
+
+class LongRoPEFwdOp(_LongOp):
+    """`RoPEFwdOp` with the ``(2, P, R)`` tables of `longrope_tables`, a short and a long one.
+
+    Args:
+        original_length: If any position of a call is at least this, all its tokens take the long table. That
+            is the rule of transformers' Phi-3.
+    """
+
+    strided_inputs = ("q", "k")
+
+    def forward(
+        self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        return self._rotate_long(q, k, cos, sin, positions)
+
+
+class LongRoPEBwdOp(_LongOp):
+    """The gradients of `LongRoPEFwdOp` for q and k."""
+
+    strided_inputs = ("grad_rotated_q", "grad_rotated_k")
+    inverse = True
+
+    def forward(
+        self,
+        grad_rotated_q: Tensor,
+        grad_rotated_k: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        positions: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        return self._rotate_long(grad_rotated_q, grad_rotated_k, cos, sin, positions)
+
+
 class FusedQKNormRoPEFwdOp(_RotateOp):
     """`RoPEFwdOp` after an RMS norm of each head, as in Qwen3, with no rounding between the two."""
 
@@ -128,6 +232,10 @@ class FusedRoPECacheWriteFwdOp(_RotateOp):
 
     With weights, each head of q and k is normalised first, as in `FusedQKNormRoPEFwdOp`. A token goes to slot
     ``page * page size + offset``, unless that is out of range, as -1 is. No two may have the same slot.
+
+    Args:
+        unit_offset: Whether the norms scale by ``1 + weight``, as in Gemma 3.
+        normalize_v: Whether each head of v is normalised too, without a weight, as in Gemma 4.
     """
 
     interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"rotate": RotateIntoCacheFwdInterface}
@@ -135,6 +243,9 @@ class FusedRoPECacheWriteFwdOp(_RotateOp):
 
     eps: float = 1e-6
     interleaved: bool = False
+    _: KW_ONLY
+    unit_offset: bool = False
+    normalize_v: bool = False
 
     def forward(
         self,
@@ -151,4 +262,5 @@ class FusedRoPECacheWriteFwdOp(_RotateOp):
         k_weight: Tensor | None = None,
     ) -> Tensor:
         cached = Cached(_as_heads(v), k_cache, v_cache, slot_mapping)
-        return self._rotate(q, k, cos, sin, positions, q_weight, k_weight, cached)[0]
+        norms = {"unit_offset": self.unit_offset, "normalize_v": self.normalize_v}
+        return self._rotate(q, k, cos, sin, positions, q_weight, k_weight, cached, **norms)[0]
