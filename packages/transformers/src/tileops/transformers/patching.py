@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from tileops.transformers import attention, layers
-from tileops.transformers.parts import PARTS, experts, linear, mlp, norm, probe, rotary
+from tileops.transformers.parts import experts, linear, mlp, norm, probe, rotary
 from tileops.transformers.parts.base import Part, Replacement, subclass
 from tileops.transformers.support import (
     ARCHITECTURES,
@@ -26,6 +26,8 @@ from tileops.transformers.support import (
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 from transformers.models.qwen3_moe import modeling_qwen3_moe
+
+PARTS = (linear.LINEAR, norm.NORM, mlp.MLP, experts.EXPERTS, rotary.EMBEDDING, rotary.ATTENTION)
 
 _PREVIOUS = "_attention_before_tileops"
 

@@ -1,0 +1,35 @@
+"""Models with quantized weights: their modules, the checkpoints' formats, and loading and saving."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+_INTEGERS = {1: torch.uint8, 4: torch.int32}
+
+
+class QuantizedModule(nn.Module):
+    """A linear layer or a layer's experts, whose quantized weights are buffers."""
+
+    def weights(self) -> Any:
+        """Return the decoder's ``Linear`` or ``Experts``, on this module's own tensors."""
+        raise NotImplementedError
+
+    def _fp8_buffers(self) -> list[Tensor]:
+        """Return any FP8 weights and their scales."""
+        return []
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """``to(dtype)`` casts all that is floating point, so it is shown the FP8 buffers as integers."""
+        kept = self._fp8_buffers()
+
+        def apply(tensor: Tensor) -> Tensor:
+            if not any(tensor is one for one in kept):
+                return fn(tensor)
+            bits = tensor.view(_INTEGERS[tensor.itemsize])
+            moved = fn(bits)
+            return tensor if moved is bits else moved.view(tensor.dtype)
+
+        super()._apply(apply, recurse)  # type: ignore[no-untyped-call]
+        return self
