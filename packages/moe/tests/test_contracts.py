@@ -5,6 +5,13 @@ from tileops.testing import contract_tests
 TestContracts = contract_tests(
     "moe",
     lengths=("M", "R"),
-    at_most={"K": 6, "E": 5},
-    in_full=("FusedTopKFwdOp", "MoEPermuteFwdOp", "MoECombineFwdOp"),
+    at_most={"K": 6, "E": 5, "P": 5, "Q": 5, "G": 2, "D": 2},
+    in_full=(
+        "FusedTopKFwdOp",
+        "MoEPermuteFwdOp",
+        "MoECombineFwdOp",
+        "MoEActivationFwdOp",
+        "MoEReorderFwdOp",
+        "MoEGemvFwdOp",
+    ),
 )

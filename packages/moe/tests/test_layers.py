@@ -50,8 +50,8 @@ def dense(x, weights, ids, gate_up, down, gate_up_scale, down_scale, *, first_ex
 class Experts(TestBase):
     op = FusedMoEExpertsFwdOp
 
-    def ref_program(self, *inputs, first_expert):
-        return dense(*inputs, first_expert=first_expert)
+    def ref_program(self, *inputs, first_expert, **_):
+        return dense(*inputs[:7], first_expert=first_expert)
 
 
 class TestSizes(Experts):
@@ -105,7 +105,7 @@ class TestRowsOfNaN(TestBase):
     def ref_program(self, x, logits, gate_up, down, bias, *scales, top_k, first_expert, **_):
         best, ids = logits.nan_to_num().sort(descending=True, stable=True)
         weights = best[:, :top_k].softmax(1) + 0 * logits[:, :1]
-        return dense(x, weights, ids[:, :top_k], gate_up, down, *scales, first_expert=first_expert)
+        return dense(x, weights, ids[:, :top_k], gate_up, down, *scales[:2], first_expert=first_expert)
 
 
 @DEVICES
@@ -168,7 +168,7 @@ def dry_run(weights, **sizes):
 
 @BOTH
 @pytest.mark.parametrize("experts", [8, 1024])
-@pytest.mark.parametrize(("tokens", "top_k"), [(1, 1), (32, 8), (4096, 2), (65536, 8)])
+@pytest.mark.parametrize(("tokens", "top_k"), [(5, 1), (32, 8), (4096, 2), (65536, 8)])
 def test_scratch_is_linear_in_the_pairs(weights, experts, tokens, top_k):
     allocated, _ = dry_run(weights, M=tokens, K=top_k, E=experts)
     least, bytes_per_pair = 2 * weights["H"], 2 * (3 * weights["H"] + 3 * weights["I"]) + 64
@@ -185,8 +185,8 @@ def test_new_lengths_take_few_kernels(weights):
 @pytest.mark.parametrize(
     ("weights", "change", "message"),
     [
-        (SCALED, lambda given: given[:-1], "down_scale"),
-        (SCALED, lambda given: given[:-2], "gate_up_scale"),
+        (SCALED, lambda given: given[:6], "down_scale"),
+        (SCALED, lambda given: given[:5], "gate_up_scale"),
         (
             SCALED,
             lambda given: [*given[:2], *(w.bfloat16() for w in given[2:4]), *given[4:]],

@@ -3,9 +3,15 @@
 from tileops.gemm.functional import (
     bmm,
     fp8_linear,
+    fused_gemv,
+    fused_gemv_fp8,
+    fused_gemv_int4,
     gated_linear,
     grouped_fp8_linear,
+    grouped_int4_linear,
+    grouped_linear,
     grouped_mm,
+    grouped_mxfp4_linear,
     int4_linear,
     int8_linear,
     linear,
@@ -15,11 +21,15 @@ from tileops.gemm.functional import (
 )
 from tileops.gemm.ops.bmm import BmmBwdOp, BmmFwdOp
 from tileops.gemm.ops.coded import GemmFP8FwdOp, GemmINT8FwdOp
+from tileops.gemm.ops.fused_gemv import FusedGemvFP8FwdOp, FusedGemvFwdOp, FusedGemvW4A16FwdOp
 from tileops.gemm.ops.gemm import GemmBwdOp, GemmFwdOp
 from tileops.gemm.ops.grouped import (
     GroupedGemmBwdOp,
     GroupedGemmFP8FwdOp,
     GroupedGemmFwdOp,
+    GroupedGemmMXFP4FwdOp,
+    GroupedGemmW4A16FwdOp,
+    GroupedLinearFwdOp,
     GroupedWeightBwdOp,
 )
 from tileops.gemm.ops.int4 import GemmW4A16FwdOp, RepackInt4FwdOp
@@ -29,6 +39,9 @@ from tileops.gemm.ops.projections import GatedLinearFwdOp, QKVLinearFwdOp
 __all__ = [
     "BmmBwdOp",
     "BmmFwdOp",
+    "FusedGemvFP8FwdOp",
+    "FusedGemvFwdOp",
+    "FusedGemvW4A16FwdOp",
     "GatedLinearFwdOp",
     "GemmBwdOp",
     "GemmFP8FwdOp",
@@ -38,6 +51,9 @@ __all__ = [
     "GroupedGemmBwdOp",
     "GroupedGemmFP8FwdOp",
     "GroupedGemmFwdOp",
+    "GroupedGemmMXFP4FwdOp",
+    "GroupedGemmW4A16FwdOp",
+    "GroupedLinearFwdOp",
     "GroupedWeightBwdOp",
     "LinearActBwdOp",
     "LinearBwdOp",
@@ -46,9 +62,15 @@ __all__ = [
     "RepackInt4FwdOp",
     "bmm",
     "fp8_linear",
+    "fused_gemv",
+    "fused_gemv_fp8",
+    "fused_gemv_int4",
     "gated_linear",
     "grouped_fp8_linear",
+    "grouped_int4_linear",
+    "grouped_linear",
     "grouped_mm",
+    "grouped_mxfp4_linear",
     "int4_linear",
     "int8_linear",
     "linear",

@@ -1,6 +1,7 @@
 """The family as plain functions, with torch's names and arguments. The 16-bit ones follow autocast."""
 
-from typing import Any
+from itertools import chain
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -8,8 +9,16 @@ from torch import Tensor
 from tileops.core import shared_op
 from tileops.gemm.ops.bmm import BmmFwdOp
 from tileops.gemm.ops.coded import EpilogueGranularity, GemmFP8FwdOp, GemmINT8FwdOp, Granularity
+from tileops.gemm.ops.fused_gemv import Activation, FusedGemvFP8FwdOp, FusedGemvFwdOp, FusedGemvW4A16FwdOp
 from tileops.gemm.ops.gemm import GemmFwdOp
-from tileops.gemm.ops.grouped import GroupedGemmFP8FwdOp, GroupedGemmFwdOp
+from tileops.gemm.ops.grouped import (
+    GroupedGemmFP8FwdOp,
+    GroupedGemmFwdOp,
+    GroupedGemmMXFP4FwdOp,
+    GroupedGemmW4A16FwdOp,
+    GroupedGranularity,
+    GroupedLinearFwdOp,
+)
 from tileops.gemm.ops.int4 import GemmW4A16FwdOp, Layout, RepackInt4FwdOp
 from tileops.gemm.ops.linear import LinearFwdOp
 from tileops.gemm.ops.projections import GatedLinearFwdOp, QKVLinearFwdOp
@@ -17,9 +26,15 @@ from tileops.gemm.ops.projections import GatedLinearFwdOp, QKVLinearFwdOp
 __all__ = [
     "bmm",
     "fp8_linear",
+    "fused_gemv",
+    "fused_gemv_fp8",
+    "fused_gemv_int4",
     "gated_linear",
     "grouped_fp8_linear",
+    "grouped_int4_linear",
+    "grouped_linear",
     "grouped_mm",
+    "grouped_mxfp4_linear",
     "int4_linear",
     "int8_linear",
     "linear",
@@ -130,18 +145,102 @@ def int4_linear(x: Tensor, packed: Tensor, factors: Tensor, bias: Tensor | None 
     return y
 
 
+def grouped_linear(x: Tensor, weight: Tensor, offsets: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`linear` with a weight and a bias for each group of rows. A transposed ``weight`` is not copied."""
+    flipped = isinstance(weight, Tensor) and weight.dim() == 3 and weight.stride(2) != 1
+    return _call(
+        shared_op(GroupedLinearFwdOp, not flipped), x, weight.mT if flipped else weight, offsets, bias
+    )
+
+
 def grouped_fp8_linear(
     x: Tensor,
     weight: Tensor,
     offsets: Tensor,
     x_scale: Tensor,
     weight_scale: Tensor,
+    bias: Tensor | None = None,
     *,
     dtype: torch.dtype = torch.bfloat16,
+    per: GroupedGranularity = "block",
 ) -> Tensor:
-    """`fp8_linear` by blocks, with a weight for each group of rows; see `GroupedGemmFP8FwdOp`."""
-    y: Tensor = shared_op(GroupedGemmFP8FwdOp, dtype)(x, weight, offsets, x_scale, weight_scale)
+    """`fp8_linear` with a weight for each group of rows; see `GroupedGemmFP8FwdOp`."""
+    y: Tensor = shared_op(GroupedGemmFP8FwdOp, dtype, per=per)(
+        x, weight, offsets, x_scale, weight_scale, bias
+    )
     return y
+
+
+def grouped_int4_linear(
+    x: Tensor, packed: Tensor, offsets: Tensor, factors: Tensor, bias: Tensor | None = None
+) -> Tensor:
+    """`int4_linear` with a weight for each group of rows; see `GroupedGemmW4A16FwdOp`."""
+    y: Tensor = shared_op(GroupedGemmW4A16FwdOp)(x, packed, offsets, factors, bias)
+    return y
+
+
+def grouped_mxfp4_linear(
+    x: Tensor, blocks: Tensor, offsets: Tensor, scales: Tensor, bias: Tensor | None = None
+) -> Tensor:
+    """`grouped_linear` with weights in MXFP4; see `GroupedGemmMXFP4FwdOp`."""
+    y: Tensor = shared_op(GroupedGemmMXFP4FwdOp)(x, blocks, offsets, scales, bias)
+    return y
+
+
+def fused_gemv(
+    x: Tensor,
+    layer: tuple[Tensor, Tensor | None],
+    *further: tuple[Tensor, Tensor | None],
+    norm_weight: Tensor | None = None,
+    x_residual: Tensor | None = None,
+    residual: Tensor | None = None,
+    activation: Activation | None = None,
+    eps: float = 1e-6,
+    unit_offset: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    """One token through up to three layers, each a weight and a bias; see `FusedGemvFwdOp`."""
+    op = shared_op(FusedGemvFwdOp, activation, eps, unit_offset)
+    results: tuple[Tensor, Tensor | None] = op(x, *layer, norm_weight, x_residual, residual, *chain(*further))
+    return results
+
+
+def fused_gemv_fp8(
+    x: Tensor,
+    weight: Tensor,
+    weight_scale: Tensor,
+    bias: Tensor | None = None,
+    *,
+    per: Literal["row", "block"] = "row",
+    norm_weight: Tensor | None = None,
+    x_residual: Tensor | None = None,
+    residual: Tensor | None = None,
+    activation: Activation | None = None,
+    eps: float = 1e-6,
+    unit_offset: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    """`fused_gemv` with one FP8 weight; see `FusedGemvFP8FwdOp`."""
+    op = shared_op(FusedGemvFP8FwdOp, activation, eps, unit_offset, per)
+    results: tuple[Tensor, Tensor | None] = op(
+        x, weight, weight_scale, bias, norm_weight, x_residual, residual
+    )
+    return results
+
+
+def fused_gemv_int4(
+    x: Tensor,
+    layer: tuple[Tensor, Tensor, Tensor | None],
+    *further: tuple[Tensor, Tensor, Tensor | None],
+    norm_weight: Tensor | None = None,
+    x_residual: Tensor | None = None,
+    residual: Tensor | None = None,
+    activation: Activation | None = None,
+    eps: float = 1e-6,
+    unit_offset: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    """`fused_gemv`, where a layer is ``packed``, ``factors`` and a bias; see `FusedGemvW4A16FwdOp`."""
+    op = shared_op(FusedGemvW4A16FwdOp, activation, eps, unit_offset)
+    results: tuple[Tensor, Tensor | None] = op(x, *layer, norm_weight, x_residual, residual, *chain(*further))
+    return results
 
 
 def _call(op: Any, *inputs: Tensor | None) -> Tensor:

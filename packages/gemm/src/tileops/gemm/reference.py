@@ -148,23 +148,43 @@ def _groups(x: Tensor, offsets: Tensor) -> list[Tensor]:
     return list(x.split([b - a for a, b in pairwise([0, *offsets.tolist(), len(x)])]))
 
 
-def _by_group(x: Tensor, offsets: Tensor, width: int, matrix: Callable[[int], Tensor]) -> Tensor:
+def _by_group(
+    x: Tensor, offsets: Tensor, width: int, matrix: Callable[[int], Tensor], bias: Tensor | None = None
+) -> Tensor:
     *groups, rest = _groups(x, offsets)
-    parts = [rows @ matrix(group) for group, rows in enumerate(groups) if len(rows) or group == 0]
+    parts = [
+        rows @ matrix(group) if bias is None else torch.addmm(bias[group].to(x.dtype), rows, matrix(group))
+        for group, rows in enumerate(groups)
+        if len(rows) or group == 0
+    ]
     return torch.cat([*parts, x.new_zeros(len(rest), width)])
 
 
 def grouped_gemm_fwd(x: Tensor, weight: Tensor, offsets: Tensor, *, trans_b: bool) -> Tensor:
+    return grouped_linear_fwd(x, weight, offsets, trans_b=trans_b)
+
+
+def grouped_linear_fwd(
+    x: Tensor, weight: Tensor, offsets: Tensor, bias: Tensor | None = None, *, trans_b: bool
+) -> Tensor:
     matrices = weight.mT if trans_b else weight
-    return _by_group(x, offsets, matrices.shape[2], matrices.unbind().__getitem__)
+    return _by_group(x, offsets, matrices.shape[2], matrices.unbind().__getitem__, bias)
 
 
 def grouped_gemm_fp8_fwd(
-    x: Tensor, weight: Tensor, offsets: Tensor, x_scale: Tensor, weight_scale: Tensor, *, dtype: torch.dtype
+    x: Tensor,
+    weight: Tensor,
+    offsets: Tensor,
+    x_scale: Tensor,
+    weight_scale: Tensor,
+    bias: Tensor | None = None,
+    *,
+    dtype: torch.dtype,
+    per: str = "block",
 ) -> Tensor:
-    values = _dequantize(x, x_scale, "group")
+    values = _dequantize(x, x_scale, "group" if per == "block" else per)
     width = weight.shape[1]
-    y = _by_group(values, offsets, width, lambda e: _dequantize(weight[e], weight_scale[e], "block").T)
+    y = _by_group(values, offsets, width, lambda e: _dequantize(weight[e], weight_scale[e], per).T, bias)
     return accuracy.no_finer_than(torch.bfloat16, y.to(dtype))
 
 
@@ -210,10 +230,147 @@ def repack_int4_fwd(
     return packed, torch.stack([scales.to(dtype), zeros.to(dtype)], -1)
 
 
-def gemm_w4a16_fwd(x: Tensor, packed: Tensor, factors: Tensor, bias: Tensor | None = None) -> Tensor:
+def dequantize_repacked(packed: Tensor, factors: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return the ``[N, K]`` weight that `repack_int4_fwd` has packed."""
     groups, n, _ = factors.shape
-    k = x.shape[-1]
-    q = _unpack_int4(packed).to(x.dtype).view(*packed.shape[:2], 4, 8, 4, 4, 2, 2, 2)
+    k = 64 * packed.shape[1]
+    q = _unpack_int4(packed).to(dtype).view(*packed.shape[:2], 4, 8, 4, 4, 2, 2, 2)
     q = q.permute(0, 2, 8, 3, 1, 5, 7, 4, 6).reshape(64 * len(packed), groups, k // groups)[:n]
     scales, zeros = factors.permute(2, 1, 0)[..., None]
-    return functional.linear(x, ((q - zeros) * scales).flatten(1), bias)
+    return ((q - zeros) * scales).flatten(1).to(dtype)
+
+
+def gemm_w4a16_fwd(x: Tensor, packed: Tensor, factors: Tensor, bias: Tensor | None = None) -> Tensor:
+    return functional.linear(x, dequantize_repacked(packed, factors, x.dtype), bias)
+
+
+def grouped_gemm_w4a16_fwd(
+    x: Tensor, packed: Tensor, offsets: Tensor, factors: Tensor, bias: Tensor | None = None
+) -> Tensor:
+    width = factors.shape[2]
+    return _by_group(x, offsets, width, lambda e: dequantize_repacked(packed[e], factors[e], x.dtype).T, bias)
+
+
+def dequantize_mxfp4(blocks: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return the ``[..., N, K]`` weight of ``[..., N, K / 32, 16]`` blocks, which have a scale each."""
+    magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float32, device=blocks.device)
+    q = torch.stack([blocks & 15, blocks >> 4], -1).flatten(-2).int()
+    powers = (scales.int() << 23).view(torch.float32)
+    return (torch.cat([magnitudes, -magnitudes])[q] * powers[..., None]).flatten(-2).to(dtype)
+
+
+def grouped_gemm_mxfp4_fwd(
+    x: Tensor, blocks: Tensor, offsets: Tensor, scales: Tensor, bias: Tensor | None = None
+) -> Tensor:
+    width = blocks.shape[1]
+    return _by_group(x, offsets, width, lambda e: dequantize_mxfp4(blocks[e], scales[e], x.dtype).T, bias)
+
+
+def _fused_gemv(
+    product: Callable[[Tensor, Tensor | float], Tensor],
+    x: Tensor,
+    norm_weight: Tensor | None,
+    x_residual: Tensor | None,
+    residual: Tensor | None,
+    *,
+    activation: str | None,
+    eps: float,
+    unit_offset: bool,
+) -> tuple[Tensor, Tensor | None]:
+    """``product(values, factor)`` is the layer of ``values * factor``, which are in float32 at least."""
+    summed = None if x_residual is None else x + x_residual
+    values = (x if summed is None else summed).to(torch.promote_types(x.dtype, torch.float32))
+    factor: Tensor | float = 1.0
+    if norm_weight is not None:
+        factor = (values.square().mean() + eps).rsqrt()
+        values = values * (norm_weight.to(values.dtype) + unit_offset)
+    y = product(values, factor)
+    if activation:
+        gate, up = y.chunk(2, -1)
+        y = _ACTIVATIONS[activation](gate) * up
+    return (y if residual is None else y + residual).to(x.dtype), summed
+
+
+def fused_gemv_fwd(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    norm_weight: Tensor | None = None,
+    x_residual: Tensor | None = None,
+    residual: Tensor | None = None,
+    weight2: Tensor | None = None,
+    bias2: Tensor | None = None,
+    weight3: Tensor | None = None,
+    bias3: Tensor | None = None,
+    *,
+    activation: str | None,
+    eps: float,
+    unit_offset: bool,
+) -> tuple[Tensor, Tensor | None]:
+    def product(values: Tensor, factor: Tensor | float) -> Tensor:
+        layers = (weight, bias), (weight2, bias2), (weight3, bias3)
+        normed = (values * factor).to(x.dtype)
+        return torch.cat(
+            [functional.linear(normed, one, added) for one, added in layers if one is not None], -1
+        )
+
+    fused = partial(_fused_gemv, activation=activation, eps=eps, unit_offset=unit_offset)
+    return fused(product, x, norm_weight, x_residual, residual)
+
+
+def fused_gemv_fp8_fwd(
+    x: Tensor,
+    weight: Tensor,
+    weight_scale: Tensor,
+    bias: Tensor | None = None,
+    norm_weight: Tensor | None = None,
+    x_residual: Tensor | None = None,
+    residual: Tensor | None = None,
+    *,
+    per: str,
+    activation: str | None,
+    eps: float,
+    unit_offset: bool,
+) -> tuple[Tensor, Tensor | None]:
+    def product(values: Tensor, factor: Tensor | float) -> Tensor:
+        groups = values.float().view(1, -1, 128 if per == "block" else x.shape[1])
+        scale = groups.abs().amax(-1).clamp(min=2.0**-100) * (1 / 448)
+        quantized = (groups / scale[..., None]).clamp(-448, 448).to(weight.dtype).flatten(1)
+        x_scale = (scale * factor).to(weight_scale.dtype)
+        return gemm_int8_fwd(quantized, weight, x_scale, weight_scale, bias, per=per, dtype=x.dtype)
+
+    fused = partial(_fused_gemv, activation=activation, eps=eps, unit_offset=unit_offset)
+    return fused(product, x, norm_weight, x_residual, residual)
+
+
+def fused_gemv_w4a16_fwd(
+    x: Tensor,
+    packed: Tensor,
+    factors: Tensor,
+    bias: Tensor | None = None,
+    norm_weight: Tensor | None = None,
+    x_residual: Tensor | None = None,
+    residual: Tensor | None = None,
+    packed2: Tensor | None = None,
+    factors2: Tensor | None = None,
+    bias2: Tensor | None = None,
+    packed3: Tensor | None = None,
+    factors3: Tensor | None = None,
+    bias3: Tensor | None = None,
+    *,
+    activation: str | None,
+    eps: float,
+    unit_offset: bool,
+) -> tuple[Tensor, Tensor | None]:
+    def product(values: Tensor, factor: Tensor | float) -> Tensor:
+        layers = (packed, factors, bias), (packed2, factors2, bias2), (packed3, factors3, bias3)
+        normed = (values * factor).to(x.dtype)
+        parts = [
+            gemm_w4a16_fwd(normed, words, scales, added)
+            for words, scales, added in layers
+            if words is not None and scales is not None
+        ]
+        return torch.cat(parts, -1)
+
+    fused = partial(_fused_gemv, activation=activation, eps=eps, unit_offset=unit_offset)
+    return fused(product, x, norm_weight, x_residual, residual)

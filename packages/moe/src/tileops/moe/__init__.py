@@ -1,17 +1,39 @@
 """Mixture-of-experts layers, and the routing that they are made of."""
 
-from tileops.moe.functional import fused_moe, fused_moe_experts, fused_top_k, moe_combine, moe_permute
-from tileops.moe.ops.layers import FusedMoEExpertsFwdOp, FusedMoEFwdOp
+from tileops.moe.functional import (
+    fused_moe,
+    fused_moe_experts,
+    fused_moe_experts_int4,
+    fused_moe_experts_mxfp4,
+    fused_top_k,
+    moe_combine,
+    moe_permute,
+)
+from tileops.moe.ops.experts import MoEActivationFwdOp, MoEGemvFwdOp, MoEGemvMXFP4FwdOp, MoEReorderFwdOp
+from tileops.moe.ops.layers import (
+    FusedMoEExpertsFwdOp,
+    FusedMoEExpertsInt4FwdOp,
+    FusedMoEExpertsMXFP4FwdOp,
+    FusedMoEFwdOp,
+)
 from tileops.moe.ops.routing import FusedTopKFwdOp, MoECombineFwdOp, MoEPermuteFwdOp
 
 __all__ = [
     "FusedMoEExpertsFwdOp",
+    "FusedMoEExpertsInt4FwdOp",
+    "FusedMoEExpertsMXFP4FwdOp",
     "FusedMoEFwdOp",
     "FusedTopKFwdOp",
+    "MoEActivationFwdOp",
     "MoECombineFwdOp",
+    "MoEGemvFwdOp",
+    "MoEGemvMXFP4FwdOp",
     "MoEPermuteFwdOp",
+    "MoEReorderFwdOp",
     "fused_moe",
     "fused_moe_experts",
+    "fused_moe_experts_int4",
+    "fused_moe_experts_mxfp4",
     "fused_top_k",
     "moe_combine",
     "moe_permute",

@@ -3,7 +3,14 @@
 from torch import Tensor
 
 from tileops.core import shared_op
-from tileops.moe.ops.layers import FusedMoEExpertsFwdOp, FusedMoEFwdOp
+from tileops.moe.ops.experts import Activation
+from tileops.moe.ops.layers import (
+    FusedMoEExpertsFwdOp,
+    FusedMoEExpertsInt4FwdOp,
+    FusedMoEExpertsMXFP4FwdOp,
+    FusedMoEFwdOp,
+    Granularity,
+)
 from tileops.moe.ops.routing import FusedTopKFwdOp, MoECombineFwdOp, MoEPermuteFwdOp, Permuted, Scoring
 
 
@@ -40,9 +47,11 @@ def moe_permute(
     return results
 
 
-def moe_combine(rows: Tensor, weights: Tensor, places: Tensor) -> Tensor:
+def moe_combine(
+    rows: Tensor, weights: Tensor, places: Tensor, residual: Tensor | None = None, *, weighted: bool = True
+) -> Tensor:
     """Return each token's weighted sum of its rows; see `MoECombineFwdOp`."""
-    y: Tensor = shared_op(MoECombineFwdOp)(rows, weights, places)
+    y: Tensor = shared_op(MoECombineFwdOp, weighted=weighted)(rows, weights, places, residual)
     return y
 
 
@@ -54,12 +63,88 @@ def fused_moe_experts(
     down: Tensor,
     gate_up_scale: Tensor | None = None,
     down_scale: Tensor | None = None,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    shared_gate_up: Tensor | None = None,
+    shared_down: Tensor | None = None,
     *,
     first_expert: int = 0,
+    activation: Activation = "silu",
+    weights_on_input: bool = False,
+    transposed: bool = False,
+    per: Granularity = "block",
 ) -> Tensor:
     """Return each token's weighted sum of its experts' outputs; see `FusedMoEExpertsFwdOp`."""
-    op = shared_op(FusedMoEExpertsFwdOp, first_expert=first_expert)
-    y: Tensor = op(x, weights, ids, gate_up, down, gate_up_scale, down_scale)
+    op = shared_op(
+        FusedMoEExpertsFwdOp,
+        first_expert=first_expert,
+        activation=activation,
+        weights_on_input=weights_on_input,
+        transposed=transposed,
+        per=per,
+    )
+    optional = gate_up_scale, down_scale, gate_up_bias, down_bias, residual, shared_gate_up, shared_down
+    y: Tensor = op(x, weights, ids, gate_up, down, *optional)
+    return y
+
+
+def fused_moe_experts_int4(
+    x: Tensor,
+    weights: Tensor,
+    ids: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    gate_up_factors: Tensor,
+    down_factors: Tensor,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    gate_up_order: Tensor | None = None,
+    down_order: Tensor | None = None,
+    *,
+    first_expert: int = 0,
+    activation: Activation = "silu",
+    weights_on_input: bool = False,
+) -> Tensor:
+    """`fused_moe_experts` on int4 weights; see `FusedMoEExpertsInt4FwdOp`."""
+    op = shared_op(
+        FusedMoEExpertsInt4FwdOp,
+        first_expert=first_expert,
+        activation=activation,
+        weights_on_input=weights_on_input,
+    )
+    optional = gate_up_bias, down_bias, residual, gate_up_order, down_order
+    y: Tensor = op(x, weights, ids, gate_up, down, gate_up_factors, down_factors, *optional)
+    return y
+
+
+def fused_moe_experts_mxfp4(
+    x: Tensor,
+    weights: Tensor,
+    ids: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    gate_up_scale: Tensor,
+    down_scale: Tensor,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    *,
+    first_expert: int = 0,
+    activation: Activation = "silu",
+    weights_on_input: bool = False,
+) -> Tensor:
+    """`fused_moe_experts` on MXFP4 weights; see `FusedMoEExpertsMXFP4FwdOp`."""
+    op = shared_op(
+        FusedMoEExpertsMXFP4FwdOp,
+        first_expert=first_expert,
+        activation=activation,
+        weights_on_input=weights_on_input,
+    )
+    y: Tensor = op(
+        x, weights, ids, gate_up, down, gate_up_scale, down_scale, gate_up_bias, down_bias, residual
+    )
     return y
 
 
@@ -71,6 +156,11 @@ def fused_moe(
     bias: Tensor | None = None,
     gate_up_scale: Tensor | None = None,
     down_scale: Tensor | None = None,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    shared_gate_up: Tensor | None = None,
+    shared_down: Tensor | None = None,
     *,
     top_k: int,
     scoring: Scoring = "softmax",
@@ -79,6 +169,10 @@ def fused_moe(
     groups: int = 1,
     top_groups: int = 1,
     first_expert: int = 0,
+    activation: Activation = "silu",
+    weights_on_input: bool = False,
+    transposed: bool = False,
+    per: Granularity = "block",
 ) -> Tensor:
     """Return the layer's output from the router's logits; see `FusedMoEFwdOp`."""
     op = shared_op(
@@ -90,6 +184,11 @@ def fused_moe(
         groups=groups,
         top_groups=top_groups,
         first_expert=first_expert,
+        activation=activation,
+        weights_on_input=weights_on_input,
+        transposed=transposed,
+        per=per,
     )
-    y: Tensor = op(x, logits, gate_up, down, bias, gate_up_scale, down_scale)
+    optional = gate_up_scale, down_scale, gate_up_bias, down_bias, residual, shared_gate_up, shared_down
+    y: Tensor = op(x, logits, gate_up, down, bias, *optional)
     return y

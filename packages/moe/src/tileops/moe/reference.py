@@ -1,13 +1,23 @@
 """The family in plain torch. Routing is defined by arithmetic in float32, whatever the logits' dtype."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
+from torch.nn.functional import gelu, linear, silu
 
-from tileops.quantization.reference import dequantize_fwd, quantize_fwd, silu_and_mul_quantize_fwd
+from tileops.gemm.reference import dequantize_mxfp4, dequantize_repacked
+from tileops.quantization.reference import dequantize_fwd, quantize_fwd
+
+_Projection = Callable[[int, Tensor], Tensor]  # From an expert and its rows to their outputs.
+_GATES: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": silu,
+    "gelu": gelu,
+    "gelu_tanh": partial(gelu, approximate="tanh"),
+}
 
 
 def _scores(logits: Tensor, scoring: str) -> Tensor:
@@ -81,23 +91,96 @@ def moe_permute_fwd(
     return gathered(x), offsets, places, None if x_scale is None else gathered(x_scale)
 
 
-def moe_combine_fwd(rows: Tensor, weights: Tensor, places: Tensor) -> Tensor:
-    if not rows.shape[0]:
-        return rows.new_zeros(places.shape[0], rows.shape[1])
-    used = (places >= 0) & (places < rows.shape[0])
-    terms = rows[torch.where(used, places, 0)] * weights[..., None]
-    return terms.masked_fill_(~used[..., None], 0).sum(1).to(rows.dtype).contiguous()
-
-
-def _expert_fp8(
-    x: Tensor, gate_up: Tensor, down: Tensor, gate_up_scale: Tensor, down_scale: Tensor
+def moe_combine_fwd(
+    rows: Tensor, weights: Tensor, places: Tensor, residual: Tensor | None = None, *, weighted: bool = True
 ) -> Tensor:
-    def linear(quantized: tuple[Tensor, Tensor], weight: Tensor, scale: Tensor) -> Tensor:
-        a = dequantize_fwd(*quantized, per="group", dtype=torch.float32)
-        return (a @ dequantize_fwd(weight, scale, per="block", dtype=torch.float32).T).to(x.dtype)
+    if rows.shape[0]:
+        used = (places >= 0) & (places < rows.shape[0])
+        terms = (
+            rows[torch.where(used, places, 0)]
+            * (weights if weighted else torch.ones_like(weights))[..., None]
+        )
+        y = terms.masked_fill_(~used[..., None], 0).sum(1)
+    else:
+        y = rows.new_zeros(places.shape[0], rows.shape[1])
+    return (y if residual is None else y + residual).to(rows.dtype).contiguous()
 
-    gate_and_up = linear(quantize_fwd(x, per="group"), gate_up, gate_up_scale)
-    return linear(silu_and_mul_quantize_fwd(gate_and_up, per="group"), down, down_scale)
+
+def moe_activation_fwd(rows: Tensor, scales: Tensor | None = None, *, activation: str) -> Tensor:
+    values = rows if scales is None else (rows * scales).to(rows.dtype)
+    if activation == "relu2":
+        return values.relu().square().contiguous()
+    if activation == "clamped_swiglu":
+        gate = values[:, 0::2].clamp(max=7)
+        up = values[:, 1::2].clamp(-7, 7)
+        return ((up + 1) * (gate * (1.702 * gate).sigmoid())).contiguous()
+    gate, up = values.unflatten(1, (2, values.shape[1] // 2)).unbind(1)
+    return (_GATES[activation](gate) * up).contiguous()
+
+
+def moe_reorder_fwd(rows: Tensor, offsets: Tensor, order: Tensor) -> Tensor:
+    experts = (offsets[:-1] <= torch.arange(rows.shape[0], device=rows.device)[:, None]).sum(1)
+    return rows.gather(1, order[experts].long().clamp(0, rows.shape[1] - 1))
+
+
+def _plain(weight: Tensor, bias: Tensor | None) -> _Projection:
+    return lambda e, x: _linear(x, weight[e], bias, e)
+
+
+def _fp8(weight: Tensor, scale: Tensor, bias: Tensor | None, per: str) -> _Projection:
+    def project(e: int, x: Tensor) -> Tensor:
+        per_token = "group" if per == "block" else per
+        kept = dequantize_fwd(*quantize_fwd(x, per=per_token), per=per_token, dtype=torch.float32)
+        return _linear(kept, dequantize_fwd(weight[e], scale[e], per=per, dtype=torch.float32), bias, e)
+
+    return project
+
+
+def _int4(packed: Tensor, factors: Tensor, bias: Tensor | None, order: Tensor | None) -> _Projection:
+    def project(e: int, x: Tensor) -> Tensor:
+        ordered = x if order is None else x[:, order[e].long().clamp(0, x.shape[1] - 1)]
+        return _linear(ordered, dequantize_repacked(packed[e], factors[e], x.dtype), bias, e)
+
+    return project
+
+
+def _mxfp4(blocks: Tensor, scales: Tensor, bias: Tensor | None) -> _Projection:
+    return lambda e, x: _linear(x, dequantize_mxfp4(blocks[e], scales[e], x.dtype), bias, e)
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, e: int) -> Tensor:
+    return linear(x, weight.to(x.dtype), None if bias is None else bias[e].to(x.dtype))
+
+
+def _experts(
+    x: Tensor,
+    weights: Tensor,
+    ids: Tensor,
+    residual: Tensor | None,
+    experts: int,
+    gate_up: _Projection,
+    down: _Projection,
+    *,
+    first_expert: int,
+    activation: str,
+    weights_on_input: bool,
+    widen: bool = False,
+) -> Tensor:
+    """With ``widen``, the activation goes to ``down`` in float32, as where it is fused with quantizing."""
+    pairs, offsets, places = _sort_pairs(ids, experts, first_expert)
+    ends = offsets.tolist()
+    rows = x.new_empty(ends[-1], x.shape[1])
+    for e, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):
+        if start == end:
+            continue
+        own = pairs[start:end]
+        both = gate_up(e, x[own // ids.shape[1]]).to(x.dtype)
+        # A routing weight on the input passes through `gate_up`, which then has no bias.
+        scales = weights.reshape(-1, 1)[own] if weights_on_input else None
+        rows[start:end] = down(
+            e, moe_activation_fwd(both.float() if widen else both, scales, activation=activation)
+        )
+    return moe_combine_fwd(rows, weights, places, residual, weighted=not weights_on_input)
 
 
 def fused_moe_experts_fwd(
@@ -108,23 +191,98 @@ def fused_moe_experts_fwd(
     down: Tensor,
     gate_up_scale: Tensor | None = None,
     down_scale: Tensor | None = None,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    shared_gate_up: Tensor | None = None,
+    shared_down: Tensor | None = None,
     *,
     first_expert: int,
+    activation: str = "silu",
+    weights_on_input: bool = False,
+    transposed: bool = False,
+    per: str = "block",
 ) -> Tensor:
-    pairs, offsets, places = _sort_pairs(ids, len(gate_up), first_expert)
-    tokens = pairs // ids.shape[1]
-    ends = offsets.tolist()
-    rows = x.new_empty(ends[-1], x.shape[1])
-    for e, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):
-        if start == end:
-            continue
-        expert_input = x[tokens[start:end]]
-        if gate_up_scale is not None and down_scale is not None:
-            rows[start:end] = _expert_fp8(expert_input, gate_up[e], down[e], gate_up_scale[e], down_scale[e])
-        else:
-            gate, up = (expert_input @ gate_up[e].T).chunk(2, 1)
-            rows[start:end] = (silu(gate) * up) @ down[e].T
-    return moe_combine_fwd(rows, weights, places)
+    if shared_gate_up is not None and shared_down is not None:
+        activated = moe_activation_fwd(linear(x, shared_gate_up.to(x.dtype)), activation=activation)
+        shared = linear(activated, shared_down.to(x.dtype))
+        residual = shared if residual is None else shared + residual
+    if gate_up_scale is not None and down_scale is not None:
+        first = _fp8(gate_up, gate_up_scale, gate_up_bias, per)
+        second = _fp8(down, down_scale, down_bias, per)
+    else:
+        first = _plain(gate_up.mT if transposed else gate_up, gate_up_bias)
+        second = _plain(down.mT if transposed else down, down_bias)
+    return _experts(
+        x,
+        weights,
+        ids,
+        residual,
+        len(gate_up),
+        first,
+        second,
+        first_expert=first_expert,
+        activation=activation,
+        weights_on_input=weights_on_input,
+        widen=gate_up_scale is not None and activation == "silu" and not weights_on_input,
+    )
+
+
+def fused_moe_experts_int4_fwd(
+    x: Tensor,
+    weights: Tensor,
+    ids: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    gate_up_factors: Tensor,
+    down_factors: Tensor,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    gate_up_order: Tensor | None = None,
+    down_order: Tensor | None = None,
+    **params: Any,
+) -> Tensor:
+    first = _int4(gate_up, gate_up_factors, gate_up_bias, gate_up_order)
+    second = _int4(down, down_factors, down_bias, down_order)
+    return _experts(x, weights, ids, residual, len(gate_up), first, second, **params)
+
+
+def fused_moe_experts_mxfp4_fwd(
+    x: Tensor,
+    weights: Tensor,
+    ids: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    gate_up_scale: Tensor,
+    down_scale: Tensor,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    **params: Any,
+) -> Tensor:
+    first = _mxfp4(gate_up, gate_up_scale, gate_up_bias)
+    second = _mxfp4(down, down_scale, down_bias)
+    return _experts(x, weights, ids, residual, len(gate_up), first, second, **params)
+
+
+def moe_gemv_fwd(
+    x: Tensor,
+    weights: Tensor,
+    ids: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    **params: Any,
+) -> Tensor:
+    return fused_moe_experts_fwd(
+        x, weights, ids, gate_up, down, None, None, gate_up_bias, down_bias, residual, **params
+    )
+
+
+moe_gemv_mxfp4_fwd = fused_moe_experts_mxfp4_fwd
 
 
 def fused_moe_fwd(
@@ -135,11 +293,17 @@ def fused_moe_fwd(
     bias: Tensor | None = None,
     gate_up_scale: Tensor | None = None,
     down_scale: Tensor | None = None,
-    *,
-    first_expert: int,
-    **routing: Any,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    shared_gate_up: Tensor | None = None,
+    shared_down: Tensor | None = None,
+    **params: Any,
 ) -> Tensor:
+    routing = {
+        name: params.pop(name)
+        for name in ("top_k", "scoring", "renormalize", "scale", "groups", "top_groups")
+    }
     weights, ids = fused_top_k_fwd(logits, bias, **routing)
-    return fused_moe_experts_fwd(
-        x, weights, ids, gate_up, down, gate_up_scale, down_scale, first_expert=first_expert
-    )
+    optional = gate_up_scale, down_scale, gate_up_bias, down_bias, residual, shared_gate_up, shared_down
+    return fused_moe_experts_fwd(x, weights, ids, gate_up, down, *optional, **params)

@@ -134,7 +134,8 @@ class QuantizedGemmCall(CallSpec):
     Attributes:
         dtype: Of the result.
         operands: The dtype of the tokens and the weight.
-        per: The granularity of an 8-bit weight's scales: ``tensor``, ``row``, ``group`` or ``block``.
+        per: The granularity of an 8-bit weight's scales: ``tensor``, ``row``, ``group`` or ``block``. Or
+            ``mxfp4``, for a weight in that format.
         groups: How many groups of tokens there are, each with a weight of its own; 0 if it is not grouped.
         group_size: For a repacked int4 weight, how many inputs share a scale; else 0.
     """
@@ -211,3 +212,70 @@ class RepackFwdInterface(KernelInterface):
 # Names of release 0.1.0, which backends may import.
 CodedCall = QuantizedGemmCall
 CodedGemmFwdInterface = QuantizedGemmFwdInterface
+
+
+class FusedGemvVariant(NamedTuple):
+    """What a fused GEMV computes. The flags say which optional inputs it has.
+
+    Attributes:
+        format: ``"half"``, ``"int4"``, or FP8 with a scale for each ``"row"`` or ``"block"``.
+        weights: How many matrices are given, whose rows count as one matrix's.
+        group_size: The inputs that share an int4 scale; 0 in other formats.
+        activation: That of a gate, which is the first half of the rows; None without one.
+    """
+
+    format: str
+    dtype: str
+    k: int
+    weights: int
+    group_size: int
+    bias: bool
+    norm: bool
+    unit_offset: bool
+    x_residual: bool
+    activation: str | None
+    residual: bool
+
+    @property
+    def gated(self) -> bool:
+        return self.activation is not None
+
+    @property
+    def operand_dtype(self) -> str:
+        """The dtype of the MMAs' operands."""
+        return "float16" if self.format in ("row", "block") else self.dtype
+
+
+class GemvWeight(NamedTuple):
+    """A layer of ``rows`` outputs. For int4, ``values`` and ``scales`` are ``packed`` and ``factors``."""
+
+    values: torch.Tensor
+    scales: torch.Tensor | None
+    bias: torch.Tensor | None
+    rows: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class FusedGemvCall(CallSpec):
+    """One token, by weights of ``n`` rows in all."""
+
+    n: int
+    variant: FusedGemvVariant
+
+
+class FusedGemvFwdInterface(KernelInterface):
+    """A linear layer of one token, after an optional RMS norm and before an optional gate and residual."""
+
+    request = FusedGemvCall
+
+    @abstractmethod
+    def forward(
+        self,
+        x: torch.Tensor,
+        matrices: Sequence[GemvWeight],
+        norm_weight: torch.Tensor | None,
+        x_residual: torch.Tensor | None,
+        residual: torch.Tensor | None,
+        eps: float,
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """Return the output, and ``x + x_residual`` or None. All tensors are contiguous."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -13,6 +13,8 @@ from tileops.gemm.kernels.grouped.weight_grad import GroupedWeightGradKernel
 from tileops.gemm.ops.base import TensorCoreOp
 from tileops.gemm.ops.coded import SwapABOp
 from tileops.tiles.host import check_count
+
+GroupedGranularity = Literal["block", "row"]
 
 
 class GroupedGemmFwdOp(SwapABOp):
@@ -31,16 +33,70 @@ class GroupedGemmFwdOp(SwapABOp):
         return y
 
 
+class GroupedLinearFwdOp(SwapABOp):
+    """`GroupedGemmFwdOp` with a bias for each group, and without gradients."""
+
+    trans_b: bool = True
+
+    def forward(self, x: Tensor, weight: Tensor, offsets: Tensor, bias: Tensor | None = None) -> Tensor:
+        n = weight.shape[1 if self.trans_b else 2]
+        kernel = self._kernel(
+            x, n, dtype=x.dtype, groups=len(weight), trans_b=self.trans_b, bias=bias is not None
+        )
+        y: Tensor = kernel(x, weight, offsets, None, None, bias)
+        return y
+
+
 class GroupedGemmFP8FwdOp(SwapABOp):
-    """`GroupedGemmFwdOp` on FP8 (e4m3) operands, with the scales of ``GemmFP8FwdOp(per="block")``."""
+    """`GroupedLinearFwdOp` on FP8 (e4m3) operands, with the scales of `GemmFP8FwdOp`."""
 
     dtype: torch.dtype = torch.bfloat16
+    _: KW_ONLY
+    per: GroupedGranularity = "block"
 
     def forward(
-        self, x: Tensor, weight: Tensor, offsets: Tensor, x_scale: Tensor, weight_scale: Tensor
+        self,
+        x: Tensor,
+        weight: Tensor,
+        offsets: Tensor,
+        x_scale: Tensor,
+        weight_scale: Tensor,
+        bias: Tensor | None = None,
     ) -> Tensor:
-        kernel = self._kernel(x, weight.shape[1], dtype=self.dtype, per="block", groups=len(weight))
-        y: Tensor = kernel(x, weight, offsets, x_scale, weight_scale, None)
+        groups, n, _ = weight.shape
+        kernel = self._kernel(x, n, dtype=self.dtype, per=self.per, groups=groups, bias=bias is not None)
+        y: Tensor = kernel(x, weight, offsets, x_scale, weight_scale, bias)
+        return y
+
+
+class GroupedGemmW4A16FwdOp(SwapABOp):
+    """`GroupedLinearFwdOp` on int4 weights: stacks of what `RepackInt4FwdOp` gives for each group."""
+
+    def forward(
+        self, x: Tensor, packed: Tensor, offsets: Tensor, factors: Tensor, bias: Tensor | None = None
+    ) -> Tensor:
+        groups, row_scales, n, _ = factors.shape
+        group_size = x.shape[1] // row_scales
+        kernel = self._kernel(
+            x, n, dtype=x.dtype, group_size=group_size, groups=groups, bias=bias is not None
+        )
+        y: Tensor = kernel(x, packed, offsets, None, factors, bias)
+        return y
+
+
+class GroupedGemmMXFP4FwdOp(SwapABOp):
+    """`GroupedLinearFwdOp` on MXFP4 weights, as a checkpoint of gpt-oss has them.
+
+    A block is 32 E2M1 values, two a byte with the low half first. They are multiplied by ``2**(scale - 127)``
+    in the dtype of ``x``.
+    """
+
+    def forward(
+        self, x: Tensor, blocks: Tensor, offsets: Tensor, scales: Tensor, bias: Tensor | None = None
+    ) -> Tensor:
+        groups, n, _ = scales.shape
+        kernel = self._kernel(x, n, dtype=x.dtype, per="mxfp4", groups=groups, bias=bias is not None)
+        y: Tensor = kernel(x, blocks, offsets, None, scales, bias)
         return y
 
 

@@ -7,6 +7,7 @@ README has the formulas.
 
 from abc import abstractmethod
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -36,6 +37,47 @@ class RowsCall(CallSpec):
     @property
     def dynamic_fields(self) -> tuple[str, ...]:
         return ("pairs",)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CombineCall(RowsCall):
+    """Whether the weights count, and whether a residual is passed."""
+
+    weighted: bool = True
+    residual: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class ActivationCall(CallSpec):
+    """Rows in ``dtype``, which are ``scaled`` if each has a factor."""
+
+    activation: str
+    scaled: bool
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True, kw_only=True)
+class GemvCall(CallSpec):
+    """Tokens in ``dtype``, and weights in that or in MXFP4. The last three say which inputs are passed."""
+
+    hidden: int
+    inner: int
+    top_k: int
+    dtype: torch.dtype
+    mxfp4: bool
+    activation: str
+    weights_on_input: bool
+    gate_up_bias: bool
+    down_bias: bool
+    residual: bool
+
+
+class Projection(NamedTuple):
+    """``gate_up`` or ``down`` of all experts, with its outputs on axis 1. MXFP4 has a ``scale``."""
+
+    weight: Tensor
+    scale: Tensor | None
+    bias: Tensor | None
 
 
 class TopKFwdInterface(KernelInterface):
@@ -74,8 +116,52 @@ class PermuteFwdInterface(KernelInterface):
 class CombineFwdInterface(KernelInterface):
     """Each token's weighted sum of its rows."""
 
+    request = CombineCall
+
+    @abstractmethod
+    def forward(
+        self, rows: Tensor, weights: Tensor, places: Tensor, residual: Tensor | None = None
+    ) -> Tensor:
+        """Return the sums. A place outside ``rows`` adds nothing, whatever its weight.
+
+        Unless ``call.weighted``, each weight counts as 1. ``residual`` is passed only with ``call.residual``.
+        """
+
+
+class ActivationFwdInterface(KernelInterface):
+    """The activation between an expert's two GEMMs."""
+
+    request = ActivationCall
+
+    @abstractmethod
+    def forward(self, rows: Tensor, scales: Tensor | None) -> Tensor:
+        """Return the activation of ``rows * scales``. A row of the result has a multiple of 8 elements."""
+
+
+class ReorderFwdInterface(KernelInterface):
+    """Each row's columns in the order of its expert."""
+
     request = RowsCall
 
     @abstractmethod
-    def forward(self, rows: Tensor, weights: Tensor, places: Tensor) -> Tensor:
-        """Return the sums. A place outside ``rows`` adds nothing, whatever its weight."""
+    def forward(self, rows: Tensor, offsets: Tensor, order: Tensor) -> Tensor:
+        """Return the rows. The last expert's order also serves those past the last offset."""
+
+
+class GemvFwdInterface(KernelInterface):
+    """The experts of a few tokens, without a permutation."""
+
+    request = GemvCall
+
+    @abstractmethod
+    def forward(
+        self,
+        x: Tensor,
+        weights: Tensor,
+        ids: Tensor,
+        gate_up: Projection,
+        down: Projection,
+        residual: Tensor | None,
+        first_expert: int,
+    ) -> Tensor:
+        """Return each token's sum. The id of another rank's expert adds nothing, whatever its weight."""

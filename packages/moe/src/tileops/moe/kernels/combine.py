@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from tileops.core import Kernel, program
-from tileops.moe.kernels.call_spec import CombineFwdInterface, RowsCall
+from tileops.moe.kernels.call_spec import CombineCall, CombineFwdInterface
 from tileops.tiles import Buffer, Expr, T, macro, pin
 from tileops.tiles.host import VECTOR_BYTES, dtype_name
 from tileops.tiles.language import EXPLICIT_PASSES, vectors_at, wait_for_previous
@@ -26,6 +26,8 @@ class CombineVariant(NamedTuple):
     dtype: str
     vector: int
     pdl: bool
+    weighted: bool
+    has_residual: bool
 
 
 class CombineKernel(Kernel, CombineFwdInterface):
@@ -39,17 +41,25 @@ class CombineKernel(Kernel, CombineFwdInterface):
         self._vector = variant.vector
 
     @classmethod
-    def variant_for(cls, call: RowsCall) -> CombineVariant:
+    def variant_for(cls, call: CombineCall) -> CombineVariant:
         vector = VECTOR_BYTES // call.dtype.itemsize
         return CombineVariant(
-            dtype=dtype_name(call.dtype), vector=1 if call.width % vector else vector, pdl=call.arch >= 90
+            dtype=dtype_name(call.dtype),
+            vector=1 if call.width % vector else vector,
+            pdl=call.arch >= 90,
+            weighted=call.weighted,
+            has_residual=call.residual,
         )
 
-    def forward(self, rows: Tensor, weights: Tensor, places: Tensor) -> Tensor:
+    def forward(
+        self, rows: Tensor, weights: Tensor, places: Tensor, residual: Tensor | None = None
+    ) -> Tensor:
         row_count, width = rows.shape
         tokens, top_k = places.shape
         y = rows.new_empty(tokens, width)
-        self.kernel.on(rows)(rows, weights, places, y, tokens, top_k, row_count, width // self._vector)
+        self.kernel.on(rows)(
+            rows, weights, places, residual, y, tokens, top_k, row_count, width // self._vector
+        )
         return y
 
 
@@ -58,7 +68,7 @@ def combine(variant: CombineVariant) -> Any:
     # fmt: off
     @T.prim_func  # type: ignore[untyped-decorator]
     def main(  # type: ignore[no-untyped-def]
-        rows: T.ptr, weights: T.ptr, places: T.ptr, y: T.ptr,
+        rows: T.ptr, weights: T.ptr, places: T.ptr, residual: T.ptr, y: T.ptr,
         tokens: T.int32, top_k: T.int32, row_count: T.int32, row_vectors: T.int32,
     ):
         _schedule(
@@ -66,6 +76,7 @@ def combine(variant: CombineVariant) -> Any:
             rows=vectors_at(rows, variant.vector, variant.dtype),
             weights=vectors_at(weights, 1, "float32"),
             places=vectors_at(places, 1, "int32"),
+            residual=vectors_at(residual, variant.vector, variant.dtype),
             y=vectors_at(y, variant.vector, variant.dtype),
             tokens=tokens,
             top_k=top_k,
@@ -83,6 +94,7 @@ def _schedule(
     rows: Buffer,
     weights: Buffer,
     places: Buffer,
+    residual: Buffer,
     y: Buffer,
     tokens: Expr,
     top_k: Expr,
@@ -104,14 +116,18 @@ def _schedule(
         column = pin(T.min(cta_in_token * _THREADS + T.get_thread_binding(), row_vectors - 1))
         for v in T.unroll(vector):
             acc[v] = 0
+        target = _offset_of(token, row_vectors, column)
         wait_for_previous(variant.pdl)
+        if variant.has_residual:
+            for v in T.vectorized(vector):
+                result[v] = residual[target, v]
 
         # Mainloop over the token's experts. One without a row adds zeros, whatever its weight.
         for iteration in T.unroll(T.ceildiv(top_k, _ROWS_IN_FLIGHT), unroll_factor=1):
             ks = [iteration * _ROWS_IN_FLIGHT + step for step in steps]
             pairs = [_offset_of(token, top_k, T.min(k, top_k - 1)) for k in ks]
             place = [pin(places[pair, 0]) for pair in pairs]
-            weight = [pin(weights[pair, 0]) for pair in pairs]
+            weight = [pin(weights[pair, 0]) if variant.weighted else T.float32(1) for pair in pairs]
             valid = [T.And(ks[i] < top_k, T.And(place[i] >= 0, place[i] < row_count)) for i in steps]
             sources = [_offset_of(row, row_vectors, column) for row in place]
             for step in steps:
@@ -125,10 +141,9 @@ def _schedule(
                 for v in T.unroll(vector):
                     acc[v] += masked_weight * upcast(loaded[step, v])
 
-        # Epilogue: round once, and store.
+        # Epilogue: add any residual, round once, and store.
         for v in T.unroll(vector):
-            result[v] = T.cast(acc[v], variant.dtype)
-        target = _offset_of(token, row_vectors, column)
+            result[v] = T.cast(acc[v] + upcast(result[v]) if variant.has_residual else acc[v], variant.dtype)
         for v in T.vectorized(vector):
             y[target, v] = result[v]
 

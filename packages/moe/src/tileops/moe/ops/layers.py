@@ -1,45 +1,116 @@
-"""Whole expert layers, made of other ops."""
+"""Whole expert layers, made of other ops. Each stage rebinds ``rows``, which frees its input for the next."""
 
 from dataclasses import KW_ONLY
+from typing import Literal
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from tileops.core import Op, shared_op, tensor_core_roof
 from tileops.elementwise import SiLUAndMulFwdOp
-from tileops.gemm import GroupedGemmFP8FwdOp, GroupedGemmFwdOp
-from tileops.moe.ops.routing import FusedTopKFwdOp, MoECombineFwdOp, MoEPermuteFwdOp, Scoring
+from tileops.gemm import (
+    GroupedGemmFP8FwdOp,
+    GroupedGemmMXFP4FwdOp,
+    GroupedGemmW4A16FwdOp,
+    GroupedLinearFwdOp,
+    LinearFwdOp,
+)
+from tileops.moe.ops.experts import (
+    Activation,
+    MoEActivationFwdOp,
+    MoEGemvFwdOp,
+    MoEGemvMXFP4FwdOp,
+    MoEReorderFwdOp,
+)
+from tileops.moe.ops.routing import FusedTopKFwdOp, MoECombineFwdOp, MoEPermuteFwdOp, Permuted, Scoring
 from tileops.quantization import QuantizeFwdOp, SiLUAndMulQuantizeFwdOp
+
+Granularity = Literal["block", "row"]
+
+_MAX_GEMV_TOKENS = 4
 
 
 class _LayerOp(Op):
     def roof_key(self) -> str:
-        return tensor_core_roof(self.last_call.indices["W"])
+        indices = self.last_call.indices
+        return tensor_core_roof(indices.get("W", indices["T"]))
 
 
-class FusedMoEExpertsFwdOp(_LayerOp):
-    """Return each token's weighted sum of ``down[e] @ (silu(gate[e] @ x) * (up[e] @ x))`` over its ``ids``.
-
-    ``gate_up`` has the gate's rows first. FP8 weights need a scale for each block of 128 by 128.
-
-    Args:
-        first_expert: The id of the first expert in ``gate_up`` and ``down``. Ids of others add nothing.
-    """
+class _ExpertsOp(_LayerOp):
+    """The stages that do not depend on the weights' format."""
 
     _: KW_ONLY
     first_expert: int = 0
+    activation: Activation = "silu"
+    weights_on_input: bool = False
 
     def __post_init__(self) -> None:
+        self._silu = SiLUAndMulFwdOp(target=self.target)
+        self._activation = MoEActivationFwdOp(self.activation, target=self.target)
+        self._combine = MoECombineFwdOp(weighted=not self.weights_on_input, target=self.target)
+
+    @property
+    def _is_plain_silu(self) -> bool:
+        return self.activation == "silu" and not self.weights_on_input
+
+    def _permute(self, experts: int, x: Tensor, ids: Tensor, x_scale: Tensor | None = None) -> Permuted:
+        permute = shared_op(MoEPermuteFwdOp, experts, first_expert=self.first_expert, target=self.target)
+        results: Permuted = permute(x, ids, x_scale)
+        return results
+
+    def _activate(self, experts: int, rows: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
+        """A routing weight on the input passes through ``gate_up``, which then has no bias."""
+        scales = None
+        if self.weights_on_input:
+            scales, *_ = self._permute(experts, weights.reshape(-1, 1), ids.reshape(-1, 1))
+        activated: Tensor = self._silu(rows) if self._is_plain_silu else self._activation(rows, scales)
+        return activated
+
+
+def _has_few_tokens(x: Tensor) -> bool:
+    """Return whether GEMVs are to serve. A compiled graph for any count of tokens keeps to the GEMMs."""
+    few = x.shape[0] <= _MAX_GEMV_TOKENS
+    return statically_known_true(few) if torch.compiler.is_compiling() else few
+
+
+class FusedMoEExpertsFwdOp(_ExpertsOp):
+    """Return each token's weighted sum of ``down[e] @ activation(gate_up[e] @ x)`` over its ``ids``.
+
+    Each GEMM adds its bias. ``residual`` is added to the sum, and so is the output of a shared expert, whose
+    weights are never transposed or quantized.
+
+    Args:
+        first_expert: The id of the first expert in ``gate_up`` and ``down``. Ids of others add nothing.
+        activation: ``"silu"``, ``"gelu"`` and ``"gelu_tanh"`` give ``f(gate) * up``, with the gate's rows
+            first. ``"relu2"`` has no gate, and gives ``relu(up)**2``. ``"clamped_swiglu"`` is gpt-oss's
+            ``(up + 1) * gate * sigmoid(1.702 * gate)``, with ``gate`` at most 7 and ``up`` within 7 of zero;
+            its rows alternate between gate and up.
+        weights_on_input: Whether a routing weight multiplies the expert's input, and not its output.
+        transposed: Whether 16-bit weights are stored as ``[experts, inputs, outputs]``.
+        per: What has a scale in FP8 weights: a ``"block"`` of 128 by 128, or a ``"row"``.
+    """
+
+    _: KW_ONLY
+    transposed: bool = False
+    per: Granularity = "block"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
         target = self.target
-        self._quantize = QuantizeFwdOp("group", target=target)
-        self._gate_up = GroupedGemmFwdOp(target=target)
-        self._down = GroupedGemmFwdOp(target=target)
+        per_token: Literal["group", "row"] = "group" if self.per == "block" else "row"
+        self._quantize = QuantizeFwdOp(per_token, target=target)
+        self._silu_quantize = SiLUAndMulQuantizeFwdOp(per_token, target=target)
+        self._gemm = GroupedLinearFwdOp(not self.transposed, target=target)
         dtypes = torch.bfloat16, torch.float16
-        self._gate_up_fp8 = {dtype: GroupedGemmFP8FwdOp(dtype=dtype, target=target) for dtype in dtypes}
-        self._down_fp8 = {dtype: GroupedGemmFP8FwdOp(dtype=dtype, target=target) for dtype in dtypes}
-        self._gate = SiLUAndMulFwdOp(target=target)
-        self._gate_fp8 = SiLUAndMulQuantizeFwdOp("group", target=target)
-        self._combine = MoECombineFwdOp(target=target)
+        self._gemm_fp8 = {dtype: GroupedGemmFP8FwdOp(dtype, per=self.per, target=target) for dtype in dtypes}
+        self._shared = LinearFwdOp(target=target)
+        self._gemv = MoEGemvFwdOp(
+            first_expert=self.first_expert,
+            activation=self.activation,
+            weights_on_input=self.weights_on_input,
+            target=target,
+        )
 
     def forward(
         self,
@@ -50,21 +121,112 @@ class FusedMoEExpertsFwdOp(_LayerOp):
         down: Tensor,
         gate_up_scale: Tensor | None = None,
         down_scale: Tensor | None = None,
+        gate_up_bias: Tensor | None = None,
+        down_bias: Tensor | None = None,
+        residual: Tensor | None = None,
+        shared_gate_up: Tensor | None = None,
+        shared_down: Tensor | None = None,
     ) -> Tensor:
-        permute = shared_op(MoEPermuteFwdOp, len(gate_up), first_expert=self.first_expert, target=self.target)
-        # Each stage rebinds `rows`, which frees the memory of its input for the next stage.
-        if gate_up_scale is None:
-            rows, offsets, places, _ = permute(x, ids)
-            rows = self._gate_up(rows, gate_up, offsets)
-            rows = self._gate(rows)
-            rows = self._down(rows, down, offsets)
-        else:
+        experts = len(gate_up)
+        y: Tensor
+        if shared_gate_up is not None:
+            residual = self._shared(
+                self._activation(self._shared(x, shared_gate_up)), shared_down, None, residual
+            )
+        if gate_up_scale is not None:
+            gemm = self._gemm_fp8[x.dtype]
             rows, scale = self._quantize(x)
-            rows, offsets, places, scale = permute(rows, ids, scale)
-            rows = self._gate_up_fp8[x.dtype](rows, gate_up, offsets, scale, gate_up_scale)
-            rows, scale = self._gate_fp8(rows)
-            rows = self._down_fp8[x.dtype](rows, down, offsets, scale, down_scale)
-        y: Tensor = self._combine(rows, weights, places)
+            rows, offsets, places, scale = self._permute(experts, rows, ids, scale)
+            rows = gemm(rows, gate_up, offsets, scale, gate_up_scale, gate_up_bias)
+            if self._is_plain_silu:
+                rows, scale = self._silu_quantize(rows)
+            else:
+                rows, scale = self._quantize(self._activate(experts, rows, weights, ids))
+            rows = gemm(rows, down, offsets, scale, down_scale, down_bias)
+        elif not self.transposed and _has_few_tokens(x):
+            y = self._gemv(x, weights, ids, gate_up, down, gate_up_bias, down_bias, residual)
+            return y
+        else:
+            rows, offsets, places, _ = self._permute(experts, x, ids)
+            rows = self._gemm(rows, gate_up, offsets, gate_up_bias)
+            rows = self._activate(experts, rows, weights, ids)
+            rows = self._gemm(rows, down, offsets, down_bias)
+        y = self._combine(rows, weights, places, residual)
+        return y
+
+
+class FusedMoEExpertsInt4FwdOp(_ExpertsOp):
+    """`FusedMoEExpertsFwdOp` on int4 weights: stacks of what `RepackInt4FwdOp` gives for each expert.
+
+    With an order, as for GPTQ's ``desc_act``, column ``j`` of expert ``e`` multiplies input ``order[e, j]``.
+    """
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._reorder = MoEReorderFwdOp(target=self.target)
+        self._gemm = GroupedGemmW4A16FwdOp(target=self.target)
+
+    def forward(
+        self,
+        x: Tensor,
+        weights: Tensor,
+        ids: Tensor,
+        gate_up: Tensor,
+        down: Tensor,
+        gate_up_factors: Tensor,
+        down_factors: Tensor,
+        gate_up_bias: Tensor | None = None,
+        down_bias: Tensor | None = None,
+        residual: Tensor | None = None,
+        gate_up_order: Tensor | None = None,
+        down_order: Tensor | None = None,
+    ) -> Tensor:
+        experts = len(gate_up)
+        rows, offsets, places, _ = self._permute(experts, x, ids)
+        if gate_up_order is not None:
+            rows = self._reorder(rows, offsets, gate_up_order)
+        rows = self._gemm(rows, gate_up, offsets, gate_up_factors, gate_up_bias)
+        rows = self._activate(experts, rows, weights, ids)
+        if down_order is not None:
+            rows = self._reorder(rows, offsets, down_order)
+        rows = self._gemm(rows, down, offsets, down_factors, down_bias)
+        y: Tensor = self._combine(rows, weights, places, residual)
+        return y
+
+
+class FusedMoEExpertsMXFP4FwdOp(_ExpertsOp):
+    """`FusedMoEExpertsFwdOp` on MXFP4 weights, as a checkpoint of gpt-oss has them."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._gemm = GroupedGemmMXFP4FwdOp(target=self.target)
+        self._gemv = MoEGemvMXFP4FwdOp(**self.params, target=self.target)
+
+    def forward(
+        self,
+        x: Tensor,
+        weights: Tensor,
+        ids: Tensor,
+        gate_up: Tensor,
+        down: Tensor,
+        gate_up_scale: Tensor,
+        down_scale: Tensor,
+        gate_up_bias: Tensor | None = None,
+        down_bias: Tensor | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        y: Tensor
+        if _has_few_tokens(x):
+            y = self._gemv(
+                x, weights, ids, gate_up, down, gate_up_scale, down_scale, gate_up_bias, down_bias, residual
+            )
+            return y
+        experts = len(gate_up)
+        rows, offsets, places, _ = self._permute(experts, x, ids)
+        rows = self._gemm(rows, gate_up, offsets, gate_up_scale, gate_up_bias)
+        rows = self._activate(experts, rows, weights, ids)
+        rows = self._gemm(rows, down, offsets, down_scale, down_bias)
+        y = self._combine(rows, weights, places, residual)
         return y
 
 
@@ -79,11 +241,16 @@ class FusedMoEFwdOp(_LayerOp):
     groups: int = 1
     top_groups: int = 1
     first_expert: int = 0
+    activation: Activation = "silu"
+    weights_on_input: bool = False
+    transposed: bool = False
+    per: Granularity = "block"
 
     def __post_init__(self) -> None:
-        routing = {name: value for name, value in self.params.items() if name != "first_expert"}
+        routing = dict(self.params)
+        experts = {param.name: routing.pop(param.name) for param in FusedMoEExpertsFwdOp.spec.params}
         self._route = FusedTopKFwdOp(**routing, target=self.target)
-        self._experts = FusedMoEExpertsFwdOp(first_expert=self.first_expert, target=self.target)
+        self._experts = FusedMoEExpertsFwdOp(**experts, target=self.target)
 
     def forward(
         self,
@@ -94,6 +261,13 @@ class FusedMoEFwdOp(_LayerOp):
         bias: Tensor | None = None,
         gate_up_scale: Tensor | None = None,
         down_scale: Tensor | None = None,
+        gate_up_bias: Tensor | None = None,
+        down_bias: Tensor | None = None,
+        residual: Tensor | None = None,
+        shared_gate_up: Tensor | None = None,
+        shared_down: Tensor | None = None,
     ) -> Tensor:
-        y: Tensor = self._experts(x, *self._route(logits, bias), gate_up, down, gate_up_scale, down_scale)
+        weights, ids = self._route(logits, bias)
+        optional = gate_up_scale, down_scale, gate_up_bias, down_bias, residual, shared_gate_up, shared_down
+        y: Tensor = self._experts(x, weights, ids, gate_up, down, *optional)
         return y

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tileops.core import Kernel, KernelInterface, Op
 from tileops.moe.kernels.call_spec import (
+    CombineCall,
     CombineFwdInterface,
     PermuteFwdInterface,
     RowsCall,
@@ -85,13 +86,34 @@ class MoEPermuteFwdOp(Op):
 
 
 class MoECombineFwdOp(Op):
-    """Return each token's sum of ``weights * rows[places]``. A place outside ``rows`` adds nothing."""
+    """Return each token's sum of ``weights * rows[places]``, plus ``residual``.
+
+    A place outside ``rows`` adds nothing.
+
+    Args:
+        weighted: Whether the weights count. They do not if the experts' inputs have had them.
+    """
 
     kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {"combine": CombineKernel}
     interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"combine": CombineFwdInterface}
 
-    def forward(self, rows: Tensor, weights: Tensor, places: Tensor) -> Tensor:
+    _: KW_ONLY
+    weighted: bool = True
+
+    def forward(
+        self, rows: Tensor, weights: Tensor, places: Tensor, residual: Tensor | None = None
+    ) -> Tensor:
         check_count(self.spec.name, "tokens, rows or columns", max(places.shape[0], *rows.shape))
-        call = RowsCall(pairs=places.numel(), width=rows.shape[1], dtype=rows.dtype, device=rows.device)
-        y: Tensor = self.kernel_for("combine", call)(rows, weights, places)
+        call = CombineCall(
+            pairs=places.numel(),
+            width=rows.shape[1],
+            dtype=rows.dtype,
+            weighted=self.weighted,
+            residual=residual is not None,
+            device=rows.device,
+        )
+        kernel = self.kernel_for("combine", call)
+        y: Tensor = (
+            kernel(rows, weights, places) if residual is None else kernel(rows, weights, places, residual)
+        )
         return y

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from tileops.gemm.kernels.swap_ab.config import SwapABConfig, SwapABVariant
+from tileops.gemm.kernels.swap_ab.config import LONG_GROUP, SwapABConfig, SwapABVariant
 from tileops.tiles import Buffer, Expr, T, ceil_div
 from tileops.tiles.language import vectors_at
 
@@ -13,7 +13,7 @@ class SwapABArgs(NamedTuple):
 
     Attributes:
         k: The length of a token in 16-bit elements. Two 8-bit values count as one element of an operand.
-        groups: How many weights there are; or for an int4 weight, how many scales a row has.
+        groups: How many weights there are; or for a single int4 weight, how many scales a row has.
         block_m: The most tokens in a tile.
         box_m: The tokens in one TMA load.
         clusters: The size of the grid, in clusters of ``config.splits`` CTAs.
@@ -51,11 +51,18 @@ def swap_ab_function(
         return T.make_tensor(address, (count, rows, columns), variant.dtype, strides)
 
     def weight_and_scales(
-        weight: Expr, scales: Expr, groups: Expr, n: Expr, k: Expr
+        weight: Expr, scales: Expr, groups: Expr, n: Expr, k: Expr, scale_stride: Expr
     ) -> tuple[Buffer, Buffer]:
-        if (
-            variant.int4
-        ):  # Each 64 outputs by 16 inputs are 256 elements, and a zero point follows each scale.
+        if variant.mxfp4:  # The scales are read in pairs.
+            return matrices(weight, groups, n, k // 4), vectors_at(scales, 1, "uint16")
+        # In int4, each 64 outputs by 16 inputs are 256 elements, and a zero point follows each scale.
+        if variant.int4 and variant.grouped:
+            group_size = (
+                64 * scale_stride if variant.int4_group_size == LONG_GROUP else variant.int4_group_size
+            )
+            factors = matrices(scales, groups, T.truncdiv(k, group_size), 2 * n)
+            return matrices(weight, groups * ceil_div(n, 64), k // 16, 256), factors
+        if variant.int4:
             return matrices(weight, ceil_div(n, 64), k // 16, 256), matrices(scales, 1, groups, 2 * n)
         shape = (n, k) if variant.trans_b else (k, n)
         return matrices(weight, groups, *shape), vectors_at(scales, 1, "float32")
@@ -71,7 +78,7 @@ def swap_ab_function(
             variant,
             config,
             matrices(x, 1, m, k),
-            *weight_and_scales(weight, weight_scale, groups, n, k),
+            *weight_and_scales(weight, weight_scale, groups, n, k, scale_stride),
             vectors_at(y, 8, variant.dtype),
             vectors_at(offsets, 1, "int32"),
             vectors_at(x_scale, 1, "float32"),

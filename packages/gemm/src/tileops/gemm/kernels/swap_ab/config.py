@@ -21,9 +21,10 @@ UNSWAPPED_BLOCK_MS = range(128, 257, 128)
 _SMALL_BLOCK_MS = range(16, 65, 16)
 _LARGE_BLOCK_MS = range(32, 257, 32)
 _SMALL_GROUP_TOKENS = 40  # On average; some groups then have more than a small tile's 64.
+_DECODE_GROUP_TOKENS = 10  # Likewise, for a tile of 16.
 _RESERVED_SMEM_BYTES = 1024  # What CUDA keeps for each CTA.
 
-Scaling = Literal["none", "epilogue", "group", "block", "unswapped_block"]
+Scaling = Literal["none", "epilogue", "group", "block", "unswapped_block", "mxfp4"]
 
 
 class SwapABVariant(NamedTuple):
@@ -34,7 +35,8 @@ class SwapABVariant(NamedTuple):
         scaling: How they are scaled. Scales per row or tensor are applied in the ``epilogue``, and those per
             ``group`` or ``block`` at each K step. With ``unswapped_block``, the host passes the tokens as the
             weight and the weight as the tokens, which undoes the swap. A thread then needs two scales for a K
-            step, and not one for each column of its accumulator.
+            step, and not one for each column of its accumulator. ``mxfp4`` is a weight in that format, and
+            tokens in 16 bits.
         int4_group_size: For an int4 weight, how many inputs share a scale, up to `LONG_GROUP`; else 0.
     """
 
@@ -49,6 +51,10 @@ class SwapABVariant(NamedTuple):
     @property
     def int4(self) -> bool:
         return self.int4_group_size > 0
+
+    @property
+    def mxfp4(self) -> bool:
+        return self.scaling == "mxfp4"
 
     @property
     def unswapped(self) -> bool:
@@ -108,17 +114,18 @@ def _large_config(call: QuantizedGemmCall) -> SwapABConfig:
 def _small_config(call: QuantizedGemmCall, splits: int) -> SwapABConfig:
     """Several CTAs on each SM, with one consumer warpgroup.
 
-    In int4 decode, a K step is four times as long for as many bytes, and more warps hide the dequantization.
+    In 4-bit decode, a K step is four times as long for as many bytes, and more warps hide the dequantization.
     """
-    int4_decode = call.group_size > 0 and call.m <= _SMALL_BLOCK_MS[0]
-    ctas_per_sm = 3 if int4_decode and splits == 1 else 2
+    four_bits = call.group_size > 0 or call.per == "mxfp4"
+    decode = four_bits and call.m <= max(_SMALL_BLOCK_MS[0], _DECODE_GROUP_TOKENS * call.groups)
+    ctas_per_sm = 3 if decode and splits == 1 else 2
     return SwapABConfig(
         block_n=64,
-        block_ms=_SMALL_BLOCK_MS[:1] if int4_decode else _SMALL_BLOCK_MS,
+        block_ms=_SMALL_BLOCK_MS[:1] if decode else _SMALL_BLOCK_MS,
         splits=splits,
         ctas_per_sm=ctas_per_sm,
         smem_bytes=usable_smem(call.smem_budget // ctas_per_sm - _RESERVED_SMEM_BYTES),
-        panels=4 if int4_decode else 1,
+        panels=4 if decode else 1,
     )
 
 

@@ -4,6 +4,7 @@ A warpgroup has 64 columns of the result. It transposes 64 tokens at a time in s
 cache lines. Unlike TMA, such stores can stop at the end of a group.
 """
 
+from tileops.gemm.kernels.common import mxfp4
 from tileops.gemm.kernels.swap_ab.arguments import SwapABArgs
 from tileops.gemm.kernels.swap_ab.config import SwapABConfig
 from tileops.gemm.kernels.swap_ab.scheduler import WorkTile
@@ -37,11 +38,12 @@ def load_inputs(args: SwapABArgs, tile: WorkTile, warp: Expr) -> Buffer:
         token = tile.first_token + T.min(half * _WARPGROUP_THREADS + thread, tile.tokens - 1)
         acc_row, _ = wgmma.accumulator_coords(2 * half, warp)
         column = T.min(tile.first_column + acc_row, args.n - 1)
+        weight_row = tile.group * args.n + column if args.variant.grouped else column
         if args.variant.scaling == "epilogue":
             inputs[_TOKEN_SCALE, half] = args.x_scale[token * args.scale_stride, 0]
-            inputs[_WEIGHT_SCALE, half] = args.weight_scale[column * args.scale_stride, 0]
+            inputs[_WEIGHT_SCALE, half] = args.weight_scale[weight_row * args.scale_stride, 0]
         if args.variant.has_bias:
-            inputs[_BIAS, half] = upcast(args.bias[column, 0])
+            inputs[_BIAS, half] = upcast(args.bias[weight_row, 0])
     return inputs
 
 
@@ -162,6 +164,8 @@ def _store_rows(
 
 def _scale_and_round(args: SwapABArgs, acc: Expr, token_scale: Expr, inputs: Buffer, half: Expr) -> Expr:
     value = upcast(acc)
+    if args.variant.mxfp4:
+        value = mxfp4.rescale(args.variant.dtype, value)
     if args.variant.scaling == "epilogue":
         value = value * token_scale * inputs[_WEIGHT_SCALE, half]
     if args.variant.has_bias:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from tileops.gemm.kernels.swap_ab.arguments import SwapABArgs
 from tileops.gemm.kernels.swap_ab.config import LONG_GROUP
 from tileops.gemm.kernels.swap_ab.scheduler import WorkTile
-from tileops.tiles import Buffer, Expr, T, macro, pin, tma, wgmma
+from tileops.tiles import Buffer, Expr, T, ceil_div, macro, pin, tma, wgmma
 from tileops.tiles.mainloop import Mainloop
 from tileops.tiles.tile import SWIZZLE_BYTES, SWIZZLE_ELEMENTS, address
 
@@ -79,16 +79,19 @@ def load_weights(
         descriptor = tma.tensor_map(tensor.data, args.variant.dtype, list(tensor.shape), strides, box)
         tma.issue_load(descriptor, coords, address(mainloop.smem, offset), pipeline.full_barrier)
 
+    n_tile = tile.first_column // 64
+    if args.variant.grouped:
+        n_tile += tile.group * ceil_div(args.n, 64)
     load(
         args.weight,
         box=(block_n // 64, 4 * panels, 256),
-        coords=(tile.first_column // 64, 4 * panels * k_step, 0),
+        coords=(n_tile, 4 * panels * k_step, 0),
         offset=pipeline.offset,
     )
     load(
         args.weight_scale,
         box=(1, _groups_per_stage(args), 2 * block_n),
-        coords=(0, group, 2 * tile.first_column),
+        coords=(tile.group, group, 2 * tile.first_column),
         offset=factors_start + pipeline.stage * stage_factor_bytes(args),
     )
 
@@ -135,7 +138,7 @@ def mma_loop(
 
             # Issue the WGMMAs.
             T.warpgroup_fence_operand(fragment, num_regs=_FRAGMENT_REGISTERS)
-            descriptor = _tokens_descriptor(args, mainloop, panel)
+            descriptor = tokens_descriptor(args, mainloop, panel)
             tokens = wgmma.Operand(replace(mainloop.b, mn=width, k=SWIZZLE_ELEMENTS), descriptor)
             wgmma.issue(acc, dtype, fragment, tokens, accumulate=True if panel > 0 else step > 0)
 
@@ -145,7 +148,7 @@ def mma_loop(
         pipeline.consumer_release_previous()
 
 
-def _tokens_descriptor(args: SwapABArgs, mainloop: Mainloop, panel: int) -> Expr:
+def tokens_descriptor(args: SwapABArgs, mainloop: Mainloop, panel: int) -> Expr:
     """Return the descriptor of one panel of the current stage's tokens."""
     vectors = mainloop.pipeline.offset // 16 + panel * args.block_m * (SWIZZLE_BYTES // 16)
     return wgmma.advance_descriptor(mainloop.descriptors[1], vectors, 16)

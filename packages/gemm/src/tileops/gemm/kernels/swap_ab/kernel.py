@@ -8,7 +8,7 @@ Many tokens get one CTA on each SM, with two consumer warpgroups. Few get severa
 leaves SMs idle the CTAs of a cluster split K.
 
 Shared memory holds the pipeline's stages, then the scales of each stage, and then the epilogue's buffers.
-`scheduler` hands out the tiles, `fp8` and `int4` have the mainloops of those types, and `epilogue` stores.
+`scheduler` hands out the tiles, `fp8`, `int4` and `mxfp4` have those types' mainloops, and `epilogue` stores.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,7 +21,8 @@ from torch import Tensor
 
 from tileops.core import Kernel, program
 from tileops.gemm.kernels.call_spec import QuantizedGemmCall, QuantizedGemmFwdInterface
-from tileops.gemm.kernels.swap_ab import epilogue, fp8, int4
+from tileops.gemm.kernels.common.mxfp4 import PRELUDE as MXFP4_PRELUDE
+from tileops.gemm.kernels.swap_ab import epilogue, fp8, int4, mxfp4
 from tileops.gemm.kernels.swap_ab.arguments import SwapABArgs, swap_ab_function
 from tileops.gemm.kernels.swap_ab.config import (
     LONG_GROUP,
@@ -52,6 +53,7 @@ _SCALING: dict[str | None, Scaling] = {
     "row": "epilogue",
     "group": "group",
     "block": "block",
+    "mxfp4": "mxfp4",
 }
 
 
@@ -79,7 +81,7 @@ class SwapABKernel(Kernel, QuantizedGemmFwdInterface):
     def variant_for(cls, call: QuantizedGemmCall) -> SwapABVariant:
         return SwapABVariant(
             dtype=dtype_name(call.dtype),
-            quant_dtype=dtype_name(call.operands) if call.per else "",
+            quant_dtype=dtype_name(call.operands) if call.operands.itemsize == 1 else "",
             scaling=_SCALING[call.per],
             grouped=call.groups > 0,
             trans_b=call.trans_b,
@@ -100,11 +102,12 @@ class SwapABKernel(Kernel, QuantizedGemmFwdInterface):
         m = x.shape[:-1].numel()
         k = x.shape[-1] * x.itemsize // 2
         if variant.int4 and weight_scale is not None:
-            groups, n, _ = weight_scale.shape
-            scale_stride = k // groups // SWIZZLE_ELEMENTS
+            row_scales, n, _ = weight_scale.shape[-3:]
+            groups = row_scales if offsets is None else len(offsets)
+            scale_stride = k // row_scales // SWIZZLE_ELEMENTS
         else:
             groups = 1 if offsets is None else len(offsets)
-            n = weight.shape[-2 if variant.trans_b else -1]
+            n = weight.shape[1 if variant.mxfp4 else -2 if variant.trans_b else -1]
             scale_stride = int(x_scale is not None and x_scale.dim() > 0)
         y = x.new_empty((*x.shape[:-1], n), dtype=getattr(torch, variant.dtype))
         if variant.unswapped:
@@ -143,7 +146,7 @@ def _schedule(args: SwapABArgs) -> None:
         args.clusters * splits,
         threads=32 * (consumer_warps + producer_warps),
         cluster_dims=splits if splits > 1 else None,
-        prelude=cluster.PRELUDE + int4.PRELUDE,
+        prelude=cluster.PRELUDE + (MXFP4_PRELUDE if variant.mxfp4 else int4.PRELUDE),
         name="gemm_by_tokens",
     ) as cta:
         T.annotate_min_blocks_per_sm(config.ctas_per_sm)
@@ -184,7 +187,7 @@ def _schedule(args: SwapABArgs) -> None:
             # Consumers: the mainloop and then the epilogue of each tile.
             if large_tile:
                 T.inc_max_nreg(_CONSUMER_REGISTERS)
-            mma_loop = _mma_loop(args, scales, scales_start)
+            mma_loop = partial(_mma_loop, args, scales, scales_start)
             consume = partial(_consume_tile, args, mainloop, mma_loop, k_range.steps, epilogue_start, rank)
             for_each_tile(args, cluster_index, consume)
 
@@ -197,7 +200,7 @@ def _operand_tiles(args: SwapABArgs) -> tuple[OperandTile, OperandTile]:
         args.weight,
         k_major=variant.trans_b,
         mn=args.config.block_n,
-        k=panels * (int4.PANEL_ELEMENTS if variant.int4 else SWIZZLE_ELEMENTS),
+        k=panels * (int4.PANEL_ELEMENTS if variant.int4 or variant.mxfp4 else SWIZZLE_ELEMENTS),
         packed_dtype=variant.quant_dtype,
     )
     tokens = OperandTile(
@@ -218,10 +221,14 @@ def _with_uniform_registers(mainloop: Mainloop) -> Mainloop:
     return replace(mainloop, descriptors=(warp_uniform(a), warp_uniform(b)), warp=warp_uniform(mainloop.warp))
 
 
-def _mma_loop(args: SwapABArgs, scales: fp8.StageScales, scales_start: int) -> Callable[..., None] | None:
+def _mma_loop(
+    args: SwapABArgs, scales: fp8.StageScales, scales_start: int, tile: WorkTile
+) -> Callable[..., None] | None:
     """Return the consumers' loop over K, or None where the plain one serves: for 16 bits and int8."""
     if args.variant.int4:
         return partial(int4.mma_loop, args, scales_start)
+    if args.variant.mxfp4:
+        return partial(mxfp4.mma_loop, args, tile)
     if args.variant.quant_dtype == "float8_e4m3fn":
         return partial(fp8.mma_loop, args, scales)
     return None
@@ -257,6 +264,8 @@ def _load_tile(
     boxes = pin(T.truncdiv(tile.padded_tokens, args.box_m)) if args.variant.grouped else 1
     nbytes = mainloop.a.end + int4.stage_factor_bytes(args) + boxes * panels * args.box_m * SWIZZLE_BYTES
     token_panel = replace(mainloop.b, k=SWIZZLE_ELEMENTS)
+    if args.variant.mxfp4:
+        mxfp4.prefetch_scales(args, tile)
     if T.shuffle_elect(32):
         for step in T.unroll(k_steps, unroll_factor=1):
             k = (k_range.first + step) * mainloop.b.k
@@ -264,6 +273,8 @@ def _load_tile(
             pipeline.producer_expect(nbytes)
             if args.variant.int4:
                 int4.load_weights(args, mainloop, scales_start, tile, k_range.first + step)
+            elif args.variant.mxfp4:
+                mxfp4.load_weights(args, mainloop, tile, k_range.first + step)
             else:
                 _load_box(mainloop, mainloop.a, tile.group, tile.first_column, k, 0)
             for box in T.unroll(boxes, unroll_factor=1):
@@ -285,7 +296,7 @@ def _load_box(mainloop: Mainloop, box: OperandTile, matrix: Expr, row: Expr, k: 
 def _consume_tile(
     args: SwapABArgs,
     mainloop: Mainloop,
-    mma_loop: Callable[..., None] | None,
+    mma_loop: Callable[[WorkTile], Callable[..., None] | None],
     k_steps: Expr,
     epilogue_start: int,
     rank: Expr,
@@ -299,7 +310,8 @@ def _consume_tile(
             (block_ms[-1] // 2,), "int32" if args.variant.quant_dtype == "int8" else "float32"
         )
         inputs = epilogue.load_inputs(args, tile, mainloop.warp)
-        replace(mainloop, b=replace(mainloop.b, mn=tile.padded_tokens)).mma(k_steps, acc, block_ms, mma_loop)
+        narrowed = replace(mainloop, b=replace(mainloop.b, mn=tile.padded_tokens))
+        narrowed.mma(k_steps, acc, block_ms, mma_loop(tile))
 
         # Epilogue. Under split-K, the cluster's first CTA has the sum.
         if args.config.splits > 1:

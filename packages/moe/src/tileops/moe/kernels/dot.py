@@ -1,0 +1,169 @@
+"""One CTA's dot products of a few weight rows, in 16 bits or MXFP4, with a vector of activations.
+
+Threads stride along K with 16-byte loads, and issue all loads of an iteration before they use the first.
+
+The tensor cores do the arithmetic, since they take 16-bit pairs as they are and accumulate in float32. A lane
+passes its weights of two rows as its part of A, and its activations as its part of B. Lanes ``4 g`` to
+``4 g + 3`` hold rows ``g`` and ``g + 8`` of A and column ``g`` of B, so the diagonals of the result's two
+halves have the dot products of each quad. The rest of it is dropped.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tileops.gemm.kernels.common import mxfp4
+from tileops.tiles import Buffer, Expr, T, ceil_div, macro, pin
+from tileops.tiles.language import vectors_at
+from tileops.tiles.warp import lane_id
+
+QUAD = 4
+"""The lanes that share a partial sum."""
+_WORDS = 4  # In a 16-byte vector.
+_PTX_TYPES = {"float16": "fp16", "bfloat16": "bf16"}
+
+# Predicated loads, which give zeros where they are off. Unlike a load under a branch, none waits for another.
+PRELUDE = (
+    mxfp4.PRELUDE
+    + r"""
+#define LOAD_VECTOR_IF(name, instruction) \
+  __device__ __forceinline__ void name(unsigned* v, const void* source, int on) { \
+    v[0] = v[1] = v[2] = v[3] = 0; \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p " instruction " {%0, %1, %2, %3}, [%4]; }" \
+                 : "+r"(v[0]), "+r"(v[1]), "+r"(v[2]), "+r"(v[3]) : "l"(source), "r"(on) : "memory"); \
+  }
+LOAD_VECTOR_IF(load_weights_if, "ld.global.L1::no_allocate.v4.u32")
+LOAD_VECTOR_IF(load_activations_if, "ld.global.v4.u32")
+__device__ __forceinline__ unsigned load_byte_if(const void* source, int on) {
+  unsigned byte = 0;
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.u8 %0, [%1]; }"
+               : "+r"(byte) : "l"(source), "r"(on) : "memory");
+  return byte;
+}
+"""
+)
+
+
+class DotConfig(NamedTuple):
+    """A CTA of ``threads`` owns ``rows`` rows, an even number, with ``unroll`` loads of each in flight."""
+
+    threads: int
+    rows: int
+    unroll: int
+
+
+@dataclass(frozen=True)
+class DotOperands:
+    """Addresses, and where the operands lie from those on. All counts are in 16-byte vectors of weights.
+
+    Attributes:
+        scales: Those of MXFP4 weights, one for each vector; or None for weights in ``dtype``.
+        x_start: Where the activations start, as an ``int64``.
+        row_offsets: Of each row from the first.
+        locate: Maps a position along K to its place in the first row, and to whether it counts at all.
+    """
+
+    dtype: str
+    weights: Expr
+    scales: Expr | None
+    x: Expr
+    x_start: Expr
+    length: Expr
+    row_offsets: Sequence[Expr]
+    locate: Callable[[Expr], tuple[Expr, Expr]]
+
+
+@macro
+def partial_sums(config: DotConfig, operands: DotOperands, after_first_loads: Callable[[], None]) -> Buffer:
+    """Return shared memory that has, for each row, the partial sum of each quad of the CTA.
+
+    ``after_first_loads`` runs once, when the first weights are under way and no activation has been read.
+    """
+    quantized = operands.scales is not None
+    x_vectors = mxfp4.BLOCK // 8 if quantized else 1
+    steps = tuple(range(config.unroll))
+    rows = tuple(range(config.rows))
+    thread = T.get_thread_binding()
+    weights = vectors_at(operands.weights, _WORDS, "uint32")
+    scales: Buffer = vectors_at(operands.scales, 1, "uint8") if quantized else None
+    x = vectors_at(operands.x, _WORDS, "uint32")
+    sums = T.alloc_shared((config.rows, config.threads // QUAD), "float32")
+    weight_words = T.alloc_local((config.unroll, config.rows, _WORDS), "uint32")
+    scale_bytes = T.alloc_local((config.unroll, config.rows), "uint32")
+    x_words = T.alloc_local((config.unroll, x_vectors * _WORDS), "uint32")
+    acc = T.alloc_local((2 * config.rows,), "float32")
+    for r in T.unroll(2 * config.rows):
+        acc[r] = 0
+
+    # Mainloop.
+    for iteration in T.unroll(ceil_div(operands.length, config.unroll * config.threads), unroll_factor=1):
+        positions = [pin((iteration * config.unroll + step) * config.threads + thread) for step in steps]
+        located = [operands.locate(pin(T.min(position, operands.length - 1))) for position in positions]
+        on = [pin(T.Select(T.And(positions[i] < operands.length, located[i][1]), 1, 0)) for i in steps]
+        for step in steps:
+            for r in rows:
+                place = pin(located[step][0] + T.cast(operands.row_offsets[r], "int64"))
+                _load_if("weights", weight_words[step, r, 0], weights[place, 0], on[step])
+                if quantized:
+                    source = T.address_of(scales[place, 0])
+                    scale_bytes[step, r] = T.call_extern("uint32", "load_byte_if", source, on[step])
+        if iteration == 0:
+            after_first_loads()
+        for step in steps:
+            first = pin((operands.x_start + T.cast(positions[step], "int64")) * x_vectors)
+            for i in tuple(range(x_vectors)):
+                _load_if("activations", x_words[step, i * _WORDS], x[first + i, 0], on[step])
+        for step in steps:
+            _multiply(operands.dtype, acc, weight_words, scale_bytes if quantized else None, x_words, step)
+
+    # Quad g has its diagonal elements in lane g // 2, in the register of parity g % 2.
+    quad = lane_id() // QUAD
+    if lane_id() % QUAD == quad // 2:
+        for r in rows:
+            value = T.Select(quad % 2 == 0, acc[2 * r], acc[2 * r + 1])
+            sums[r, thread // QUAD] = mxfp4.rescale(operands.dtype, value) if quantized else value
+    T.sync_threads()  # Wait for every warp's sums.
+    return sums
+
+
+def _load_if(kind: str, target: Expr, source: Expr, on: Expr) -> None:
+    pointer = T.access_ptr(target, "w", _WORDS)
+    T.evaluate(T.call_extern("void", f"load_{kind}_if", pointer, T.address_of(source), on))
+
+
+@macro
+def _multiply(dtype: str, acc: Buffer, weights: Buffer, scales: Buffer | None, x: Buffer, step: int) -> None:
+    """Add the products of one vector of each row to ``acc``, which has two registers for a row."""
+    ptx_type = _PTX_TYPES[dtype]
+    rows = tuple(range(int(weights.shape[1])))
+    a = T.alloc_local((4,), "uint32")
+    b = T.alloc_local((2,), "uint32")
+    multipliers = [None if scales is None else pin(mxfp4.multiplier(dtype, scales[step, r])) for r in rows]
+    for first_pair in tuple(range(0, int(x.shape[1]), 2)):
+        for i in (0, 1):
+            b[i] = _x_pair(x, step, first_pair + i, scales is not None)
+        for first_row in rows[::2]:
+            for i in (0, 1, 2, 3):
+                r = first_row + i % 2
+                a[i] = _weight_pair(dtype, weights, step, r, first_pair + i // 2, multipliers[r])
+            T.ptx_mma(
+                *("float32", "m16n8k16", "row", "col", ptx_type, ptx_type, "fp32"),
+                *(a.data, 0, b.data, 0, acc.data, 2 * first_row, T.bool(False)),
+            )
+
+
+def _weight_pair(
+    dtype: str, weights: Buffer, step: int, row: int, pair: int, multiplier: Expr | None
+) -> Expr:
+    if multiplier is None:
+        return weights[step, row, pair]
+    return mxfp4.dequantize(dtype, weights[step, row, pair // 4], pair % 4, multiplier)
+
+
+def _x_pair(x: Buffer, step: int, pair: int, quantized: bool) -> Expr:
+    """Return the activations that go with a pair of weights. In MXFP4 those are four apart."""
+    if not quantized:
+        return x[step, pair]
+    word = pair // 4 * 4 + pair % 4 // 2
+    halves = 0x7632 if pair % 2 else 0x5410
+    return T.call_pure_extern("uint32", "__byte_perm", x[step, word], x[step, word + 2], halves)
