@@ -93,3 +93,8 @@ CASES = [
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_sampling(case):
     bench.Runner(case.op_type(), case).compare(peers_of(case), check_peer=similar(case))
+
+
+@pytest.mark.parametrize("case", bench.cases(sampling.ApplyPenaltiesFwdOp), ids=str)
+def test_penalties(case):
+    bench.Runner(case.op_type(), case).compare({"torch": case.reference, "compiled": case.compiled()})

@@ -4,9 +4,10 @@ from tileops.testing import contract_tests
 
 TestContracts = contract_tests(
     "sampling",
-    lengths=("L", "B", "N"),
+    lengths=("L", "B", "N", "R"),
     at_most={"N": 5},
     in_full=(
+        "ApplyPenaltiesFwdOp",
         "TopKTopPMaskFwdOp",
         "SamplingFromLogitsFwdOp",
         "SamplingFromProbsFwdOp",

@@ -1,6 +1,7 @@
-"""From logits to tokens: top-k, top-p, min-p and speculative sampling, without a sort."""
+"""From logits to tokens: penalties, top-k, top-p, min-p and speculative sampling, without a sort."""
 
 from tileops.sampling.functional import (
+    apply_penalties,
     chain_speculative_sampling,
     min_p_mask,
     sample_from_logits,
@@ -15,8 +16,10 @@ from tileops.sampling.ops.draws import (
     SamplingFromProbsFwdOp,
 )
 from tileops.sampling.ops.masks import MinPMaskFwdOp, TopKMaskFwdOp, TopKTopPMaskFwdOp, TopPMaskFwdOp
+from tileops.sampling.ops.penalties import ApplyPenaltiesFwdOp
 
 __all__ = [
+    "ApplyPenaltiesFwdOp",
     "ChainSpeculativeSamplingFwdOp",
     "MinPMaskFwdOp",
     "SamplingFromLogitsFwdOp",
@@ -24,6 +27,7 @@ __all__ = [
     "TopKMaskFwdOp",
     "TopKTopPMaskFwdOp",
     "TopPMaskFwdOp",
+    "apply_penalties",
     "chain_speculative_sampling",
     "min_p_mask",
     "sample_from_logits",

@@ -12,8 +12,18 @@ from tileops.sampling.ops.draws import (
     SamplingFromProbsFwdOp,
 )
 from tileops.sampling.ops.masks import MinPMaskFwdOp, TopKMaskFwdOp, TopKTopPMaskFwdOp, TopPMaskFwdOp
+from tileops.sampling.ops.penalties import ApplyPenaltiesFwdOp
 
-_MOST = {"temperature": math.inf, "top_k": math.inf, "top_p": 1, "min_p": 1}
+_FLOAT32 = torch.finfo(torch.float32)
+_RANGES = {
+    "temperature": (0, math.inf),
+    "top_k": (0, math.inf),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (_FLOAT32.tiny, _FLOAT32.max),
+    "presence_penalty": (_FLOAT32.min, _FLOAT32.max),
+    "frequency_penalty": (_FLOAT32.min, _FLOAT32.max),
+}
 
 
 def _rows_of(name: str, values: Tensor, axes: int = 1) -> torch.Size:
@@ -29,8 +39,9 @@ def _per_row(logits: Tensor, **settings: float | Tensor | None) -> list[Tensor |
             if isinstance(value, bool) or not isinstance(value, int if name == "top_k" else (int, float)):
                 kind = "an int" if name == "top_k" else "a number"
                 raise TypeError(f"{name} must be {kind} or a tensor, got {type(value).__name__}")
-            if not 0 <= value <= _MOST[name]:
-                raise ValueError(f"{name} must be from 0 to {_MOST[name]}, got {value}")
+            least, most = _RANGES[name]
+            if not least <= value <= most:
+                raise ValueError(f"{name} must be from {least:g} to {most:g}, got {value}")
     return [
         value
         if value is None or isinstance(value, Tensor)
@@ -49,6 +60,27 @@ def _seeds(values: Tensor, rows: torch.Size, generator: Generator | None) -> Ten
     if hasattr(values, "device_mesh"):
         raise ValueError("generator must be None for a DTensor, whose seeds come from its mesh's generator")
     return torch.randint_like(blank, 2**63 - 1, generator=generator)
+
+
+def apply_penalties(
+    logits: Tensor,
+    counts: Tensor,
+    in_prompt: Tensor,
+    rows: Tensor | None = None,
+    *,
+    repetition_penalty: float | Tensor | None = None,
+    presence_penalty: float | Tensor | None = None,
+    frequency_penalty: float | Tensor | None = None,
+) -> Tensor:
+    """Return float32 logits; see `ApplyPenaltiesFwdOp`."""
+    penalties = _per_row(
+        logits,
+        repetition_penalty=repetition_penalty,
+        presence_penalty=presence_penalty,
+        frequency_penalty=frequency_penalty,
+    )
+    penalized: Tensor = shared_op(ApplyPenaltiesFwdOp)(logits, counts, in_prompt, rows, *penalties)
+    return penalized
 
 
 def top_k_mask(logits: Tensor, top_k: int | Tensor) -> Tensor:

@@ -151,3 +151,30 @@ def chain_speculative_sampling_fwd(
         lambda side: kept.scatter(1, accepted[:, None], _gumbel_max(log_weights, seeds, side)[:, None])
     )
     return tokens, accepted
+
+
+def apply_penalties_fwd(
+    logits: Tensor,
+    counts: Tensor,
+    in_prompt: Tensor,
+    rows: Tensor | None = None,
+    repetition_penalty: Tensor | None = None,
+    presence_penalty: Tensor | None = None,
+    frequency_penalty: Tensor | None = None,
+) -> Tensor:
+    result = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    if rows is not None:
+        if len(counts) == 0:
+            return result
+        inside = rows.clamp(0, len(counts) - 1)
+        has_state = (inside == rows)[:, None]
+        counts = counts[inside] * has_state
+        in_prompt = in_prompt[inside] & has_state
+    if repetition_penalty is not None:
+        factor = torch.where(in_prompt | (counts > 0), repetition_penalty[:, None], 1)
+        result = torch.where(result < 0, result * factor, result / factor)
+    if frequency_penalty is not None:
+        result = torch.where(counts > 0, result - frequency_penalty[:, None] * counts, result)
+    if presence_penalty is not None:
+        result = torch.where(counts > 0, result - presence_penalty[:, None], result)
+    return result

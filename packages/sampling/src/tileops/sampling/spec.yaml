@@ -103,3 +103,28 @@ ChainSpeculativeSamplingFwdOp:
   workloads:
     - {B: 1, N: 4, V: 151936, T: float32, I: int64, label: qwen3-1x4}
     - {B: 64, N: 4, V: 151936, T: float32, I: int64, label: qwen3-64x4}
+
+ApplyPenaltiesFwdOp:
+  <<: *op
+  roofline: {flops: "0", bytes: "B * V * (itemsize(T) + 9)"}
+  signature:
+    forall: {B: Dim, R: Dim, V: Dim, T: *float, I: *int}
+    shape_rules: [present(rows) or R == B]
+    inputs:
+      logits: {dtype: T, shape: "[B, V]"}
+      counts: {dtype: int32, shape: "[R, V]", values: "randint(0, 3)"}
+      in_prompt: {dtype: bool, shape: "[R, V]"}
+      rows: {dtype: I, shape: "[B]", optional: true, values: "randint(-1, R)"}
+      repetition_penalty: {dtype: float32, shape: "[B]", optional: true, values: "uniform(0.5, 2)"}
+      presence_penalty: &penalty {dtype: float32, shape: "[B]", optional: true, values: "uniform(-2, 2)"}
+      frequency_penalty: *penalty
+    outputs:
+      penalized: {dtype: float32, shape: "[B, V]"}
+  workloads:
+    - {<<: *qwen, B: 1, R: 1, I: int32, some: [repetition_penalty], label: qwen3-1}
+    - <<: *qwen
+      B: 64
+      R: 256
+      I: int32
+      some: [rows, repetition_penalty, presence_penalty, frequency_penalty]
+      label: qwen3-64

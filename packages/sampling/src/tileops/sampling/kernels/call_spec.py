@@ -24,9 +24,15 @@ class Settings(NamedTuple):
     min_p: Tensor | None = None
 
 
+class Penalties(NamedTuple):
+    repetition: Tensor | None
+    presence: Tensor | None
+    frequency: Tensor | None
+
+
 @dataclass(frozen=True, kw_only=True)
 class RowsCall(CallSpec):
-    """``rows`` rows of ``width`` values. ``index_dtype`` is that of any ``top_k`` or draft tokens."""
+    """``rows`` rows of ``width`` values. ``index_dtype`` is that of any input of indices or ``top_k``."""
 
     rows: int
     width: int
@@ -78,3 +84,15 @@ class ChainFwdInterface(KernelInterface):
         self, draft_probs: Tensor, draft_tokens: Tensor, target_probs: Tensor, seeds: Tensor
     ) -> tuple[Tensor, Tensor]:
         """Return the tokens, padded with -1, and how many were accepted. All inputs are contiguous."""
+
+
+class PenaltiesFwdInterface(KernelInterface):
+    """Logits, less the penalties of the tokens that a sequence already has."""
+
+    request = RowsCall
+
+    @abstractmethod
+    def forward(
+        self, logits: Tensor, counts: Tensor, in_prompt: Tensor, rows: Tensor | None, penalties: Penalties
+    ) -> Tensor:
+        """Return new float32 logits. All inputs are contiguous."""
