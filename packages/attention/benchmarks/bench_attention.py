@@ -69,6 +69,44 @@ def flex_peer(case):
     return case.compiled(peer)
 
 
+def is_wide(case):
+    """Of torch's fused kernels only the memory-efficient one takes such heads, and it has no groups."""
+    return case.binding.indices["D"] > 256
+
+
+def efficient_forward(q, k, v, params, lse=False):
+    k, v = (tensor.repeat_interleave(q.shape[2] // k.shape[2], 2) for tensor in (k, v))
+    inputs = heads_first(q, k, v)
+    return inputs, aten._scaled_dot_product_efficient_attention(*inputs, None, lse, 0.0, params["is_causal"])
+
+
+def wide_backward_peers(case):
+    _, q, k, v, _, lse = case.inputs()[:6]
+    inputs, (_, _, *unused) = efficient_forward(q, k, v, case.arguments, lse=True)
+    options = lse.mT.contiguous(), *unused, 0.0, [True] * 3 + [False], case.arguments["is_causal"]
+
+    def efficient(grad, q, k, v, out, *_):
+        grads = aten._scaled_dot_product_efficient_attention_backward(
+            grad.transpose(1, 2), *inputs, None, out.transpose(1, 2), *options
+        )
+        grad_q, *of_each_head = heads_first(*grads[:3])
+        return grad_q, *[one.unflatten(2, (k.shape[2], -1)).sum(3) for one in of_each_head], None
+
+    return {"efficient": efficient}
+
+
+def wide_decode_peers(case):
+    """Plain matmuls, on sequences of one length."""
+    _, *caches, table, lengths = case.inputs()[:5]
+    k, v = (torch.stack(gathered(cache, table, lengths)).transpose(1, 2).contiguous() for cache in caches)
+
+    def peer(q, *_):
+        scores = q.unflatten(1, (k.shape[1], -1)) @ k.mT
+        return ((scores.float() * q.shape[-1] ** -0.5).softmax(-1).to(q.dtype) @ v).flatten(1, 2)
+
+    return {"torch": peer}
+
+
 def dense_peers(case):
     params, given, with_lse = case.arguments, case.binding.inputs, "lse" in case.binding.outputs
     if params["softcap"] or given["sinks"]:
@@ -174,6 +212,23 @@ def write(k, v, k_cache, v_cache, slots):
     k_cache.flatten(0, 1)[slots], v_cache.flatten(0, 1)[slots] = k, v
 
 
+def write_latents(latent, k_rope, kv_cache, slots):
+    kv_cache.flatten(0, 1)[slots] = torch.cat([latent, k_rope], 1)
+
+
+def gather_peers(case):
+    """The peer is given each token's slot."""
+    cache, table, offsets, _ = case.inputs()
+    every_slot = torch.arange(cache.shape[:2].numel(), device=cache.device).view(cache.shape[:2])
+    slots = torch.cat(gathered(every_slot, table, offsets.diff()))
+
+    def peer(cache, table, offsets, out):
+        torch.index_select(cache.flatten(0, 1), 0, slots, out=out[: len(slots)])
+        out[len(slots) :] = 0
+
+    return {"torch": peer}
+
+
 def write_codes(k, v, k_cache, v_cache, slots, scales):
     codes = ((new.float() / scales[at]).clamp(-448, 448).to(k_cache.dtype) for at, new in enumerate((k, v)))
     write(*codes, k_cache, v_cache, slots)
@@ -188,14 +243,27 @@ PEERS = {
     "SDPA": lambda case: {
         "torch": partial(torch.nn.functional.scaled_dot_product_attention, **case.arguments)
     },
+    "MLAKV": lambda case: {"torch": write_latents, "torch.compile": case.compiled(write_latents)},
     "MLA": latent_peers,
+    "PagedKVCacheGather": gather_peers,
     "PagedKVCacheWriteFP8": lambda case: {"torch": write_codes},
     "PagedKV": lambda case: {"torch": write, "torch.compile": case.compiled(write)},
     "Merge": lambda case: {"torch": case.reference, "torch.compile": case.compiled()},
 }
 
 
+WIDE_PEERS = {
+    attention.GQADenseFwdOp: lambda case: {
+        "efficient": lambda q, k, v, *_: efficient_forward(q, k, v, case.arguments)[1][0].transpose(1, 2)
+    },
+    attention.GQADenseBwdOp: wide_backward_peers,
+    attention.GQAPagedFwdOp: wide_decode_peers,
+}
+
+
 def peers_of(case):
+    if case.op_type in WIDE_PEERS and is_wide(case):
+        return WIDE_PEERS[case.op_type](case)
     return next(make for start, make in PEERS.items() if case.op_type.__name__.startswith(start))(case)
 
 
@@ -220,6 +288,8 @@ CASES = [
     *bench.cases(attention.MLAPagedFwdOp),
     *bench.cases(attention.PagedKVCacheWriteFwdOp),
     *bench.cases(attention.PagedKVCacheWriteFP8FwdOp),
+    *bench.cases(attention.MLAKVCacheWriteFwdOp),
+    *bench.cases(attention.PagedKVCacheGatherFwdOp),
     *bench.cases(attention.MergeAttentionStatesFwdOp),
     *(
         sized(op_type, f"head size {size}", size, 16384 // length, length, length, causal)

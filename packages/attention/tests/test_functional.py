@@ -133,3 +133,41 @@ def test_the_debug_switch_names_a_bad_entry(device, monkeypatch):
     with pytest.raises(ValueError, match=r"block_table\[1, 1\] = 3"):
         attention.paged_attention(q, cache, cache, table, lengths, offsets)
     memo.forget()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_latents_go_into_a_cache_and_come_back_packed(device):
+    projected = normal((40, 2048), device)
+    latent, k_rope = projected[:, 1024:1536], projected[:, 1984:]
+    cache = torch.full((9, 8, 576), torch.nan, dtype=torch.bfloat16, device=device)
+    table = torch.tensor([[7, 2, 5], [-9, 99, 99], [0, 8, 99]], dtype=torch.int32, device=device)
+    slots = [*range(56, 64), *range(16, 24), *range(40, 45), *range(8), 64, *[-1] * 9, 72]
+    slots = torch.tensor(slots, device=device)
+    with dispatch.eager(), Watch() as watch:
+        attention.write_mla_cache(latent, k_rope, cache, slots)
+    assert device == "cpu" or watch.allocated == 0
+    assert cache.isfinite().sum() == 30 * 576
+
+    offsets = torch.tensor([0, 21, 21, 30], dtype=torch.int32, device=device)
+    with dispatch.eager(), Watch():
+        packed = attention.gather_kv_cache(cache, table, offsets, 35)
+    assert torch.equal(packed[:30], torch.cat([latent, k_rope], 1)[:30])
+    assert torch.equal(packed[30:], cache.new_zeros(5, 576))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("batch", [1, 32, 33, 1100])
+def test_a_gather_finds_each_tokens_sequence(batch, device):
+    cache = normal((2 * batch, 3, 2, 5, 24), device)[:, :, 1]
+    table = torch.randperm(2 * batch, generator=torch.Generator().manual_seed(0)).view(batch, 2)
+    lengths = [(5 + 3 * at) % 7 for at in range(batch)]
+    expected = torch.cat([cache[pages].flatten(0, 1)[:n] for pages, n in zip(table, lengths, strict=True)])
+    offsets = torch.tensor([0, *lengths]).cumsum(0)
+    places = [indices.to(device, torch.int32) for indices in (table, offsets)]
+    assert torch.equal(attention.gather_kv_cache(cache, *places, sum(lengths)), expected)
+
+
+@pytest.mark.parametrize(("tokens", "error"), [(-1, ValueError), (2.0, TypeError)])
+def test_a_gather_takes_a_count_of_tokens(tokens, error):
+    with pytest.raises(error, match="tokens must"):
+        attention.gather_kv_cache(torch.zeros(1, 1, 8), torch.zeros(1, 1), torch.zeros(2), tokens)

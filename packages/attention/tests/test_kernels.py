@@ -8,6 +8,7 @@ import torch
 
 from tileops import attention
 from tileops.core import accuracy, dispatch
+from tileops.testing.memory import Watch
 from tileops.tiles import ceil_div
 
 pytestmark = [pytest.mark.gpu, pytest.mark.full]
@@ -42,6 +43,16 @@ def check(op, *inputs, key=None):
     with dispatch.prefer(key or ""):
         result = op(*inputs)
     accuracy.expect(op.reference, inputs).check(result)
+    assert key in (None, *op.last_call.kernels)
+    return result
+
+
+def check_amid_nan(op, *inputs, key=None):
+    """`check`, where whatever the kernel leaves unwritten is NaN, and a write past an output shows."""
+    with dispatch.prefer(key or ""), dispatch.eager(), Watch() as watch:
+        result = op(*inputs)
+    accuracy.expect(op.reference, inputs).check(result)
+    assert not list(watch.overruns())
     assert key in (None, *op.last_call.kernels)
     return result
 
@@ -140,6 +151,30 @@ def test_packed_sequences_keep_to_themselves(key, queries, keys):
     assert all(result[:-5].isfinite().all() for result in results)
 
 
+@pytest.mark.parametrize(
+    ("key", "ends"),
+    [*((key, [70, 200]) for key in PREFILL + BACKWARD), ("split_kv", [0, 1, 1, 2, 2])],
+    ids=str,
+)
+def test_tokens_past_the_last_offset_get_zeros(key, ends):
+    tokens = 5 if key == "split_kv" else 256
+    (q,), (k,), (v,) = dense(1, tokens, 3000)
+    forward = attention.GQAVarlenLseFwdOp(is_causal=True)
+    for q_ends in ends, [0] * len(ends):
+        places = integers([0, *q_ends]), integers([0, *[end + 30 for end in ends]])
+        q[q_ends[-1] :], k[ends[-1] + 30 :], v[ends[-1] + 30 :] = math.nan, math.nan, math.nan
+        if key in BACKWARD:
+            saved = normal(*q.shape), q, k, v, *forward.reference(q, k, v, *places), *places
+            grad_q, grad_k, grad_v, _ = check_amid_nan(
+                attention.GQAVarlenBwdOp(is_causal=True), *saved, key=key
+            )
+            padding = grad_q[q_ends[-1] :], grad_k[ends[-1] + 30 :], grad_v[ends[-1] + 30 :]
+        else:
+            out, lse = check_amid_nan(forward, q, k, v, *places, key=key)
+            padding = out[q_ends[-1] :], lse[q_ends[-1] :].exp()
+        assert not any(rows.any() for rows in padding)
+
+
 def paged(lengths, size, *head):
     """A cache of NaN but for the sequences, on shuffled pages, and a table with junk past their ends."""
     counts = [ceil_div(length, size) for length in lengths]
@@ -202,6 +237,52 @@ def test_latent(heads):
     cache, *places = paged([1500, 0, 65, 1], 64, 576)
     check(attention.MLAPagedFwdOp(0.07), normal(4, heads, 576), cache, *places)
     check(attention.MLAPagedFwdOp(0.07), normal(6, heads, 576), cache, *places, offsets([2, 0, 3, 1]))
+
+
+def test_the_padding_of_a_decode_batch_gets_zeros():
+    cache, *places = paged([900, 0, 0], 16, 576)
+    assert not check_amid_nan(attention.MLAPagedFwdOp(), normal(3, 16, 576), cache, *places)[1:].any()
+    caches = cache[..., :512].unflatten(2, (2, 2, 128)).unbind(2)
+    op = attention.GQAPagedFwdOp(is_causal=True)
+    assert not check_amid_nan(op, normal(3, 8, 128), *caches, *places, offsets([1] * 3))[1:].any()
+
+
+WIDE = [(512, 512), (264, 392)]
+
+
+@pytest.mark.parametrize("sizes", WIDE, ids=str)
+def test_wide_heads(sizes):
+    for params, lengths in zip(BANDS, [(130, 257), (400, 150), (133, 500), (300, 200)], strict=True):
+        forward = attention.GQADenseLseFwdOp(**params)
+        q, k, v = dense(2, *lengths, 4, 2, sizes)
+        check(forward, q, k, v, key="forward_mma")
+        check(forward, q[:, :1], k, v, key="split_kv")
+        check_backward(attention.GQADenseBwdOp(**params), forward, "backward_mma", q, k, v)
+
+
+def test_wide_heads_with_a_mask_a_cap_and_sinks():
+    q, k, v = dense(2, 70, 90, sizes=WIDE[0])
+    mask, sinks = normal(2, 1, 70, 90) > -1, normal(4)
+    out, lse = check(attention.GQADenseLseFwdOp(softcap=2.0), q, k, v, mask, sinks)
+    check(attention.GQADenseBwdOp(softcap=2.0), normal(*out.shape), q, k, v, out, lse, None, mask, sinks)
+
+
+def test_wide_heads_packed():
+    (q,), (k,), (v,) = dense(1, 256, 300, sizes=WIDE[0])
+    places = offsets([70, 0, 1, 129]), offsets([70, 9, 30, 170])
+    out, lse = check_amid_nan(attention.GQAVarlenLseFwdOp(is_causal=True), q, k, v, *places)
+    check_amid_nan(attention.GQAVarlenBwdOp(is_causal=True), normal(*out.shape), q, k, v, out, lse, *places)
+
+
+@pytest.mark.parametrize("is_fp8", [False, True])
+def test_wide_heads_paged(is_fp8):
+    cache, *places = paged([700, 0, 1, 2500, 333, 0], 16, 2, 2, 512)
+    op, scales = attention.GQAPagedLseFwdOp(is_causal=True), ()
+    if is_fp8:
+        op, scales = attention.GQAPagedFP8FwdOp(is_causal=True), (torch.tensor([0.05, 3.0], device="cuda"),)
+        cache = (20 * cache).to(torch.float8_e4m3fn)
+    for queries in [1] * 6, [150, 0, 1, 8, 9, 40]:
+        check(op, normal(sum(queries), 16, 512), *cache.unbind(2), *places, offsets(queries), *scales)
 
 
 def test_a_cache_write_skips_padding():

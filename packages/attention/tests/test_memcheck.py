@@ -27,6 +27,12 @@ f.write_kv_cache(k[:3], k[:3], fp8, fp8.clone(), ints(639, -1, 640), cache_scale
 for forward in ("forward_wgmma", "forward_mma"):
     with dispatch.prefer(forward):
         f.paged_attention(q, fp8, fp8, table, lengths, places, cache_scales=scales)
+f.varlen_attention(q.clone().requires_grad_(), k, k, places[:2], places[:2]).backward(q)
+wide = new(1, 70, 2, 512)
+f.dense_attention(wide.clone().requires_grad_(), wide, wide, is_causal=True).backward(wide)
+f.dense_attention(wide[:, :1], wide, wide)
+f.write_mla_cache(k[:3, 0], k[:3, 1, :64], new(40, 16, 192), ints(639, -1, 640))
+f.gather_kv_cache(cache, table, places, 153)
 f.merge_attention_states(out, lse, out, lse)
 torch.cuda.synchronize()
 """

@@ -71,6 +71,20 @@ def test_the_gradients_are_autograds():
     torch.testing.assert_close(found, torch.autograd.grad((out, lse), (q, k, v, sinks), grads))
 
 
+def test_tokens_past_the_last_offset_are_as_if_they_were_not_there():
+    inputs = [t.requires_grad_() for t in (normal(9, 4, 16), normal(8, 2, 16), normal(8, 2, 8), normal(4))]
+    q, k, v, sinks = inputs
+    offsets = torch.tensor([0, 2, 6]), torch.tensor([0, 3, 7])
+    forward = attention.GQAVarlenLseFwdOp().reference
+    out, lse = forward(q, k, v, *offsets, sinks)
+    expected, _ = forward(q[:6], k[:7], v[:7], *offsets, sinks)
+    torch.testing.assert_close(out, functional.pad(expected, (0, 0, 0, 0, 0, 3)))
+    assert (lse[6:] == -torch.inf).all()
+    grad = normal(*out.shape)
+    found = attention.GQAVarlenBwdOp().reference(grad, q, k, v, out, lse, *offsets, None, sinks)
+    torch.testing.assert_close(found, torch.autograd.grad(expected, inputs, grad[:6]))
+
+
 def test_pages_and_latents():
     q, cache = normal(3, 4, 24), normal(5, 4, 24)
     table, lengths, offsets = torch.tensor([[3, 0], [4, 99]]), torch.tensor([7, 2]), torch.tensor([0, 2, 3])

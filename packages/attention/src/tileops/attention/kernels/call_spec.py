@@ -17,6 +17,8 @@ from tileops.core import CallSpec, KernelInterface
 UNBOUNDED = 2**30
 """The side of a window that has no limit."""
 MAX_TOKENS = 2**29
+MAX_NARROW_HEAD = 256
+"""The widest head whose accumulator fits one warp's registers. Several warps split a wider one."""
 
 
 class Inputs(NamedTuple):

@@ -2,6 +2,10 @@
 
 A CTA keeps 64 resident rows in shared memory, 16 to a warp. All threads stream the other side through two
 stages by ``cp.async``, and the GEMMs are ``mma.sync``. `base` describes the passes.
+
+A head wider than 256 fits neither one warp's accumulator nor, with 64 rows, shared memory. A CTA then has 32
+rows, and four warps split the columns of each 16. They keep their parts of the resident rows in registers,
+and add up their partial S and dP through shared memory.
 """
 
 from functools import partial
@@ -15,13 +19,15 @@ from tileops.attention.kernels.backward.base import (
     BackwardKernel,
     BackwardPass,
     BackwardProblem,
+    clear_padding,
     make_backward_problem,
     passes_of,
 )
 from tileops.attention.kernels.backward.preprocess import STATS_BYTES
-from tileops.attention.kernels.call_spec import AttentionCall
+from tileops.attention.kernels.call_spec import MAX_NARROW_HEAD, AttentionCall
 from tileops.attention.kernels.common import cp_async, fp8
 from tileops.attention.kernels.common.arguments import VECTOR
+from tileops.attention.kernels.common.mma_attention import load_rows, sum_over_column_warps
 from tileops.attention.kernels.common.scheduler import SchedulerArguments, for_each_tile
 from tileops.attention.kernels.common.scores import ScoreCoords
 from tileops.attention.kernels.common.sequences import SeqInfo, window_of
@@ -34,8 +40,6 @@ from tileops.tiles.ptxas import warp_index
 from tileops.tiles.tile import SwizzledTile, tile_bytes
 from tileops.tiles.warp import lane_id
 
-_THREADS = 128
-
 
 class BackwardMmaKernel(BackwardKernel):
     """The schedule that takes every call."""
@@ -45,6 +49,8 @@ class BackwardMmaKernel(BackwardKernel):
 
     @classmethod
     def config_for(cls, call: AttentionCall) -> tuple[BackwardPass, ...]:
+        if max(call.width, call.value_width) > MAX_NARROW_HEAD:
+            return BackwardPass("kv", 32, 16), BackwardPass("q", 32, 16)
         passes = passes_of(call)
         block_columns = 32 if len(passes) == 2 else 16
         return tuple(BackwardPass(grads, 64, block_columns) for grads in passes)
@@ -65,11 +71,16 @@ def backward_mma(variant: AttentionVariant, config: BackwardPass) -> Any:
 @macro
 def _kernel(problem: BackwardProblem, scheduler: SchedulerArguments, config: BackwardPass) -> None:
     variant = problem.variant
-    with T.Kernel(scheduler.ctas, threads=_THREADS, name="backward_mma", prelude=fp8.prelude()) as cta_index:
-        smem = T.alloc_shared((config.resident_bytes(variant) + 2 * _stage_bytes(variant, config),), "uint8")
+    threads = _threads(variant, config)
+    with T.Kernel(scheduler.ctas, threads=threads, name="backward_mma", prelude=fp8.prelude()) as cta_index:
+        smem = T.alloc_shared((_stages_start(variant, config) + 2 * _stage_bytes(variant, config),), "uint8")
         wait_for_previous(variant.pdl)
         visit = partial(_process_tile, problem, config, smem)
         for_each_tile(problem, scheduler, cta_index, config.tile_rows, visit, config.rows_are_keys)
+        if variant.layout == "packed":
+            clear_padding(
+                problem, config, cta_index * threads + T.get_thread_binding(), scheduler.ctas * threads
+            )
 
 
 @macro
@@ -87,14 +98,17 @@ def _process_tile(
     rows_are_keys = config.rows_are_keys
     resident_seq, streamed_seq = (keys, queries) if rows_are_keys else (queries, keys)
     window = window_of(problem, queries.length, keys.length, rows_are_keys)
-    row_in_tile = warp_index() * 16
+    column_warps = _column_warps(variant)
+    warp = warp_index()
+    row_in_tile = warp // column_warps * 16
     warp_row = first_row + row_in_tile
     last_row = T.min(first_row + config.tile_rows, resident_seq.length) - 1
     first_block, blocks = window.blocks(first_row, last_row, config.block_columns)
     steps = pin(blocks * problem.group if rows_are_keys else blocks)  # Keys meet each query head in turn.
     block_at = partial(_block_at, problem, config, head, first_block, blocks)
     resident = _tile_pair(variant, smem, 0, config.tile_rows)
-    dims = [round_up(dim, 16) for dim in (variant.head_dim, variant.value_dim)]
+    dims = [round_up(dim, 16 * column_warps) // column_warps for dim in (variant.head_dim, variant.value_dim)]
+    vectors = [warp % column_warps * (dim // VECTOR) if column_warps > 1 else 0 for dim in dims]
     fragments = [T.alloc_local((dim // 4,), "uint32") for dim in dims]
     acc_grads = [T.alloc_local((dim // 2,), "float32") for dim in dims]
     acc_s = T.alloc_local((config.block_columns // 2,), "float32")
@@ -109,9 +123,13 @@ def _process_tile(
     if not rows_are_keys:
         stats = softmax_grad.stats_of_rows(problem, queries, head, rows)
     if steps > 0:
-        tiles = list(zip(resident, problem.resident, strict=False))
-        cp_async.load_tiles(tiles, resident_seq, first_row, head, _THREADS)
+        if column_warps == 1:
+            tiles = list(zip(resident, problem.resident, strict=False))
+            cp_async.load_tiles(tiles, resident_seq, first_row, head, _threads(variant, config))
         _load_block(problem, config, smem, streamed_seq, *block_at(0), 0)
+    if column_warps > 1:
+        for which, tensor in tuple(enumerate(problem.resident)):
+            load_rows(fragments[which], tensor, resident_seq, rows, (head, head), vectors[which])
 
     # Mainloop.
     for step in T.unroll(steps, unroll_factor=1):
@@ -128,23 +146,44 @@ def _process_tile(
         coords = ScoreCoords(
             window, queries.index, rows, (q_head, q_head), warp_rows, first_column, rows_are_keys
         )
-        mma.load_fragment(fragments[QK], resident[QK], row_in_tile)
-        mma.gemm_nt(dtype, acc_s, fragments[QK], streamed[QK], 0)
+        if column_warps == 1:
+            mma.load_fragment(fragments[QK], resident[QK], row_in_tile)
+        mma.gemm_nt(dtype, acc_s, fragments[QK], streamed[QK], 0, vectors[QK])
+        if column_warps > 1:
+            sum_over_column_warps(acc_s, column_warps, warp, smem, 0)
         if OV in config.accumulators:
             softmax_grad.recompute_p(problem, acc_s, coords, stats, p_or_ds)
-            mma.gemm_nn_add(dtype, acc_grads[OV], p_or_ds, streamed[OV], 0)
+            mma.gemm_nn_add(dtype, acc_grads[OV], p_or_ds, streamed[OV], 0, vectors[OV])
         else:
             softmax_grad.recompute_p(problem, acc_s, coords, stats, None)
         if config.needs_ds:
-            mma.load_fragment(fragments[OV], resident[OV], row_in_tile)
-            mma.gemm_nt(dtype, acc_dp, fragments[OV], streamed[OV], 0)
+            if column_warps == 1:
+                mma.load_fragment(fragments[OV], resident[OV], row_in_tile)
+            mma.gemm_nt(dtype, acc_dp, fragments[OV], streamed[OV], 0, vectors[OV])
+            if column_warps > 1:
+                sum_over_column_warps(acc_dp, column_warps, warp, smem, _stages_start(variant, config) // 2)
             softmax_grad.compute_ds(problem, p_or_ds, acc_s, acc_dp, stats)
-            mma.gemm_nn_add(dtype, acc_grads[QK], p_or_ds, streamed[QK], 0)
+            mma.gemm_nn_add(dtype, acc_grads[QK], p_or_ds, streamed[QK], 0, vectors[QK])
 
     # Epilogue.
     for which in config.accumulators:
-        _store_gradient(problem, which, resident_seq, head, warp_row, acc_grads[which])
+        _store_gradient(problem, which, resident_seq, head, warp_row, vectors[which], acc_grads[which])
     T.sync_threads()  # Wait until all warps have left shared memory, before the next tile loads.
+
+
+def _column_warps(variant: AttentionVariant) -> int:
+    return 1 if max(variant.head_dim, variant.value_dim) <= MAX_NARROW_HEAD else 4
+
+
+def _threads(variant: AttentionVariant, config: BackwardPass) -> int:
+    return 32 * config.tile_rows // 16 * _column_warps(variant)
+
+
+def _stages_start(variant: AttentionVariant, config: BackwardPass) -> int:
+    """Before the stages lie the resident tiles or, where warps split the columns, the partial S and dP."""
+    if _column_warps(variant) == 1:
+        return config.resident_bytes(variant)
+    return 2 * _column_warps(variant) * config.tile_rows * config.block_columns * 4
 
 
 def _tile_pair(variant: AttentionVariant, smem: Buffer, start: Expr, rows: int) -> list[SwizzledTile]:
@@ -160,7 +199,7 @@ def _stage(
     variant: AttentionVariant, config: BackwardPass, smem: Buffer, step: Expr
 ) -> tuple[list[SwizzledTile], Expr]:
     """Return the two streamed tiles of an iteration, and the offset of the statistics that follow them."""
-    start = pin(config.resident_bytes(variant) + (step & 1) * _stage_bytes(variant, config))
+    start = pin(_stages_start(variant, config) + (step & 1) * _stage_bytes(variant, config))
     return _tile_pair(variant, smem, start, config.block_columns), start + config.stage_bytes(variant)
 
 
@@ -187,7 +226,8 @@ def _load_block(
 ) -> None:
     thread = T.get_thread_binding()
     tiles, stats_offset = _stage(problem.variant, config, smem, step)
-    cp_async.load_tiles(list(zip(tiles, problem.streamed, strict=True)), seq, first_column, head, _THREADS)
+    threads = _threads(problem.variant, config)
+    cp_async.load_tiles(list(zip(tiles, problem.streamed, strict=True)), seq, first_column, head, threads)
     if config.rows_are_keys and thread < config.block_columns:
         column = first_column + thread
         source = seq.index_in(problem.stats, T.min(column, seq.length - 1), head)
@@ -199,16 +239,24 @@ def _load_block(
 
 @macro
 def _store_gradient(
-    problem: BackwardProblem, which: int, seq: SeqInfo, head: Expr, warp_row: Expr, acc: Buffer
+    problem: BackwardProblem,
+    which: int,
+    seq: SeqInfo,
+    head: Expr,
+    warp_row: Expr,
+    first_vector: Expr,
+    acc: Buffer,
 ) -> None:
     """Store a warp's 16 rows straight from registers."""
     tensor = problem.grads[which]
+    vectors = tensor.dim // VECTOR
     factor = problem.scale if which == QK else T.float32(1)
     for half in (0, 1):
         row = warp_row + lane_id() // 4 + 8 * half
         if row < seq.length:
             start = seq.index_in(tensor, row, head)
-            for vector in T.unroll(tensor.dim // VECTOR):
+            for vector in T.unroll(min(vectors, int(acc.shape[0]) // 4)):
                 pair = [acc[4 * vector + 2 * half + i] * factor for i in (0, 1)]
-                at = start + T.cast(vector, "int64")
-                tensor.vectors[at, lane_id() % 4] = mma.pack(problem.variant.dtype, *pair)
+                at = start + T.cast(first_vector + vector, "int64")
+                if _column_warps(problem.variant) == 1 or first_vector + vector < vectors:
+                    tensor.vectors[at, lane_id() % 4] = mma.pack(problem.variant.dtype, *pair)

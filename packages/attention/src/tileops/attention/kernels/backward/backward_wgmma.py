@@ -18,11 +18,12 @@ from tileops.attention.kernels.backward.base import (
     BackwardKernel,
     BackwardPass,
     BackwardProblem,
+    clear_padding,
     make_backward_problem,
     passes_of,
 )
 from tileops.attention.kernels.backward.preprocess import STATS_BYTES
-from tileops.attention.kernels.call_spec import AttentionCall
+from tileops.attention.kernels.call_spec import MAX_NARROW_HEAD, AttentionCall
 from tileops.attention.kernels.common import fp8, tma_copy
 from tileops.attention.kernels.common.problem import HeadTensor
 from tileops.attention.kernels.common.scheduler import SchedulerArguments, for_each_tile
@@ -89,6 +90,8 @@ class BackwardWgmmaKernel(BackwardKernel):
 
     @classmethod
     def refusal(cls, call: AttentionCall) -> str | None:
+        if max(call.width, call.value_width) > MAX_NARROW_HEAD:
+            return f"takes head sizes up to {MAX_NARROW_HEAD}"
         return "needs a query and a key" if call.empty else None
 
     @classmethod
@@ -150,6 +153,8 @@ def _kernel(problem: BackwardProblem, scheduler: SchedulerArguments, config: Bac
         wait_for_previous(True)  # PDL: wait for the stream's previous kernel.
         if cta.warp >= _CONSUMER_WARPS:
             T.set_max_nreg(_PRODUCER_REGISTERS, 0)
+            if variant.layout == "packed" and cta.warp == _CONSUMER_WARPS + 2:  # It has no loads to issue.
+                clear_padding(problem, config, cta_index * 32 + lane_id(), scheduler.ctas * 32)
             if cta.warp < _CONSUMER_WARPS + 2 and T.shuffle_elect(32):
                 _produce(cta, scheduler, cta_index)
         else:

@@ -21,11 +21,12 @@ from torch import Tensor
 from tileops.attention.kernels.backward.preprocess import row_stats, sink_gradient
 from tileops.attention.kernels.call_spec import AttentionBwdInterface, AttentionCall, Inputs
 from tileops.attention.kernels.common.arguments import VECTOR, InputArguments, input_arguments
+from tileops.attention.kernels.common.padding import fill_padding
 from tileops.attention.kernels.common.problem import HeadTensor, Problem, head_vectors, make_problem
 from tileops.attention.kernels.common.scheduler import SchedulerArguments, scheduler_arguments
 from tileops.attention.kernels.common.variant import AttentionKernel, AttentionVariant
 from tileops.core import Program
-from tileops.tiles import round_up
+from tileops.tiles import Expr, round_up
 from tileops.tiles.arguments import Pointer, flatten
 from tileops.tiles.language import vectors_at
 from tileops.tiles.tile import SWIZZLE_ELEMENTS, tile_bytes
@@ -125,6 +126,12 @@ def make_backward_problem(
         grads=[problem.contiguous(head_vectors(address), like, like.dim) for address, like in grads],
         stats=replace(stats, box_columns=VECTOR),
     )
+
+
+def clear_padding(problem: BackwardProblem, config: BackwardPass, thread: Expr, threads: Expr) -> None:
+    """Give the padding of a packed batch zeros in this pass's gradients; see `fill_padding`."""
+    for which in config.accumulators:
+        fill_padding(problem, problem.grads[which], 0, thread, threads, config.rows_are_keys)
 
 
 class BackwardKernel(AttentionKernel, AttentionBwdInterface):

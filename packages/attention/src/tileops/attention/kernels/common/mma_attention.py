@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from tileops.attention.kernels.common import cp_async, fp8
 from tileops.attention.kernels.common.arguments import VECTOR
-from tileops.attention.kernels.common.problem import ForwardProblem
+from tileops.attention.kernels.common.problem import ForwardProblem, HeadTensor
 from tileops.attention.kernels.common.scores import ScoreCoords, add_sink, apply_softcap_and_mask
 from tileops.attention.kernels.common.sequences import SeqInfo, Window
 from tileops.attention.kernels.common.variant import AttentionVariant
@@ -138,7 +138,7 @@ def attend(
     for ahead in T.unroll(config.stages - 1, unroll_factor=1):
         _load_block(problem, config, smem, tile, first_block, blocks, ahead)
     tokens, heads = zip(tile.token_and_head(own.row), tile.token_and_head(own.row + 8), strict=True)
-    _load_q(problem, q, tile.queries, tokens, heads, qk_vector)
+    load_rows(q, problem.q, tile.queries, tokens, heads, qk_vector, variant.fp8_cache)
     for r in T.unroll(v_columns // 2):
         acc_o[r] = 0
     softmax = make_softmax(problem.softmax_scale)
@@ -152,7 +152,8 @@ def attend(
         k, v = _stage(variant, config, smem, step)
         gemms.gemm_nt(variant.dtype, acc_s, q, k, own_key, qk_vector)
         if config.column_warps > 1:
-            _sum_over_column_warps(variant, config, smem, acc_s, warp)
+            partial_scores = config.stages * config.stage_bytes(variant)
+            sum_over_column_warps(acc_s, config.column_warps, warp, smem, partial_scores)
         column = pin((first_block + step) * config.block_keys + own_key)
         coords = ScoreCoords(tile.window, tile.queries.index, tokens, heads, tile_tokens, column)
         apply_softcap_and_mask(problem, acc_s, coords)
@@ -219,40 +220,42 @@ def _load_block(
 
 
 @macro
-def _load_q(
-    problem: ForwardProblem,
-    q: Buffer,
-    queries: SeqInfo,
-    tokens: tuple[Expr, Expr],
-    heads: tuple[Expr, Expr],
+def load_rows(
+    fragment: Buffer,
+    tensor: HeadTensor,
+    seq: SeqInfo,
+    tokens: tuple[Expr, ...],
+    heads: tuple[Expr, ...],
     first_vector: Expr,
+    for_fp8: bool = False,
 ) -> None:
-    """Load the warp's columns of Q as an A fragment, with zeros past the end of the head."""
-    vectors = problem.variant.head_dim // VECTOR
+    """Load a warp's rows and columns from global memory as an A fragment, with zeros past a head's end."""
+    vectors = tensor.dim // VECTOR
     for half in (0, 1):
-        start = queries.index_in(problem.q, tokens[half], heads[half])
-        for i in T.unroll(q.shape[0] // 2):
-            own_vector, word = fp8.q_word(i) if problem.variant.fp8_cache else (i, lane_id() % 4)
+        start = seq.index_in(tensor, tokens[half], heads[half])
+        for i in T.unroll(fragment.shape[0] // 2):
+            own_vector, word = fp8.q_word(i) if for_fp8 else (i, lane_id() % 4)
             vector = first_vector + own_vector
-            loaded = problem.q.vectors[start + T.cast(T.min(vector, vectors - 1), "int64"), word]
-            q[2 * i + half] = T.Select(vector < vectors, loaded, T.uint32(0))
+            loaded = tensor.vectors[start + T.cast(T.min(vector, vectors - 1), "int64"), word]
+            fragment[2 * i + half] = T.Select(vector < vectors, loaded, T.uint32(0))
 
 
 @macro
-def _sum_over_column_warps(
-    variant: AttentionVariant, config: MmaConfig, smem: Buffer, acc_s: Buffer, warp: Expr
-) -> None:
-    """Add up the partial scores of the warps that split a head, in the same order in each of them."""
+def sum_over_column_warps(acc_s: Buffer, column_warps: int, warp: Expr, smem: Buffer, offset: int) -> None:
+    """Add up the partial scores of the warps that split a head, in the same order in each of them.
+
+    They pass through shared memory from byte ``offset`` on, where each thread of the CTA puts its ``acc_s``.
+    """
     float4s = T.view(smem, (smem.shape[0] // 16, 4), "float32")
     count = acc_s.shape[0] // 4
-    base = config.stages * config.stage_bytes(variant) // 16 + lane_id()
-    first_warp = warp - warp % config.column_warps
+    base = offset // 16 + lane_id()
+    first_warp = warp - warp % column_warps
     theirs = T.alloc_local((4,), "float32")
     for j in T.unroll(count):
         for i in T.vectorized(4):
             float4s[base + (warp * count + j) * 32, i] = acc_s[4 * j + i]
     T.sync_threads()  # Wait for every warp's partial scores.
-    for other in T.unroll(config.column_warps):
+    for other in T.unroll(column_warps):
         for j in T.unroll(count):
             for i in T.vectorized(4):
                 theirs[i] = float4s[base + ((first_warp + other) * count + j) * 32, i]

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from tileops.attention.kernels.common import fp8
+from tileops.attention.kernels.common import fp8, padding
 from tileops.attention.kernels.common.arguments import ForwardArguments
 from tileops.attention.kernels.common.mma_attention import MmaConfig, QueryTile, attend, store_output
 from tileops.attention.kernels.common.problem import ForwardProblem, make_forward_problem
@@ -148,6 +148,10 @@ def _kernel(problem: ForwardProblem, partials: Partials, args: SplitArguments, c
                 _process_tile(problem, config.mma, smem, partials, cta_index, tile, work, before, split_cost)
             seq_begin[0] += work.cost
             seq_index[0] += 1
+
+        if problem.variant.layout == "packed":
+            threads = config.mma.threads
+            padding.clear_output(problem, cta_index * threads + T.get_thread_binding(), args.ctas * threads)
 
 
 @macro

@@ -1,19 +1,20 @@
 """The general prefill kernel: any call, on Ampere and every later GPU.
 
-A CTA takes 64 queries of one head, 16 to a warp, over all the keys that they see; see `mma_attention`.
+A CTA takes 64 queries of one head, 16 to a warp, over all the keys that they see; see `mma_attention`. Two
+warps split the columns of a head that is wider than 256.
 """
 
 from functools import partial
 from typing import Any, NamedTuple
 
-from tileops.attention.kernels.call_spec import AttentionCall
-from tileops.attention.kernels.common import fp8
+from tileops.attention.kernels.call_spec import MAX_NARROW_HEAD, AttentionCall
+from tileops.attention.kernels.common import fp8, padding
 from tileops.attention.kernels.common.arguments import ForwardArguments
 from tileops.attention.kernels.common.mma_attention import MmaConfig, QueryTile, attend, store_output
 from tileops.attention.kernels.common.problem import ForwardProblem, make_forward_problem
 from tileops.attention.kernels.common.scheduler import SchedulerArguments, for_each_tile
 from tileops.attention.kernels.common.sequences import SeqInfo, window_of
-from tileops.attention.kernels.common.variant import AttentionVariant
+from tileops.attention.kernels.common.variant import AttentionVariant, variant_of
 from tileops.attention.kernels.forward.base import PrefillKernel
 from tileops.core import Program, program
 from tileops.tiles import Buffer, Expr, T, macro, pin
@@ -35,7 +36,12 @@ class ForwardMmaKernel(PrefillKernel):
 
     @classmethod
     def config_for(cls, call: AttentionCall) -> MmaConfig:
-        keys = 64 if max(call.width, call.value_width) <= 128 else 32
+        widest = max(call.width, call.value_width)
+        if widest > MAX_NARROW_HEAD:
+            large = MmaConfig(row_warps=4, key_warps=1, column_warps=2, warp_keys=32, stages=2)
+            small = MmaConfig(row_warps=2, key_warps=1, column_warps=2, warp_keys=16, stages=2)
+            return large if large.smem_bytes(variant_of(call)) <= call.smem_budget else small
+        keys = 64 if widest <= 128 else 32
         return MmaConfig(row_warps=4, key_warps=1, column_warps=1, warp_keys=keys, stages=2)
 
     @staticmethod
@@ -62,6 +68,9 @@ def _kernel(problem: ForwardProblem, scheduler: SchedulerArguments, config: MmaC
         wait_for_previous(problem.variant.pdl)
         visit = partial(_process_tile, problem, config, smem)
         for_each_tile(problem, scheduler, cta_index, config.tile_rows, visit)
+        if problem.variant.layout == "packed":
+            thread = cta_index * config.threads + T.get_thread_binding()
+            padding.clear_output(problem, thread, scheduler.ctas * config.threads)
 
 
 def _process_tile(

@@ -35,8 +35,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from tileops.attention.kernels.call_spec import MAX_TOKENS, AttentionCall
-from tileops.attention.kernels.common import fp8, tma_copy
+from tileops.attention.kernels.call_spec import MAX_NARROW_HEAD, MAX_TOKENS, AttentionCall
+from tileops.attention.kernels.common import fp8, padding, tma_copy
 from tileops.attention.kernels.common.arguments import ForwardArguments
 from tileops.attention.kernels.common.problem import ForwardProblem, make_forward_problem
 from tileops.attention.kernels.common.scheduler import SchedulerArguments
@@ -83,6 +83,8 @@ class ForwardWgmmaKernel(PrefillKernel):
     def refusal(cls, call: AttentionCall) -> str | None:
         if call.decode_rows or call.empty:
             return "needs many queries, and a key"
+        if max(call.width, call.value_width) > MAX_NARROW_HEAD:
+            return f"takes head sizes up to {MAX_NARROW_HEAD}"
         if call.layout == "paged" and call.page_rows < MIN_PAGE_BOX_ROWS:
             return f"needs evenly spaced pages of a multiple of {MIN_PAGE_BOX_ROWS} tokens"
         return None
@@ -137,6 +139,8 @@ def _kernel(
             # The producer warpgroup, which gives up registers (setmaxnreg.dec).
             T.set_max_nreg(budget.producer, 0)
             producer_warp = cta.warp - consumer_warps
+            if variant.layout == "packed" and producer_warp == TMA_WARPS:  # This warp has no loads to issue.
+                padding.clear_output(problem, cta_index * WARP_SIZE + lane_id(), scheduler.ctas * WARP_SIZE)
             if variant.fp8_cache:
                 produce_from_fp8(cta, scheduler, cta_index, producer_warp)
             elif cta.warp < consumer_warps + TMA_WARPS and T.shuffle_elect(32):
