@@ -1,6 +1,7 @@
 """The family against torch, torch.compile, and Liger where it has the op."""
 
 import pytest
+import torch
 
 from tileops import bench, rope
 from tileops.rope import reference
@@ -8,7 +9,7 @@ from tileops.rope import reference
 
 def liger_peers(case):
     """Liger rotates halves in place. It takes each token's angles, which are looked up outside the timing."""
-    if case.op_type is rope.FusedQKNormRoPEFwdOp or case.arguments["interleaved"]:
+    if case.op_type not in (rope.RoPEFwdOp, rope.RoPEBwdOp) or case.arguments["interleaved"]:
         return {}
     kernels = pytest.importorskip("liger_kernel.ops.rope")
     launch = kernels.rope_forward if case.op_type is rope.RoPEFwdOp else kernels.rope_backward
@@ -23,7 +24,15 @@ def liger_peers(case):
     return {"liger": peer}
 
 
-CASES = [*bench.cases(rope.RoPEFwdOp), *bench.cases(rope.RoPEBwdOp), *bench.cases(rope.FusedQKNormRoPEFwdOp)]
+CASES = [
+    *bench.cases(rope.RoPEFwdOp),
+    *bench.cases(rope.RoPEBwdOp),
+    *bench.cases(rope.FusedQKNormRoPEFwdOp),
+    *bench.cases(rope.MRoPEFwdOp),
+    *bench.cases(rope.MRoPEBwdOp),
+    *bench.cases(rope.LongRoPEFwdOp),
+    *bench.cases(rope.LongRoPEBwdOp),
+]
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
@@ -35,12 +44,18 @@ def test_rope(case):
 @pytest.mark.parametrize("case", bench.cases(rope.FusedRoPECacheWriteFwdOp), ids=str)
 def test_rope_into_a_cache(case):
     """The reference picks the tokens that have a slot, which no graph can capture; the peer does not."""
+    eps = case.arguments["eps"]
 
     def peer(q, k, v, k_cache, v_cache, slots, cos, sin, positions, *weights):
         if weights[0] is None:
             q, k = reference.rope_fwd(q, k, cos, sin, positions, interleaved=False)
         else:
-            q, k = reference.fused_qk_norm_rope_fwd(q, k, *weights, cos, sin, positions, **case.arguments)
+            weights = [1 + weight.float() for weight in weights] if case.arguments["unit_offset"] else weights
+            q, k = reference.fused_qk_norm_rope_fwd(
+                q, k, *weights, cos, sin, positions, eps=eps, interleaved=False
+            )
+        if case.arguments["normalize_v"]:
+            v = torch.nn.functional.rms_norm(v, v.shape[-1:], None, eps)
         k_cache.flatten(0, 1)[slots], v_cache.flatten(0, 1)[slots] = k, v
         return q
 

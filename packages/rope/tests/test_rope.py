@@ -90,6 +90,36 @@ def test_a_position_outside_the_tables_gives_nan_only_for_its_token(device):
         assert rotated.isnan().flatten(1).sum(1).tolist() == [256, 0, 256, 256]
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize("interleaved_sections", [False, True])
+def test_each_pair_goes_by_the_position_of_its_axis(interleaved_sections, interleaved, device):
+    q = torch.randn(3, 2, 80, dtype=torch.bfloat16, device=device)
+    tables = rope.rope_tables(64, 10, 2.0, device=device)
+    positions = torch.tensor([[1, 2, 3], [4, 10, 6], [7, 8, -1]], device=device)
+    axes = torch.tensor([0, 1, 2] * 8 + [0] * 8 if interleaved_sections else [0] * 16 + [1] * 8 + [2] * 8)
+    axes = torch.cat([axes.repeat_interleave(2) if interleaved else axes.repeat(2), torch.zeros(16).long()])
+    options = {"interleaved_sections": interleaved_sections, "interleaved": interleaved}
+    rotated, _ = rope.apply_mrope(q, q, *tables, positions, [16, 8, 8], **options)
+    each = torch.stack(
+        [rope.apply_rope(q, q, *tables, one, interleaved=interleaved)[0] for one in positions], -1
+    )
+    torch.testing.assert_close(rotated, each[:, :, torch.arange(80), axes], equal_nan=True)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_one_late_position_among_many_chooses_the_long_table(device):
+    q = torch.randn(20000, 1, 16, dtype=torch.bfloat16, device=device)
+    factors = {"short_factor": [1] * 8, "long_factor": [3] * 8}
+    cos, sin = rope.longrope_tables(16, 12, factor=2, original_length=6, device=device, **factors)
+    positions = torch.arange(20000, device=device) % 7 - 1  # -1 lies outside both tables, and so does 12.
+    for last, table in (5, 0), (6, 1), (12, 1):
+        positions[-1] = last
+        rotated = rope.apply_longrope(q, q, cos, sin, positions, original_length=6)
+        expected = rope.apply_rope(q, q, cos[table], sin[table], positions)
+        torch.testing.assert_close(rotated, expected, rtol=0, atol=0, equal_nan=True)
+
+
 @pytest.mark.gpu
 def test_a_fused_projection_and_heads_first_are_read_in_place():
     tables = rope.rope_tables(128, 9, device="cuda")
@@ -138,6 +168,18 @@ def test_yarn_ramps_between_two_pairs_and_scales_both_tables():
         (lambda: rope.rope_tables(8, 10, 1.0), "base"),
         (lambda: rope.llama3_tables(8, 10, high_freq_factor=1.0), "low_freq_factor"),
         (lambda: rope.yarn_tables(8, 10, factor=0, original_length=5), "factor"),
+        (
+            lambda: rope.longrope_tables(
+                4, 10, short_factor=[1, 1], long_factor=[1], factor=2, original_length=5
+            ),
+            "long_factor",
+        ),
+        (
+            lambda: rope.apply_mrope(
+                *torch.ones(2, 1, 1, 8), *rope.rope_tables(8, 10), torch.ones(3, 1).long(), [2, 2]
+            ),
+            "sections",
+        ),
         (lambda: rope.apply_rope(*torch.ones(2, 11, 1, 8), *rope.rope_tables(8, 10)), "S <= P"),
         (lambda: rope.apply_rope(*torch.ones(2, 1, 1, 8), *rope.rope_tables(10, 10)), "R <= D"),
     ],

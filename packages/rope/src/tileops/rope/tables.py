@@ -99,8 +99,8 @@ def longrope_tables(
     """Return the tables with LongRoPE's scaling (Ding et al., 2024), as ``(2, length, rotary_dim / 2)``.
 
     Each frequency is divided by its entry of ``short_factor`` in the first, and of ``long_factor`` in the
-    second. Both are multiplied by ``attention_factor``, which is ``sqrt(1 + ln(factor) / ln(original_length))``
-    unless given. ``factor`` is the model's longest context over ``original_length``.
+    second. ``factor`` is the model's longest context over ``original_length``. The tables are multiplied by
+    ``attention_factor``, which is ``sqrt(1 + ln(factor) / ln(original_length))`` unless given.
     """
     _check_positive(factor=factor)
     if not 1 < original_length < math.inf:
