@@ -22,7 +22,7 @@ WITH_DENSE_MASKS = "tileops_dense_masks"
 """The same attention, for a model that has no FlexAttention, and so may compute with its masks."""
 NAMES = (NAME, WITH_DENSE_MASKS)
 
-MOST_HEAD_SIZE = 256
+MOST_HEAD_SIZE = 512
 _MOST_SOFTCAP = 1e4
 _HIDDEN = -1e4  # What an additive mask has for a key that is not to be seen is at most this.
 _TORCH_SDPA = torch._C._nn.scaled_dot_product_attention

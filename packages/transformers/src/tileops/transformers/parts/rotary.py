@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tileops import gemm, rope
 from tileops.transformers import attention
@@ -93,39 +93,79 @@ class RotaryAttention(Replacement):
         x, tables = hidden_states, position_embeddings
         # Before the renaming, a keyword `cache` is meant for the attention function.
         cache = kwargs.pop("cache", past_key_values) if _CACHE == "cache" else past_key_values
-        implementation = self.config._attn_implementation
-        is_served = (
-            isinstance(tables, Tables)
-            and (self._form or tables[0].shape[-1] == self.head_dim)
-            and implementation in (*attention.NAMES, _RECORDER)
-        )
-        if not is_served:
+        if not _is_served(self, tables):
             return original_forward(self)(self, x, tables, attention_mask, cache, **kwargs)
+        return _attend(self, x, tables, attention_mask, cache, kwargs)
 
-        layers = self.q_proj, self.k_proj, self.v_proj
-        if can_fuse(x, *layers) and len({one.bias is None for one in layers}) == 1:
-            projected = gemm.qkv_linear(x, *[one.weight for one in layers], *[one.bias for one in layers])
-        else:
-            projected = tuple([layer(x) for layer in layers])
-        q, k, v = [tensor.unflatten(-1, (-1, self.head_dim)) for tensor in projected]
-        if "q_norm" in self._modules:
-            q, k = _normalize_heads(self.q_norm, q), _normalize_heads(self.k_norm, k)
 
-        for_op = tables.for_op
-        if for_op is None or for_op[2].shape != x.shape[:2]:  # FSDP rebuilds the tuple when it casts.
-            for_op = _for_op(tables[0], tables[1], x.shape[0])
-        q, k, v = [tensor.transpose(1, 2) for tensor in (*rope.apply_rope(q, k, *for_op), v)]
-        if cache is not None:
-            k, v = cache.update(k, v, self.layer_idx, **({"kwargs": kwargs} if _CACHE == "cache" else {}))
+class PositionedRotaryAttention(Replacement):
+    """`RotaryAttention` with the arguments of Qwen2.5-VL's, whose positions go on to attention."""
 
-        options = {
-            "dropout": self.attention_dropout if self.training else 0.0,
-            "scaling": self.scaling,
-            "softcap": vars(self).get("attn_logit_softcapping"),
-        }
-        attend = ALL_ATTENTION_FUNCTIONS[implementation]
-        out, weights = attend(self, q, k, v, attention_mask, **options, **kwargs)
-        return self.o_proj(out.flatten(2)), weights
+    def forward(
+        self: Any,
+        hidden_states: Tensor,
+        attention_mask: Any = None,
+        position_ids: Tensor | None = None,
+        past_key_values: Any = None,
+        position_embeddings: Any = None,
+        **kwargs: Any,
+    ) -> Any:
+        x, tables = hidden_states, position_embeddings
+        cache = kwargs.pop("cache", past_key_values) if _CACHE == "cache" else past_key_values
+        if not _is_served(self, tables):
+            return original_forward(self)(self, x, attention_mask, position_ids, cache, tables, **kwargs)
+        return _attend(self, x, tables, attention_mask, cache, kwargs, position_ids=position_ids)
+
+
+_MIXINS: dict[tuple[str, ...], type[Replacement]] = {
+    ("hidden_states", "position_embeddings", "attention_mask", _CACHE, "kwargs"): RotaryAttention,
+    (
+        "hidden_states",
+        "attention_mask",
+        "position_ids",
+        _CACHE,
+        "position_embeddings",
+        "kwargs",
+    ): PositionedRotaryAttention,
+}
+
+
+def _is_served(module: Any, tables: Any) -> bool:
+    return (
+        isinstance(tables, Tables)
+        and (module._form or tables[0].shape[-1] == module.head_dim)
+        and module.config._attn_implementation in (*attention.NAMES, _RECORDER)
+    )
+
+
+def _attend(
+    module: Any, x: Tensor, tables: Tables, mask: Any, cache: Any, kwargs: dict[str, Any], **more: Any
+) -> Any:
+    """Run a layer. The cache may be handed ``kwargs``, and the attention function gets ``more`` too."""
+    layers = module.q_proj, module.k_proj, module.v_proj
+    if can_fuse(x, *layers) and len({one.bias is None for one in layers}) == 1:
+        projected = gemm.qkv_linear(x, *[one.weight for one in layers], *[one.bias for one in layers])
+    else:
+        projected = tuple([layer(x) for layer in layers])
+    q, k, v = [tensor.unflatten(-1, (-1, module.head_dim)) for tensor in projected]
+    if "q_norm" in module._modules:
+        q, k = _normalize_heads(module.q_norm, q), _normalize_heads(module.k_norm, k)
+
+    for_op = tables.for_op
+    if for_op is None or for_op[2].shape != x.shape[:2]:  # FSDP rebuilds the tuple when it casts.
+        for_op = _for_op(tables[0], tables[1], x.shape[0])
+    q, k, v = [tensor.transpose(1, 2) for tensor in (*rope.apply_rope(q, k, *for_op), v)]
+    if cache is not None:
+        k, v = cache.update(k, v, module.layer_idx, **({"kwargs": kwargs} if _CACHE == "cache" else {}))
+
+    options = {
+        "dropout": module.attention_dropout if module.training else 0.0,
+        "scaling": module.scaling,
+        "softcap": vars(module).get("attn_logit_softcapping"),
+    }
+    attend = ALL_ATTENTION_FUNCTIONS[module.config._attn_implementation]
+    out, weights = attend(module, q, k, v, mask, **options, **more, **kwargs)
+    return module.o_proj(out.flatten(2)), weights
 
 
 def _normalize_heads(norm: Any, heads: Tensor) -> Any:
@@ -135,9 +175,8 @@ def _normalize_heads(norm: Any, heads: Tensor) -> Any:
 
 
 def _attention_forms(module: Any) -> list[bool]:
-    arguments = "hidden_states", "position_embeddings", "attention_mask", _CACHE, "kwargs"
     has_layers = module._modules.keys() >= {"q_proj", "k_proj", "v_proj", "o_proj"}
-    return [True, False] if has_layers and arguments_of(module) == arguments else []
+    return [True, False] if has_layers else []
 
 
 def _record(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, *, log: list[Any], **kwargs: Any) -> Any:
@@ -160,10 +199,22 @@ def _attention_trial(module: Any, is_partial: bool) -> Any:
     positions = 16 ** torch.arange(probe.TOKENS)[None]
     for pairs in (module.head_dim // 4, module.head_dim // 2) if is_partial else (module.head_dim // 2,):
         angles = probe.randn(2, probe.TOKENS, pairs, seed=1).repeat(1, 1, 2)
-        given = Tables((angles.cos(), angles.sin())), "mask", SimpleNamespace(update=update)
-        out, weights = module(x, *given, position_ids=positions, log=log)
+        given = {
+            "position_embeddings": Tables((angles.cos(), angles.sin())),
+            "attention_mask": "mask",
+            _CACHE: SimpleNamespace(update=update),
+        }
+        out, weights = module(x, **given, position_ids=positions, log=log)
         log.append((probe.with_gradient(out, x), weights))
     return log
+
+
+class _AttentionPart(Part):
+    """A part whose mixin is the one that takes the module's arguments, in their order."""
+
+    def class_for(self, module: nn.Module) -> type[nn.Module] | None:
+        mixin = _MIXINS.get(arguments_of(module))
+        return None if mixin is None else Part.class_for(self._replace(mixin=mixin), module)
 
 
 AttentionInterface.register(_RECORDER, _record)
@@ -175,7 +226,7 @@ EMBEDDING = Part(
     _embedding_trial,
     "its tables are not those of a rotation by halves",
 )
-ATTENTION = Part(
+ATTENTION = _AttentionPart(
     RotaryAttention,
     ("Attention",),
     _attention_forms,
