@@ -5,6 +5,11 @@ after a call that warms it up. The compiled peer is ``model.generate`` with a st
 needed.
 """
 
+import gc
+import json
+import os
+import random
+import shlex
 import statistics
 import subprocess
 import sys
@@ -12,6 +17,7 @@ import time
 from contextlib import nullcontext
 from functools import partial
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 import torch
@@ -22,6 +28,7 @@ from tileops.bench.results import Measured, Row
 from tileops.core import compile_count, roofline
 from tileops.records import capture
 from tileops.transformers import generate, patch, quantize_fp8, unpatch
+from tileops.transformers.quantized import loading
 
 QWEN3_8B = {
     "vocab_size": 151936,
@@ -37,19 +44,60 @@ LLAMA_1B = {
     "num_hidden_layers": 16,
     "tie_word_embeddings": True,
 }
+GEMMA3_12B = {
+    "vocab_size": 262208,
+    "hidden_size": 3840,
+    "intermediate_size": 15360,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 16,
+    "head_dim": 256,
+    "sliding_window": 1024,
+}
+QWEN3_30B = {
+    "vocab_size": 151936,
+    "hidden_size": 2048,
+    "moe_intermediate_size": 768,
+    "num_hidden_layers": 48,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "norm_topk_prob": True,
+}
+GPT_OSS_20B = {"num_hidden_layers": 24, "num_attention_heads": 64, "num_local_experts": 32}
+FP8_BY_BLOCK = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm"}
+OTHER_MODELS = {
+    "Qwen3-8B, FP8 by block": ("qwen3", QWEN3_8B, FP8_BY_BLOCK),
+    "Qwen3-8B, AWQ": ("qwen3", QWEN3_8B, AWQ),
+    "Gemma 3 12B": ("gemma3_text", GEMMA3_12B, None),
+    "Qwen3-30B-A3B": ("qwen3_moe", QWEN3_30B, None),
+    "gpt-oss-20b, MXFP4": ("gpt_oss", GPT_OSS_20B, {"quant_method": "mxfp4"}),
+}
 GPU = torch.device("cuda")
+STEPS = 32
 
 
-def random_model(kind, sizes):
+def random_model(kind, sizes, quantization=None):
     torch.manual_seed(0)
-    config = AutoConfig.for_model(
-        kind, num_attention_heads=32, num_key_value_heads=8, bos_token_id=None, eos_token_id=None, **sizes
-    )
+    heads = {"num_attention_heads": 32, "num_key_value_heads": 8}
+    config = AutoConfig.for_model(kind, bos_token_id=None, eos_token_id=None, **heads | sizes)
+    if quantization is not None:
+        config.quantization_config = quantization
+        return loading.from_config(config, torch.bfloat16, GPU).eval()
     with GPU:
         return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(autouse=True)
+def _free_memory():
+    yield
+    torch.compiler.reset()
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+@pytest.fixture
 def qwen():
     return random_model("qwen3", QWEN3_8B)
 
@@ -147,42 +195,121 @@ def test_prefill(qwen):
     )
 
 
+def decode_time(run, model, ids, *, warm_up=4, is_ours=True):
+    with watched_if(is_ours):
+        run(model, ids, warm_up)
+    return measured([b - a for a, b in pairwise(run(model, ids, STEPS).times[3:])])
+
+
+def bytes_a_step(model, batch, context):
+    """Return what a decode step must read: the weights, of the chosen experts alone, and the cache."""
+    config = model.config
+    share = getattr(config, "num_experts_per_tok", 1) / getattr(config, "num_local_experts", 1)
+    tensors = [*model.model.layers.named_parameters(), *model.model.layers.named_buffers()]
+    weights = sum(one.nbytes * (share if ".experts." in name else 1) for name, one in tensors)
+    cache = 4 * batch * context * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+    return int(weights) + model.lm_head.weight.nbytes + cache
+
+
 @pytest.mark.parametrize(("batch", "context"), [(1, 128), (32, 2048)])
 def test_decode(qwen, batch, context):
-    ids, times, count = prompts(batch, context), {}, 32
-    torch.compiler.reset()
-    compiled = partial(theirs, cache_implementation="static")
-    for name, run in {"tileops": ours, "eager": theirs, "patched": patched, "compiled": compiled}.items():
-        # Eager decoding meets a new length at every step of a real text, so its warm-up leaves those unseen.
-        with watched_if(name in ("tileops", "patched")):
-            run(qwen, ids, count if name == "compiled" else 3)
-        times[name] = measured([b - a for a, b in pairwise(run(qwen, ids, count).times[2:])])
-    nbytes = 2 * (weights_in(qwen.model.layers, qwen.lm_head) + batch * context * 36 * 2 * 8 * 128)
-    case = f"decode {batch} x {context}"
-    peers = {name: times[name] for name in ("compiled", "eager")}
-    report("patch", f"patch: {case}", {"tileops": times["patched"], **peers}, 0, nbytes)
-    report("generate", f"generate: {case}", {"tileops": times["tileops"], **peers}, 0, nbytes)
+    ids, case = prompts(batch, context), f"decode {batch} x {context}"
+    static = partial(theirs, cache_implementation="static")
+    own = decode_time(ours, qwen, ids)
+    # Eager decoding meets a new length at every step of a real text, so its warm-up leaves those unseen.
+    peers = {
+        "compiled": decode_time(static, qwen, ids, warm_up=STEPS, is_ours=False),
+        "eager": decode_time(theirs, qwen, ids, is_ours=False),
+    }
+    nbytes = bytes_a_step(qwen, batch, context)
+    report("generate", f"generate: {case}", {"tileops": own, **peers}, 0, nbytes)
+    patch(qwen)
+    report("patch", f"patch: {case}", {"tileops": decode_time(theirs, qwen, ids), **peers}, 0, nbytes)
+    if batch == 1:
+        torch.compiler.reset()
+        own = decode_time(static, qwen, ids, warm_up=STEPS)
+        report(
+            "patch",
+            f"patch: {case}, static cache",
+            {"tileops": own, "compiled": peers["compiled"]},
+            0,
+            nbytes,
+        )
 
 
 @torch.no_grad()
-def test_decode_in_fp8():
-    model, ids, times, logits = random_model("qwen3", QWEN3_8B), prompts(1, 128), {}, []
+def test_decode_in_fp8(qwen):
+    ids, times, logits = prompts(1, 128), {}, []
     for name, prepare in (("tileops-bfloat16", patch), ("tileops", quantize_fp8)):
-        prepare(model)
-        logits.append(model(ids).logits.float())
-        with capture.watching():
-            ours(model, ids, 3)
-        times[name] = measured([b - a for a, b in pairwise(ours(model, ids, 32).times[2:])])
-    error = (logits[1] - logits[0]).norm() / logits[0].norm()
-    nbytes = 2 * weights_in(model.lm_head) + sum(one.nbytes for one in model.model.layers.buffers())
-    report(
-        "generate",
-        "generate: FP8 decode 1 x 128",
-        times,
-        0,
-        nbytes,
-        f"Logits differ by {error:.0%} of their norm",
+        prepare(qwen)
+        logits.append(qwen(ids).logits.float())
+        times[name] = decode_time(ours, qwen, ids)
+    remark = f"Logits differ by {(logits[1] - logits[0]).norm() / logits[0].norm():.0%} of their norm"
+    report("generate", "generate: FP8 decode 1 x 128", times, 0, bytes_a_step(qwen, 1, 128), remark)
+
+
+@pytest.mark.parametrize("name", OTHER_MODELS)
+def test_decode_of_another_model(name):
+    model, ids = random_model(*OTHER_MODELS[name]), prompts(1, 128)
+    times = {"tileops": decode_time(ours, model, ids)}
+    patch(model)
+    times["patched"] = decode_time(theirs, model, ids)
+    report("generate", f"generate: {name}, decode 1 x 128", times, 0, bytes_a_step(model, 1, 128))
+
+
+def test_offline_batch(qwen, tmp_path):
+    """128 prompts of 100 to 1024 tokens, which want 100 to 512 each. They are new for each run, as vLLM caches."""
+    if not (python := os.environ.get("VLLM_PYTHON")):
+        pytest.skip("VLLM_PYTHON does not name the Python of an environment with vLLM")
+    rng = random.Random(0)
+    lengths, counts = (
+        [rng.randint(100, 1024) for _ in range(128)],
+        [rng.randint(100, 512) for _ in range(128)],
     )
+    qwen.config.architectures = [type(qwen).__name__]
+    qwen.config.save_pretrained(tmp_path)
+    command = [*shlex.split(python), Path(__file__).with_name("vllm_peer.py"), tmp_path]
+    seconds = {"tileops": [], "vllm": []}
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peer:
+        version = peer.stdout.readline().strip()
+        for repeat in range(4):
+            given = [[rng.randrange(10_000) for _ in range(length)] for length in lengths]
+            wanted = counts if repeat else [3] * len(counts)
+            print(json.dumps([given, wanted]), file=peer.stdin, flush=True)
+            seconds["vllm"].append(float(peer.stdout.readline()))
+            torch.cuda.reset_peak_memory_stats()
+            before, start = torch.cuda.memory_allocated(), Clock().start
+            with watched_if(repeat == 0):
+                results = generate(qwen, given, max_new_tokens=wanted, temperature=0.6)
+            seconds["tileops"].append(time.perf_counter() - start)
+            assert list(map(len, results)) == wanted
+    times = {name: measured(each[1:]) for name, each in seconds.items()}
+    peak = (torch.cuda.max_memory_allocated() - before) / 2**30
+    rate = 1e6 * sum(counts) / times["tileops"].device_us
+    remark = f"{rate:.0f} tokens/s in {peak:.1f} GiB; vLLM {version}"
+    flops = 2 * (sum(lengths) + sum(counts)) * weights_in(qwen.model.layers)
+    report("generate", "generate: 128 unequal prompts", times, flops, 0, remark)
+
+
+def test_packed_batch():
+    model, ids = random_model("llama", LLAMA_1B).train(), prompts(32, 512)
+    patch(model)
+    offsets = torch.arange(0, ids.numel() + 1, 512, dtype=torch.int32, device=GPU)
+    packed = {
+        "input_ids": ids.view(1, -1),
+        "position_ids": torch.arange(512, device=GPU).repeat(32)[None],
+        **dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), offsets),
+        **dict.fromkeys(("max_length_q", "max_length_k"), 512),
+    }
+    seconds = {"tileops": [], "patched, as a batch": []}
+    for repeat in range(6):
+        for each, inputs in zip(seconds.values(), (packed, {"input_ids": ids}), strict=True):
+            start = Clock().start
+            with watched_if(repeat == 0):
+                model(**inputs, labels=inputs["input_ids"], use_cache=False).loss.backward()
+            each.append(Clock().start - start)
+    times = {name: measured(each[1:]) for name, each in seconds.items()}
+    report("patch", "patch: gradients of 32 x 512, packed", times, 6 * ids.numel() * weights_in(model), 0)
 
 
 def train(prepare):

@@ -55,3 +55,47 @@ def tiny():
         return model.to(device).eval()
 
     return make
+
+
+@pytest.fixture
+def prompts():
+    def make(*lengths):
+        generator = torch.Generator().manual_seed(sum(lengths))
+        return [torch.randint(512, (length,), generator=generator).tolist() for length in lengths]
+
+    return make
+
+
+# One model of each kind of experts. Each token takes them all, so that rounding cannot pick another.
+ALL_EIGHT = {"num_local_experts": 8, "num_experts_per_tok": 8, "intermediate_size": 128}
+MOE = {
+    "qwen3_moe": {},
+    "mixtral": ALL_EIGHT,
+    "gpt_oss": ALL_EIGHT | {"sliding_window": 20},
+    "llama4_text": ALL_EIGHT | {"intermediate_size_mlp": 512},
+    "gemma4_text": {
+        "enable_moe_block": True,
+        "num_experts": 8,
+        "top_k_experts": 8,
+        "moe_intermediate_size": 128,
+        "hidden_size_per_layer_input": 0,
+        "global_head_dim": 64,
+    },
+    "nemotron_h": {
+        "layers_block_type": ["attention", "moe"],
+        "n_routed_experts": 8,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 128,
+        "moe_shared_expert_intermediate_size": 128,
+    },
+}
+
+
+@pytest.fixture(params=MOE)
+def moe_kind(request):
+    return request.param
+
+
+@pytest.fixture
+def sparse(tiny):
+    return lambda kind, *given, **changes: tiny(kind, *given, **MOE[kind] | changes)

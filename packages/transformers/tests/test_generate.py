@@ -1,19 +1,10 @@
 """The decode loop on tiny models, against one pass of transformers in float32 over what it wrote."""
 
-from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 import torch
 
-from tileops.core import Program, compile_count, stated_facts
-from tileops.transformers import batches, decode_loop, decoder, generate, patch, warmup
-from tileops.transformers.weights import decoder_of
-
-
-def prompts(*lengths):
-    generator = torch.Generator().manual_seed(sum(lengths))
-    return [torch.randint(512, (length,), generator=generator).tolist() for length in lengths]
+from tileops.transformers import generate, patch
+from tileops.transformers.engine import scheduler
 
 
 def logits_along(truth, prompt, new):
@@ -27,15 +18,15 @@ def assert_greedy(truth, given, results):
         assert (logits.amax(-1) - logits[range(len(new)), new]).max() < 0.1
 
 
-def test_unequal_prompts_across_pages_and_chunks(tiny, kind, device, monkeypatch):
-    monkeypatch.setattr(batches, "PREFILL_CHUNK", 128)
+def test_unequal_prompts_across_pages_and_chunks(tiny, prompts, kind, device, monkeypatch):
+    monkeypatch.setattr(scheduler, "PREFILL_CHUNK", 128)
     given = prompts(1, 124, 3, 150, 40)
     results = generate(tiny(kind, device), given, max_new_tokens=9)
     assert list(map(len, results)) == [9] * 5
     assert_greedy(tiny(kind, device, torch.float32), given, results)
 
 
-def test_biases_and_a_patched_model(tiny):
+def test_biases_and_a_patched_model(tiny, prompts):
     given, options = prompts(5, 9), {"attention_bias": True, "mlp_bias": True}
     model = tiny("llama", **options)
     patch(model)
@@ -44,7 +35,7 @@ def test_biases_and_a_patched_model(tiny):
     )
 
 
-def test_padding_is_left_out_on_either_side(tiny):
+def test_padding_is_left_out_on_either_side(tiny, prompts):
     model, (long, short) = tiny(), prompts(6, 4)
     expected = generate(model, [long, short, short], max_new_tokens=3)
     ids = torch.tensor([long, [9, 9, *short], [*short, 9, 9]])
@@ -63,7 +54,7 @@ class Recorder:
         self.calls.append("end")
 
 
-def test_each_sequence_stops_by_itself_and_is_streamed(tiny, device):
+def test_each_sequence_stops_by_itself_and_is_streamed(tiny, prompts, device):
     model, given, streamer = tiny("qwen3", device), prompts(1, 124, 3, 150, 40), Recorder()
     whole = generate(model, given, max_new_tokens=9)
     stops = [new[at] for at, new in enumerate(whole)]
@@ -76,7 +67,7 @@ def test_each_sequence_stops_by_itself_and_is_streamed(tiny, device):
         assert generate(model, given, max_new_tokens=count, stop_tokens=()) == [new[:count] for new in whole]
 
 
-def test_sampling_follows_its_seed_and_its_filter(tiny, device):
+def test_sampling_follows_its_seed_and_its_filter(tiny, prompts, device):
     model, given = tiny("qwen3", device), prompts(8) * 5
 
     def sampled(seed):
@@ -93,96 +84,9 @@ def test_sampling_follows_its_seed_and_its_filter(tiny, device):
     assert 10 < (chosen[:, 0] == logits.amax(1)).sum() < 70
 
 
-def test_each_step_draws_anew(tiny, device):
+def test_each_step_draws_anew(tiny, prompts, device):
     new = generate(tiny("qwen3", device), prompts(8) * 5, max_new_tokens=20, temperature=1e6)
     assert min(len(set(one)) for one in new) > 14
-
-
-@pytest.mark.gpu
-@pytest.mark.smoke
-def test_a_streamer_may_use_gpu_memory(tiny):
-    class Scribbler(Recorder):
-        def put(self, tokens):
-            self.calls += [torch.zeros(size, device="cuda") for size in (1, 4096, 2**16) for _ in range(40)]
-            self.calls.clear()
-            torch.cuda.empty_cache()
-
-    model, given = tiny("qwen3", "cuda"), prompts(1, 124, 3, 150, 40)
-    expected = generate(model, given, max_new_tokens=9)
-    assert generate(model, given, max_new_tokens=9, streamer=Scribbler()) == expected
-
-
-@pytest.mark.gpu
-@pytest.mark.full
-def test_later_calls_compile_nothing_and_keep_no_more_memory(tiny):
-    model = tiny("qwen3", "cuda")
-    for _ in range(2):
-        generate(model, prompts(65), max_new_tokens=4)
-    compiled, reserved = compile_count(), torch.cuda.memory_reserved()
-    for length in range(66, 129, 3):
-        generate(model, prompts(length), max_new_tokens=4)
-    assert compile_count() == compiled
-    assert torch.cuda.memory_reserved() <= reserved + 2**22
-
-
-@pytest.mark.gpu
-@pytest.mark.full
-def test_a_new_thread_for_each_request_keeps_no_more_memory(tiny):
-    model, reserved = tiny("qwen3", "cuda"), []
-    for _ in range(12):
-        with ThreadPoolExecutor(1) as thread:
-            thread.submit(generate, model, prompts(65), max_new_tokens=4).result()
-        reserved.append(torch.cuda.memory_reserved())
-    assert reserved[-1] <= reserved[1]
-
-
-@pytest.mark.gpu
-@pytest.mark.full
-def test_forty_threads_at_once_get_their_own_tokens(tiny):
-    model, given = tiny("qwen3", "cuda"), [prompts(length) for length in range(65, 105)]
-
-    def run(prompt):
-        return generate(model, prompt, max_new_tokens=6)
-
-    expected = list(map(run, given))
-    with ThreadPoolExecutor(len(given)) as threads:
-        assert list(threads.map(run, given)) == expected
-
-
-@pytest.mark.gpu
-@pytest.mark.full
-def test_memory_that_torch_has_cached_is_there_for_the_graph(tiny, monkeypatch):
-    model = tiny("qwen3", "cuda")
-    expected = generate(model, prompts(65), max_new_tokens=4)
-    monkeypatch.setattr(decode_loop, "_retired", defaultdict(list))  # The next graph needs a new pool.
-    torch.empty(2**28, dtype=torch.uint8, device="cuda")
-    total = torch.cuda.get_device_properties().total_memory
-    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 2**20) / total)
-    try:
-        assert generate(model, prompts(65), max_new_tokens=4) == expected
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
-
-
-@pytest.mark.parametrize("lengths", [range(1, 65), range(513, 1025, 13)], ids=str)
-def test_one_prompt_builds_what_its_whole_bucket_needs(tiny, lengths, monkeypatch):
-    built, needed = set(), set()
-    wide = {"hidden_size": 2048, "intermediate_size": 4096, "num_attention_heads": 32}
-    weights, meta = decoder_of(tiny("qwen3", "meta", **wide)), torch.device("meta")
-    monkeypatch.setattr(warmup, "_built", set())
-    monkeypatch.setattr(Program, "build", lambda program, facts: built.add(program))
-    warmup.build(
-        weights, batches.PageLayout(prompts(lengths[3]), 5, meta), stated_facts(90), decoder.logits_of
-    )
-    monkeypatch.setattr(Program, "build", lambda program, facts: needed.add(program))
-    pages = torch.empty(2, 2, 99, batches.PAGE_SIZE, 2, 64, dtype=torch.bfloat16, device=meta)
-    cache = decoder.KVCache(pages, *torch.empty(2, 9999, 32, device=meta))
-    with torch.no_grad(), warmup.building_together(stated_facts(90)):
-        for length in lengths:
-            batch, _ = batches.PageLayout(prompts(length), 8 * length, meta).prefill([(0, range(length))])
-            decoder.hidden_states(weights, cache, batch)
-    assert len(needed) >= 6
-    assert needed <= built
 
 
 @pytest.mark.parametrize(
@@ -200,6 +104,14 @@ def test_one_prompt_builds_what_its_whole_bucket_needs(tiny, lengths, monkeypatc
         ({"top_p": 2}, ValueError),
         ({"top_k": 0.5}, TypeError),
         ({"stop_tokens": "."}, TypeError),
+        ({"temperature": [1, 2]}, ValueError),
+        ({"temperature": float("nan")}, ValueError),
+        ({"max_new_tokens": [None]}, TypeError),
+        ({"repetition_penalty": 0}, ValueError),
+        ({"presence_penalty": float("inf")}, ValueError),
+        ({"generation_config": {}}, TypeError),
+        ({"logprobs": 5}, TypeError),
+        ({"max_batch": 0}, ValueError),
     ],
     ids=str,
 )

@@ -9,9 +9,13 @@ import pytest
 import torch
 
 from tileops.cli import main
-from tileops.core import stated_facts
+from tileops.core import Program, stated_facts
 from tileops.core.program import programs_for
-from tileops.transformers import decode_loop, generate, precompile, quantize_fp8
+from tileops.transformers import generate, precompile, quantize_fp8
+from tileops.transformers.engine import loop, warmup
+from tileops.transformers.engine.graphs import Workspace
+from tileops.transformers.engine.sampler import Sampler
+from tileops.transformers.models import decoder_of
 
 WIDE = {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 32, "vocab_size": 32000}
 SERVE = """
@@ -29,27 +33,56 @@ assert not (toolchain.has_nvcc() or compile_count() or "tilelang" in sys.modules
 """
 
 
-@pytest.mark.parametrize(("kind", "fp8"), [("qwen2", False), ("qwen3", True), ("qwen3_moe", False)])
-def test_no_call_of_generate_needs_another_kernel(tiny, tmp_path, monkeypatch, kind, fp8):
-    def one_step(tokens, step, count):
-        step()
-        return ()
+MLA = {
+    "num_key_value_heads": 32,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 16,
+    "max_position_embeddings": 2**16,
+}
 
-    model = tiny(kind, **WIDE).to("meta")
+
+@pytest.mark.parametrize(
+    ("kind", "fp8"), [("qwen2", False), ("qwen3", True), ("qwen3_moe", False), ("deepseek_v3", False)]
+)
+def test_no_call_of_generate_needs_another_kernel(tiny, tmp_path, kind, fp8):
+    model = tiny(kind, "meta", **WIDE, **MLA if kind == "deepseek_v3" else {})
     model.config.save_pretrained(tmp_path)
     with programs_for(stated_facts(90)) as ahead:
         precompile.dry_run(str(tmp_path), max_batch=24, dtype=None, fp8=fp8)
-    monkeypatch.setattr(decode_loop, "steps", one_step)
     rng = random.Random(0)
     with programs_for(stated_facts(90)) as needed:
         if fp8:
             quantize_fp8(model)
-        for _ in range(30):
+        for _ in range(20):
             longest = rng.choice([1, 9, 300, 3000, 20000])
             prompts = [[0] * rng.randint(1, longest) for _ in range(rng.choice([1, 2, rng.randint(1, 24)]))]
-            generate(model, prompts, max_new_tokens=rng.choice([2, 30000]))
+            generate(
+                model,
+                prompts,
+                max_new_tokens=[rng.choice([2, 4, 30000]) for _ in prompts],
+                stop_tokens=[0],  # A dry run's tokens are all 0.
+                logprobs=rng.random() < 0.5,
+                presence_penalty=rng.choice([0, 1]),
+                max_batch=rng.choice([3, 256]),
+            )
     assert len(needed) >= 12
     assert set(needed) <= set(ahead)
+
+
+@pytest.mark.parametrize("lengths", [range(1, 65), range(513, 1025, 13)], ids=str)
+def test_one_prompt_builds_what_its_whole_bucket_needs(tiny, lengths, monkeypatch):
+    model, built = tiny("qwen3", "meta", **WIDE), set()
+    decoder = decoder_of(model)
+    layout = loop.layout_for(decoder, 9, 1)
+    sampler = Sampler.create(Workspace(model.device), decoder, layout, logprobs=False, penalties=False)
+    monkeypatch.setattr(warmup, "_built", {})
+    monkeypatch.setattr(Program, "build", lambda program, facts: built.add(program))
+    warmup.DryRun(decoder, layout, sampler).build(stated_facts(90), lengths[3], 1)
+    with programs_for(stated_facts(90)) as needed:
+        for length in lengths:
+            generate(model, [[0] * length], max_new_tokens=8 * length, stop_tokens=[0])
+    assert len(needed) >= 6
+    assert set(needed) <= built
 
 
 def test_the_command_takes_a_config_file_or_says_what_is_wrong(tiny, tmp_path, capsys):

@@ -6,14 +6,15 @@ from typing import Any
 
 import torch
 
+from tileops.transformers.checkpoint import half_dtype_of, load_config
 from tileops.transformers.fp8 import quantize_fp8
 from tileops.transformers.generation import generate
-from tileops.transformers.support import half_dtype_of, load_config
+from tileops.transformers.quantized import loading
 from transformers import AutoModelForCausalLM, AutoTokenizer, TextStreamer
 
 
 def main(argv: Sequence[str]) -> int:
-    """Answer a prompt with a Llama, Qwen2, Qwen3, Qwen3-MoE or Mistral model, on the GPU if there is one."""
+    """Answer a prompt with a model that `generate` runs, quantized or not, on the GPU if there is one."""
     parser = argparse.ArgumentParser(prog="tileops generate", description=main.__doc__)
     parser.add_argument("model", help="a name on the Hugging Face hub, or a folder")
     parser.add_argument("prompt")
@@ -40,7 +41,10 @@ def main(argv: Sequence[str]) -> int:
     device, dtype = "cpu", torch.bfloat16 if args.fp8 else torch.float32
     if torch.cuda.is_available():
         device, dtype = "cuda", half_dtype_of(config)
-    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype).to(device)
+    if loading.is_quantized(config):
+        model = loading.load_quantized(args.model, dtype=dtype, device_map=device)
+    else:
+        model = AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype).to(device)
     if args.fp8:
         quantize_fp8(model)
     generate(

@@ -1,25 +1,22 @@
 """`generate`: from prompts to new tokens."""
 
-import math
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import nullcontext
-from functools import partial
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tileops.core.device import facts_of
 from tileops.core.tensors import without_autocast
-from tileops.transformers import decode_loop, warmup
-from tileops.transformers.batches import PAGE_SIZE, PageLayout
-from tileops.transformers.decoder import AttentionOutput, KVCache, hidden_states
-from tileops.transformers.layers import tables
-from tileops.transformers.sampling import sample, sampling_args_for
-from tileops.transformers.weights import Decoder, decoder_of
+from tileops.transformers.engine import loop
+from tileops.transformers.engine.graphs import workspace_on
+from tileops.transformers.engine.scheduler import Request
+from tileops.transformers.models import decoder_of
+from tileops.transformers.settings import DefaultFloat, DefaultInt, settings_for
 
 Prompts = Tensor | Sequence[Tensor | Sequence[int]]
+
+MOST_BATCH = 4096
 
 
 def generate(
@@ -27,16 +24,24 @@ def generate(
     input_ids: Prompts,
     attention_mask: Tensor | None = None,
     *,
-    max_new_tokens: int = 256,
-    temperature: float | None = None,
-    top_k: int = 0,
-    top_p: float = 1.0,
-    min_p: float = 0.0,
-    stop_tokens: Collection[int] | None = None,
+    max_new_tokens: int | Sequence[int] = DefaultInt(256),
+    temperature: float | Sequence[float | None] | None = None,
+    top_k: int | Sequence[int] = DefaultInt(0),
+    top_p: float | Sequence[float] = DefaultFloat(1),
+    min_p: float | Sequence[float] = DefaultFloat(0),
+    stop_tokens: Collection[int] | Sequence[Collection[int]] | None = None,
     generator: torch.Generator | None = None,
     streamer: Any = None,
-) -> list[list[int]]:
+    repetition_penalty: float | Sequence[float] = DefaultFloat(1),
+    presence_penalty: float | Sequence[float] = 0.0,
+    frequency_penalty: float | Sequence[float] = 0.0,
+    generation_config: Any = None,
+    logprobs: bool = False,
+    max_batch: int = 256,
+) -> Any:
     """Return each prompt's new tokens, up to and with its first stop token. The model need not be patched.
+
+    The length, sampling settings, penalties and stop tokens may each be a list, with one a prompt.
 
     Args:
         input_ids: Prompts of any lengths; or a tensor of them, whose padding ``attention_mask`` marks with 0.
@@ -45,87 +50,80 @@ def generate(
         stop_tokens: By default the ``eos_token_id`` of the model's generation config.
         generator: The source of seeds, if not torch's default one for the model's device.
         streamer: One of transformers' streamers. It is given the prompts, padded on the left with 0, and then
-            each step's tokens, where a sequence that has stopped repeats its last.
+            the next token of every prompt at a time, where a sequence that has stopped repeats its last.
+        repetition_penalty, presence_penalty, frequency_penalty: Those of `tileops.sampling.apply_penalties`.
+        generation_config: A ``GenerationConfig``, for the settings that are not passed.
+        logprobs: Whether to return a pair: the tokens, and the model's log-probability of each, before any
+            penalty, temperature or filter.
+        max_batch: The most sequences that run at once. The others wait.
     """
     decoder = decoder_of(model)
-    prompts = _prompts(input_ids, attention_mask, len(decoder.embedding))
-    device = decoder.embedding.device
-    if temperature is None:
-        temperature = float((top_k, top_p, min_p) != (0, 1, 0))
-    settings = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
-    _check_numbers(max_new_tokens=max_new_tokens, **settings)
+    device = decoder.embedding.weight.device
+    prompts = _prompts(input_ids, attention_mask, decoder.vocabulary)
     if not isinstance(generator, torch.Generator | None):
         raise TypeError(f"generator must be a torch.Generator, got {type(generator).__name__}")
-    stops = _stops(model, stop_tokens)
-    layout = PageLayout(prompts, max_new_tokens, device)
-    _check_length(model.base_model.rotary_emb, layout.longest - 1)
-    if streamer is not None:
-        width = layout.longest - max_new_tokens
-        streamer.put(torch.from_numpy(np.array([[0] * (width - len(p)) + p for p in prompts], np.int64)))
-    results: list[list[int]] = [[] for _ in prompts]
+    if not isinstance(logprobs, bool):
+        raise TypeError(f"logprobs must be True or False, got {logprobs!r}")
+    if type(max_batch) is not int or not 0 < max_batch <= MOST_BATCH:
+        raise ValueError(f"max_batch must be an int from 1 to {MOST_BATCH}, got {max_batch!r}")
+    arguments = {
+        "max_new_tokens": max_new_tokens,
+        "temperature": temperature,
+        "top_k": top_k,
+        "top_p": top_p,
+        "min_p": min_p,
+        "repetition_penalty": repetition_penalty,
+        "presence_penalty": presence_penalty,
+        "frequency_penalty": frequency_penalty,
+        "stop_tokens": stop_tokens,
+    }
+    requests = list(map(Request, prompts, settings_for(model, prompts, arguments, generation_config)))
+    longest = max(len(one.prompt) + one.settings.max_new_tokens - 1 for one in requests)
+    if decoder.max_length is not None and longest > decoder.max_length:
+        raise ValueError(
+            f"with this model's RoPE, generate takes up to {decoder.max_length} tokens in all, got {longest}"
+        )
+    if any(request.settings.temperature for request in requests):
+        on = device if generator is None else generator.device
+        seeds = torch.randint(2**62, (len(requests),), generator=generator, device=on)
+        for request, seed in zip(requests, seeds.tolist(), strict=True):
+            request.seed = seed
+
+    stream = None if streamer is None else _Stream(streamer, requests)
     try:
-        with (
-            torch.no_grad(),
-            without_autocast(device),
-            torch.cuda.device(device) if device.type == "cuda" else nullcontext(),
-        ):
-            for tokens in (
-                _tokens(model, decoder, layout, max_new_tokens, settings, generator) if max_new_tokens else ()
-            ):
-                for result, token in zip(results, tokens, strict=True):
-                    if not (result and result[-1] in stops):
-                        result.append(token)
-                if streamer is not None:
-                    streamer.put(torch.tensor([result[-1] for result in results], device="cpu"))
-                if all(result[-1] in stops for result in results):
-                    break
+        if unfinished := [request for request in requests if not request.is_finished]:
+            with torch.no_grad(), without_autocast(device), workspace_on(device) as workspace:
+                for _ in loop.steps(decoder, unfinished, workspace, max_batch, logprobs=logprobs):
+                    if stream is not None:
+                        stream.catch_up()
     finally:
         if streamer is not None:
             streamer.end()
-    return results
+    tokens = [request.tokens for request in requests]
+    return (tokens, [request.logprobs for request in requests]) if logprobs else tokens
 
 
-def _tokens(
-    model: Any,
-    decoder: Decoder,
-    layout: PageLayout,
-    count: int,
-    settings: dict[str, Any],
-    generator: torch.Generator | None,
-) -> Iterator[list[int]]:
-    like = decoder.embedding
-    rows = len(layout.prompts)
-    # Each step adds 1 to the seeds, so the graph needs no generator.
-    seeds = like.new_zeros(rows, dtype=torch.int64)
-    if settings["temperature"]:
-        with decode_loop.capture_lock:
-            seeds = torch.randint(2**62, (rows,), generator=generator, device=(generator or like).device)
-        seeds = seeds.to(like.device)
-    sampling_args = sampling_args_for(seeds, **settings)
-    if like.is_cuda:
-        warmup.build(
-            decoder, layout, facts_of(like.device), partial(sample, [t.to("meta") for t in sampling_args])
-        )
-    pages = like.new_empty(
-        len(decoder.layers), 2, layout.pages, PAGE_SIZE, decoder.kv_heads, decoder.head_size
-    )
-    positions = torch.arange(layout.longest - 1, device=like.device)[None]
-    cache = KVCache(pages, *tables(model.base_model.rotary_emb, like, positions))
+class _Stream:
+    """Transformers' streamers take a batch in step."""
 
-    # Chunked prefill, which keeps the hidden states of each prompt's last token.
-    ends = []
-    for parts in layout.chunks():
-        batch, last_tokens = layout.prefill(parts)
-        ends.append([part.index_select(0, last_tokens) for part in hidden_states(decoder, cache, batch)])
-    hidden = AttentionOutput(*map(torch.cat, zip(*ends, strict=True)))
-    batch, counters = layout.decode(sample(sampling_args, decoder, hidden))
+    def __init__(self, streamer: Any, requests: Sequence[Request]) -> None:
+        self._streamer = streamer
+        self._requests = requests
+        self._sent = 0
+        width = max(len(request.prompt) for request in requests)
+        padded = [[*[0] * (width - len(request.prompt)), *request.prompt] for request in requests]
+        streamer.put(torch.from_numpy(np.array(padded, np.int64)))
 
-    def step() -> None:
-        seeds.add_(1)
-        batch.tokens.copy_(sample(sampling_args, decoder, hidden_states(decoder, cache, batch)))
-        counters.add_(1)
-
-    return decode_loop.steps(batch.tokens, step, count)
+    def catch_up(self) -> None:
+        while any(has_next := [len(request.tokens) > self._sent for request in self._requests]):
+            if not all(has or one.is_finished for has, one in zip(has_next, self._requests, strict=True)):
+                return
+            tokens = [
+                one.tokens[self._sent] if has else (one.tokens or one.prompt)[-1]
+                for has, one in zip(has_next, self._requests, strict=True)
+            ]
+            self._streamer.put(torch.tensor(tokens, device="cpu"))
+            self._sent += 1
 
 
 def _prompts(input_ids: Prompts, mask: Tensor | None, vocabulary: int) -> list[list[int]]:
@@ -150,32 +148,3 @@ def _prompts(input_ids: Prompts, mask: Tensor | None, vocabulary: int) -> list[l
     if bad := [token for row in rows for token in (min(row), max(row)) if not 0 <= token < vocabulary]:
         raise ValueError(f"input_ids must be from 0 to {vocabulary - 1}, got {bad[0]}")
     return [list(row) for row in rows]
-
-
-def _check_numbers(**numbers: float) -> None:
-    for name, value in numbers.items():
-        whole, most = name in ("max_new_tokens", "top_k"), 1 if name.endswith("_p") else math.inf
-        if isinstance(value, bool) or not isinstance(value, int if whole else int | float):
-            raise TypeError(f"{name} must be {'an int' if whole else 'a number'}, got {type(value).__name__}")
-        if not 0 <= value <= most:
-            raise ValueError(f"{name} must be from 0 to {most}, got {value}")
-
-
-def _stops(model: Any, given: Collection[int] | None) -> set[int]:
-    if given is None:
-        found = model.generation_config.eos_token_id
-        given = [] if found is None else [found] if isinstance(found, int) else found
-    if not isinstance(given, Collection) or not all(type(token) is int for token in given):
-        raise TypeError(f"stop_tokens must be a collection of ints, got {given!r}")
-    return set(given)
-
-
-def _check_length(rotary: Any, length: int) -> None:
-    """Some kinds of rotary embedding change their angles as a sequence grows, and a cache cannot follow."""
-    limit = rotary.original_max_seq_len
-    if rotary.rope_type == "longrope":
-        limit = rotary.config.rope_parameters["original_max_position_embeddings"]
-    if rotary.rope_type in ("dynamic", "longrope") and length > limit:
-        raise ValueError(
-            f"with {rotary.rope_type} RoPE, generate takes up to {limit} tokens in all, got {length}"
-        )

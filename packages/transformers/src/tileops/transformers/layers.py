@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from tileops import gemm, reduction
-from tileops.transformers.support import FLOAT_DTYPES, computes_in_half, original_class
+from tileops.transformers.support import FLOAT_DTYPES, HALF_DTYPES, computes_in_half
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 _address = torch._C._data_address  # type: ignore[attr-defined]
@@ -21,10 +21,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | No
     return y if residual is None else y + residual
 
 
-def tables(rotary: Any, like: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the model's own cosines and sines in float32, with a row for each of ``positions``."""
-    forward = original_class(rotary).forward
-    return first_halves(*forward(rotary, like.new_empty(0, dtype=torch.float32), positions))
+def run(op: Any, first: Tensor, *others: Tensor | None) -> Tensor:
+    """Call an op that takes only 16 bits; or its reference, for a model in float32 on the CPU."""
+    result: Tensor = (op if first.dtype in HALF_DTYPES else op.reference)(first, *others)
+    return result
 
 
 def first_halves(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:

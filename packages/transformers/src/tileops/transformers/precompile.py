@@ -4,13 +4,16 @@ from typing import Any
 
 import torch
 
-from tileops.transformers.batches import PREFILL_CHUNK, PageLayout, padded_size
-from tileops.transformers.decoder import hidden_states
+from tileops.transformers.checkpoint import half_dtype_of, load_config
+from tileops.transformers.engine.batches import padded_rows, padded_size
+from tileops.transformers.engine.graphs import Workspace
+from tileops.transformers.engine.loop import layout_for
+from tileops.transformers.engine.sampler import Sampler
+from tileops.transformers.engine.scheduler import PREFILL_CHUNK
+from tileops.transformers.engine.warmup import DryRun
 from tileops.transformers.fp8 import quantize_fp8
-from tileops.transformers.sampling import sample, sampling_args_for
-from tileops.transformers.support import half_dtype_of, load_config
-from tileops.transformers.warmup import dummy_cache, with_distinct_layers
-from tileops.transformers.weights import decoder_of
+from tileops.transformers.models import decoder_of
+from tileops.transformers.quantized import loading
 from transformers import AutoModelForCausalLM
 
 
@@ -18,24 +21,33 @@ from transformers import AutoModelForCausalLM
 def dry_run(name: str, *, max_batch: int, dtype: torch.dtype | None, fp8: bool) -> None:
     """Run every size of a prefill batch, and of a decode step. No weights are read."""
     config = load_config(name)
+    dtype = dtype or half_dtype_of(config)
     meta = torch.device("meta")
     with meta:
-        model: Any = AutoModelForCausalLM.from_config(config, dtype=dtype or half_dtype_of(config))
+        if loading.is_quantized(config):
+            model: Any = loading.from_config(config, dtype)
+        else:
+            model = AutoModelForCausalLM.from_config(config, dtype=dtype)
     if fp8:
         quantize_fp8(model)
-    decoder = with_distinct_layers(decoder_of(model))
-    cache = dummy_cache(decoder)
+    decoder = decoder_of(model)
+    layout = layout_for(decoder, PREFILL_CHUNK, max_batch)
+    plain, penalized = (
+        DryRun(
+            decoder, layout, Sampler.create(Workspace(meta), decoder, layout, logprobs=True, penalties=wanted)
+        )
+        for wanted in (False, True)
+    )
     # The count of tokens selects the GEMMs, and the count of sequences attention's split-KV combine.
-    by_tokens = [[[0] * size] for size in sorted(set(map(padded_size, range(1, PREFILL_CHUNK + 1))))]
-    by_sequences = [[[0, 0]] * rows for rows in range(1, max_batch + 1)]
-    for prompts in by_tokens + by_sequences:
-        layout = PageLayout(prompts, 1, meta)
-        for parts in layout.chunks():
-            hidden_states(decoder, cache, layout.prefill(parts)[0])
-    for prompts in by_sequences:
-        tokens = torch.empty(len(prompts), dtype=torch.int64, device=meta)
-        batch, _ = PageLayout(prompts, 1, meta).decode(tokens)
-        sample(sampling_args_for(tokens), decoder, hidden_states(decoder, cache, batch))
+    plain.prefills([(size,) for size in sorted(set(map(padded_size, range(1, PREFILL_CHUNK + 1))))])
+    plain.prefills([(2,) * rows for rows in range(1, max_batch + 1)])
+    # Latent attention also has GEMMs over all of a batch's keys.
+    cached = PREFILL_CHUNK
+    while cached < 2 * config.get_text_config().max_position_embeddings:
+        plain.prefills([(2,)], start=cached)
+        cached *= 2
+    for run in (plain, penalized):
+        run.decodes(set(map(padded_rows, range(1, max_batch + 1))))
 
 
 # The entry point of an editable install keeps the name that it had when it was installed.

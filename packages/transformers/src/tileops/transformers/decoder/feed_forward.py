@@ -1,0 +1,83 @@
+"""Feed-forward blocks: a gated MLP, and a mixture of experts. Each has its norm, and adds the residual."""
+
+from typing import Literal, NamedTuple
+
+from torch import Tensor
+
+from tileops import elementwise, moe
+from tileops.transformers.decoder.experts import Experts
+from tileops.transformers.decoder.linear import Joined, Linear
+from tileops.transformers.decoder.norm import Hidden, Norm
+
+
+class MLP(NamedTuple):
+    """A block. ``post_norm`` applies to its output, before the residual is added."""
+
+    norm: Norm
+    gate_up: Joined
+    down: Linear
+    activation: str
+    post_norm: Norm | None = None
+
+    def __call__(self, hidden: Hidden, layer_input: Tensor | None = None) -> Hidden:
+        activated, residual = self.gate_up.gated(self.norm, hidden, self.activation)
+        if self.post_norm is None:
+            return self.down.add_to(activated, residual)
+        return Hidden(self.post_norm(self.down.add_to(activated, None).x), residual)
+
+    def apart(self, hidden: Hidden) -> tuple[Tensor, Tensor]:
+        """Return the output, without a ``post_norm``, and the residual that has not been added to it."""
+        activated, residual = self.gate_up.gated(self.norm, hidden, self.activation)
+        return self.down.add_to(activated, None).x, residual
+
+
+class Router(NamedTuple):
+    """Chooses each token's experts from its ``logits``. The rest is as in `tileops.moe.fused_top_k`."""
+
+    logits: Linear
+    top_k: int
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    renormalize: bool = True
+    bias: Tensor | None = None
+    scale: float = 1.0
+    groups: int = 1
+    top_groups: int = 1
+
+    def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return moe.fused_top_k(
+            self.logits(x),
+            None if self.bias is None else self.bias.float(),
+            top_k=self.top_k,
+            scoring=self.scoring,
+            renormalize=self.renormalize,
+            scale=self.scale,
+            groups=self.groups,
+            top_groups=self.top_groups,
+        )
+
+
+class MoE(NamedTuple):
+    """A block.
+
+    Attributes:
+        shared: An expert that every token takes.
+        shared_gate: Gives one logit a token, whose sigmoid scales that expert's output.
+        weight_input: Whether the router's weights scale the experts' inputs, and not their outputs.
+    """
+
+    norm: Norm
+    router: Router
+    experts: Experts
+    shared: MLP | None = None
+    shared_gate: Linear | None = None
+    weight_input: bool = False
+
+    def __call__(self, hidden: Hidden, layer_input: Tensor | None = None) -> Hidden:
+        x, residual = self.norm.of_sum(hidden)
+        if self.shared is not None and self.shared_gate is not None:
+            output, _ = self.shared.apart(Hidden(residual))
+            gated = elementwise.mul(output, elementwise.sigmoid(self.shared_gate(x)))
+            residual = Hidden(gated, residual).summed()
+        elif self.shared is not None:
+            residual = self.shared(Hidden(residual)).summed()
+        return Hidden(self.experts(x, *self.router(x), residual, self.weight_input))

@@ -1,0 +1,89 @@
+"""DeepSeek's multi-head latent attention (MLA), whose cache has one latent and one rotated key a token."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tileops import attention, gemm, rope
+from tileops.core import shared_op
+from tileops.transformers.decoder.batch import MixerInputs
+from tileops.transformers.decoder.linear import Joined, Linear
+from tileops.transformers.decoder.norm import Hidden, Norm
+from tileops.transformers.layers import run
+from tileops.transformers.support import HALF_DTYPES
+
+
+class LatentAttention(NamedTuple):
+    """A mixer.
+
+    Attributes:
+        down: Gives the queries, or with ``q_up`` their latent; and the KV latent beside the rotary key.
+        kv_up: From the latent, gives each head's key without its rotary part, and its value.
+        nope_size: The part of a query or key that is not rotated.
+    """
+
+    down: Joined
+    q_up: tuple[Norm, Linear] | None
+    kv_norm: Norm
+    kv_up: Linear
+    heads: int
+    latent_size: int
+    nope_size: int
+    rope_size: int
+    scale: float
+    interleaved: bool
+
+    @property
+    def cache_shapes(self) -> tuple[tuple[int, ...], ...]:
+        return ((self.latent_size + self.rope_size,),)
+
+    @property
+    def mixes_prefill_and_decode(self) -> bool:
+        """A prefill expands all keys of its batch."""
+        return False
+
+    def __call__(self, norm: Norm, hidden: Hidden, inputs: MixerInputs) -> tuple[Tensor, Tensor]:
+        batch = inputs.batch
+        (q, kv), residual = self.down.after_norm(norm, hidden)
+        if self.q_up is not None:
+            q_norm, q_up = self.q_up
+            q = q_up(q_norm(q))
+        q_nope, q_rope = q.view(len(q), self.heads, -1).split_with_sizes([self.nope_size, self.rope_size], 2)
+        latent, k_rope = kv.split_with_sizes([self.latent_size, self.rope_size], 1)
+        tables: Any = inputs.tables
+        q_rope, k_rope = rope.apply_rope(
+            q_rope, k_rope[:, None], tables.cos, tables.sin, batch.positions, interleaved=self.interleaved
+        )
+        write = shared_op(attention.MLAKVCacheWriteFwdOp)
+        run(write, self.kv_norm(latent), k_rope[:, 0], *inputs.pages, batch.slots)
+        attend = self._prefill if batch.keys else self._decode
+        return attend(q_nope, q_rope, inputs).flatten(1), residual
+
+    def _decode(self, q_nope: Tensor, q_rope: Tensor, inputs: MixerInputs) -> Tensor:
+        """Absorb ``kv_up`` into the queries and the output, and attend to the latents themselves."""
+        kv_up = self.kv_up.matrix(q_nope.dtype).view(self.heads, -1, self.latent_size)
+        q = torch.cat([_by_head(q_nope, kv_up[:, : self.nope_size]), q_rope], 2)
+        op = shared_op(attention.MLAPagedFwdOp, self.scale, self.latent_size)
+        latents = run(op, q, *inputs.pages, *inputs.batch.sequences)
+        return _by_head(latents, kv_up[:, self.nope_size :].mT)
+
+    def _prefill(self, q_nope: Tensor, q_rope: Tensor, inputs: MixerInputs) -> Tensor:
+        """Expand the latents to keys and values, on which attention takes under a third of the FLOPs."""
+        batch = inputs.batch
+        (pages,) = inputs.pages
+        cached = pages.new_empty(batch.keys, pages.shape[2])
+        gather = shared_op(attention.PagedKVCacheGatherFwdOp)
+        run(gather, pages, batch.sequences.block_table, batch.cu_seqlens_k, cached)
+        kv = self.kv_up(cached[:, : self.latent_size]).view(batch.keys, self.heads, -1)
+        k_rope = cached[:, None, self.latent_size :].expand(-1, self.heads, -1)
+        q = torch.cat([q_nope, q_rope], 2)
+        k = torch.cat([kv[..., : self.nope_size], k_rope], 2)
+        op = shared_op(attention.GQAVarlenFwdOp, True, -1, -1, self.scale)
+        return run(op, q, k, kv[..., self.nope_size :], batch.sequences.cu_seqlens_q, batch.cu_seqlens_k)
+
+
+def _by_head(x: Tensor, matrices: Tensor) -> Tensor:
+    """Multiply each head of ``(tokens, heads, size)`` by its own matrix."""
+    bmm = gemm.bmm if x.dtype in HALF_DTYPES else torch.bmm
+    return bmm(x.transpose(0, 1), matrices).transpose(0, 1)

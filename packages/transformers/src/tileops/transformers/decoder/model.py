@@ -1,0 +1,126 @@
+"""A causal LM's forward pass over packed tokens and a paged cache, for any parts."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from tileops import elementwise
+from tileops.transformers.decoder.batch import Batch, Cache, MixerInputs, PositionTables
+from tileops.transformers.decoder.linear import Linear
+from tileops.transformers.decoder.norm import Hidden, Norm
+
+FULL_ATTENTION = "full_attention"
+
+
+class Mixer(Protocol):
+    """The part of a layer through which tokens see each other."""
+
+    @property
+    def cache_shapes(self) -> tuple[tuple[int, ...], ...]:
+        """For each tensor of its cache, the shape of one token's entry."""
+
+    @property
+    def mixes_prefill_and_decode(self) -> bool:
+        """Whether it costs no more to run both in one batch."""
+
+    def __call__(self, norm: Norm, hidden: Hidden, inputs: MixerInputs) -> tuple[Tensor, Tensor]:
+        """Return the input of the output projection, and the summed hidden states."""
+
+
+Block = Callable[[Hidden, Tensor | None], Hidden]
+"""What follows the mixer, token by token. It is also given the layer's part of the ``layer_inputs``."""
+
+
+class Layer(NamedTuple):
+    """``out(mixer(norm(x)))``, perhaps normalized, is added to ``x``, and the blocks follow.
+
+    Attributes:
+        kind: The name of its `PositionTables`.
+    """
+
+    norm: Norm
+    mixer: Mixer
+    out: Linear
+    blocks: tuple[Block, ...]
+    post_norm: Norm | None = None
+    kind: str = FULL_ATTENTION
+
+    def after_mixer(self, heads: Tensor, residual: Tensor, layer_input: Tensor | None) -> Hidden:
+        if self.post_norm is None:
+            hidden = self.out.add_to(heads, residual)
+        else:
+            hidden = Hidden(self.post_norm(self.out(heads)), residual)
+        for block in self.blocks:
+            hidden = block(hidden, layer_input)
+        return hidden
+
+
+class Embedding(NamedTuple):
+    weight: Tensor
+    scale: Tensor | None = None
+
+    def __call__(self, tokens: Tensor) -> Tensor:
+        x = self.weight.index_select(0, tokens)
+        return x if self.scale is None else elementwise.mul(x, self.scale.to(x.dtype))
+
+
+class Decoder(NamedTuple):
+    """A model, as nested named tuples of its own tensors and of numbers.
+
+    A CUDA graph is valid while those stay the same, so no part may hold a tensor derived from a weight.
+
+    Attributes:
+        tables: Given a tensor of positions, returns the tables for each kind of layer.
+        max_length: The most tokens for which the tables hold.
+        chunk: The size of a chunk of local attention.
+        softcap: That of the logits.
+        layer_inputs: Given tokens and their embeddings, returns ``(tokens, layers, size)`` for the blocks.
+    """
+
+    embedding: Embedding
+    layers: tuple[Layer, ...]
+    norm: Norm
+    head: Linear
+    tables: Callable[[Tensor], Mapping[str, PositionTables]]
+    max_length: int | None = None
+    chunk: int | None = None
+    softcap: float | None = None
+    layer_inputs: Callable[[Tensor, Tensor], Tensor] | None = None
+
+    @property
+    def vocabulary(self) -> int:
+        return len(self.embedding.weight)
+
+    def __call__(self, cache: Cache, batch: Batch) -> Tensor:
+        """Write the batch's keys and values to the cache, and return the logits of its ``last_tokens``."""
+        x = self.embedding(batch.tokens)
+        layer_inputs = None if self.layer_inputs is None else self.layer_inputs(batch.tokens, x)
+        hidden = Hidden(x)
+        by_kind = self._mixer_inputs(cache, batch)
+        for index, (layer, pages) in enumerate(zip(self.layers, cache.pages, strict=True)):
+            if pages:
+                by_kind[layer.kind] = by_kind[layer.kind]._replace(pages=pages)
+            heads, residual = layer.mixer(layer.norm, hidden, by_kind[layer.kind])
+            layer_input = None if layer_inputs is None else layer_inputs[:, index]
+            # After the last mixer, no other token bears on the logits.
+            if index == len(self.layers) - 1 and (wanted := batch.last_tokens) is not None:
+                heads = heads.index_select(0, wanted)
+                residual = residual.index_select(0, wanted)
+                layer_input = None if layer_input is None else layer_input.index_select(0, wanted)
+            hidden = layer.after_mixer(heads, residual, layer_input)
+        logits = self.head(self.norm.of_sum(hidden)[0])
+        if self.softcap is None:
+            return logits
+        return elementwise.mul(elementwise.tanh(elementwise.div(logits, self.softcap)), self.softcap)
+
+    def _mixer_inputs(self, cache: Cache, batch: Batch) -> dict[str, MixerInputs]:
+        page_size = cache.pages[0][0].shape[1]
+        last_chunks = None if self.chunk is None else batch.sequences.last_chunks(self.chunk, page_size)
+        by_kind = {}
+        for kind, tables in cache.tables.items():
+            if tables.query_scale is not None:
+                scale = tables.query_scale.index_select(0, batch.positions).to(self.embedding.weight.dtype)
+                tables = tables._replace(query_scale=scale[:, None, None])
+            by_kind[kind] = MixerInputs(batch, tables, (), last_chunks)
+        return by_kind

@@ -1,0 +1,9 @@
+"""The architectures that `generate` runs. Each is a module, named for its ``model_type``, with two names:
+
+``MODELS``, the classes whose ``forward`` it computes, and ``decoder_of(model)``, which returns a `Decoder`.
+Other packages add theirs to the entry-point group ``tileops.architectures``.
+"""
+
+from tileops.transformers.models.registry import check_config, decoder_of
+
+__all__ = ["check_config", "decoder_of"]

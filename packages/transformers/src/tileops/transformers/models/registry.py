@@ -1,0 +1,86 @@
+"""Finding a model's architecture, and checking that the model is nothing more than that."""
+
+from functools import cache
+from importlib import import_module
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from tileops.transformers.attention import MOST_HEAD_SIZE
+from tileops.transformers.decoder import Attention, Decoder
+from tileops.transformers.models import read
+from tileops.transformers.quantized import QuantizedModule
+from tileops.transformers.support import HALF_DTYPES, has_hooks, is_unaltered, original_class
+from transformers import PreTrainedModel
+
+GROUP = "tileops.architectures"
+_GENERIC = {nn.Linear, nn.Embedding, nn.ModuleList}
+_ACTIVATIONS = ("transformers.activations", "torch.nn.modules.activation")
+
+
+@cache
+def architectures() -> dict[str, str]:
+    """Return the name of each architecture's module, by the ``model_type`` of the text model."""
+    own = {path.stem for path in Path(__file__).parent.glob("*.py")} - {"__init__", "read", "registry"}
+    others = {entry.name: entry.module for entry in entry_points(group=GROUP)}
+    return {name: f"{__package__}.{name}" for name in sorted(own)} | others
+
+
+def check_config(config: Any) -> Any:
+    """Return the architecture for a config, and raise `ValueError` if there is none."""
+    model_type = config.get_text_config().model_type
+    if model_type not in architectures():
+        raise ValueError(f"model_type must be one of {', '.join(architectures())}, got {model_type!r}")
+    return import_module(architectures()[model_type])
+
+
+def decoder_of(model: Any) -> Decoder:
+    """Return the fused decoder over a model's own weights, if that computes what the model would."""
+    if not isinstance(model, PreTrainedModel):
+        raise TypeError(f"model must be a transformers PreTrainedModel, got {type(model).__name__}")
+    architecture = check_config(model.config)
+    is_known = any(type(model).forward is kind.forward for kind in architecture.MODELS)
+    if not (is_known and getattr(model.config, "is_causal", True)):
+        names = " or ".join(kind.__name__ for kind in architecture.MODELS)
+        raise ValueError(f"generate needs a causal {names}, got a {type(model).__name__}")
+    try:
+        _check_modules(model, {kind.__module__ for kind in architecture.MODELS})
+        decoder: Decoder = architecture.decoder_of(model)
+    except read.UnsupportedError as error:
+        name = next(name for name, module in model.named_modules() if module is error.module)
+        raise ValueError(f"generate needs {error} in {name or 'the model itself'}") from None
+    for size in {layer.mixer.head_size for layer in decoder.layers if isinstance(layer.mixer, Attention)}:
+        if size % 8 or size > MOST_HEAD_SIZE:
+            raise ValueError(f"the head size must be a multiple of 8 up to {MOST_HEAD_SIZE}, got {size}")
+    return decoder
+
+
+def _check_modules(model: Any, sources: set[str]) -> None:
+    """The decoder calls no module, so each must be of the architecture's own classes, without hooks."""
+    text = read.text_model(model)
+    like = text.embed_tokens.weight
+    if like.dtype not in HALF_DTYPES and (like.dtype, like.device.type) != (torch.float32, "cpu"):
+        raise ValueError(f"generate needs a model in bfloat16 or float16 on {like.device}, got {like.dtype}")
+    unseen = "(it calls no module: merge any adapters, or use model.generate)"
+    for outer in (model, *[child for child in model.children() if text in child.children()]):
+        if has_hooks(outer):
+            raise read.UnsupportedError(outer, f"no hooks {unseen}")
+    wanted = nn.Parameter, like.device, like.dtype
+    modules = [text, model.get_output_embeddings()]
+    for module in modules:
+        kind = original_class(module)
+        is_quantized = isinstance(module, QuantizedModule)
+        is_own = kind in _GENERIC or kind.__module__ in sources or kind.__module__ in _ACTIVATIONS
+        if not ((is_own or is_quantized) and is_unaltered(module)):
+            raise read.UnsupportedError(module, f"transformers' own module and no hooks {unseen}")
+        for weight in module._parameters.values():
+            if (
+                weight is not None
+                and not is_quantized
+                and (type(weight), weight.device, weight.dtype) != wanted
+            ):
+                raise read.UnsupportedError(module, f"weights of {like.dtype} on {like.device}")
+        modules += [child for child in module._modules.values() if child is not None]
