@@ -258,7 +258,7 @@ def test_decode_of_another_model(name):
 
 
 def test_offline_batch(qwen, tmp_path):
-    """128 prompts of 100 to 1024 tokens, which want 100 to 512 each. They are new for each run, as vLLM caches."""
+    """128 prompts of 100 to 1024 tokens, wanting 100 to 512 each. They are new each time, as vLLM caches."""
     if not (python := os.environ.get("VLLM_PYTHON")):
         pytest.skip("VLLM_PYTHON does not name the Python of an environment with vLLM")
     rng = random.Random(0)

@@ -1,7 +1,7 @@
-"""vLLM with its defaults, for `bench_model.py`. It runs in an environment of its own, as it pins another TileLang.
+"""vLLM, for `bench_model.py`. It runs in an environment of its own, as it pins another TileLang.
 
-It takes the folder of a config, and prints its version once it is up. Then for each line of JSON with prompts and
-their numbers of new tokens, it prints the seconds that they took.
+It takes the folder of a config, and prints its version once it is up. Then for each line of JSON with prompts
+and their numbers of new tokens, it prints the seconds that they took.
 """
 
 import json

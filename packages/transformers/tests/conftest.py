@@ -98,4 +98,11 @@ def moe_kind(request):
 
 @pytest.fixture
 def sparse(tiny):
-    return lambda kind, *given, **changes: tiny(kind, *given, **MOE[kind] | changes)
+    def make(kind, *given, **changes):
+        model = tiny(kind, *given, **MOE[kind] | changes)
+        if kind == "gemma4_text":  # Its attention has no scale, and so would amplify each rounding.
+            for layer in model.model.layers:
+                layer.self_attn.q_norm.weight.data /= 8
+        return model
+
+    return make
