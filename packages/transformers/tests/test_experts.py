@@ -1,32 +1,130 @@
-"""Qwen3-MoE, against the same model in float32."""
+"""Each kind of experts, against the same model in float32."""
+
+import copy
+import pickle
 
 import pytest
 import torch
+from torch import nn
+from transformers import AutoModelForCausalLM
 
 from tileops.core import dispatch
 from tileops.transformers import generate, patch, unpatch
+from tileops.transformers.decoder.experts import experts_of
 
 IDS = torch.randint(512, (3, 40), generator=torch.Generator().manual_seed(0))
 
 
-def test_a_patched_model_has_its_logits_and_gradients(tiny, device):
-    model, truth = tiny("qwen3_moe", device), tiny("qwen3_moe", device, torch.float32)
-    ids = IDS.to(device)
-    with torch.no_grad():
-        expected, theirs = truth(ids).logits, model(ids).logits
-        assert patch(model).replaced["model.layers.0.mlp.experts"] == "Qwen3MoeExperts"
-        with dispatch.recording() as choices:
-            ours = model(ids, output_router_logits=True)
-    assert (ours.logits - expected).norm() <= 1.5 * (theirs - expected).norm()
-    assert len(ours.router_logits) == 2
-    assert ("GroupedGemmFwdOp" in {choice.op for choice in choices}) == (device == "cuda")
+def experts_in(model):
+    return next((name, module) for name, module in model.named_modules() if name.endswith(".experts"))
+
+
+def ops_of(model, ids=IDS):
+    with torch.no_grad(), dispatch.recording() as choices:
+        logits = model(ids.to(model.device), use_cache=False).logits
+    return logits, {choice.op for choice in choices}
+
+
+def test_in_float32_experts_compute_what_their_module_does(sparse, moe_kind):
+    _, module = experts_in(sparse(moe_kind, dtype=torch.float32))
+    x, residual = torch.randn(2, 24, 256) * 4
+    weights, ids = torch.rand(24, 8).topk(3)
+    scales_inputs = moe_kind == "llama4_text"
+    if scales_inputs:
+        scores = torch.zeros(24, 8).scatter(1, ids, weights)
+        expected = module(scores.T[..., None] * x).view(8, 24, 256).sum(0)
+    else:
+        expected = module(x, ids, weights)
+    found = experts_of(module)(x, weights, ids.int(), residual, scales_inputs)
+    assert (found - residual - expected).norm() <= 1e-5 * expected.norm()
+    on_meta = experts_of(module.to("meta", torch.bfloat16))
+    assert on_meta(x.to("meta", torch.bfloat16), weights.to("meta"), ids.int().to("meta")).shape == x.shape
+
+
+def test_a_patched_model_has_its_logits_and_gradients(sparse, moe_kind, device, monkeypatch):
+    model, truth = sparse(moe_kind, device), sparse(moe_kind, dtype=torch.float32)
+    name, module = experts_in(model)
+    expected, theirs = ops_of(truth)[0], ops_of(model)[0].cpu()
+    report = patch(model)
+    assert (name.removesuffix(".experts") if moe_kind == "llama4_text" else name) in report.replaced
+    assert name not in report.left
+    with monkeypatch.context() as context:
+        calls, kind = [], type(experts_of(module))
+        call = kind.__call__
+        context.setattr(kind, "__call__", lambda *given, **named: calls.append(1) or call(*given, **named))
+        ours, ops = ops_of(model)
+    assert calls
+    assert (ours.cpu() - expected).norm() <= 1.5 * (theirs - expected).norm()
+    assert ("MoECombineFwdOp" in ops) == (device == "cuda")
     found, wanted = (
-        torch.autograd.grad(one(ids, labels=ids).loss, one.model.layers[0].mlp.experts.down_proj)[0]
-        for one in (model, truth)
+        torch.autograd.grad(one(ids, labels=ids, use_cache=False).loss, experts_in(one)[1].down_proj)[0].cpu()
+        for one, ids in ((model, IDS.to(device)), (truth, IDS))
     )
     assert (found - wanted).norm() <= 0.05 * wanted.norm()
     unpatch(model)
-    assert type(model.model.layers[0].mlp.experts) is type(truth.model.layers[0].mlp.experts)
+    assert [type(one) for one in model.modules()] == [type(one) for one in truth.modules()]
+    assert ops_of(model)[0].cpu().equal(theirs)
+
+
+@pytest.mark.parametrize("implementation", ["eager", "grouped_mm"])
+def test_the_interface_is_set_for_the_patched_model_alone(tiny, implementation):
+    model = tiny("qwen3_moe")
+    model.set_experts_implementation(implementation)
+    other = AutoModelForCausalLM.from_config(model.config).eval()
+    other.set_attn_implementation("sdpa")
+    x, (weights, ids) = torch.randn(24, 256).bfloat16(), torch.rand(24, 8).bfloat16().topk(3)
+    with torch.no_grad():
+        before = experts_in(other)[1](x, ids, weights)
+        assert patch(model) == patch(model)
+        assert model.config._experts_implementation == f"tileops|{implementation}"
+        assert experts_in(other)[1](x, ids, weights).equal(before)
+    for twin in copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
+        assert ops_of(twin)[0].equal(ops_of(model)[0])
+    with torch.no_grad():
+        assert len(model(IDS, output_router_logits=True).router_logits) == 2
+    unpatch(model)
+    assert model.config._experts_implementation == implementation
+
+
+def test_experts_that_version_0_1_0_patched_and_pickled_run(tiny):
+    model = tiny("qwen3_moe")
+    expected = ops_of(model)[0]
+    experts_in(model)[1].__class__ = pickle.loads(b"ctileops.transformers.patching\nQwen3MoeExperts\n.")
+    for _ in "as loaded", "patched again":
+        assert 0 < (ops_of(model)[0] - expected).norm() <= 0.05 * expected.norm()
+        patch(model)
+    unpatch(model)
+    assert ops_of(model)[0].equal(expected)
+
+
+def with_limit(module):
+    module.limit = 5.0
+
+
+def with_tanh(module):
+    module.act_fn = nn.Tanh()
+
+
+def with_a_scale(module):
+    module.scale = nn.Parameter(torch.ones(8))
+
+
+@pytest.mark.parametrize(
+    ("kind", "change", "message"),
+    [
+        ("gpt_oss", with_limit, "clamped"),
+        ("mixtral", with_tanh, "Tanh"),
+        ("nemotron_h", with_tanh, "squared ReLU"),
+        ("mixtral", with_a_scale, "MixtralExperts must"),
+    ],
+)
+def test_other_experts_are_named_and_left(sparse, kind, change, message):
+    model = sparse(kind)
+    name, module = experts_in(model)
+    change(module)
+    with pytest.raises(ValueError, match=message):
+        experts_of(module)
+    assert name in patch(model).left
 
 
 @pytest.mark.parametrize("changes", [{}, {"mlp_only_layers": [1], "norm_topk_prob": False}], ids=str)
@@ -50,3 +148,5 @@ def test_experts_of_an_odd_size_stay_as_they_are(tiny):
     expected = model(IDS).logits
     patch(model)
     assert (model(IDS).logits - expected).norm() <= 0.05 * expected.norm()
+    with pytest.raises(ValueError, match="multiples of 8"):
+        experts_of(experts_in(model)[1])

@@ -1,133 +1,109 @@
-"""Linear layers in FP8, with a scale for each output channel and for each token."""
+"""Quantizing a loaded model to FP8, with a scale for each output channel and for each token."""
 
-from collections.abc import Sequence
-from itertools import accumulate
-from typing import Any, NamedTuple
+import copy
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from tileops import gemm, quantization
-from tileops.transformers.support import HALF_DTYPES, architecture_of, is_plain, supports_fp8_and_grouped_gemm
-
-FUSED_PROJECTIONS = {
-    "self_attn": (("q_proj", "k_proj", "v_proj"), ("o_proj",)),
-    "mlp": (("gate_proj", "up_proj"), ("down_proj",)),
-}
-"""The layers that share an input. Their weights are adjacent in memory, so that one GEMM can serve them."""
-
-
-class FP8Weights(NamedTuple):
-    """The tensors of one layer, or of several that are concatenated."""
-
-    weight: Tensor
-    scale: Tensor
-    bias: Tensor | None
-
-    def linear(self, quantized: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
-        """Apply the layer to activations that are quantized, with a scale for each token."""
-        return gemm.fp8_linear(quantized, self.weight, scale, self.scale, self.bias, dtype=dtype)
+from tileops import quantization
+from tileops.transformers.decoder.experts import Projection, experts_of
+from tileops.transformers.quantized import QuantizedModule
+from tileops.transformers.quantized.modules import FP8_STORAGES, QuantizedExperts, QuantizedLinear
+from tileops.transformers.quantized.quantizer import Quantizer, Settings
+from tileops.transformers.quantized.saving import compressed_tensors_settings
+from tileops.transformers.quantized.targets import is_experts, targets_of
+from tileops.transformers.support import (
+    HALF_DTYPES,
+    is_plain,
+    is_plain_tensor,
+    is_unaltered,
+    supports_fp8_and_grouped_gemm,
+)
+from transformers import PreTrainedModel
 
 
-class FP8Linear(nn.Module):
-    """A linear layer for inference. Its weight is ``weight * weight_scale``."""
+class FP8Linear(QuantizedLinear):
+    """The layers of a model that was pickled by version 0.1.0. Its config does not say that it is in FP8."""
 
-    weight: Tensor
-    weight_scale: Tensor
-    bias: Tensor | None
-
-    def __init__(self, weights: FP8Weights) -> None:
-        super().__init__()
-        self.out_features, self.in_features = weights.weight.shape
-        for name, tensor in zip(("weight", "weight_scale", "bias"), weights, strict=True):
-            self.register_buffer(name, tensor)
-
-    def forward(self, input: Tensor) -> Tensor:
-        kind = input.device.type
-        cast = kind != "meta" and torch.is_autocast_enabled(kind)
-        dtype = torch.get_autocast_dtype(kind) if cast else input.dtype
-        weights = FP8Weights(
-            self.weight, self.weight_scale, None if self.bias is None else self.bias.to(dtype)
-        )
-        return weights.linear(*quantization.quantize(input), dtype)
+    storage = "row"
+    order = None
 
     def _save_to_state_dict(self, *arguments: Any) -> None:
         # Transformers would load the FP8 values as weights, without their scales.
         raise RuntimeError(
-            "a model cannot be saved after quantize_fp8; save it before, and quantize on loading"
+            "a model that version 0.1.0 quantized cannot be saved; quantize its original again"
         )
 
 
 def quantize_fp8(model: Any) -> None:
-    """Replace the linear layers of a dense model's blocks with FP8 ones, for good, and free their weights.
+    """Replace the linear layers and experts of a model's blocks with FP8 ones, and free their weights.
+
+    Routers, embeddings, the head and the towers of a multimodal model stay as they are.
 
     Raises:
         TypeError, ValueError: The model is not supported. It is then unchanged.
     """
-    architecture_of(model)
-    if model.config.model_type == "qwen3_moe" or model.dtype not in HALF_DTYPES:
-        found = f"{model.config.model_type} in {model.dtype}"
-        raise ValueError(f"quantize_fp8 needs a dense model in bfloat16 or float16, got {found}")
-    groups = [
-        (f"layers.{at}.{part}", getattr(layer, part), names)
-        for at, layer in enumerate(model.base_model.layers)
-        for part, sets in FUSED_PROJECTIONS.items()
-        for names in sets
-    ]
-    groups = [
-        (path, owner, names)
-        for path, owner, names in groups
-        if not isinstance(getattr(owner, names[0]), FP8Linear)
-    ]
-    for path, owner, names in groups:
-        for name in names:
-            _check(f"{path}.{name}", getattr(owner, name))
-    for _, owner, names in groups:
-        for name, weights in zip(names, _quantize([getattr(owner, name) for name in names]), strict=True):
-            setattr(owner, name, FP8Linear(weights))
-
-
-def _check(name: str, layer: Any) -> None:
-    if not is_plain(layer, nn.Linear) or type(layer.weight) is not nn.Parameter:
-        raise ValueError(f"quantize_fp8 needs {name} to be a plain Linear without hooks; merge any adapters")
-    if not supports_fp8_and_grouped_gemm(layer.weight.device):
-        raise ValueError(f"quantize_fp8 needs a Hopper GPU, and {name} is on another kind")
-    if layer.in_features % 16 or layer.out_features % 16:
+    if not isinstance(model, PreTrainedModel):
+        raise TypeError(f"model must be a transformers PreTrainedModel, got {type(model).__name__}")
+    quantized: list[Any] = [module for module in model.modules() if isinstance(module, QuantizedModule)]
+    if quantized and all(module.storage in FP8_STORAGES for module in quantized):
+        return
+    if quantized or getattr(model, "is_quantized", False):
+        raise ValueError("quantize_fp8 needs a model that is not yet quantized")
+    if model.dtype not in HALF_DTYPES:
+        raise ValueError(f"quantize_fp8 needs a model in bfloat16 or float16, got {model.dtype}")
+    # Only names are kept, so that each module is freed as soon as it is replaced.
+    if not (names := list(targets_of(model))):
         raise ValueError(
-            f"quantize_fp8 needs the sizes of {name} to be multiples of 16, got {tuple(layer.weight.shape)}"
+            f"quantize_fp8 finds no linear layers or experts in a {type(model).__name__}'s blocks"
+        )
+    for name in names:
+        _check(name, model.get_submodule(name))
+    for name in names:
+        model.set_submodule(name, _quantized(model.get_submodule(name)))
+    _unshare_config(model)
+    Quantizer(Settings(compressed_tensors_settings(model))).attach(model)
+
+
+def _check(name: str, module: Any) -> None:
+    if is_experts(module) and is_unaltered(module):
+        try:
+            weight = experts_of(module).down.weight
+        except ValueError as error:
+            raise ValueError(f"quantize_fp8 does not support {name}: {error}") from None
+    elif is_plain(module, nn.Linear) and is_plain_tensor(module.weight):
+        weight = module.weight
+    else:
+        raise ValueError(f"quantize_fp8 needs {name} to be a plain layer without hooks; merge any adapters")
+    if not supports_fp8_and_grouped_gemm(weight.device):
+        raise ValueError(f"quantize_fp8 needs a Hopper GPU, and {name} is on another kind")
+    if any(size % 16 for size in weight.shape[-2:]):
+        raise ValueError(
+            f"quantize_fp8 needs the sizes of {name} to be multiples of 16, got {tuple(weight.shape[-2:])}"
         )
 
 
 @torch.no_grad()
-def _quantize(layers: Sequence[Any]) -> list[FP8Weights]:
-    sizes = [layer.out_features for layer in layers]
-    weights, scales = (
-        both.split(sizes) for both in quantization.quantize(torch.cat([one.weight for one in layers]))
+def _quantized(module: Any) -> nn.Module:
+    def projection(weight: Tensor, bias: Tensor | None) -> Projection:
+        values, scale = quantization.quantize(weight.detach().contiguous())
+        return Projection(values, scale, None if bias is None else bias.detach())
+
+    if not is_experts(module):
+        return QuantizedLinear(module, "row", projection(module.weight, module.bias))
+    experts = experts_of(module)
+    gate_up, down = (
+        projection(one.weight.mT if experts.storage == "transposed" else one.weight, one.bias)
+        for one in (experts.gate_up, experts.down)
     )
-    if all(layer.bias is None for layer in layers):
-        return [FP8Weights(*pair, None) for pair in zip(weights, scales, strict=True)]
-    biases = [one.weight.new_zeros(one.out_features) if one.bias is None else one.bias for one in layers]
-    return [FP8Weights(*each) for each in zip(weights, scales, torch.cat(biases).split(sizes), strict=True)]
+    return QuantizedExperts(module, experts._replace(gate_up=gate_up, down=down, storage="row"))
 
 
-def concatenate(layers: Sequence[FP8Linear]) -> FP8Weights:
-    """Return the layers as one. That copies nothing, unless they are no longer adjacent."""
-    weight, scale = (
-        _concatenate([one.weight for one in layers]),
-        _concatenate([one.weight_scale for one in layers]),
-    )
-    biases = [one.bias for one in layers if one.bias is not None]
-    return FP8Weights(weight, scale, _concatenate(biases) if biases else None)
-
-
-def _concatenate(parts: Sequence[Tensor]) -> Tensor:
-    first, ends = parts[0], accumulate((part.numel() for part in parts), initial=parts[0].storage_offset())
-    adjacent = (
-        part.untyped_storage() is first.untyped_storage()
-        and part.storage_offset() == end
-        and part.is_contiguous()
-        for part, end in zip(parts, ends, strict=False)
-    )
-    if all(adjacent):
-        return first.as_strided((sum(map(len, parts)), *first.shape[1:]), first.stride())
-    return torch.cat(list(parts))
+def _unshare_config(model: Any) -> None:
+    """Another model that was made from the same config must not come to save itself as quantized."""
+    copies: dict[int, Any] = {}
+    copy.deepcopy(model.config, copies)
+    for module in model.modules():
+        if id(vars(module).get("config")) in copies:
+            module.config = copies[id(module.config)]

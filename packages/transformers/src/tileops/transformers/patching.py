@@ -1,9 +1,10 @@
 """Putting the ops into a loaded model, and taking them out again.
 
-Attention and the loss go in through transformers' own extension points. A module that has been shown to
-compute what one of the `parts` does gets a subclass of its class.
+Attention, most experts and the loss go in through transformers' own extension points. Any other module that
+has been shown to compute what one of the `parts` does gets a subclass of its class.
 """
 
+import importlib
 import inspect
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping
@@ -16,20 +17,29 @@ from torch import nn
 from tileops.transformers import attention, layers
 from tileops.transformers.parts import experts, linear, mlp, norm, probe, rotary
 from tileops.transformers.parts.base import Part, Replacement, subclass
-from tileops.transformers.support import (
-    ARCHITECTURES,
-    HALF_DTYPES,
-    has_hub_kernel,
-    has_own_forward,
-    original_class,
-)
+from tileops.transformers.quantized import QuantizedModule
+from tileops.transformers.support import HALF_DTYPES, has_hub_kernel, has_own_forward, original_class
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
-from transformers.models.qwen3_moe import modeling_qwen3_moe
 
-PARTS = (linear.LINEAR, norm.NORM, mlp.MLP, experts.EXPERTS, rotary.EMBEDDING, rotary.ATTENTION)
+PARTS = (
+    linear.LINEAR,
+    norm.NORM,
+    mlp.MLP,
+    experts.EXPERTS,
+    experts.SCALED_INPUT_MOE,
+    rotary.EMBEDDING,
+    rotary.ATTENTION,
+)
 
 _PREVIOUS = "_attention_before_tileops"
+_PICKLED_MODELS = {
+    "llama": "Llama",
+    "qwen2": "Qwen2",
+    "qwen3": "Qwen3",
+    "qwen3_moe": "Qwen3Moe",
+    "mistral": "Mistral",
+}
 
 
 @dataclass(frozen=True)
@@ -62,8 +72,12 @@ def patch(model: Any) -> PatchReport:
     parts = [part for part in PARTS if obstacle is None or part not in (rotary.EMBEDDING, rotary.ATTENTION)]
     chosen, left = _choose(model, parts)
     replaced = {name: kind.__name__ for name, kind in chosen.items()}
+    by_interface = experts.all_have_interface(model)
     for name, kind in chosen.items():
         module = model.get_submodule(name)
+        if by_interface and issubclass(kind, experts.Experts) and type(module) is not kind:
+            experts.use_interface(module)
+            continue
         if has_hub_kernel(module):
             del vars(module)["forward"], vars(module)["_kernel_repo"]
         module.__class__ = kind
@@ -96,6 +110,8 @@ def unpatch(model: Any) -> None:
             raise ValueError(f"{name} has become a {type(module).__name__} since it was patched")
     for module in patched.values():
         module.__class__ = original_class(module)
+    for module in filter(experts.uses_interface, model.modules()):
+        experts.leave_interface(module)
     for one in models:
         if vars(one).get("_loss_function") is layers.causal_loss:
             del vars(one)["_loss_function"]
@@ -128,6 +144,8 @@ def _choose(model: nn.Module, parts: list[Part]) -> tuple[dict[str, type[nn.Modu
         if isinstance(module, Replacement):
             chosen[name] = type(model.get_submodule(name))
             continue
+        if isinstance(module, QuantizedModule):  # It runs on the ops as it is.
+            continue
         is_wrapped = has_own_forward(module)
         if not is_wrapped and (key := probe.likeness(module)) not in known:
             known[key] = next(filter(None, (part.class_for(module) for part in parts)), None)
@@ -135,7 +153,12 @@ def _choose(model: nn.Module, parts: list[Part]) -> tuple[dict[str, type[nn.Modu
             chosen[name] = kind
         elif part := next((part for part in parts if type(module).__name__.endswith(part.suffixes)), None):
             left[name] = "its forward has been wrapped or altered" if is_wrapped else part.otherwise
-    return chosen, left
+    # Llama 4's experts are computed by their block.
+    return chosen, {
+        name: why
+        for name, why in left.items()
+        if not (name.endswith(".experts") and name.removesuffix(".experts") in chosen)
+    }
 
 
 def _holders_of_configs(model: nn.Module) -> list[Any]:
@@ -164,7 +187,7 @@ def _conditions(model: nn.Module, dtype: torch.dtype, has_attention: bool) -> It
             yield name, "outside autocast, float32 matmuls and attention are torch's"
     elif dtype not in HALF_DTYPES:
         yield "all", f"in {dtype}, everything is torch's"
-    if any(isinstance(module, experts.Experts) for module in model.modules()):
+    if any(map(experts.is_patched, model.modules())):
         yield (
             "experts",
             "with gradients, in float32, at odd sizes or off Hopper, the experts are transformers' own",
@@ -186,18 +209,17 @@ def _conditions(model: nn.Module, dtype: torch.dtype, has_attention: bool) -> It
 
 def __getattr__(name: str) -> type[nn.Module]:
     """Pickles of version 0.1.0 name the classes of their patched modules as attributes of this module."""
-    known: list[tuple[type[Replacement], type[nn.Module], Hashable]] = [
-        (linear.Linear, nn.Linear, None),
-        (experts.Experts, modeling_qwen3_moe.Qwen3MoeExperts, None),
-    ]
-    for classes in ARCHITECTURES.values():
-        known += [
-            (rotary.RotaryAttention, classes.Attention, False),
-            (rotary.RotaryEmbedding, classes.RotaryEmbedding, None),
-            (mlp.GatedMLP, classes.MLP, "act_fn"),
-            (norm.Norm, classes.RMSNorm, norm.NormForm("variance_epsilon")),
-        ]
-    for mixin, original, form in known:
-        if original.__name__ == name:
-            return subclass(mixin, original, form)
+    if name == "Linear":
+        return subclass(linear.Linear, nn.Linear, None)
+    parts: dict[str, tuple[type[Replacement], Hashable]] = {
+        "Attention": (rotary.RotaryAttention, False),
+        "RotaryEmbedding": (rotary.RotaryEmbedding, None),
+        "MLP": (mlp.GatedMLP, "act_fn"),
+        "RMSNorm": (norm.Norm, norm.NormForm("variance_epsilon")),
+        "Experts": (experts.Experts, None),
+    }
+    for kind, prefix in _PICKLED_MODELS.items():
+        if name.startswith(prefix) and (part := parts.get(name.removeprefix(prefix))):
+            modeling = importlib.import_module(f"transformers.models.{kind}.modeling_{kind}")
+            return subclass(part[0], getattr(modeling, name), part[1])
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -53,7 +53,7 @@ class Experts(NamedTuple):
         residual: Tensor | None = None,
         weight_input: bool = False,
     ) -> Tensor:
-        """Return ``residual`` plus each token's experts, whose outputs or inputs are scaled by ``weights``."""
+        """Return ``residual`` plus the experts of each token. ``weights`` scales their outputs or inputs."""
         op, tensors = self.op_and_weights(weight_input)
         apply = op if x.dtype in HALF_DTYPES else op.reference
         orders = (self.gate_up.order, self.down.order) if self.storage == "int4" else ()
