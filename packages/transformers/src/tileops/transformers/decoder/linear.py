@@ -11,9 +11,11 @@ from tileops import elementwise, gemm, quantization
 from tileops.gemm import reference
 from tileops.transformers.decoder.norm import Hidden, Norm
 from tileops.transformers.layers import linear
-from tileops.transformers.support import HALF_DTYPES
+from tileops.transformers.support import HALF_DTYPES, supports_fp8_and_grouped_gemm
 
 _BLOCK = 128
+_GEMV_ROWS = 16
+_GEMV_MAX_INPUTS = 32768
 
 
 class Gated(NamedTuple):
@@ -79,6 +81,8 @@ class FP8Weights(NamedTuple):
         return self.of_quantized(*quantization.quantize(x, per=self.input_per), x.dtype)
 
     def add_to(self, x: Tensor | Gated, residual: Tensor | None) -> Hidden:
+        if isinstance(x, Tensor) and _is_one_token(x) and _has_gemv([self]):
+            return Hidden(_gemv([self], x, residual=residual)[0])
         if isinstance(x, Gated) and x.activation == "silu" and x.gate_up.dtype in HALF_DTYPES:
             quantized = quantization.silu_and_mul_quantize(x.gate_up, per=self.input_per)
             return Hidden(self.of_quantized(*quantized, x.gate_up.dtype), residual)
@@ -115,7 +119,11 @@ class Int4Weights(NamedTuple):
         return reference.gemm_w4a16_fwd(x, self.packed, self.factors.to(x.dtype), self.bias)
 
     def add_to(self, x: Tensor | Gated, residual: Tensor | None) -> Hidden:
-        return Hidden(self(_computed(x)), residual)
+        x = _computed(x)
+        if not (_is_one_token(x) and _has_gemv([self._replace(order=None)])):
+            return Hidden(self(x), residual)
+        ordered = x if self.order is None else x.index_select(-1, self.order)
+        return Hidden(_gemv([self], ordered, residual=residual)[0])
 
     def matrix(self, dtype: torch.dtype) -> Tensor:
         identity = torch.eye(64 * self.packed.shape[1], dtype=dtype, device=self.packed.device)
@@ -128,8 +136,42 @@ def join(*linears: Linear) -> Joined:
     if all(isinstance(one, DenseWeights) for one in layers):
         return _JoinedDense(layers)
     if all(isinstance(one, FP8Weights) for one in layers) and _can_concatenate(layers):
-        return _JoinedFP8.of(layers)
+        fp8 = _JoinedFP8.of(layers)
+        return _WithGemv(fp8, (fp8.whole,), fp8.sizes) if _has_gemv([fp8.whole]) else fp8
+    if all(isinstance(one, Int4Weights) for one in layers) and _has_gemv(layers):
+        return _WithGemv(_OneByOne(linears), layers, tuple(one.out_features for one in layers))
     return _OneByOne(linears)
+
+
+class _WithGemv(NamedTuple):
+    """Layers that take one token in one launch, with the norm and any gate, and more tokens as ``otherwise``."""
+
+    otherwise: Joined
+    layers: tuple[Linear, ...]
+    sizes: tuple[int, ...]
+
+    def after_norm(self, norm: Norm, hidden: Hidden) -> tuple[tuple[Tensor, ...], Tensor]:
+        if norm.weight is None or not _is_one_token(hidden.x):
+            return self.otherwise.after_norm(norm, hidden)
+        y, summed = self._fused(norm, hidden, None)
+        return tuple(y.split_with_sizes(self.sizes, -1)), summed
+
+    def gated(self, norm: Norm, hidden: Hidden, activation: str) -> tuple[Tensor | Gated, Tensor]:
+        if norm.weight is None or not _is_one_token(hidden.x) or self.sizes[0] % _GEMV_ROWS:
+            return self.otherwise.gated(norm, hidden, activation)
+        return self._fused(norm, hidden, activation)
+
+    def _fused(self, norm: Norm, hidden: Hidden, activation: str | None) -> tuple[Tensor, Tensor]:
+        y, summed = _gemv(
+            self.layers,
+            hidden.x,
+            x_residual=hidden.residual,
+            norm_weight=norm.weight,
+            eps=norm.eps,
+            unit_offset=norm.unit_offset,
+            activation=activation,
+        )
+        return y, hidden.x if summed is None else summed
 
 
 class _OneByOne(NamedTuple):
@@ -194,6 +236,31 @@ class _JoinedFP8(NamedTuple):
             hidden.x, norm.weight, hidden.residual, per=self.whole.input_per, eps=norm.eps
         )
         return self.whole.of_quantized(x, scale, hidden.x.dtype), hidden.x if summed is None else summed
+
+
+def _is_one_token(x: Tensor) -> bool:
+    return x.shape[:-1] == (1,) and x.dtype in HALF_DTYPES and supports_fp8_and_grouped_gemm(x.device)
+
+
+def _has_gemv(layers: Sequence[Any]) -> bool:
+    """Return whether a fused GEMV takes these layers, which are of one kind."""
+    if isinstance(layers[0], Int4Weights):
+        if any(one.order is not None for one in layers) or len({one.factors.shape[0] for one in layers}) > 1:
+            return False
+        shapes = [(one.out_features, 64 * one.packed.shape[1]) for one in layers]
+    else:
+        shapes = [one.weight.shape for one in layers]
+    fit = all(n % _GEMV_ROWS == 0 and k % _BLOCK == 0 and k <= _GEMV_MAX_INPUTS for n, k in shapes)
+    return fit and len(layers) <= 3 and _all_or_none([one.bias for one in layers])
+
+
+def _gemv(layers: Sequence[Any], x: Tensor, **fused: Any) -> tuple[Tensor, Tensor | None]:
+    first = layers[0]
+    if isinstance(first, FP8Weights):
+        return gemm.fused_gemv_fp8(x, first.weight, first.scale, first.bias, per=first.per, **fused)
+    if isinstance(first, Int4Weights):
+        return gemm.fused_gemv_int4(x, *((one.packed, one.factors, one.bias) for one in layers), **fused)
+    return gemm.fused_gemv(x, *layers, **fused)
 
 
 def _computed(x: Tensor | Gated) -> Tensor:
