@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tileops import bench, gemm
+from tileops.gemm.reference import dequantize_mxfp4, dequantize_repacked
 
 
 def prepared(prepare):
@@ -85,6 +86,33 @@ def grouped_fp8_peers(case):
     return {"scaled_grouped_mm": peer}
 
 
+def biased_grouped_peers(case, matrices):
+    """Torch's grouped GEMM on the ``[E, K, N]`` bfloat16 ``matrices`` of the weights, and then any bias."""
+    dense = prepared(matrices)
+
+    def add(y, bias, offsets):
+        return y + bias[(offsets[:-1] <= torch.arange(len(y), device=y.device)[:, None]).sum(1)]
+
+    add = case.compiled(add)
+
+    def peer(x, weight, offsets, *rest):
+        *scales, bias = rest
+        y = torch._grouped_mm(x, dense(weight, *scales), offsets)
+        return y if bias is None else add(y, bias, offsets)
+
+    return {"grouped_mm": peer}
+
+
+def int4_matrices(packed, factors):
+    return torch.stack(
+        [dequantize_repacked(*pair, factors.dtype) for pair in zip(packed, factors, strict=True)]
+    ).mT
+
+
+def mxfp4_matrices(blocks, scales):
+    return dequantize_mxfp4(blocks, scales, torch.bfloat16).mT
+
+
 def alike(result, ours):
     """Other scales leave the signs of most results as they are."""
     assert (result.sign() == ours.sign()).float().mean() > 0.7
@@ -103,6 +131,9 @@ PEERS = {
         "grouped_mm": lambda grad, x, offsets: torch._grouped_mm(grad.T, x, offsets)
     },
     gemm.GroupedGemmFP8FwdOp: grouped_fp8_peers,
+    gemm.GroupedLinearFwdOp: lambda case: biased_grouped_peers(case, lambda weight: weight),
+    gemm.GroupedGemmW4A16FwdOp: lambda case: biased_grouped_peers(case, int4_matrices),
+    gemm.GroupedGemmMXFP4FwdOp: lambda case: biased_grouped_peers(case, mxfp4_matrices),
 }
 CASES = [
     *bench.cases(gemm.GemmFP8FwdOp),
@@ -113,6 +144,9 @@ CASES = [
     *bench.cases(gemm.GroupedGemmBwdOp),
     *bench.cases(gemm.GroupedWeightBwdOp),
     *bench.cases(gemm.GroupedGemmFP8FwdOp),
+    *bench.cases(gemm.GroupedLinearFwdOp),
+    *bench.cases(gemm.GroupedGemmW4A16FwdOp),
+    *bench.cases(gemm.GroupedGemmMXFP4FwdOp),
 ]
 
 

@@ -1,17 +1,17 @@
 """The family against a compiled torch pipeline on ``torch._grouped_mm``.
 
 The peer is compiled for a model's widths and any number of tokens, and once more for a single token. The
-largest rows come first, so that its launches are tuned for them. Against FP8 it has the weights in bfloat16.
+largest rows come first, so that its launches are tuned for them. It always has the weights in bfloat16.
 """
 
 from functools import cache, partial
 
 import pytest
 import torch
-from torch.nn.functional import silu
 
 from tileops import bench, moe
-from tileops.moe.reference import moe_combine_fwd, moe_permute_fwd
+from tileops.gemm.reference import dequantize_mxfp4, dequantize_repacked
+from tileops.moe.reference import moe_activation_fwd, moe_combine_fwd, moe_permute_fwd
 from tileops.quantization import dequantize
 
 BF16 = {"T": torch.bfloat16, "W": torch.bfloat16, "L": torch.float32, "top_k": 8}
@@ -66,10 +66,28 @@ def route(logits, bias, *, top_k, scoring, renormalize, scale, groups, top_group
     return scale * (weights / (weights.sum(1, keepdim=True) + 1e-20) if renormalize else weights), ids.int()
 
 
-def experts(x, weights, ids, gate_up, down):
+def experts(x, weights, ids, gate_up, down, gate_up_bias, down_bias, residual, *, activation):
     rows, offsets, places, _ = moe_permute_fwd(x, ids, experts=gate_up.shape[0], first_expert=0)
-    gate, up = torch._grouped_mm(rows, gate_up.mT, offsets).chunk(2, 1)
-    return moe_combine_fwd(torch._grouped_mm(silu(gate) * up, down.mT, offsets), weights, places)
+
+    def project(rows, weight, bias):
+        rows = torch._grouped_mm(rows, weight.mT, offsets)
+        return rows if bias is None else rows + bias[ids.flatten().sort().values]
+
+    rows = moe_activation_fwd(project(rows, gate_up, gate_up_bias), activation=activation)
+    return moe_combine_fwd(project(rows, down, down_bias), weights, places, residual)
+
+
+def dequantized(weight, scale, order, per):
+    if weight.dtype == torch.uint8:
+        return dequantize_mxfp4(weight, scale, torch.bfloat16)
+    if weight.dtype != torch.int32:
+        return weight if scale is None else dequantize(weight, scale, per=per)
+    weight = torch.stack(
+        [dequantize_repacked(*pair, torch.bfloat16) for pair in zip(weight, scale, strict=True)]
+    )
+    if order is None:
+        return weight
+    return torch.zeros_like(weight).scatter_add(2, order.long()[:, None].expand_as(weight), weight)
 
 
 @cache
@@ -88,23 +106,30 @@ def compiled_route(logits, bias, **routing):
 
 
 class Pipeline:
-    """The peer of the two layers. It dequantizes FP8 weights on its first call, which is not timed."""
+    """The peer of the layers. It dequantizes weights once for each set of inputs, which is not timed."""
 
-    def __init__(self, first_expert, **routing):
-        assert first_expert == 0
-        self.routing, self.dequantized = routing, None
+    def __init__(self, case):
+        self.names = [declared.name for declared in case.op_type.spec.inputs]
+        self.params = case.arguments
+        self.matrices = {}
+        assert not any(self.params.get(name) for name in ("first_expert", "weights_on_input", "transposed"))
 
-    def from_ids(self, x, weights, ids, gate_up, down, gate_up_scale, down_scale):
-        if down_scale is not None:
-            stored = (gate_up, gate_up_scale), (down, down_scale)
-            gate_up, down = self.dequantized = self.dequantized or [
-                dequantize(*pair, per="block") for pair in stored
-            ]
-        of_any_length(x, weights, ids, gate_up, down)
-        return compiled(experts)(x, weights, ids, gate_up, down)
+    def __call__(self, *inputs):
+        given = dict(zip(self.names, inputs, strict=True))
+        if "logits" in given:
+            routing = {param.name: self.params[param.name] for param in moe.FusedTopKFwdOp.spec.params}
+            given["weights"], given["ids"] = compiled_route(given["logits"], given["bias"], **routing)
+        key = given["down"].data_ptr()
+        if key not in self.matrices:
+            self.matrices[key] = [self.matrix(given, name) for name in ("gate_up", "down")]
+        tensors = given["x"], given["weights"], given["ids"], *self.matrices[key]
+        of_any_length(*tensors)
+        optional = given["gate_up_bias"], given["down_bias"], given["residual"]
+        return compiled(experts, activation=self.params["activation"])(*tensors, *optional)
 
-    def from_logits(self, x, logits, gate_up, down, bias, *scales):
-        return self.from_ids(x, *compiled_route(logits, bias, **self.routing), gate_up, down, *scales)
+    def matrix(self, given, name):
+        scale = given.get(f"{name}_scale", given.get(f"{name}_factors"))
+        return dequantized(given[name], scale, given.get(f"{name}_order"), self.params.get("per"))
 
 
 @pytest.fixture(autouse=True)
@@ -131,14 +156,17 @@ LAYERS = [
     ),
     *bench.cases(moe.FusedMoEFwdOp),
     *bench.cases(moe.FusedMoEExpertsFwdOp),
+    *bench.cases(moe.FusedMoEExpertsInt4FwdOp),
+    *bench.cases(moe.FusedMoEExpertsMXFP4FwdOp),
+    *bench.cases(moe.MoEGemvFwdOp),
+    *bench.cases(moe.MoEGemvMXFP4FwdOp),
 ]
 
 
 @pytest.mark.parametrize("case", LAYERS, ids=str)
 def test_layer(case):
-    pipeline = Pipeline(**case.arguments)
-    peer = pipeline.from_logits if case.op_type is moe.FusedMoEFwdOp else pipeline.from_ids
-    check = partial(close, 0.1 if case.binding.indices["W"] == torch.float8_e4m3fn else 0.03)
+    peer = Pipeline(case)
+    check = partial(close, 0.1 if case.binding.indices.get("W") == torch.float8_e4m3fn else 0.03)
     bench.Runner(case.op_type(**case.arguments), case).compare({"torch.compile": peer}, check_peer=check)
 
 
@@ -152,7 +180,14 @@ def test_top_k(case):
 
 
 @pytest.mark.parametrize(
-    "case", [*bench.cases(moe.MoEPermuteFwdOp), *bench.cases(moe.MoECombineFwdOp)], ids=str
+    "case",
+    [
+        *bench.cases(moe.MoEPermuteFwdOp),
+        *bench.cases(moe.MoECombineFwdOp),
+        *bench.cases(moe.MoEActivationFwdOp),
+        *bench.cases(moe.MoEReorderFwdOp),
+    ],
+    ids=str,
 )
 def test_rows(case):
     def peer(*inputs):

@@ -14,7 +14,6 @@ from typing import NamedTuple
 
 from tileops.gemm.kernels.common import mxfp4
 from tileops.tiles import Buffer, Expr, T, ceil_div, macro, pin
-from tileops.tiles.language import vectors_at
 from tileops.tiles.warp import lane_id
 
 QUAD = 4
@@ -50,11 +49,12 @@ class DotConfig(NamedTuple):
     threads: int
     rows: int
     unroll: int
+    ctas_per_sm: int = 1
 
 
 @dataclass(frozen=True)
 class DotOperands:
-    """Addresses, and where the operands lie from those on. All counts are in 16-byte vectors of weights.
+    """``weights`` and ``x`` are rows of four ``uint32``. All counts are in such vectors of weights.
 
     Attributes:
         scales: Those of MXFP4 weights, one for each vector; or None for weights in ``dtype``.
@@ -64,12 +64,12 @@ class DotOperands:
     """
 
     dtype: str
-    weights: Expr
-    scales: Expr | None
-    x: Expr
+    weights: Buffer
+    scales: Buffer
+    x: Buffer
     x_start: Expr
-    length: Expr
-    row_offsets: Sequence[Expr]
+    length: int
+    row_offsets: Sequence[int]
     locate: Callable[[Expr], tuple[Expr, Expr]]
 
 
@@ -84,9 +84,7 @@ def partial_sums(config: DotConfig, operands: DotOperands, after_first_loads: Ca
     steps = tuple(range(config.unroll))
     rows = tuple(range(config.rows))
     thread = T.get_thread_binding()
-    weights = vectors_at(operands.weights, _WORDS, "uint32")
-    scales: Buffer = vectors_at(operands.scales, 1, "uint8") if quantized else None
-    x = vectors_at(operands.x, _WORDS, "uint32")
+    T.annotate_min_blocks_per_sm(config.ctas_per_sm)
     sums = T.alloc_shared((config.rows, config.threads // QUAD), "float32")
     weight_words = T.alloc_local((config.unroll, config.rows, _WORDS), "uint32")
     scale_bytes = T.alloc_local((config.unroll, config.rows), "uint32")
@@ -102,17 +100,16 @@ def partial_sums(config: DotConfig, operands: DotOperands, after_first_loads: Ca
         on = [pin(T.Select(T.And(positions[i] < operands.length, located[i][1]), 1, 0)) for i in steps]
         for step in steps:
             for r in rows:
-                place = pin(located[step][0] + T.cast(operands.row_offsets[r], "int64"))
-                _load_if("weights", weight_words[step, r, 0], weights[place, 0], on[step])
+                place = located[step][0] + operands.row_offsets[r]
+                _load_if("weights", weight_words[step, r, 0], operands.weights[place, 0], on[step])
                 if quantized:
-                    source = T.address_of(scales[place, 0])
-                    scale_bytes[step, r] = T.call_extern("uint32", "load_byte_if", source, on[step])
+                    scale_bytes[step, r] = _load_byte_if(operands.scales, place, on[step])
         if iteration == 0:
             after_first_loads()
         for step in steps:
             first = pin((operands.x_start + T.cast(positions[step], "int64")) * x_vectors)
             for i in tuple(range(x_vectors)):
-                _load_if("activations", x_words[step, i * _WORDS], x[first + i, 0], on[step])
+                _load_if("activations", x_words[step, i * _WORDS], operands.x[first + i, 0], on[step])
         for step in steps:
             _multiply(operands.dtype, acc, weight_words, scale_bytes if quantized else None, x_words, step)
 
@@ -129,6 +126,10 @@ def partial_sums(config: DotConfig, operands: DotOperands, after_first_loads: Ca
 def _load_if(kind: str, target: Expr, source: Expr, on: Expr) -> None:
     pointer = T.access_ptr(target, "w", _WORDS)
     T.evaluate(T.call_extern("void", f"load_{kind}_if", pointer, T.address_of(source), on))
+
+
+def _load_byte_if(source: Buffer, place: Expr, on: Expr) -> Expr:
+    return T.call_extern("uint32", "load_byte_if", T.address_of(source[place, 0]), on)
 
 
 @macro

@@ -21,7 +21,7 @@ from tileops.gemm.kernels.common import mxfp4
 from tileops.moe.kernels.activation import apply_activation, is_interleaved, projections
 from tileops.moe.kernels.call_spec import GemvCall, GemvFwdInterface, Projection
 from tileops.moe.kernels.dot import PRELUDE, QUAD, DotConfig, DotOperands, partial_sums
-from tileops.tiles import Buffer, Expr, T, ceil_div, macro, pin
+from tileops.tiles import Buffer, Expr, T, macro, pin
 from tileops.tiles.arguments import Int32, Pointer, prim_func
 from tileops.tiles.host import dtype_name
 from tileops.tiles.language import EXPLICIT_PASSES, round_up, vectors_at, wait_for_previous
@@ -32,11 +32,17 @@ _COLUMN_LANES = WARP_SIZE // QUAD  # The threads that finish one output, each wi
 
 
 class GemvVariant(NamedTuple):
-    """What a program is compiled for. ``activation`` is None for ``down``, and only that has a residual."""
+    """What a program is compiled for: ``columns`` outputs, from rows of ``row_vectors`` 16-byte vectors.
+
+    ``activation`` is empty for ``down``, and only that has a residual.
+    """
 
     dtype: str
     mxfp4: bool
-    activation: str | None
+    top_k: int
+    columns: int
+    row_vectors: int
+    activation: str
     has_bias: bool
     has_residual: bool
     weights_on_input: bool
@@ -52,26 +58,17 @@ class GemvConfig:
 
 
 class _Arguments(NamedTuple):
-    """Of either launch, which makes ``columns`` outputs from rows of ``row_vectors`` 16-byte vectors."""
-
     x: Pointer
     matrices: Pointer
     scales: Pointer
     bias: Pointer
     residual: Pointer
     y: Pointer
-    columns: Int32
-    row_vectors: Int32
     weights: Pointer
     ids: Pointer
     tokens: Int32
-    top_k: Int32
     experts: Int32
     first_expert: Int32
-
-
-def _vector_values(is_mxfp4: bool) -> int:
-    return mxfp4.BLOCK if is_mxfp4 else 8
 
 
 class GemvKernel(Kernel, GemvFwdInterface):
@@ -83,22 +80,29 @@ class GemvKernel(Kernel, GemvFwdInterface):
         self.init_config(config)
         self.kernel = gemv(variants[0], config.gate_up)
         self._down = gemv(variants[1], config.down)
-        self._vector = _vector_values(variants[0].mxfp4)
-        self._projections = projections(variants[0].activation or "")
+        self._inner = variants[0].columns
 
     @classmethod
     def variants_for(cls, call: GemvCall) -> tuple[GemvVariant, GemvVariant]:
-        variant = partial(GemvVariant, dtype_name(call.dtype), call.mxfp4, pdl=call.arch >= 90)
+        variant = partial(GemvVariant, dtype_name(call.dtype), call.mxfp4, call.top_k, pdl=call.arch >= 90)
+        vector = mxfp4.BLOCK if call.mxfp4 else 8
         return (
-            variant(call.activation, call.gate_up_bias, False, call.weights_on_input),
-            variant(None, call.down_bias, call.residual, False),
+            variant(
+                call.inner,
+                call.hidden // vector,
+                call.activation,
+                call.gate_up_bias,
+                False,
+                call.weights_on_input,
+            ),
+            variant(call.hidden, call.inner // vector, "", call.down_bias, call.residual, False),
         )
 
     @classmethod
     def candidates(cls, call: GemvCall) -> Sequence[GemvConfig]:
-        vector = _vector_values(call.mxfp4)
-        gate_up = DotConfig(_threads_for(call.hidden // vector), rows=8, unroll=1)
-        down = DotConfig(_threads_for(call.top_k * call.inner // vector), rows=8, unroll=1)
+        first, second = cls.variants_for(call)
+        gate_up = DotConfig(_threads_for(first.row_vectors), rows=8, unroll=1)
+        down = DotConfig(_threads_for(call.top_k * second.row_vectors), rows=8, unroll=1)
         return [GemvConfig(gate_up, down)]
 
     def forward(
@@ -111,15 +115,11 @@ class GemvKernel(Kernel, GemvFwdInterface):
         residual: Tensor | None,
         first_expert: int,
     ) -> Tensor:
-        tokens, hidden = x.shape
-        top_k = ids.shape[1]
-        experts, rows = gate_up.weight.shape[:2]
-        inner = rows // self._projections
-        routing = weights, ids, tokens, top_k, experts, first_expert
-        activated = x.new_empty(tokens, top_k, inner)
-        y = x.new_empty(tokens, hidden)
-        self.kernel.on(x)(x, *gate_up, None, activated, inner, hidden // self._vector, *routing)
-        self._down.on(x)(activated, *down, residual, y, hidden, inner // self._vector, *routing)
+        routing = weights, ids, x.shape[0], gate_up.weight.shape[0], first_expert
+        activated = x.new_empty((*ids.shape, self._inner))
+        y = x.new_empty(x.shape)
+        self.kernel.on(x)(x, *gate_up, None, activated, *routing)
+        self._down.on(x)(activated, *down, residual, y, *routing)
         return y
 
 
@@ -130,37 +130,49 @@ def _threads_for(vectors: int) -> int:
 
 @program(EXPLICIT_PASSES, by_address=True)
 def gemv(variant: GemvVariant, config: DotConfig) -> Any:
-    schedule = _down if variant.activation is None else _gate_up
-    return prim_func(_Arguments, partial(schedule, variant, config))
+    schedule = _gate_up if variant.activation else _down
+    return prim_func(_Arguments, lambda args: schedule(variant, config, _as_buffers(variant.dtype, args)))
+
+
+def _as_buffers(dtype: str, args: _Arguments) -> _Arguments:
+    return args._replace(
+        x=vectors_at(args.x, 4, "uint32"),
+        matrices=vectors_at(args.matrices, 4, "uint32"),
+        scales=vectors_at(args.scales, 1, "uint8"),
+        bias=vectors_at(args.bias, 1, dtype),
+        residual=vectors_at(args.residual, 1, dtype),
+        y=vectors_at(args.y, 1, dtype),
+        weights=vectors_at(args.weights, 1, "float32"),
+        ids=vectors_at(args.ids, 1, "int32"),
+    )
 
 
 @macro
 def _gate_up(variant: GemvVariant, config: DotConfig, args: _Arguments) -> None:
-    activation = variant.activation or ""
+    activation = variant.activation
     parts = tuple(range(projections(activation)))
     columns = config.rows // len(parts)
-    pairs = args.tokens * args.top_k
-    y = vectors_at(args.y, 1, variant.dtype)
-    grid = pairs * (args.columns // columns)
+    pairs = args.tokens * variant.top_k
+    grid = pairs * (variant.columns // columns)
     with T.Kernel(grid, threads=config.threads, prelude=PRELUDE, name="moe_gate_up") as cta:
         inputs = T.alloc_local((3,), "float32")  # The routing weight, and the biases of gate and up.
 
         # Prologue. The CTA's rows are its columns' gates, and then their ups.
         tile = pin(T.truncdiv(cta, pairs))
         pair = pin(cta - tile * pairs)
-        x_start = _times(T.truncdiv(pair, args.top_k), args.row_vectors)
+        x_start = _times(T.truncdiv(pair, variant.top_k), variant.row_vectors)
         column_stride = 2 if is_interleaved(activation) else 1
-        part_stride = 1 if is_interleaved(activation) else args.columns
+        part_stride = 1 if is_interleaved(activation) else variant.columns
         rows = [part * part_stride + i * column_stride for part in parts for i in tuple(range(columns))]
         column = _own_column(columns)
         wait_for_previous(variant.pdl)
         expert, on_rank = _local_expert(args, pair)
-        first_row = pin(_times(expert, len(parts) * args.columns) + tile * columns * column_stride)
-        start = pin(first_row * args.row_vectors)
+        first_row = pin(_times(expert, len(parts) * variant.columns) + tile * columns * column_stride)
+        start = pin(first_row * variant.row_vectors)
 
         # Mainloop.
         locate = partial(_locate_in_expert, start, on_rank)
-        operands = _operands(variant, args, x_start, args.row_vectors, rows, locate)
+        operands = _operands(variant, args, x_start, variant.row_vectors, rows, locate)
         own_rows = [first_row + (part * part_stride + column * column_stride) for part in parts]
         load_inputs = partial(_load_gate_up_inputs, variant, args, inputs, pair, own_rows)
         sums = partial_sums(config, operands, load_inputs)
@@ -175,34 +187,35 @@ def _gate_up(variant: GemvVariant, config: DotConfig, args: _Arguments) -> None:
                     apply_activation(activation, [pin(totals[i] + inputs[1 + i]) for i in parts]) * inputs[0]
                 )
             if T.get_thread_binding() % _COLUMN_LANES == 0:
-                y[_times(pair, args.columns) + (tile * columns + column), 0] = T.cast(result, variant.dtype)
+                args.y[_times(pair, variant.columns) + (tile * columns + column), 0] = T.cast(
+                    result, variant.dtype
+                )
 
 
 @macro
 def _load_gate_up_inputs(
     variant: GemvVariant, args: _Arguments, inputs: Buffer, pair: Expr, rows: list[Expr]
 ) -> None:
-    inputs[0] = _load(args.weights, "float32", pair)
+    inputs[0] = _load(args.weights, pair)
     for part in tuple(range(len(rows))):
-        inputs[1 + part] = upcast(_load(args.bias, variant.dtype, rows[part])) if variant.has_bias else 0
+        inputs[1 + part] = upcast(_load(args.bias, rows[part])) if variant.has_bias else 0
 
 
 @macro
 def _down(variant: GemvVariant, config: DotConfig, args: _Arguments) -> None:
     columns = config.rows
-    y = vectors_at(args.y, 1, variant.dtype)
-    grid = args.tokens * (args.columns // columns)
+    grid = args.tokens * (variant.columns // columns)
     with T.Kernel(grid, threads=config.threads, prelude=PRELUDE, name="moe_down") as cta:
         addend = T.alloc_local((1,), "float32")
 
         # Prologue.
         tile = pin(T.truncdiv(cta, args.tokens))
         token = pin(cta - tile * args.tokens)
-        length = pin(args.top_k * args.row_vectors)
+        length = variant.top_k * variant.row_vectors
         column = _own_column(columns)
 
         # Mainloop. It waits for the first launch once its first weights are under way.
-        locate = partial(_locate_in_token, args, token, tile * columns)
+        locate = partial(_locate_in_token, variant, args, token, tile * columns)
         operands = _operands(variant, args, _times(token, length), length, tuple(range(columns)), locate)
         load_addend = partial(_load_addend, variant, args, addend, token, tile * columns + column)
         sums = partial_sums(config, operands, load_addend)
@@ -211,7 +224,9 @@ def _down(variant: GemvVariant, config: DotConfig, args: _Arguments) -> None:
         if T.get_thread_binding() < round_up(columns * _COLUMN_LANES, WARP_SIZE):
             total = _total(sums, column, addend[0])
             if T.get_thread_binding() % _COLUMN_LANES == 0:
-                y[_times(token, args.columns) + (tile * columns + column), 0] = T.cast(total, variant.dtype)
+                args.y[_times(token, variant.columns) + (tile * columns + column), 0] = T.cast(
+                    total, variant.dtype
+                )
 
 
 @macro
@@ -220,21 +235,21 @@ def _load_addend(variant: GemvVariant, args: _Arguments, addend: Buffer, token: 
     lane = T.get_thread_binding() % _COLUMN_LANES
     addend[0] = 0
     if variant.has_residual:
-        residual = pin(upcast(_load(args.residual, variant.dtype, _times(token, args.columns) + column)))
+        residual = pin(upcast(_load(args.residual, _times(token, variant.columns) + column)))
         addend[0] = T.Select(lane == 0, residual, T.float32(0))
     if variant.has_bias:
-        for step in T.unroll(ceil_div(args.top_k, _COLUMN_LANES), unroll_factor=1):
-            k = step * _COLUMN_LANES + lane
-            pair = pin(token * args.top_k + T.min(k, args.top_k - 1))
-            weight = pin(_load(args.weights, "float32", pair))
+        for first in tuple(range(0, variant.top_k, _COLUMN_LANES)):
+            k = first + lane
+            pair = pin(token * variant.top_k + T.min(k, variant.top_k - 1))
+            weight = pin(_load(args.weights, pair))
             expert, on_rank = _local_expert(args, pair)
-            bias = pin(upcast(_load(args.bias, variant.dtype, _times(expert, args.columns) + column)))
-            addend[0] += T.Select(T.And(k < args.top_k, on_rank), weight * bias, T.float32(0))
+            bias = pin(upcast(_load(args.bias, _times(expert, variant.columns) + column)))
+            addend[0] += T.Select(T.And(k < variant.top_k, on_rank), weight * bias, T.float32(0))
     wait_for_previous(variant.pdl)
 
 
 def _operands(
-    variant: GemvVariant, args: _Arguments, x_start: Expr, length: Expr, rows: Sequence[Expr], locate: Any
+    variant: GemvVariant, args: _Arguments, x_start: Expr, length: int, rows: Sequence[int], locate: Any
 ) -> DotOperands:
     return DotOperands(
         dtype=variant.dtype,
@@ -243,7 +258,7 @@ def _operands(
         x=args.x,
         x_start=x_start,
         length=length,
-        row_offsets=[pin(row * args.row_vectors) for row in rows],
+        row_offsets=[row * variant.row_vectors for row in rows],
         locate=locate,
     )
 
@@ -252,16 +267,18 @@ def _locate_in_expert(start: Expr, on_rank: Expr, position: Expr) -> tuple[Expr,
     return pin(start + T.cast(position, "int64")), on_rank
 
 
-def _locate_in_token(args: _Arguments, token: Expr, first_row: Expr, position: Expr) -> tuple[Expr, Expr]:
-    k = pin(T.truncdiv(position, args.row_vectors))
-    expert, on_rank = _local_expert(args, token * args.top_k + k)
-    start = (_times(expert, args.columns) + first_row) * args.row_vectors
-    return _locate_in_expert(start, on_rank, position - k * args.row_vectors)
+def _locate_in_token(
+    variant: GemvVariant, args: _Arguments, token: Expr, first_row: Expr, position: Expr
+) -> tuple[Expr, Expr]:
+    k = pin(T.truncdiv(position, variant.row_vectors))
+    expert, on_rank = _local_expert(args, token * variant.top_k + k)
+    start = (_times(expert, variant.columns) + first_row) * variant.row_vectors
+    return _locate_in_expert(start, on_rank, position - k * variant.row_vectors)
 
 
 def _local_expert(args: _Arguments, pair: Expr) -> tuple[Expr, Expr]:
     """Return a pair's expert among this rank's, or 0 if it is another's; and whether it is this rank's."""
-    expert = pin(_load(args.ids, "int32", pair))
+    expert = pin(_load(args.ids, pair))
     on_rank = T.And(expert >= args.first_expert, expert < args.first_expert + args.experts)
     return pin(T.Select(on_rank, expert - args.first_expert, 0)), on_rank
 
@@ -278,8 +295,8 @@ def _total(sums: Buffer, row: Expr, addend: Expr) -> Expr:
     return warp_reduce(own + addend, SUM, _COLUMN_LANES)
 
 
-def _load(address: Expr, dtype: str, index: Expr) -> Expr:
-    return vectors_at(address, 1, dtype)[pin(T.cast(index, "int64")), 0]
+def _load(tensor: Buffer, index: Expr) -> Expr:
+    return tensor[pin(T.cast(index, "int64")), 0]
 
 
 def _times(count: Expr, stride: Expr) -> Expr:
