@@ -85,6 +85,15 @@ def test_one_prompt_builds_what_its_whole_bucket_needs(tiny, lengths, monkeypatc
     assert set(needed) <= built
 
 
+def test_a_dry_run_has_no_more_layers_than_the_model(tiny, tmp_path):
+    """Each of Gemma 4's layers takes its own part of a tensor."""
+    kinds = {"layer_types": ["sliding_attention", "full_attention"], "vocab_size_per_layer_input": 512}
+    tiny("gemma4_text", "meta", **kinds, max_position_embeddings=64).config.save_pretrained(tmp_path)
+    with programs_for(stated_facts(90)) as programs:
+        precompile.dry_run(str(tmp_path), max_batch=1, dtype=None, fp8=False)
+    assert len(programs) >= 12
+
+
 def test_the_command_takes_a_config_file_or_says_what_is_wrong(tiny, tmp_path, capsys):
     tiny().config.save_pretrained(tmp_path)
     flags = ["precompile", "--check", "--max-batch=1", f"--cache-dir={tmp_path}/kernels", "--model"]

@@ -28,8 +28,15 @@ class Mixer(Protocol):
         """Return the input of the output projection, and the summed hidden states."""
 
 
-Block = Callable[[Hidden, Tensor | None], Hidden]
-"""What follows the mixer, token by token. It is also given the layer's part of the ``layer_inputs``."""
+class Block(Protocol):
+    """What follows the mixer, token by token."""
+
+    def __call__(self, hidden: Hidden, layer_input: Tensor | None) -> Hidden: ...
+
+
+class LayerInputs(Protocol):
+    def __call__(self, tokens: Tensor, embeddings: Tensor, /) -> Tensor:
+        """Return the blocks' ``layer_input``, as ``(tokens, layers, size)``."""
 
 
 class Layer(NamedTuple):
@@ -75,7 +82,6 @@ class Decoder(NamedTuple):
         max_length: The most tokens for which the tables hold.
         chunk: The size of a chunk of local attention.
         softcap: That of the logits.
-        layer_inputs: Given tokens and their embeddings, returns ``(tokens, layers, size)`` for the blocks.
     """
 
     embedding: Embedding
@@ -86,7 +92,7 @@ class Decoder(NamedTuple):
     max_length: int | None = None
     chunk: int | None = None
     softcap: float | None = None
-    layer_inputs: Callable[[Tensor, Tensor], Tensor] | None = None
+    layer_inputs: LayerInputs | None = None
 
     @property
     def vocabulary(self) -> int:

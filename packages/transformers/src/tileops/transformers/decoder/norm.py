@@ -31,5 +31,6 @@ class Norm(NamedTuple):
         """Return the norm of the hidden states, and those."""
         if hidden.residual is None:
             return self(hidden.x), hidden.x
-        size = hidden.x.shape[-1]
-        return norm.fused_add_rms_norm(*hidden, size, self.weight, self.eps, unit_offset=self.unit_offset)
+        return norm.fused_add_rms_norm(
+            hidden.x, hidden.residual, hidden.x.shape[-1], self.weight, self.eps, unit_offset=self.unit_offset
+        )

@@ -12,7 +12,7 @@ from functools import cache, wraps
 from typing import Any
 
 import torch
-from cuda.bindings import driver
+from cuda.bindings import driver  # type: ignore[import-untyped]
 from torch import Tensor
 
 KEPT_BYTES = 2**29

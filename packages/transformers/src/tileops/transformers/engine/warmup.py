@@ -31,7 +31,8 @@ class DryRun:
 
     def __init__(self, decoder: Decoder, layout: batches.Layout, sampler: Sampler) -> None:
         kinds = {signature(layer, _kind): layer for layer in decoder.layers}
-        self._decoder = decoder._replace(layers=(*kinds.values(), decoder.layers[-1]))
+        layers = min(decoder.layers, (*kinds.values(), decoder.layers[-1]), key=len)
+        self._decoder = decoder._replace(layers=layers)
         self._layout = layout
         self._sampler = sampler
 

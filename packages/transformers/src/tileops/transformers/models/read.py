@@ -91,9 +91,10 @@ def attention(module: Any, *, unit_offset: bool = False, **fields: Any) -> Atten
         kv_heads = 0
     else:
         kv_heads = own["q_proj"].out_features // module.head_dim // module.num_key_value_groups
-    norms = {name: norm(own[name], unit_offset=unit_offset) for name in ("q_norm", "k_norm") if name in own}
+    for name in own.keys() & {"q_norm", "k_norm"}:
+        fields.setdefault(name, norm(own[name], unit_offset=unit_offset))
     qkv = joined(own["q_proj"], own.get("k_proj"), own.get("v_proj"))
-    return Attention(qkv, module.head_dim, kv_heads, module.scaling, **norms | fields)
+    return Attention(qkv, module.head_dim, kv_heads, module.scaling, **fields)
 
 
 def mlp(module: Any, before: Norm, after: Norm | None = None) -> MLP:
