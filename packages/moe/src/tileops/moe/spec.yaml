@@ -173,7 +173,7 @@ MoEGemvFwdOp:
     forall: {M: Dim, K: Dim, E: Dim, H: Dim, I: Dim, T: *half}
     params: *experts
     let: *projections
-    shape_rules: [*paired, *numbered, *held, *sized, *unbiased]
+    shape_rules: [M <= 64, *paired, *numbered, *held, *sized, *unbiased]
     inputs:
       x: *x
       weights: *weights
@@ -196,7 +196,7 @@ MoEGemvMXFP4FwdOp:
     forall: {M: Dim, K: Dim, E: Dim, P: Dim, Q: Dim, T: *half}
     params: *experts
     let: *panels
-    shape_rules: [*paired, *numbered, *held, P > 0 and Q > 0, *unbiased]
+    shape_rules: [M <= 64, *paired, *numbered, *held, P > 0 and Q > 0, *unbiased]
     inputs:
       x: *x_in_panels
       weights: *weights
@@ -315,7 +315,9 @@ FusedMoEExpertsInt4FwdOp:
 
 FusedMoEExpertsMXFP4FwdOp:
   <<: *op
-  signature: *mxfp4
+  signature:
+    <<: *mxfp4
+    shape_rules: [*paired, *numbered, *held, P > 0 and Q > 0, *unbiased]
   composition:
     - {name: gemv, op: MoEGemvMXFP4FwdOp}
     - {name: permute, op: MoEPermuteFwdOp}

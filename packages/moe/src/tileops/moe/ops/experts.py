@@ -79,7 +79,7 @@ class _GemvOp(Op):
     ) -> Tensor:
         hidden = x.shape[1]
         rows = gate_up.weight.shape[1]
-        check_count(self.spec.name, "outputs of all pairs", ids.numel() * max(rows, hidden))
+        check_count(self.spec.name, "tiles of four weight rows", ids.numel() * max(rows, hidden) // 4)
         check_count(self.spec.name, "vectors in an expert", rows * hidden // 8)
         call = GemvCall(
             hidden=hidden,
