@@ -44,7 +44,7 @@ def test_graphs_are_kept_and_follow_the_weights(tiny, prompts, captures):
         for one in model, fresh:
             change(one.model.layers[0])
         before = len(captures)
-        found = generate(model, given, max_new_tokens=9, logprobs=False)
+        found = generate(model, given, max_new_tokens=9)
         assert len(captures) - before == new_graphs
         with pytest.MonkeyPatch.context() as eager:
             eager.setattr(graphs.Workspace, "run", lambda self, key, step: step())
@@ -81,13 +81,12 @@ def test_another_thread_may_draw_or_synchronize(tiny, prompts, captures, name):
     with ThreadPoolExecutor(1) as thread:
         other = thread.submit(meddle)
         try:
-            for _ in range(8):
-                model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
-                captures.append(model.lm_head.weight)  # While it lives, the next one has another address.
+            for weight in [model.lm_head.weight.clone() for _ in range(8)]:  # Each needs another graph.
+                model.lm_head.weight = torch.nn.Parameter(weight)
                 assert generate(model, given, max_new_tokens=6) == expected
         finally:
             done.set()
-    assert len(captures) == 1 + 2 * 8
+    assert len(captures) == 1 + 8
     torch.cuda.manual_seed(0)
     assert all(torch.equal(one, torch.rand(4, device="cuda")) for one in other.result()[:2000])
 
