@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from tileops.transformers import generate, patch
+from tileops.transformers import generate, patch, quantize_fp8
 from tileops.transformers.engine import scheduler
 from tileops.transformers.models import registry
 
@@ -127,6 +127,20 @@ def test_in_bfloat16_it_is_as_near_to_float32_as_the_model(tiny, given, name, de
     errors = logprobs_along(model, given, tokens) - truth
     assert (logprobs - truth.gather(1, chosen)).norm() <= 2 * errors.gather(1, chosen).norm() + 0.02
     assert (truth.amax(1, keepdim=True) - truth.gather(1, chosen)).max() <= 2 * errors.abs().max()
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+def test_norms_and_routers_may_be_kept_in_float32(tiny, given, device, quantized):
+    model = build(tiny, "qwen3_moe", device, torch.bfloat16, ALL_EXPERTS)
+    if quantized:
+        quantize_fp8(model)
+    expected = generated(model, given[:1])
+    for name, weight in model.named_parameters():
+        if name.endswith(("norm.weight", "gate.weight")):
+            weight.data = weight.data.float()
+    tokens, _, logprobs = generated(model, given[:1])
+    assert tokens[0][0] == expected[0][0][0]
+    assert logprobs[0].item() == pytest.approx(expected[2][0].item(), abs=0.1)
 
 
 @pytest.mark.parametrize(

@@ -61,7 +61,8 @@ class Attention(NamedTuple):
         cos, sin, _ = inputs.tables
         q, k, v = [x.view(len(x), -1, self.head_size) for x in (*projected, *projected[-1:] * 2)[:3]]
         norms: Any = self.q_norm, self.k_norm
-        is_fused = self.kv_heads and cos is not None and all(map(self._is_by_head, norms))
+        can_fuse = all(self._is_by_head(norm) and norm.weight.dtype == q.dtype for norm in norms)
+        is_fused = can_fuse and self.kv_heads and cos is not None
         if not is_fused:
             q, k = map(self._normalized, norms, (q, k))
             v = Norm(None, norms[1].eps)(v) if self.normalize_v else v

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from tileops import elementwise, moe
 from tileops.transformers.decoder.experts import Experts
-from tileops.transformers.decoder.linear import Joined, Linear
+from tileops.transformers.decoder.linear import DenseWeights, Joined, Linear
 from tileops.transformers.decoder.norm import Hidden, Norm
 
 
@@ -32,9 +32,9 @@ class MLP(NamedTuple):
 
 
 class Router(NamedTuple):
-    """Chooses each token's experts from its ``logits``. The rest is as in `tileops.moe.fused_top_k`."""
+    """Chooses each token's experts from the ``gate``. The rest is as in `tileops.moe.fused_top_k`."""
 
-    logits: Linear
+    gate: DenseWeights
     top_k: int
     scoring: Literal["softmax", "sigmoid"] = "softmax"
     renormalize: bool = True
@@ -45,7 +45,7 @@ class Router(NamedTuple):
 
     def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return moe.fused_top_k(
-            self.logits(x),
+            self.gate._replace(weight=self.gate.matrix(x.dtype))(x),  # It may be kept in float32.
             None if self.bias is None else self.bias.float(),
             top_k=self.top_k,
             scoring=self.scoring,

@@ -116,7 +116,7 @@ def _with_experts(layer: Any, mlp: Any) -> MLPBesideExperts:
     return MLPBesideExperts(
         mlp=mlp,
         after_mlp=read.norm(layer.post_feedforward_layernorm_1),
-        router_norm=Norm(router.scale, router.norm.eps),
+        router_norm=Norm(router.scale, read.norm(router.norm).eps),
         router_scale=router.scalar_root_size,
         router=read.linear(router.proj),
         top_k=router.config.top_k_experts,

@@ -12,7 +12,6 @@ from tileops.transformers.decoder import (
     MoE,
     Norm,
     PositionTables,
-    Router,
 )
 from tileops.transformers.models import read
 from transformers import GptOssForCausalLM
@@ -35,4 +34,4 @@ def _layer(layer: Any) -> Layer:
 
 
 def _block(mlp: Any, norm: Norm) -> Block:
-    return MoE(norm, Router(read.linear(mlp.router), mlp.router.top_k), read.experts(mlp.experts))
+    return MoE(norm, read.router(mlp.router), read.experts(mlp.experts))

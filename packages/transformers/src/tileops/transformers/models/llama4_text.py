@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tileops.transformers.decoder import Block, Decoder, Layer, MoE, Norm, PositionTables, Router
+from tileops.transformers.decoder import Block, Decoder, Layer, MoE, Norm, PositionTables
 from tileops.transformers.models import read
 from transformers import Llama4ForCausalLM, Llama4ForConditionalGeneration
 
@@ -49,5 +49,5 @@ def _layer(layer: Any) -> Layer:
 def _block(mlp: Any, norm: Norm) -> Block:
     if "experts" not in mlp._modules:
         return read.mlp(mlp, norm)
-    router = Router(read.linear(mlp.router), mlp.router.top_k, "sigmoid", renormalize=False)
+    router = read.router(mlp.router, scoring="sigmoid", renormalize=False)
     return MoE(norm, router, read.experts(mlp.experts), read.mlp(mlp.shared_expert, norm), weight_input=True)

@@ -41,6 +41,7 @@ __all__ = [
     "moe",
     "norm",
     "rotary_tables",
+    "router",
     "text_model",
 ]
 
@@ -59,10 +60,19 @@ def text_model(model: Any) -> Any:
 
 
 def linear(module: Any) -> Linear:
-    """Return a linear layer of any kind, or a router that has a ``weight`` and perhaps a ``bias``."""
+    """Return a linear layer of any kind."""
     if isinstance(module, QuantizedModule):
         weights: Any = module.weights()
         return weights  # type: ignore[no-any-return]
+    return _dense(module)
+
+
+def router(module: Any, **fields: Any) -> Router:
+    """Return a router with a ``weight``, a ``top_k`` and perhaps a ``bias``. ``fields`` are `Router`'s."""
+    return Router(_dense(module), module.top_k, **fields)
+
+
+def _dense(module: Any) -> DenseWeights:
     own = module._parameters  # The first token waits for this, and attributes are slow.
     return DenseWeights(own["weight"], own.get("bias"))
 
@@ -115,8 +125,8 @@ def experts(module: Any) -> Experts:
 
 def moe(module: Any, before: Norm, *, shared: Any = None, **routing: Any) -> MoE:
     """Return a block that has a ``gate`` and ``experts``. ``routing`` has more fields of `Router`."""
-    router = Router(linear(module.gate), module.gate.top_k, **routing)
-    return MoE(before, router, experts(module.experts), None if shared is None else mlp(shared, before))
+    shared_expert = None if shared is None else mlp(shared, before)
+    return MoE(before, router(module.gate, **routing), experts(module.experts), shared_expert)
 
 
 def layer(module: Any, mixer: Mixer, block: Callable[[Any, Norm], Block] = mlp) -> Layer:

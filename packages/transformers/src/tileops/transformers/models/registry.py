@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from tileops.transformers.attention import MOST_HEAD_SIZE
 from tileops.transformers.decoder import Attention, Decoder
@@ -68,7 +68,6 @@ def _check_modules(model: Any, sources: set[str]) -> None:
     for outer in (model, *[child for child in model.children() if text in child.children()]):
         if has_hooks(outer):
             raise read.UnsupportedError(outer, f"no hooks {unseen}")
-    wanted = nn.Parameter, like.device, like.dtype
     modules = [text, model.get_output_embeddings()]
     for module in modules:
         kind = original_class(module)
@@ -76,11 +75,18 @@ def _check_modules(model: Any, sources: set[str]) -> None:
         is_own = kind in _GENERIC or kind.__module__ in sources or kind.__module__ in _ACTIVATIONS
         if not ((is_own or is_quantized) and is_unaltered(module)):
             raise read.UnsupportedError(module, f"transformers' own module and no hooks {unseen}")
-        for weight in module._parameters.values():
-            if (
-                weight is not None
-                and not is_quantized
-                and (type(weight), weight.device, weight.dtype) != wanted
-            ):
-                raise read.UnsupportedError(module, f"weights of {like.dtype} on {like.device}")
+        if not is_quantized:
+            _check_weights(module, like)
         modules += [child for child in module._modules.values() if child is not None]
+
+
+def _check_weights(module: nn.Module, like: Tensor) -> None:
+    for name, weight in module._parameters.items():
+        if weight is None:
+            continue
+        if type(weight) is not nn.Parameter or weight.device != like.device:
+            raise read.UnsupportedError(module, f"plain weights on {like.device}")
+        if weight.dtype != like.dtype:
+            is_norm_or_router = name == "weight" and (weight.dim() == 1 or "top_k" in vars(module))
+            if not (is_norm_or_router and weight.dtype == torch.float32):
+                raise read.UnsupportedError(module, f"weights in {like.dtype}")
