@@ -266,6 +266,15 @@ def test_a_cast_or_a_copy_keeps_the_quantized_weights(write, form):
             assert one.double().equal(other.double())
 
 
+def test_a_compiled_model_has_the_same_logits_and_gradients(write):
+    model = load_quantized(write("qwen3_moe", "gptq-act", num_hidden_layers=1)[0])
+    with torch.no_grad():
+        whole = torch.compile(model, fullgraph=True, backend="eager")
+        assert whole(IDS, use_cache=False).logits.equal(model(IDS, use_cache=False).logits)
+    found = logits_and_gradient(torch.compile(model, backend="eager"))
+    assert max(map(error_of, found, logits_and_gradient(model))) < 2**-6  # Sums are in another order.
+
+
 @pytest.mark.parametrize("form", ["channel", "gptq"])
 def test_lora_adapters_get_their_gradients(write, form):
     peft = pytest.importorskip("peft")
@@ -295,6 +304,24 @@ def test_a_quantized_router_and_head_and_autogptqs_zero_biases_are_read(write):
     assert isinstance(model.lm_head, QuantizedModule)
     assert model.lm_head.bias is None
     assert error_of(model(IDS).logits, truth(IDS).logits) < 1e-5
+
+
+@torch.no_grad()
+def test_fp8_experts_that_are_stored_stacked_are_read(write):
+    def stack(tensors):
+        def stacked(role, field):
+            return torch.stack([tensors.pop(f"{prefix}.{e}.{role}_proj.weight{field}") for e in range(8)])
+
+        for field in "", "_scale_inv":
+            tensors[f"{prefix}.gate_up_proj{field}"] = torch.cat(
+                [stacked("gate", field), stacked("up", field)], 1
+            )
+            tensors[f"{prefix}.down_proj{field}"] = stacked("down", field)
+
+    folder, prefix = write("qwen3_moe", "fp8", num_hidden_layers=1)[0], "model.layers.0.mlp.experts"
+    expected = load_quantized(folder)(IDS).logits
+    edit(folder, stack)
+    assert load_quantized(folder)(IDS).logits.equal(expected)
 
 
 @torch.no_grad()

@@ -75,7 +75,7 @@ def _check(name: str, module: Any) -> None:
     elif is_plain(module, nn.Linear) and is_plain_tensor(module.weight):
         weight = module.weight
     else:
-        raise ValueError(f"quantize_fp8 needs {name} to be a plain layer without hooks; merge any adapters")
+        raise ValueError(f"quantize_fp8 needs {name} to have no hooks or subclass; merge any adapters")
     if not supports_fp8_and_grouped_gemm(weight.device):
         raise ValueError(f"quantize_fp8 needs a Hopper GPU, and {name} is on another kind")
     if any(size % 16 for size in weight.shape[-2:]):

@@ -112,7 +112,7 @@ class Form(NamedTuple):
         }
 
 
-_forms: dict[Hashable, Form | None] = {}
+_forms: dict[Any, Form | None] = {}
 
 
 def experts_of(module: nn.Module) -> Experts:

@@ -112,7 +112,8 @@ def _block_forms(module: Any) -> Iterator[Form]:
     if module._modules.keys() != {"experts", "router", "shared_expert"}:
         return
     is_sparse = getattr(module, "top_k", 0) == getattr(module.router, "top_k", None)
-    if is_sparse and arguments_of(module) == ("hidden_states",) and _scales_inputs(original_class(module)):
+    kind: Any = original_class(module)
+    if is_sparse and arguments_of(module) == ("hidden_states",) and _scales_inputs(kind):
         if isinstance(module.experts, QuantizedModule):
             yield Form()
         elif takes_sorted_rows(module.experts):

@@ -31,5 +31,5 @@ class QuantizedModule(nn.Module):
             moved = fn(bits)
             return tensor if moved is bits else moved.view(tensor.dtype)
 
-        super()._apply(apply, recurse)  # type: ignore[no-untyped-call]
+        super()._apply(apply, recurse)
         return self

@@ -109,7 +109,7 @@ def stored_name(model: Any, name: str) -> str:
     return key.removesuffix(".weight")
 
 
-def reversed_conversions(model: Any, kind: type) -> list[Any]:
+def reversed_conversions(model: Any, kind: Any) -> list[Any]:
     """Return those of a kind among the conversions that ``save_pretrained`` applies."""
     conversions = getattr(model, "_weight_conversions", None)
     if conversions is None:

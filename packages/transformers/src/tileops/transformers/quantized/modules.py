@@ -45,7 +45,7 @@ class QuantizedLinear(QuantizedModule, nn.Linear):
         x = _in_compute_dtype(input)
         projection = _cast(self.storage, self.projection(), x.dtype)
         if torch.is_grad_enabled() and x.requires_grad:
-            y: Tensor = _LinearFunction.apply(x, self.storage, *projection)  # type: ignore[no-untyped-call]
+            y: Tensor = _LinearFunction.apply(x, self.storage, *projection)
             return y
         return linear_of(self.storage, projection)(x)
 
@@ -79,22 +79,24 @@ class QuantizedExperts(QuantizedModule):
 
     def forward(self, hidden_states: Tensor, top_k_index: Any = None, top_k_weights: Any = None) -> Tensor:
         x = _in_compute_dtype(hidden_states)
-        experts = self.weights()
-        experts = experts._replace(
-            gate_up=_cast(self.storage, experts.gate_up, x.dtype),
-            down=_cast(self.storage, experts.down, x.dtype),
-        )
         if self.takes_sorted_rows:
-            count = experts.down.weight.shape[0]
+            count = self.weights().down.weight.shape[0]
             x = x.flatten(0, -2)
             top_k_index = torch.arange(count, device=x.device).repeat_interleave(x.shape[0] // count)[:, None]
             top_k_weights = torch.ones_like(top_k_index)
         inputs = x, top_k_weights.float(), top_k_index.int()
-        if torch.is_grad_enabled() and (x.requires_grad or top_k_weights.requires_grad):
-            y: Tensor = _ExpertsFunction.apply(*inputs, experts)  # type: ignore[no-untyped-call]
-        else:
-            y = experts(*inputs)
+        needs_gradients = torch.is_grad_enabled() and (x.requires_grad or top_k_weights.requires_grad)
+        y: Tensor = self._with_gradients(*inputs) if needs_gradients else self._in_dtype(x.dtype)(*inputs)
         return y.to(hidden_states.dtype)
+
+    def _in_dtype(self, dtype: torch.dtype) -> Experts:
+        gate_up, down, activation, storage = self.weights()
+        return Experts(_cast(storage, gate_up, dtype), _cast(storage, down, dtype), activation, storage)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _with_gradients(self, x: Tensor, weights: Tensor, ids: Tensor) -> Any:
+        """Its backward pass reads the ids on the host, which cannot be traced."""
+        return _ExpertsFunction.apply(x, weights, ids, self._in_dtype(x.dtype))
 
     def extra_repr(self) -> str:
         return f"activation={self.activation}, storage={self.storage}"
@@ -174,6 +176,6 @@ class _ExpertsFunction(torch.autograd.Function):
         *stacks, activation, storage = ctx.experts
         gate_up, down = (_dequantized(storage, stack, x.dtype) for stack in stacks)
         op, tensors = Experts(gate_up, down, activation).op_and_weights()
-        with torch.enable_grad():  # type: ignore[no-untyped-call]
+        with torch.enable_grad():
             y = op.reference(x.requires_grad_(), weights.requires_grad_(), ids, *tensors)
         return *torch.autograd.grad(y, (x, weights), grad), None, None

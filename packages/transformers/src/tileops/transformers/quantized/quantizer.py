@@ -23,7 +23,8 @@ from tileops.transformers.quantized.schemes import FineGrainedFP8, Tensors, sche
 from tileops.transformers.quantized.targets import check_sizes, is_experts, is_read_directly, is_router
 from tileops.transformers.support import HALF_DTYPES, supports_fp8_and_grouped_gemm
 from transformers import PreTrainedModel
-from transformers.quantizers import HfQuantizer, register_quantizer
+from transformers.quantizers.auto import register_quantizer
+from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 METHOD = "tileops"
@@ -41,12 +42,12 @@ class Settings(QuantizationConfigMixin):
         self.key_mapping = key_mapping
 
 
-@register_quantizer(METHOD)  # type: ignore[untyped-decorator]
+@register_quantizer(METHOD)
 class Quantizer(HfQuantizer):
     """Transformers takes the checkpoint for an unquantized one, and so casts all that it loads itself."""
 
     def __init__(self, quantization_config: Settings, **kwargs: Any) -> None:
-        super().__init__(quantization_config, **kwargs)  # type: ignore[no-untyped-call]
+        super().__init__(quantization_config, **kwargs)
         self.scheme = scheme_of(quantization_config.stored)
         self.refusal: str | None = None
         """Why the model cannot be saved."""
@@ -134,10 +135,10 @@ class Quantizer(HfQuantizer):
         model.config.quantization_config = dict(self.scheme.settings)
         inner = Quantizer(Settings(self.scheme.settings))
         inner.refusal = "only the whole model can be saved, as the config names its layers"
-        for one in model.modules():
-            if isinstance(one, PreTrainedModel):
-                one.hf_quantizer = self if one is model else inner
-                one.config._is_quantized = True
+        models: list[Any] = [one for one in model.modules() if isinstance(one, PreTrainedModel)]
+        for one in models:
+            one.hf_quantizer = self if one is model else inner
+            one.config._is_quantized = True
         model.is_quantized = True
         model.quantization_method = METHOD
 

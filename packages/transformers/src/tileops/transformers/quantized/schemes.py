@@ -167,7 +167,7 @@ class AWQ(Scheme):
         return "int4", _repack(tensors["qweight"], tensors["scales"], tensors["qzeros"], "awq", dtype)
 
     def _check_gptqmodel_settings(self) -> None:
-        for settings in self.settings, *(self.settings.get("dynamic") or {}).values():
+        for settings in self.settings, *filter(None, (self.settings.get("dynamic") or {}).values()):
             self._require("bits", 4, None, within=settings)
             self._require("pack_dtype", "int32", None, within=settings)
             self._require("rotation", None, within=settings)

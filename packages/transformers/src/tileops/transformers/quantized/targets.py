@@ -15,7 +15,7 @@ from tileops.transformers.quantized.modules import QuantizedLinear
 from tileops.transformers.support import original_class
 from transformers import PreTrainedModel
 
-_ROUTER_NAMES = ("gate", "router")
+_NARROW = 64
 _SETUP_METHODS = ("__init__", "_init_weights")
 
 
@@ -30,7 +30,7 @@ def targets_of(model: Any) -> dict[str, nn.Module]:
             if is_router(module, name) or (config is not None and any(config is one for one in towers)):
                 continue
             if is_experts(child) or isinstance(child, (nn.Linear, QuantizedModule)):
-                if in_block and not is_read_directly(model, prefix + name):
+                if in_block and not (_is_narrow(child) or is_read_directly(model, prefix + name)):
                     yield prefix + name, child
             elif in_block and hasattr(child, "base_layer"):  # PEFT's wrapper of a layer.
                 yield prefix + name, child
@@ -49,14 +49,20 @@ def is_router(parent: nn.Module, name: str) -> bool:
     """The gate of a shared expert counts as one."""
     children = parent._modules
     is_linear = isinstance(children[name], nn.Linear)
-    return "experts" in children and (is_linear or name in _ROUTER_NAMES)
+    return name == "router" or ("experts" in children and (is_linear or name == "gate"))
+
+
+def _is_narrow(module: nn.Module) -> bool:
+    """A gate with an output for each head takes little memory, and may have a size that no kernel takes."""
+    return isinstance(module, nn.Linear) and module.out_features < _NARROW and module.out_features % 16 != 0
 
 
 def is_read_directly(model: nn.Module, name: str) -> bool:
     """Return whether the model uses a layer's ``weight`` itself, as Mamba and T5 do, and so needs floats."""
     path = name.split(".")
     ancestors = (model.get_submodule(".".join(path[:depth])) for depth in range(len(path)))
-    return any(path[-1] in _layers_read_by(original_class(one)) for one in ancestors)
+    kinds: list[Any] = [original_class(one) for one in ancestors]
+    return any(path[-1] in _layers_read_by(kind) for kind in kinds)
 
 
 @cache
