@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Hashable, Iterable
 from functools import cached_property
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -18,6 +19,7 @@ from tileops.transformers.engine.scheduler import Request, Step
 from tileops.transformers.settings import Settings
 
 _META = torch.device("meta")
+_FEW_QUERIES = 64
 _built: dict[Hashable, tuple[set[int], set[int]]] = {}
 """By GPU and kind of model, the buckets of prefills and the sizes of decode steps that have been compiled."""
 
@@ -53,13 +55,20 @@ class DryRun:
         runner = self._runner(start + max(map(max, batch_lengths), default=1))
         for lengths in batch_lengths:
             requests = [Request([0] * (start + length), Settings(), row=0) for length in lengths]
-            runner.launch(Step([], [(one, range(start, len(one.prompt))) for one in requests], requests))
+            step = Step([], [(one, range(start, len(one.prompt))) for one in requests], requests)
+            runner.launch(step)
+            if sum(lengths) <= _FEW_QUERIES and not start:
+                self._for_long_sequences.launch(step)
 
     def decodes(self, sizes: Iterable[int]) -> None:
-        runner = self._runner(1)
-        for size in sizes:
+        for runner, size in product((self._runner(1), self._for_long_sequences), sizes):
             requests = [Request([0], Settings(), cached=1, row=0) for _ in range(size)]
             runner.launch(Step(requests, [], requests))
+
+    @cached_property
+    def _for_long_sequences(self) -> Runner:
+        """With few queries, attention chooses its kernel by how many keys the block table has room for."""
+        return self._runner(2**18)
 
     @cached_property
     def _kind(self) -> Hashable:
