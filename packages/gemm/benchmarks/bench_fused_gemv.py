@@ -1,4 +1,4 @@
-"""The fused GEMVs against this family's GEMMs, between torch's kernels for the norm, quantization and gate."""
+"""The fused GEMVs against the family's GEMMs, between torch's kernels for the norm, quantization and gate."""
 
 import pytest
 import torch

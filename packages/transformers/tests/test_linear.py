@@ -135,3 +135,29 @@ def test_meta_tensors_give_shapes(kind):
     x, residual, norm = inputs(5, "meta", torch.bfloat16)
     outputs, _ = join(*layers).after_norm(norm, Hidden(x, residual))
     assert [one.shape for one in outputs] == [(5, 256), (5, 128), (5, 128)]
+
+
+@pytest.mark.parametrize("tokens", [1, 3])
+@pytest.mark.parametrize("kind", ["row", "int4"])
+def test_a_float32_norm_weight_beside_bfloat16(kind, tokens):
+    layer, _ = make(kind, 128, "cpu", torch.bfloat16)
+    x, _, norm = inputs(tokens, "cpu", torch.bfloat16)
+    (y,), _ = join(layer).after_norm(norm._replace(weight=norm.weight.float()), Hidden(x))
+    assert_near(y, truth(layer, normalized(norm, x)), bound_of(x.dtype, kind))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_one_token_through_a_large_dense_mlp_is_as_among_many(device):
+    size = 2048
+    gate, up, down = (
+        DenseWeights(torch.randn(size, size).mul(size**-0.5).to(device, torch.bfloat16)) for _ in range(3)
+    )
+    x, residual = torch.randn(2, 3, size).to(device, torch.bfloat16)
+    norm = Norm(torch.randn(size).to(x), 1e-2)
+
+    def mlp(tokens):
+        return down.add_to(
+            *join(gate, up).gated(norm, Hidden(x[:tokens], residual[:tokens]), "silu")
+        ).summed()
+
+    assert_near(mlp(1), mlp(3)[:1].double(), bound_of(x.dtype))

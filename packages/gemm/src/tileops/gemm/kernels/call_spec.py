@@ -257,9 +257,8 @@ class GemvWeight(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class FusedGemvCall(CallSpec):
-    """One token, by weights of ``n`` rows in all."""
+    """One token, by weights of any number of rows."""
 
-    n: int
     variant: FusedGemvVariant
 
 

@@ -47,7 +47,7 @@ class _FusedGemvOp(Op):
             activation=self.activation,
             residual=residual is not None,
         )
-        kernel = self.kernel_for("gemv", FusedGemvCall(n=n, variant=variant, device=x.device))
+        kernel = self.kernel_for("gemv", FusedGemvCall(variant=variant, device=x.device))
         results: Results = kernel(x, matrices, norm_weight, x_residual, residual, self.eps)
         return results
 

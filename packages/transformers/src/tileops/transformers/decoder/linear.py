@@ -16,6 +16,7 @@ from tileops.transformers.support import HALF_DTYPES, supports_fp8_and_grouped_g
 _BLOCK = 128
 _GEMV_ROWS = 16
 _GEMV_MAX_INPUTS = 32768
+_GEMV_MIN_DENSE_SIZE = 2048  # With fewer outputs or inputs, the plain GEMV keeps more of the GPU busy.
 
 
 class Gated(NamedTuple):
@@ -60,7 +61,10 @@ class DenseWeights(NamedTuple):
         return linear(x, self.weight, self.bias)
 
     def add_to(self, x: Tensor | Gated, residual: Tensor | None) -> Hidden:
-        return Hidden(linear(_computed(x), self.weight, self.bias, residual))
+        x = _computed(x)
+        if _is_one_token(x) and _has_gemv([self]):
+            return Hidden(_gemv([self], x, residual=residual)[0])
+        return Hidden(linear(x, self.weight, self.bias, residual))
 
     def matrix(self, dtype: torch.dtype) -> Tensor:
         return self.weight.to(dtype)
@@ -78,15 +82,16 @@ class FP8Weights(NamedTuple):
     per: Literal["row", "block"] = "row"
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.of_quantized(*quantization.quantize(x, per=self.input_per), x.dtype)
+        return self.add_to(x, None).x
 
     def add_to(self, x: Tensor | Gated, residual: Tensor | None) -> Hidden:
-        if isinstance(x, Tensor) and _is_one_token(x) and _has_gemv([self]):
-            return Hidden(_gemv([self], x, residual=residual)[0])
         if isinstance(x, Gated) and x.activation == "silu" and x.gate_up.dtype in HALF_DTYPES:
             quantized = quantization.silu_and_mul_quantize(x.gate_up, per=self.input_per)
             return Hidden(self.of_quantized(*quantized, x.gate_up.dtype), residual)
-        return Hidden(self(_computed(x)), residual)
+        x = _computed(x)
+        if _is_one_token(x) and _has_gemv([self]):
+            return Hidden(_gemv([self], x, residual=residual)[0])
+        return Hidden(self.of_quantized(*quantization.quantize(x, per=self.input_per), x.dtype), residual)
 
     def matrix(self, dtype: torch.dtype) -> Tensor:
         return quantization.dequantize(self.weight, self.scale, per=self.per, dtype=dtype)
@@ -112,18 +117,17 @@ class Int4Weights(NamedTuple):
     order: Tensor | None = None
 
     def __call__(self, x: Tensor) -> Tensor:
-        if self.order is not None:
-            x = x.index_select(-1, self.order)
-        if x.dtype in HALF_DTYPES:
-            return gemm.int4_linear(x, self.packed, self.factors, self.bias)
-        return reference.gemm_w4a16_fwd(x, self.packed, self.factors.to(x.dtype), self.bias)
+        return self.add_to(x, None).x
 
     def add_to(self, x: Tensor | Gated, residual: Tensor | None) -> Hidden:
         x = _computed(x)
-        if not (_is_one_token(x) and _has_gemv([self._replace(order=None)])):
-            return Hidden(self(x), residual)
-        ordered = x if self.order is None else x.index_select(-1, self.order)
-        return Hidden(_gemv([self], ordered, residual=residual)[0])
+        if self.order is not None:
+            x = x.index_select(-1, self.order)
+        if _is_one_token(x) and _has_gemv([self._replace(order=None)]):
+            return Hidden(_gemv([self], x, residual=residual)[0])
+        if x.dtype in HALF_DTYPES:
+            return Hidden(gemm.int4_linear(x, self.packed, self.factors, self.bias), residual)
+        return Hidden(reference.gemm_w4a16_fwd(x, self.packed, self.factors.to(x.dtype), self.bias), residual)
 
     def matrix(self, dtype: torch.dtype) -> Tensor:
         identity = torch.eye(64 * self.packed.shape[1], dtype=dtype, device=self.packed.device)
@@ -134,7 +138,9 @@ def join(*linears: Linear) -> Joined:
     """Return layers that share an input as one. It moves FP8 tensors side by side, in place and once."""
     layers: Any = linears
     if all(isinstance(one, DenseWeights) for one in layers):
-        return _JoinedDense(layers)
+        dense = _JoinedDense(layers)
+        sizes = tuple(one.weight.shape[0] for one in layers)
+        return _WithGemv(dense, layers, sizes) if _has_gemv(layers) else dense
     if all(isinstance(one, FP8Weights) for one in layers) and _can_concatenate(layers):
         fp8 = _JoinedFP8.of(layers)
         return _WithGemv(fp8, (fp8.whole,), fp8.sizes) if _has_gemv([fp8.whole]) else fp8
@@ -144,20 +150,20 @@ def join(*linears: Linear) -> Joined:
 
 
 class _WithGemv(NamedTuple):
-    """Layers that take one token in one launch, with the norm and any gate, and more tokens as ``otherwise``."""
+    """Layers that take one token in one launch, with the norm and any gate; more go to ``otherwise``."""
 
     otherwise: Joined
     layers: tuple[Linear, ...]
     sizes: tuple[int, ...]
 
     def after_norm(self, norm: Norm, hidden: Hidden) -> tuple[tuple[Tensor, ...], Tensor]:
-        if norm.weight is None or not _is_one_token(hidden.x):
+        if not (_is_one_token(hidden.x) and _can_fuse(norm, hidden.x)):
             return self.otherwise.after_norm(norm, hidden)
         y, summed = self._fused(norm, hidden, None)
         return tuple(y.split_with_sizes(self.sizes, -1)), summed
 
     def gated(self, norm: Norm, hidden: Hidden, activation: str) -> tuple[Tensor | Gated, Tensor]:
-        if norm.weight is None or not _is_one_token(hidden.x) or self.sizes[0] % _GEMV_ROWS:
+        if not (_is_one_token(hidden.x) and _can_fuse(norm, hidden.x)) or self.sizes[0] % _GEMV_ROWS:
             return self.otherwise.gated(norm, hidden, activation)
         return self._fused(norm, hidden, activation)
 
@@ -229,7 +235,7 @@ class _JoinedFP8(NamedTuple):
         return Gated(gate_up, activation), summed
 
     def _project(self, norm: Norm, hidden: Hidden) -> tuple[Tensor, Tensor]:
-        if norm.weight is None or norm.unit_offset or hidden.x.dtype not in HALF_DTYPES:
+        if norm.unit_offset or not _can_fuse(norm, hidden.x):
             x, total = norm.of_sum(hidden)
             return self.whole(x), total
         x, scale, summed = quantization.fused_add_rms_norm_quantize(
@@ -242,16 +248,32 @@ def _is_one_token(x: Tensor) -> bool:
     return x.shape[:-1] == (1,) and x.dtype in HALF_DTYPES and supports_fp8_and_grouped_gemm(x.device)
 
 
+def _can_fuse(norm: Norm, x: Tensor) -> bool:
+    """The ops that include a norm need its weight, in the 16-bit dtype of the input."""
+    return norm.weight is not None and norm.weight.dtype == x.dtype and x.dtype in HALF_DTYPES
+
+
 def _has_gemv(layers: Sequence[Any]) -> bool:
     """Return whether a fused GEMV takes these layers, which are of one kind."""
-    if isinstance(layers[0], Int4Weights):
-        if any(one.order is not None for one in layers) or len({one.factors.shape[0] for one in layers}) > 1:
+    first = layers[0]
+    if isinstance(first, Int4Weights):
+        if any(one.order is not None or one.factors.shape[0] != first.factors.shape[0] for one in layers):
             return False
-        shapes = [(one.out_features, 64 * one.packed.shape[1]) for one in layers]
+        sizes = [one.out_features for one in layers]
+        inputs = 64 * first.packed.shape[1]
     else:
-        shapes = [one.weight.shape for one in layers]
-    fit = all(n % _GEMV_ROWS == 0 and k % _BLOCK == 0 and k <= _GEMV_MAX_INPUTS for n, k in shapes)
-    return fit and len(layers) <= 3 and _all_or_none([one.bias for one in layers])
+        sizes = [one.weight.shape[0] for one in layers]
+        inputs = first.weight.shape[1]
+    is_dense = isinstance(first, DenseWeights)
+    if is_dense and min(sum(sizes), inputs) < _GEMV_MIN_DENSE_SIZE:
+        return False
+    return (
+        len(layers) <= 3
+        and _all_or_none([one.bias for one in layers])
+        and all(size % _GEMV_ROWS == 0 for size in sizes)
+        and inputs % (64 if is_dense else 128) == 0
+        and inputs <= _GEMV_MAX_INPUTS
+    )
 
 
 def _gemv(layers: Sequence[Any], x: Tensor, **fused: Any) -> tuple[Tensor, Tensor | None]:

@@ -15,16 +15,23 @@ TILE_ROWS = 16
 """The weight rows of one MMA."""
 ROW_BYTES = 128
 """What a warp takes of each row in a K step, unless the weight is int4."""
+MAX_TILES = 16
+"""The most tiles that a CTA takes."""
 
 
 @dataclass(frozen=True)
 class FusedGemvConfig:
-    """A CTA has ``warps``, takes at most ``tiles`` tiles, and has ``stages`` of each warp in flight."""
+    """Each of a CTA's ``warps``, at least 8, has a pipeline of ``stages``.
+
+    Attributes:
+        prefetched: The K steps that it prefetches into L2 before the previous kernel has ended.
+        early: The stages that it fills before it prepares the input.
+    """
 
     warps: int
-    tiles: int
     stages: int
-    pdl: bool
+    prefetched: int
+    early: int
 
 
 class WeightArgs(NamedTuple):
@@ -49,11 +56,6 @@ class Arguments(NamedTuple):
     y_tiles: Int32
     ctas: Int32
     eps: Float32
-    early: Int32
-    prefetch: Int32
-    running: Int32
-    trigger: Int32
-    evict: Int32
 
     def with_tensors(self, dtype: str) -> "Arguments":
         """In a program, return these with a tensor in place of each pointer."""
@@ -111,10 +113,13 @@ class Layout:
 
     @property
     def stage_words(self) -> int:
-        """One warp's stage: its weights, and then any scales."""
-        if self.variant.format == "int4":
-            return self.weight_words + self.groups * TILE_ROWS
-        return self.weight_words + (4 if self.variant.format == "block" else 0)
+        """One warp's stage: its weights, and then any int4 factors."""
+        return self.weight_words + (self.groups * TILE_ROWS if self.variant.format == "int4" else 0)
+
+    @property
+    def block_scales(self) -> int:
+        """The room for one row of scales by blocks."""
+        return round_up(self.k_blocks, TILE_ROWS) if self.variant.format == "block" else 0
 
     @property
     def x_start(self) -> int:
@@ -125,9 +130,13 @@ class Layout:
         return self.x_start + self.variant.k // 2
 
     @property
+    def weight_scales_start(self) -> int:
+        return self.x_scales_start + self.block_scales
+
+    @property
     def statistics_start(self) -> int:
         """Each warp's sum of squares, and then each warp's largest value."""
-        return self.x_scales_start + (round_up(self.k_blocks, 4) if self.variant.format == "block" else 0)
+        return self.weight_scales_start + MAX_TILES * self.block_scales
 
     @property
     def partials_start(self) -> int:
@@ -136,4 +145,4 @@ class Layout:
 
     @property
     def words(self) -> int:
-        return self.partials_start + self.config.tiles * self.config.warps * TILE_ROWS
+        return self.partials_start + MAX_TILES * self.config.warps * TILE_ROWS

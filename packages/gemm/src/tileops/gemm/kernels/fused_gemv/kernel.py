@@ -1,13 +1,12 @@
 """A linear layer of one token, in one launch with its norm, quantization, and gate or residual.
 
 It is bound by memory, and a decoder runs several in a row, so the aim is that DRAM never rests between them.
-An SM gets one CTA, with at most half of the shared memory: the next launch then starts beside it, and fetches
-its first weights while this one ends. A CTA takes a few tiles of 16 rows. Its warps split K, and each streams
+An SM gets one CTA, which prefetches its first weights into L2 while the previous kernel ends, and prepares
+the input while its pipelines fill. A CTA takes a few tiles of 16 rows. Its warps split K, and each streams
 its part through a ``cp.async`` pipeline of its own into ``mma.sync``. One barrier at the end adds them up.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -16,6 +15,7 @@ from tileops.core import Kernel, program
 from tileops.gemm.kernels.call_spec import FusedGemvCall, FusedGemvFwdInterface, FusedGemvVariant, GemvWeight
 from tileops.gemm.kernels.fused_gemv import prologue, weights
 from tileops.gemm.kernels.fused_gemv.arguments import (
+    MAX_TILES,
     TILE_ROWS,
     Arguments,
     FusedGemvConfig,
@@ -25,15 +25,16 @@ from tileops.gemm.kernels.fused_gemv.arguments import (
 from tileops.tiles import Buffer, Expr, T, ceil_div, macro, maths, pin
 from tileops.tiles.activations import activate
 from tileops.tiles.arguments import flatten, prim_func
-from tileops.tiles.language import EXPLICIT_PASSES
+from tileops.tiles.language import EXPLICIT_PASSES, wait_for_previous
 from tileops.tiles.maths import upcast
 from tileops.tiles.ptxas import warp_index
 from tileops.tiles.warp import lane_id
 
-_FEW_TILES = 4
-_MAX_TILES = 16
-_MIN_STAGES = 2
-KNOBS = dict(warps=8, smem=112, early=0, prefetch=5, running=0, trigger=2, evict=1)
+# Over half of an SM's shared memory. Under PDL, two CTAs that fit one SM often share it while others are
+# idle, and an int4 layer then takes half as long again.
+_MIN_SMEM_WORDS = 116 * 1024 // 4
+_BYTE_CONFIG = FusedGemvConfig(warps=8, stages=5, prefetched=2, early=5)
+_INT4_CONFIG = FusedGemvConfig(warps=16, stages=3, prefetched=2, early=3)
 
 
 class FusedGemvKernel(Kernel, FusedGemvFwdInterface):
@@ -50,11 +51,7 @@ class FusedGemvKernel(Kernel, FusedGemvFwdInterface):
 
     @classmethod
     def config_for(cls, call: FusedGemvCall) -> FusedGemvConfig:
-        tiles = _FEW_TILES if call.n <= _FEW_TILES * TILE_ROWS * call.sm_count else _MAX_TILES
-        config = FusedGemvConfig(warps=KNOBS["warps"], tiles=tiles, stages=0, pdl=call.arch >= 90)
-        layout = Layout(call.variant, config)
-        spare_words = min(call.smem_budget // 2, KNOBS["smem"] * 1024) // 4 - layout.words
-        return replace(config, stages=max(spare_words // (config.warps * layout.stage_words), _MIN_STAGES))
+        return _INT4_CONFIG if call.variant.format == "int4" else _BYTE_CONFIG
 
     def forward(
         self,
@@ -69,15 +66,11 @@ class FusedGemvKernel(Kernel, FusedGemvFwdInterface):
         y_tiles = sum(one.tiles for one in given) // self._halves
         y = x.new_empty(1, y_tiles * TILE_ROWS)
         summed = None if x_residual is None else x.new_empty(x.shape)
-        waves = ceil_div(y_tiles, self._sm_count * self.config.tiles // self._halves)
+        waves = ceil_div(y_tiles, self._sm_count * MAX_TILES // self._halves)
         ctas = ceil_div(y_tiles, ceil_div(y_tiles, waves * self._sm_count))
         first, second, third, *_ = *given, *[WeightArgs(None, None, None, 0)] * 2
-        knobs = [
-            min(KNOBS["early"], self.config.stages),
-            *(KNOBS[n] for n in ("prefetch", "running", "trigger", "evict")),
-        ]
         arguments = Arguments(
-            x, x_residual, norm_weight, residual, y, summed, first, second, third, y_tiles, ctas, eps, *knobs
+            x, x_residual, norm_weight, residual, y, summed, first, second, third, y_tiles, ctas, eps
         )
         self._program.on(x)(*flatten(arguments))
         return y, summed
@@ -97,8 +90,7 @@ def _schedule(layout: Layout, args: Arguments) -> None:
     halves = 2 if variant.gated else 1
     prelude = maths.PRELUDE + weights.PRELUDE + prologue.PRELUDE
     with T.Kernel(args.ctas, threads=layout.threads, name="fused_gemv", prelude=prelude) as cta:
-        T.annotate_min_blocks_per_sm(2)
-        smem = T.alloc_shared((layout.words,), "uint32")
+        smem = T.alloc_shared((max(layout.words, _MIN_SMEM_WORDS),), "uint32")
         acc = T.alloc_local((2,), "float32")
         stage = T.alloc_local((1,), "int32")
         row_scales = T.alloc_local((halves,), "float32")
@@ -123,23 +115,13 @@ def _schedule(layout: Layout, args: Arguments) -> None:
         ]
 
         # Until the previous kernel has ended, only prefetch.
-        if config.pdl:
-            if args.trigger == 0:
-                T.pdl_trigger()
-            if variant.norm:
-                prologue.prefetch_norm_weight(layout, args)
-            for half in tuple(range(halves)):
-                if variant.format == "row":
-                    weights.prefetch(own[half].scales)
-                if variant.bias:
-                    weights.prefetch(own[half].bias)
-            for step in T.serial(args.early):
-                _load(layout, args, smem, tiles, warp, step, steps, step)
-            for step in T.serial(args.early, T.min(args.prefetch, steps)):
-                _prefetch(layout, tiles, warp, step)
-            T.pdl_sync()  # Wait for the previous kernel.
-            if args.trigger == 1:
-                T.pdl_trigger()
+        if variant.norm:
+            prologue.prefetch_norm_weight(layout, args)
+        for half in tuple(range(halves)):
+            weights.prefetch_scales(layout, own[half])
+        for step in T.serial(T.min(config.prefetched, steps)):
+            _prefetch(layout, tiles, warp, step)
+        wait_for_previous(True)
 
         # Prologue. The input's loads go ahead of the weights', since everything waits for them.
         x = prologue.load_row(layout, args.x)
@@ -152,47 +134,38 @@ def _schedule(layout: Layout, args: Arguments) -> None:
                 biases[half] = T.make_tensor_from_addr(own[half].bias, (TILE_ROWS,), variant.dtype)[row]
         if variant.residual:
             residual[0] = args.residual[column, 0]
-        for step in T.serial(args.early, config.stages):
-            _load(layout, args, smem, tiles, warp, step, steps, step)
-        ahead = T.max(args.prefetch, config.stages)
-        for step in T.serial(ahead, T.min(ahead + args.running, steps)):
-            _prefetch(layout, tiles, warp, step)
+        scaled = own if variant.format == "block" else []
+        block_scales = [weights.load_block_scales(layout, tile) for tile in scaled]
+        for step in tuple(range(config.early)):
+            _load(layout, smem, tiles, warp, step, steps, step)
         if variant.x_residual:
             prologue.add_residual(layout, args, x, x_residual, cta)
         factor = prologue.store_input(layout, args, smem, x, norm_weight)
+        for half, scales in tuple(enumerate(block_scales)):
+            weights.store_block_scales(layout, smem, own_tile * halves + half, scales)
+        for step in tuple(range(config.early, config.stages)):
+            _load(layout, smem, tiles, warp, step, steps, step)
         T.sync_threads()  # Wait for the whole input.
 
         # Mainloop.
         stage[0] = 0
-        trigger_step = pin(
-            T.Select(
-                args.trigger == 2,
-                T.max(steps - config.stages, 0),
-                T.Select(args.trigger == 3, T.max(steps - 2, 0), steps - 1),
-            )
-        )
         for tile in T.serial(y_tiles * halves):
             acc[0] = 0
             acc[1] = 0
             for k_step in T.unroll(layout.k_steps, unroll_factor=2 if layout.k_steps % 2 == 0 else 1):
                 k_block = pin(k_step * config.warps + warp)
                 current = pin(tile * layout.k_steps + k_step)
-                if config.pdl:
-                    if current == trigger_step:
-                        T.pdl_trigger()
                 T.ptx_wait_group(config.stages - 1)
                 T.sync_warp()  # Wait for every lane's copies of this stage.
                 if _is_inside(layout, k_block):
-                    weights.multiply(layout, smem, _stage_word(layout, stage[0], warp), k_block, acc)
+                    weights.multiply(layout, smem, _stage_word(layout, stage[0], warp), tile, k_block, acc)
                 T.sync_warp()  # Wait until every lane has read it.
-                _load(layout, args, smem, tiles, warp, current + config.stages, steps, stage[0])
+                _load(layout, smem, tiles, warp, current + config.stages, steps, stage[0])
                 stage[0] = T.Select(stage[0] == config.stages - 1, 0, stage[0] + 1)
+            partials = layout.partials_start + (tile * config.warps + warp) * TILE_ROWS
             if lane % 4 == 0:
                 for i in (0, 1):
-                    word = (
-                        layout.partials_start + (tile * config.warps + warp) * TILE_ROWS + i * 8 + lane // 4
-                    )
-                    smem[word] = T.reinterpret(acc[i], "uint32")
+                    smem[partials + i * 8 + lane // 4] = T.reinterpret(acc[i], "uint32")
         T.sync_threads()  # Wait for every warp's partial sums.
 
         # Epilogue.
@@ -222,27 +195,19 @@ def _stage_word(layout: Layout, stage: Expr, warp: Expr) -> Expr:
 def _place(layout: Layout, tiles: weights.Tile, warp: Expr, step: Expr) -> tuple[weights.Tile, Expr]:
     """Return the tile and the block of K that a warp takes in one of the CTA's steps."""
     tile = pin(T.cast(T.cast(step, "uint32") // layout.k_steps, "int32"))
-    kind = layout.variant.format
-    scales = tiles.scales if kind in ("block", "int4") else None
-    needed = weights.Tile(tiles.values, scales, None, tiles.rows if kind == "int4" else None)
+    is_int4 = layout.variant.format == "int4"
+    needed = tiles._replace(bias=None) if is_int4 else weights.Tile(tiles.values, None, None, None)
     return needed.of_lane(tile), pin((step - tile * layout.k_steps) * layout.config.warps + warp)
 
 
 @macro
 def _load(
-    layout: Layout,
-    args: Any,
-    smem: Buffer,
-    tiles: weights.Tile,
-    warp: Expr,
-    step: Expr,
-    steps: Expr,
-    stage: Expr,
+    layout: Layout, smem: Buffer, tiles: weights.Tile, warp: Expr, step: Expr, steps: Expr, stage: Expr
 ) -> None:
     """Start a step's copies. Past the last step the group is empty, so that the waits count alike."""
     place = _place(layout, tiles, warp, step)
     if step < steps and _is_inside(layout, place[1]):
-        weights.load_stage(layout, smem, _stage_word(layout, stage, warp), place[0], place[1], args.evict)
+        weights.load_stage(layout, smem, _stage_word(layout, stage, warp), place[0], place[1])
     T.ptx_commit_group()
 
 

@@ -15,15 +15,16 @@ from tileops.tiles.warp import lane_id
 PRELUDE = (
     int4.PRELUDE
     + r"""
-template <int Bytes>
-__device__ __forceinline__ void copy_weights(void* to, uint64_t from, int evict) {
-  uint64_t policy = evict ? 0x12F0000000000000ull : 0x1000000000000000ull;
-  if (Bytes == 16)
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;"
-                 : : "r"(smem_ptr_to_uint(to)), "l"(from), "l"(policy) : "memory");
-  else
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;"
-                 : : "r"(smem_ptr_to_uint(to)), "l"(from) : "memory");
+// ptxas miscompiles a cp.async with a cache hint if it can put part of the shared address in a uniform
+// register. After a shuffle it cannot.
+__device__ __forceinline__ unsigned opaque_address(void* shared) {
+  return __shfl_sync(0xffffffff, smem_ptr_to_uint(shared), threadIdx.x);
+}
+// Weights are read once. As evict-first, they leave activations and the KV cache in L2.
+__device__ __forceinline__ void copy_vector(unsigned to, uint64_t from) {
+  const uint64_t evict_first = 0x12F0000000000000ull;
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;"
+               : : "r"(to), "l"(from), "l"(evict_first) : "memory");
 }
 __device__ __forceinline__ void prefetch_address(uint64_t from) {
   asm volatile("prefetch.global.L2 [%0];" : : "l"(from));
@@ -95,9 +96,12 @@ def locate(layout: Layout, args: Arguments, index: Expr) -> Tile:
     return Tile(pin(values), pin(scales), pin(offset(bias, tile, 2 * TILE_ROWS)), rows)
 
 
-def _copy(smem: Buffer, word: Expr, address: Expr, evict: Expr, nbytes: int = 16) -> None:
-    target = T.access_ptr(smem[word], "w", nbytes // 4)
-    T.evaluate(T.call_extern("void", f"copy_weights<{nbytes}>", target, address, evict))
+def _copy(target: Expr, address: Expr) -> None:
+    T.evaluate(T.call_extern("void", "copy_vector", target, address))
+
+
+def _shared_address(smem: Buffer, word: Expr) -> Expr:
+    return pin(T.call_extern("uint32", "opaque_address", T.access_ptr(smem[word], "w", 4)))
 
 
 def _factors_address(layout: Layout, tile: Tile, k_block: Expr, group: Expr) -> Expr:
@@ -106,27 +110,25 @@ def _factors_address(layout: Layout, tile: Tile, k_block: Expr, group: Expr) -> 
 
 
 @macro
-def load_stage(layout: Layout, smem: Buffer, stage: Expr, tile: Tile, k_block: Expr, evict: Expr) -> None:
+def load_stage(layout: Layout, smem: Buffer, stage: Expr, tile: Tile, k_block: Expr) -> None:
     """Start copying a K step of a tile to the word ``stage``."""
     lane = lane_id()
     row_bytes = layout.k_blocks * ROW_BYTES
     if layout.variant.format == "int4":
         source = pin(offset(tile.values, k_block * (2 * _PANEL_BYTES) + lane * 16, 1))
+        target = _shared_address(smem, stage + lane * 4)
         for panel in (0, 1):
-            _copy(smem, stage + panel * 128 + lane * 4, source + T.uint64(panel * _PANEL_BYTES), evict)
+            _copy(target + panel * 512, source + T.uint64(panel * _PANEL_BYTES))
         if lane < 4 * layout.groups:
             group = lane // 4 if layout.groups > 1 else 0
             factors = offset(_factors_address(layout, tile, k_block, group), lane % 4, 16)
-            _copy(smem, stage + layout.weight_words + lane * 4, factors, evict)
+            _copy(target + 4 * layout.weight_words, factors)
     else:
         # Eight lanes copy a row. Odd rows swap their halves, so that `multiply` meets no bank conflict.
         source = pin(offset(tile.values, lane // 8 * row_bytes + k_block * ROW_BYTES + lane % 8 * 16, 1))
-        target = pin(stage + (lane ^ (lane // 8 % 2 * 4)) * 4)
+        target = _shared_address(smem, stage + (lane ^ (lane // 8 % 2 * 4)) * 4)
         for i in (0, 1, 2, 3):
-            _copy(smem, target + i * 128, source + T.uint64(4 * i * row_bytes), evict)
-        if layout.variant.format == "block":  # noqa: SIM102  (decided while tracing)
-            if lane == 0:
-                _copy(smem, stage + layout.weight_words, offset(tile.scales, k_block, 4), evict, 4)
+            _copy(target + i * 512, source + T.uint64(4 * i * row_bytes))
 
 
 @macro
@@ -139,19 +141,50 @@ def prefetch_stage(layout: Layout, tile: Tile, k_block: Expr) -> None:
             prefetch(T.Select(lane < 16, values, _factors_address(layout, tile, k_block, lane % 16)))
     else:
         prefetch(offset(tile.values, (lane // 2 * layout.k_blocks + k_block) * ROW_BYTES + lane % 2 * 64, 1))
-        if layout.variant.format == "block":
-            prefetch(offset(tile.scales, k_block, 4))
+
+
+def _scale_index(layout: Layout, i: Expr) -> Expr:
+    """Return which of a tile's scales by blocks this thread, one of the tile's 16, takes in step ``i``."""
+    return T.min(i * TILE_ROWS + lane_id() % TILE_ROWS, layout.k_blocks - 1)
 
 
 @macro
-def read_vector(words: Buffer, at: int, smem: Buffer, vector: Expr) -> None:
+def prefetch_scales(layout: Layout, tile: Tile) -> None:
+    """Prefetch a tile's bias and FP8 scales into L2."""
+    if layout.variant.bias:
+        prefetch(tile.bias)
+    if layout.variant.format == "row":
+        prefetch(tile.scales)
+    for i in tuple(range(layout.block_scales // TILE_ROWS)):
+        prefetch(offset(tile.scales, _scale_index(layout, i), 4))
+
+
+@macro
+def load_block_scales(layout: Layout, tile: Tile) -> Buffer:
+    """Return this thread's share of a tile's scales."""
+    stored = T.make_tensor_from_addr(tile.scales, (layout.k_blocks,), "uint32")
+    scales = T.alloc_local((layout.block_scales // TILE_ROWS,), "uint32")
+    for i in T.unroll(scales.shape[0]):
+        scales[i] = stored[_scale_index(layout, i)]
+    return scales
+
+
+@macro
+def store_block_scales(layout: Layout, smem: Buffer, tile: Expr, scales: Buffer) -> None:
+    """Put those where `multiply` finds them. Threads that have the same one store the same value."""
+    for i in T.unroll(scales.shape[0]):
+        smem[layout.weight_scales_start + tile * layout.block_scales + _scale_index(layout, i)] = scales[i]
+
+
+@macro
+def _read_vector(words: Buffer, at: int, smem: Buffer, vector: Expr) -> None:
     index = pin(vector)
     for v in T.vectorized(4):
         words[at + v] = smem[index * 4 + v]
 
 
 @macro
-def multiply(layout: Layout, smem: Buffer, stage: Expr, k_block: Expr, acc: Buffer) -> None:
+def multiply(layout: Layout, smem: Buffer, stage: Expr, tile: Expr, k_block: Expr, acc: Buffer) -> None:
     """Add a stage times its inputs to ``acc``, which has rows ``lane // 4`` and ``lane // 4 + 8``."""
     lane = lane_id()
     kind = layout.variant.format
@@ -169,13 +202,13 @@ def multiply(layout: Layout, smem: Buffer, stage: Expr, k_block: Expr, acc: Buff
     x_vector = (layout.x_start + k_block * (layout.block_k // 2)) // 4
     for half in (0, 1):
         if kind == "int4":
-            read_vector(stored, 4 * half, smem, (stage >> 2) + half * 32 + lane)
+            _read_vector(stored, 4 * half, smem, (stage >> 2) + half * 32 + lane)
         else:
             vector = (stage >> 2) + lane // 4 * 8 + (half ^ (lane // 4 % 2)) * 4 + lane % 4
-            read_vector(stored, 4 * half, smem, vector)
-            read_vector(stored, 8 + 4 * half, smem, vector + 64)
+            _read_vector(stored, 4 * half, smem, vector)
+            _read_vector(stored, 8 + 4 * half, smem, vector + 64)
         for i in tuple(range(mmas // 4)):
-            read_vector(b, half * mmas + 4 * i, smem, x_vector + (half * 4 + lane % 4) * (mmas // 4) + i)
+            _read_vector(b, half * mmas + 4 * i, smem, x_vector + (half * 4 + lane % 4) * (mmas // 4) + i)
     if kind == "int4":
         for i in tuple(range(2 * groups)):
             factors[i] = smem[stage + layout.weight_words + i * 8 + lane // 4]
@@ -200,7 +233,8 @@ def multiply(layout: Layout, smem: Buffer, stage: Expr, k_block: Expr, acc: Buff
                 acc[row] += value * T.cast(scale, "float32")
             elif kind == "block":
                 x_scale = T.reinterpret(smem[layout.x_scales_start + k_block], "float32")
-                acc[row] += value * x_scale * T.reinterpret(smem[stage + layout.weight_words], "float32")
+                word = smem[layout.weight_scales_start + tile * layout.block_scales + k_block]
+                acc[row] += value * x_scale * T.reinterpret(word, "float32")
             else:
                 acc[row] += value
 
