@@ -13,6 +13,8 @@ for width in (7, 16392):
     f.top_k_top_p_mask(x, top_k, 0.9)
     f.sample_from_logits(x, top_k=top_k, top_p=0.9, min_p=0.1)
     f.sample_from_probs(x)
+    rows = torch.tensor([-1, 2, 3]).cuda()
+    f.apply_penalties(x[0], (3 * x[1]).int(), x[1] > 0.5, rows, repetition_penalty=1.5)
     f.chain_speculative_sampling(x[:, :2], torch.tensor([[0, width], [-1, 0]]).cuda(), x)
 torch.cuda.synchronize()
 """
