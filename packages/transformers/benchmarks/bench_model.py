@@ -5,6 +5,7 @@ after a call that warms it up. The compiled peer is ``model.generate`` with a st
 needed.
 """
 
+import copy
 import gc
 import json
 import os
@@ -195,10 +196,15 @@ def test_prefill(qwen):
     )
 
 
-def decode_time(run, model, ids, *, warm_up=4, is_ours=True):
-    with watched_if(is_ours):
-        run(model, ids, warm_up)
+def step_time(run, model, ids):
     return measured([b - a for a, b in pairwise(run(model, ids, STEPS).times[3:])])
+
+
+def decode_time(run, model, ids, *, is_ours=True):
+    """Eager decoding meets a new length at every step of a real text, so the warm-up leaves most unseen."""
+    with watched_if(is_ours):
+        run(model, ids, 4)
+    return step_time(run, model, ids)
 
 
 def bytes_a_step(model, batch, context):
@@ -214,27 +220,19 @@ def bytes_a_step(model, batch, context):
 @pytest.mark.parametrize(("batch", "context"), [(1, 128), (32, 2048)])
 def test_decode(qwen, batch, context):
     ids, case = prompts(batch, context), f"decode {batch} x {context}"
+    twin = copy.deepcopy(qwen, {id(weight): weight for weight in qwen.parameters()})
+    patch(twin)
     static = partial(theirs, cache_implementation="static")
-    own = decode_time(ours, qwen, ids)
-    # Eager decoding meets a new length at every step of a real text, so its warm-up leaves those unseen.
-    peers = {
-        "compiled": decode_time(static, qwen, ids, warm_up=STEPS, is_ours=False),
-        "eager": decode_time(theirs, qwen, ids, is_ours=False),
-    }
-    nbytes = bytes_a_step(qwen, batch, context)
-    report("generate", f"generate: {case}", {"tileops": own, **peers}, 0, nbytes)
-    patch(qwen)
-    report("patch", f"patch: {case}", {"tileops": decode_time(theirs, qwen, ids), **peers}, 0, nbytes)
+    static(qwen, ids, STEPS)
     if batch == 1:
-        torch.compiler.reset()
-        own = decode_time(static, qwen, ids, warm_up=STEPS)
-        report(
-            "patch",
-            f"patch: {case}, static cache",
-            {"tileops": own, "compiled": peers["compiled"]},
-            0,
-            nbytes,
-        )
+        static(twin, ids, STEPS)
+    peers = {"compiled": step_time(static, qwen, ids), "eager": decode_time(theirs, qwen, ids, is_ours=False)}
+    nbytes = bytes_a_step(qwen, batch, context)
+    report("generate", f"generate: {case}", {"tileops": decode_time(ours, qwen, ids), **peers}, 0, nbytes)
+    report("patch", f"patch: {case}", {"tileops": decode_time(theirs, twin, ids), **peers}, 0, nbytes)
+    if batch == 1:
+        times = {"tileops": step_time(static, twin, ids), "compiled": peers["compiled"]}
+        report("patch", f"patch: {case}, static cache", times, 0, nbytes)
 
 
 @torch.no_grad()

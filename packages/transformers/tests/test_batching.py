@@ -42,6 +42,17 @@ def test_the_scheduler_finishes_every_request_and_shares_no_page(seed, monkeypat
     ]
 
 
+@pytest.mark.parametrize(("later", "tokens"), [(50, 8192), (9, 2048)])
+def test_prefill_takes_more_steps_only_if_decoding_needs_them_anyway(later, tokens):
+    requests = [Request([0] * 4096, Settings(count)) for count in (50, 50, later, later, later)]
+    chooser = Scheduler(requests, PagePool(128, 1, 999), 5, mixed=True)
+    steps = [chooser.next_step() for _ in range(2)]
+    assert [len(step.decodes) + sum(len(span) for _, span in step.prefills) for step in steps] == [
+        8192,
+        tokens,
+    ]
+
+
 @pytest.mark.parametrize("pressure", ["waiting", "growth", "preemption"])
 def test_each_prompt_gets_its_own_tokens(tiny, prompts, device, monkeypatch, pressure):
     model, given = tiny("qwen3", device), prompts(120, 3, 125, 40)

@@ -31,6 +31,8 @@ def steps(
     decoder: Decoder, requests: Sequence[Request], workspace: Workspace, max_batch: int, *, logprobs: bool
 ) -> Iterator[None]:
     """Generate the requests' tokens, and yield whenever some have come."""
+    # Those that may run longest start first, and decode beside the others' prefill.
+    requests = sorted(requests, key=lambda request: -request.settings.max_new_tokens)
     rows = min(len(requests), max_batch)
     longest = max(len(one.prompt) + one.settings.max_new_tokens for one in requests)
     layout = layout_for(decoder, longest, rows)

@@ -11,6 +11,8 @@ from tileops.transformers.settings import Settings
 
 PREFILL_CHUNK = 8192
 """The most tokens in one step."""
+SHORT_CHUNK = 2048
+"""The most while decoding has further to go than any waiting request. Each step then spares one at the end."""
 
 
 @dataclass(eq=False, slots=True)
@@ -71,7 +73,7 @@ class Scheduler:
         # A request that has just been preempted cannot start again, since its last token is still to come.
         may_admit = not self._make_room_to_decode()
         decodes = [request for request in self._running if request.is_decoding]
-        prefills = self._prefills(PREFILL_CHUNK - len(decodes) * self._mixed, may_admit)
+        prefills = self._prefills(self._prefill_budget(decodes), may_admit)
         if prefills and not self._mixed:
             decodes = []
         for request in decodes:
@@ -95,6 +97,16 @@ class Scheduler:
                 if request.is_decoding:
                     request.pages.append(self._pool.take())
         return has_preempted
+
+    def _prefill_budget(self, decodes: list[Request]) -> int:
+        if not (self._mixed and decodes):
+            return PREFILL_CHUNK
+        to_go = max(one.settings.max_new_tokens - one.sampled for one in decodes)
+        is_short = self._waiting and to_go > self._waiting[0].settings.max_new_tokens
+        chunk = (
+            min(SHORT_CHUNK, PREFILL_CHUNK) if is_short and 2 * len(decodes) < SHORT_CHUNK else PREFILL_CHUNK
+        )
+        return chunk - len(decodes)
 
     def _prefills(self, budget: int, may_admit: bool) -> list[tuple[Request, range]]:
         prefills = []
