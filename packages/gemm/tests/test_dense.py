@@ -107,6 +107,9 @@ class TestQKV(TestBase):
     PARAMS: ClassVar = [
         {"kernel": "gemm_padded", "L": (4,), "Q": queries, "N": keys, "K": 133, "T": BF16}
         for queries, keys in ((1, 16), (16, 1), (1, 1))
+    ] + [
+        {"kernel": "gemm_split_k", "L": (rows,), "Q": queries, "N": keys, "K": 4096, "T": BF16}
+        for rows, queries, keys in ((65, 4096, 1024), (250, 4096, 1024), (130, 200, 72))
     ]
 
     def ref_program(self, x, *weights):

@@ -11,7 +11,7 @@ from tileops.gemm.kernels.call_spec import Epilogue, JointGemmFwdInterface
 from tileops.gemm.ops.base import DenseGemmOp, as_matrix, prepare_call, with_axes_of
 from tileops.tiles.host import check_count
 
-_MAX_JOINT_ROWS = 64  # With more, each GEMM keeps the GPU busy by itself.
+_MAX_JOINT_ROWS = 256  # With more, each GEMM keeps the GPU busy by itself.
 
 
 class GatedLinearFwdOp(DenseGemmOp):
