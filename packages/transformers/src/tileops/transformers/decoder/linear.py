@@ -235,7 +235,7 @@ class _JoinedFP8(NamedTuple):
         return Gated(gate_up, activation), summed
 
     def _project(self, norm: Norm, hidden: Hidden) -> tuple[Tensor, Tensor]:
-        if norm.unit_offset or not _can_fuse(norm, hidden.x):
+        if norm.weight is None or norm.unit_offset or not _can_fuse(norm, hidden.x):
             x, total = norm.of_sum(hidden)
             return self.whole(x), total
         x, scale, summed = quantization.fused_add_rms_norm_quantize(

@@ -33,8 +33,8 @@ from tileops.tiles.warp import lane_id
 # Over half of an SM's shared memory. Under PDL, two CTAs that fit one SM often share it while others are
 # idle, and an int4 layer then takes half as long again.
 _MIN_SMEM_WORDS = 116 * 1024 // 4
-_BYTE_CONFIG = FusedGemvConfig(warps=8, stages=5, prefetched=2, early=5)
-_INT4_CONFIG = FusedGemvConfig(warps=16, stages=3, prefetched=2, early=3)
+_BYTE_CONFIG = FusedGemvConfig(warps=8, stages=5, prefetched=2, early=4)
+_INT4_CONFIG = FusedGemvConfig(warps=16, stages=4, prefetched=2, early=2)
 
 
 class FusedGemvKernel(Kernel, FusedGemvFwdInterface):
@@ -136,6 +136,7 @@ def _schedule(layout: Layout, args: Arguments) -> None:
             residual[0] = args.residual[column, 0]
         scaled = own if variant.format == "block" else []
         block_scales = [weights.load_block_scales(layout, tile) for tile in scaled]
+        T.sync_threads()  # Without a barrier, ptxas moves those loads down to their first use.
         for step in tuple(range(config.early)):
             _load(layout, smem, tiles, warp, step, steps, step)
         if variant.x_residual:
@@ -176,7 +177,7 @@ def _schedule(layout: Layout, args: Arguments) -> None:
             if variant.bias:
                 acc[half] += upcast(biases[half])
         if variant.gated:
-            acc[0] = activate(variant.activation, acc[0]) * acc[1]
+            acc[0] = activate(str(variant.activation), acc[0]) * acc[1]
         if variant.residual:
             acc[0] += upcast(residual[0])
         if thread < y_tiles * TILE_ROWS:
