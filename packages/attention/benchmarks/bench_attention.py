@@ -71,7 +71,7 @@ def flex_peer(case):
 
 def is_wide(case):
     """Of torch's fused kernels only the memory-efficient one takes such heads, and it has no groups."""
-    return case.binding.indices["D"] > 256
+    return case.op_type in WIDE_PEERS and case.binding.indices["D"] > 256
 
 
 def efficient_forward(q, k, v, params, lse=False):
@@ -243,9 +243,7 @@ PEERS = {
     "SDPA": lambda case: {
         "torch": partial(torch.nn.functional.scaled_dot_product_attention, **case.arguments)
     },
-    "MLAKV": lambda case: {"torch": write_latents, "torch.compile": case.compiled(write_latents)},
     "MLA": latent_peers,
-    "PagedKVCacheGather": gather_peers,
     "PagedKVCacheWriteFP8": lambda case: {"torch": write_codes},
     "PagedKV": lambda case: {"torch": write, "torch.compile": case.compiled(write)},
     "Merge": lambda case: {"torch": case.reference, "torch.compile": case.compiled()},
@@ -262,8 +260,6 @@ WIDE_PEERS = {
 
 
 def peers_of(case):
-    if case.op_type in WIDE_PEERS and is_wide(case):
-        return WIDE_PEERS[case.op_type](case)
     return next(make for start, make in PEERS.items() if case.op_type.__name__.startswith(start))(case)
 
 
@@ -288,8 +284,6 @@ CASES = [
     *bench.cases(attention.MLAPagedFwdOp),
     *bench.cases(attention.PagedKVCacheWriteFwdOp),
     *bench.cases(attention.PagedKVCacheWriteFP8FwdOp),
-    *bench.cases(attention.MLAKVCacheWriteFwdOp),
-    *bench.cases(attention.PagedKVCacheGatherFwdOp),
     *bench.cases(attention.MergeAttentionStatesFwdOp),
     *(
         sized(op_type, f"head size {size}", size, 16384 // length, length, length, causal)
@@ -328,9 +322,25 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.parametrize("case", [case for case in CASES if not is_wide(case)], ids=str)
 def test_attention(case):
     bench.Runner(case.op_type(**case.arguments), case).compare(peers_of(case), eager=["cudnn-packed"])
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if is_wide(case)], ids=str)
+def test_wide_heads(case):
+    bench.Runner(case.op_type(**case.arguments), case).compare(WIDE_PEERS[case.op_type](case))
+
+
+@pytest.mark.parametrize("case", bench.cases(attention.MLAKVCacheWriteFwdOp), ids=str)
+def test_mla_cache_write(case):
+    peers = {"torch": write_latents, "torch.compile": case.compiled(write_latents)}
+    bench.Runner(case.op_type(), case).compare(peers)
+
+
+@pytest.mark.parametrize("case", bench.cases(attention.PagedKVCacheGatherFwdOp), ids=str)
+def test_cache_gather(case):
+    bench.Runner(case.op_type(), case).compare(gather_peers(case))
 
 
 @pytest.mark.parametrize("counts", [1000, 8192])

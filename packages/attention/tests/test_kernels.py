@@ -239,6 +239,74 @@ def test_latent(heads):
     check(attention.MLAPagedFwdOp(0.07), normal(6, heads, 576), cache, *places, offsets([2, 0, 3, 1]))
 
 
+@pytest.mark.parametrize(("heads", "page", "width"), [(128, 64, 576), (40, 1, 576), (71, 24, 520)])
+def test_latent_with_many_heads(heads, page, width):
+    op, key = attention.MLAPagedFwdOp(0.07), "latent_wgmma"
+    # The long batch gives a CTA whole tiles, one after another, and the short one has its tiles cut.
+    for lengths in [9000, 0, 65, 1, 64, 700], [at * 37 % 300 for at in range(200)]:
+        cache, *places = paged(lengths, page, width)
+        check_amid_nan(op, normal(len(lengths), heads, width), cache, *places, key=key)
+    cache, *places = paged([1500, 0, 66, 1], page, width)
+    check_amid_nan(op, normal(9, heads, width), cache, *places, offsets([2, 0, 4, 3]), key=key)
+    # The keys grow, so the accumulators of both warpgroups are rescaled again and again.
+    cache = normal(1, 1500, width) / 8 + torch.arange(1500, device="cuda").div(500).bfloat16()[:, None]
+    cache = cache.repeat(70, 1, 1)
+    places = integers([[at] for at in range(70)]), integers([1500] * 70)
+    check(op, torch.ones_like(normal(70, heads, width)), cache, *places, key=key)
+
+
+@pytest.mark.parametrize(
+    ("heads", "sizes", "page", "has_sinks"),
+    [
+        (8, (128, 128), 128, False),
+        (16, (64, 64), 16, True),
+        (26, (88, 200), 1, False),
+        (2, (512, 512), 24, False),
+    ],
+    ids=str,
+)
+def test_a_small_decode_step(heads, sizes, page, has_sinks):
+    cache, *places = paged([1900, 0, 1, 130, 257, 33], page, 2, sum(sizes))
+    sinks = normal(heads) if has_sinks else None
+    for params, queries in itertools.product(BANDS, [[1] * 6, [3, 0, 2, 0, 0, 0], [0, 0, 0, 0, 0, 1]]):
+        inputs = (
+            normal(sum(queries), heads, sizes[0]),
+            *cache.split(sizes, -1),
+            *places,
+            offsets(queries),
+            sinks,
+        )
+        check_amid_nan(attention.GQAPagedLseFwdOp(**params), *inputs, key="cluster_decode")
+
+
+def test_a_small_decode_step_waits_for_the_kernel_before_it():
+    """That kernel, a cache write, lets it start early, and replaces lengths and a table that are junk."""
+    cache, table, lengths = paged([300, 170], 128, 2, 2, 128)
+    indices = torch.zeros(2, 64, dtype=torch.int32, device="cuda")
+    indices[0, :2], indices[1, : table.numel()] = lengths, table.flatten()
+    live = torch.empty_like(indices)
+    as_heads = [words.view(torch.bfloat16).view(2, 1, 1, 128) for words in (indices, live)]
+    places = live[1, : table.numel()].view_as(table), live[0, :2], offsets([1, 1])
+    op, inputs, slot = (
+        attention.GQAPagedLseFwdOp(),
+        (normal(2, 8, 128), *cache.unbind(2), *places),
+        integers([0]),
+    )
+
+    def step(junk):
+        live.fill_(junk)
+        attention.write_kv_cache(*as_heads[0], *as_heads[1][:, None], slot)
+        return op(*inputs)
+
+    step(0)
+    assert "cluster_decode" in op.last_call.kernels
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        results = [step(junk) for junk in (2**31 - 1, -(2**31), 5)]
+    graph.replay()
+    for result in results:
+        accuracy.expect(op.reference, inputs).check(result)
+
+
 def test_the_padding_of_a_decode_batch_gets_zeros():
     cache, *places = paged([900, 0, 0], 16, 576)
     assert not check_amid_nan(attention.MLAPagedFwdOp(), normal(3, 16, 576), cache, *places)[1:].any()

@@ -248,6 +248,7 @@ GQAPagedLseFwdOp:
   workloads:
     - {<<: *decode, B: 64, S: 64, W: 2048, P: 9744, K: 1, is_causal: false, label: unequal-64-to-32768}
     - {<<: *decode, B: 64, S: 64, W: 152, P: 9728, label: even-64x2432}
+    - {<<: *decode, B: 1, S: 1, W: 64, P: 64, label: qwen3-8b-decode-1x1024}
 
 GQAPagedFwdOp:
   <<: *op

@@ -72,6 +72,7 @@ class AttentionCall(CallSpec):
         page_rows: The largest power of two, up to 128, that divides the page size. 0 unless the stride of
             pages is a multiple of that of tokens, the same for keys and values.
         fp8_cache: Whether the cache is FP8.
+        small_decode: Whether this is paged decode of so few tokens and keys that latency decides its time.
     """
 
     layout: str
@@ -89,6 +90,7 @@ class AttentionCall(CallSpec):
     empty: bool
     page_rows: int
     fp8_cache: bool = False
+    small_decode: bool = False
 
     @property
     def coded(self) -> bool:

@@ -26,6 +26,10 @@ from tileops.tiles.host import VECTOR_BYTES, check_count
 
 _DECODE_ROWS = 64
 _NARROW_BAND = 2048
+# A small decode step has a tile for each sequence and KV head. Beyond these limits `split_kv` is the faster.
+_SMALL_DECODE_TILES = 32
+_SMALL_TILE_ELEMENTS = 2**21  # Of keys and values.
+_SMALL_DECODE_ELEMENTS = 2**24
 
 
 def as_heads(tensor: Tensor) -> Tensor:
@@ -108,6 +112,7 @@ class AttentionOp(Op):
             empty=not (q.numel() and k.numel() and keys),
             page_rows=_page_rows(inputs) if layout == "paged" else 0,
             fp8_cache=inputs.cache_scales is not None,
+            small_decode=layout == "paged" and _is_small_decode(inputs, keys),
             device=q.device,
         )
         return call, inputs
@@ -121,6 +126,17 @@ def _decode_rows(layout: str, queries: int, batch: int, group: int, latent: bool
     if queries_each == 1 or queries_each * group <= _DECODE_ROWS:
         return _tile_rows(queries_each * group)
     return _tile_rows(group) if latent else 0
+
+
+def _is_small_decode(inputs: Inputs, max_keys: int) -> bool:
+    """Return `AttentionCall.small_decode` of a paged call, whose table has room for ``max_keys``."""
+    tokens, _, width = inputs.q.shape
+    batch = batch_of(inputs)
+    tiles = batch * inputs.k.shape[2]
+    if tokens > batch or tiles > _SMALL_DECODE_TILES:
+        return False
+    elements = min(max_keys, inputs.left + 1) * (width + inputs.value_width)
+    return elements <= _SMALL_TILE_ELEMENTS and elements * tiles <= _SMALL_DECODE_ELEMENTS
 
 
 def _tile_rows(rows: int) -> int:

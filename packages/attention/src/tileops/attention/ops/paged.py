@@ -16,7 +16,8 @@ from tileops.attention.kernels.call_spec import (
     CacheWriteFwdInterface,
     FP8CacheWriteFwdInterface,
 )
-from tileops.attention.kernels.decode.launcher import SplitKVKernel
+from tileops.attention.kernels.decode.cluster import ClusterDecodeKernel
+from tileops.attention.kernels.decode.launcher import LatentWgmmaKernel, SplitKVKernel
 from tileops.attention.ops.base import ForwardOp, OutputOp, as_heads
 from tileops.core import Kernel, KernelInterface, Op
 from tileops.tiles.host import check_count
@@ -27,6 +28,10 @@ _STRIDED = ("q", "k_cache", "v_cache")
 class GQAPagedLseFwdOp(ForwardOp):
     """`GQAPagedFwdOp`, and the log-sum-exp of each query's scores as ``(tokens, heads)``."""
 
+    kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {
+        "cluster_decode": ClusterDecodeKernel,
+        **ForwardOp.kernel_types,
+    }
     strided_inputs = _STRIDED
 
     def forward(
@@ -107,7 +112,10 @@ class MLAPagedFwdOp(ForwardOp):
         latent_size: The size of a value.
     """
 
-    kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {"split_kv": SplitKVKernel}
+    kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {
+        "latent_wgmma": LatentWgmmaKernel,
+        "split_kv": SplitKVKernel,
+    }
     strided_inputs = ("q", "kv_cache")
 
     def __init__(

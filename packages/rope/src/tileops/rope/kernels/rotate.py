@@ -81,6 +81,12 @@ class RotateVariant(NamedTuple):
         """The elements in one load of cosines or sines."""
         return self.vector // 2 if self.pairs_in_vector else self.vector
 
+    @property
+    def chunk_has_one_axis(self) -> bool:
+        """In M-RoPE, whether a chunk's pairs all go by one position, and it loads one row, not three."""
+        is_aligned = not any(size % self.vector for size in self.sections or ())
+        return is_aligned and not self.interleaved_sections and not self.pairs_in_vector
+
 
 class RotateKernel(Kernel, RotateIntoCacheFwdInterface):
     """The kernel for any head size and rotary dimension. Its config is the threads of a CTA."""
@@ -424,10 +430,7 @@ def _load_sections(
     vector = variant.table_vector
     first_pairs = [(chunk + i * variant.rotary_chunks) * vector for i in range(variant.vector // vector)]
     axes = [pin(_axis_of(variant, first + v)) for first in first_pairs for v in range(vector)]
-    # Where all pairs of a chunk share an axis, as in Qwen2.5-VL, one row is loaded. Otherwise all three are.
-    is_aligned = not any(size % vector for size in variant.sections or ())
-    is_uniform = is_aligned and not variant.interleaved_sections and not variant.pairs_in_vector
-    loaded = [pin(_select_axis(axes[0], positions))] if is_uniform else positions
+    loaded = [pin(_select_axis(axes[0], positions))] if variant.chunk_has_one_axis else positions
     cos = T.alloc_local((variant.vector,), variant.table_dtype)
     sin = T.alloc_local((variant.vector,), variant.table_dtype)
     for axis, position in tuple(enumerate(loaded)):

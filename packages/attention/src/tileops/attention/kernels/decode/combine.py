@@ -2,6 +2,10 @@
 
 A split can cut at most two tiles, so each CTA has two slots: one for the rest of a tile that an earlier split
 began, and one for the first part of a tile that later splits go on with. Its header describes the latter.
+
+Rows wider than 256 make large tiles. So the last split, which needs only the former slot, then takes that of
+the first split, which needs only the latter; and `combine` has a fixed grid, not warps for every tile that
+might be cut.
 """
 
 from dataclasses import dataclass
@@ -10,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tileops.attention.kernels.call_spec import MAX_NARROW_HEAD
 from tileops.attention.kernels.common import fp8
 from tileops.attention.kernels.common.arguments import ForwardArguments
 from tileops.attention.kernels.common.variant import AttentionVariant
@@ -24,6 +29,14 @@ from tileops.tiles.warp import lane_id
 _WARPS = 4
 _PARTS_IN_FLIGHT = 9  # How many parts a thread loads before it uses the first.
 _MAX_LOG_LANE_GROUPS = 3
+# Wide rows give many warps a few parts each, so more of those warps are resident, with fewer registers.
+_WIDE_PARTS_IN_FLIGHT = 4
+_WIDE_CTAS_PER_SM = 8
+_MAX_SCRATCH_BYTES = 2**25 - 2**17  # Leaves a call within 32 MiB, with the LSE that MLA does not return.
+
+
+def _parts_in_flight(value_dim: int) -> int:
+    return _WIDE_PARTS_IN_FLIGHT if value_dim > MAX_NARROW_HEAD else _PARTS_IN_FLIGHT
 
 
 @dataclass(frozen=True)
@@ -47,6 +60,7 @@ class Partials:
     value_dim: int
     tile_rows: int
     ctas: Expr
+    ctas_per_split: Expr
 
     @property
     def float4s(self) -> int:
@@ -54,6 +68,9 @@ class Partials:
         return self.value_dim // 4
 
     def slot(self, cta_index: Expr, is_first_part: Expr) -> Expr:
+        if self.value_dim > MAX_NARROW_HEAD:
+            last_split = self.ctas - self.ctas_per_split
+            cta_index = T.Select(cta_index < last_split, cta_index, cta_index - last_split)
         return 2 * cta_index + T.cast(is_first_part, "int32")
 
     def row_start(self, slot: Expr, row: Expr) -> Expr:
@@ -106,20 +123,31 @@ class CombineArguments(NamedTuple):
 class CombineLauncher:
     """The host side of `combine`."""
 
-    def __init__(self, variant: AttentionVariant, tile_rows: int) -> None:
-        self._program = combine(variant.dtype, variant.value_dim, tile_rows, variant.pdl)
+    def __init__(self, variant: AttentionVariant, tile_rows: int, sm_count: int) -> None:
+        self._is_wide = variant.value_dim > MAX_NARROW_HEAD
+        fixed_ctas = _WIDE_CTAS_PER_SM * sm_count if self._is_wide else 0
+        self._program = combine(variant.dtype, variant.value_dim, tile_rows, variant.pdl, fixed_ctas)
         self._float4s = variant.value_dim // 4
         self._tile_rows = tile_rows
+        self._in_flight = _parts_in_flight(variant.value_dim)
+        self._cta_float4s = 2 * tile_rows * (self._float4s + 1)
 
-    def new_scratch(self, like: Tensor, ctas: int) -> Tensor:
-        slot = self._tile_rows * (self._float4s + 1)
-        return like.new_empty(ctas * (1 + 2 * slot), 4, dtype=torch.float32)
+    def limit_splits(self, splits: int, ctas_per_split: int) -> int:
+        """Return as many of these splits as scratch memory has room for."""
+        if not self._is_wide:
+            return splits
+        room = _MAX_SCRATCH_BYTES // 16 + ctas_per_split * self._cta_float4s
+        return max(min(splits, room // (ctas_per_split * (1 + self._cta_float4s))), 1)
+
+    def new_scratch(self, like: Tensor, ctas: int, ctas_per_split: int) -> Tensor:
+        with_slots = ctas - ctas_per_split if self._is_wide else ctas
+        return like.new_empty(ctas + with_slots * self._cta_float4s, 4, dtype=torch.float32)
 
     def launch(
         self, forward: ForwardArguments, scratch: Tensor, ctas: int, ctas_per_split: int, likely_parts: int
     ) -> None:
         """Combine each cut tile. ``likely_parts`` is a guess at how many parts one has, for speed alone."""
-        log_lane_groups = min(((likely_parts - 1) // _PARTS_IN_FLIGHT).bit_length(), _MAX_LOG_LANE_GROUPS)
+        log_lane_groups = min(((likely_parts - 1) // self._in_flight).bit_length(), _MAX_LOG_LANE_GROUPS)
         arguments = CombineArguments(
             out=forward.out,
             lse=forward.lse,
@@ -135,21 +163,29 @@ class CombineLauncher:
 
 
 @program(EXPLICIT_PASSES, by_address=True)
-def combine(dtype: str, value_dim: int, tile_rows: int, pdl: bool) -> Any:
+def combine(dtype: str, value_dim: int, tile_rows: int, pdl: bool, fixed_ctas: int) -> Any:
     def body(args: CombineArguments) -> None:
-        partials = Partials(vectors_at(args.scratch, 4, "float32"), value_dim, tile_rows, args.ctas)
-        _kernel(
-            args, partials, vectors_at(args.out, 2, "uint32"), vectors_at(args.lse, 1, "float32"), dtype, pdl
-        )
+        scratch = vectors_at(args.scratch, 4, "float32")
+        partials = Partials(scratch, value_dim, tile_rows, args.ctas, args.ctas_per_split)
+        results = _Results(vectors_at(args.out, 2, "uint32"), vectors_at(args.lse, 1, "float32"), dtype)
+        if fixed_ctas:
+            _fixed_grid_kernel(args, partials, results, pdl, fixed_ctas)
+        else:
+            _kernel(args, partials, results, pdl)
 
     return prim_func(CombineArguments, body)
 
 
+@dataclass(frozen=True)
+class _Results:
+    out: Buffer
+    lse: Buffer
+    dtype: str
+
+
 @macro
-def _kernel(
-    args: CombineArguments, partials: Partials, out: Buffer, lse: Buffer, dtype: str, pdl: bool
-) -> None:
-    """Along x the grid is that of `split_kv`. A thread takes one float4 of one head, in each token."""
+def _kernel(args: CombineArguments, partials: Partials, results: _Results, pdl: bool) -> None:
+    """Along x the grid is that of `split_kv`, and along y are the warps of one tile."""
     with T.Kernel(
         args.ctas,
         ceil_div(args.tile_heads * args.warps_per_head, _WARPS),
@@ -157,24 +193,65 @@ def _kernel(
         name="merge_parts",
         prelude=fp8.prelude(),
     ) as (first_cta, y):
-        warp = y * _WARPS + T.get_thread_binding() // 32
-        head = pin(T.truncdiv(warp, args.warps_per_head))
-        first_column = (warp - head * args.warps_per_head) << (5 - args.log_lane_groups)
-        column = pin(first_column + (lane_id() & ((32 >> args.log_lane_groups) - 1)))
+        head, column = _head_and_column(args, y * _WARPS + T.get_thread_binding() // 32)
         wait_for_previous(pdl)
-        tile = partials.read_header(first_cta)
-        for token in T.serial(T.Select(head < tile.heads, tile.tokens, 0)):
-            out_row = T.cast(tile.first_row + token * args.heads + head, "int64")
-            lane_group = lane_id() >> (5 - args.log_lane_groups)
-            row = token * tile.heads + head
-            acc, normalizer = _combine_row(args, partials, first_cta, tile.parts, lane_group, row, column)
-            if T.And(lane_group == 0, column < partials.float4s):
-                words = T.alloc_local((2,), "uint32")
-                mma.pack_fragment(dtype, words, acc)
-                for i in T.vectorized(2):
-                    out[out_row * partials.float4s + T.cast(column, "int64"), i] = words[i]
-                if column == 0:
-                    lse[out_row, 0] = normalizer.lse
+        _combine_tile(args, partials, results, first_cta, head, column)
+
+
+@macro
+def _fixed_grid_kernel(
+    args: CombineArguments, partials: Partials, results: _Results, pdl: bool, ctas: int
+) -> None:
+    """Warps take the work of the cut tiles round-robin. Each finds those in the headers, 32 at a time."""
+    with T.Kernel(ctas, threads=32 * _WARPS, name="merge_parts", prelude=fp8.prelude()) as cta_index:
+        T.annotate_min_blocks_per_sm(_WIDE_CTAS_PER_SM)
+        tile_warps = pin(args.tile_heads * args.warps_per_head)
+        item = T.alloc_local(
+            (1,), "int32"
+        )  # This warp's next, counted from the first of the current headers.
+        parts = T.alloc_local((1,), "int32")
+        item[0] = cta_index * _WARPS + T.get_thread_binding() // 32
+        wait_for_previous(pdl)
+        parts[0] = partials.read_header(T.min(lane_id(), args.ctas - 1)).parts
+        for group in T.unroll(ceil_div(args.ctas, 32), unroll_factor=1):
+            is_cut = T.And(group * 32 + lane_id() < args.ctas, parts[0] > 0)
+            cut = pin(T.cast(T.ballot(is_cut), "uint32"))
+            parts[0] = partials.read_header(T.min(group * 32 + 32 + lane_id(), args.ctas - 1)).parts
+            items = pin(T.cast(T.popcount(cut), "int32") * tile_warps)
+            while item[0] < items:
+                number = pin(T.truncdiv(item[0], tile_warps))
+                first_cta = pin(group * 32 + T.call_pure_extern("int32", "__fns", cut, 0, number + 1))
+                head, column = _head_and_column(args, item[0] - number * tile_warps)
+                _combine_tile(args, partials, results, first_cta, head, column)
+                item[0] += ctas * _WARPS
+            item[0] -= items
+
+
+def _head_and_column(args: CombineArguments, warp: Expr) -> tuple[Expr, Expr]:
+    """Return the head and the float4 that this thread takes, if its warp has that number in a tile."""
+    head = pin(T.truncdiv(warp, args.warps_per_head))
+    first_column = (warp - head * args.warps_per_head) << (5 - args.log_lane_groups)
+    return head, pin(first_column + (lane_id() & ((32 >> args.log_lane_groups) - 1)))
+
+
+@macro
+def _combine_tile(
+    args: CombineArguments, partials: Partials, results: _Results, first_cta: Expr, head: Expr, column: Expr
+) -> None:
+    """Combine one float4 of one head, in each token of the tile that a CTA of `split_kv` cut, if it did."""
+    tile = partials.read_header(first_cta)
+    for token in T.serial(T.Select(head < tile.heads, tile.tokens, 0)):
+        out_row = T.cast(tile.first_row + token * args.heads + head, "int64")
+        lane_group = lane_id() >> (5 - args.log_lane_groups)
+        row = token * tile.heads + head
+        acc, normalizer = _combine_row(args, partials, first_cta, tile.parts, lane_group, row, column)
+        if T.And(lane_group == 0, column < partials.float4s):
+            words = T.alloc_local((2,), "uint32")
+            mma.pack_fragment(results.dtype, words, acc)
+            for i in T.vectorized(2):
+                results.out[out_row * partials.float4s + T.cast(column, "int64"), i] = words[i]
+            if column == 0:
+                results.lse[out_row, 0] = normalizer.lse
 
 
 @macro
@@ -188,19 +265,20 @@ def _combine_row(
     column: Expr,
 ) -> tuple[Buffer, Normalizer]:
     """Return float4 number ``column`` of a row's output over all parts, and the row's normalizer."""
+    in_flight = _parts_in_flight(partials.value_dim)
     acc = T.alloc_local((4,), "float32")
     max_and_sum = T.alloc_local((2,), "float32")
-    outputs = T.alloc_local((_PARTS_IN_FLIGHT, 4), "float32")
-    normalizers = T.alloc_local((_PARTS_IN_FLIGHT, 2), "float32")
+    outputs = T.alloc_local((in_flight, 4), "float32")
+    normalizers = T.alloc_local((in_flight, 2), "float32")
     max_and_sum[0] = -infinity()
     max_and_sum[1] = 0
     for i in T.unroll(4):
         acc[i] = 0
 
     # Each lane group merges its own parts. Past the last, it loads that again and takes it as empty.
-    for iteration in T.unroll(ceil_div(parts, _PARTS_IN_FLIGHT << args.log_lane_groups), unroll_factor=1):
-        for j in T.unroll(_PARTS_IN_FLIGHT):
-            wanted = ((iteration * _PARTS_IN_FLIGHT + j) << args.log_lane_groups) + lane_group
+    for iteration in T.unroll(ceil_div(parts, in_flight << args.log_lane_groups), unroll_factor=1):
+        for j in T.unroll(in_flight):
+            wanted = ((iteration * in_flight + j) << args.log_lane_groups) + lane_group
             part = pin(T.min(wanted, parts - 1))
             start = partials.row_start(partials.slot(first_cta + part * args.ctas_per_split, part == 0), row)
             for i in T.vectorized(4):
@@ -208,7 +286,7 @@ def _combine_row(
             for i in T.vectorized(2):
                 normalizers[j, i] = partials.scratch[start + partials.float4s, i]
             normalizers[j, 0] = T.Select(wanted < parts, normalizers[j, 0], -infinity())
-        _merge_into(acc, max_and_sum, outputs, normalizers, _PARTS_IN_FLIGHT)
+        _merge_into(acc, max_and_sum, outputs, normalizers, in_flight)
 
     # The lane groups merge their results.
     for level in T.unroll(args.log_lane_groups, unroll_factor=1):

@@ -11,6 +11,7 @@ from tileops.attention.kernels.common.arguments import ForwardArguments, forward
 from tileops.attention.kernels.common.mma_attention import MmaConfig
 from tileops.attention.kernels.common.variant import AttentionKernel, AttentionVariant, variant_of
 from tileops.attention.kernels.decode.combine import CombineLauncher
+from tileops.attention.kernels.decode.latent_wgmma import VALUE_DIM, LatentConfig
 from tileops.attention.kernels.decode.split_kv import (
     MIN_SPLIT_COST,
     TILE_OVERHEAD,
@@ -58,7 +59,7 @@ class SplitLauncher:
 
     def __init__(self, variant: AttentionVariant, config: SplitConfig, sm_count: int) -> None:
         self._program = split_kv(variant, config)
-        self._combine = CombineLauncher(variant, config.mma.tile_rows)
+        self._combine = CombineLauncher(variant, config.mma.tile_rows, sm_count)
         self._config = config
         self._sm_count = sm_count
 
@@ -67,6 +68,7 @@ class SplitLauncher:
         sizes = forward.inputs
         ctas_per_split = sizes.kv_heads * ceil_div(sizes.group, self._config.mma.tile_rows)
         max_splits = max(self._sm_count * self._config.ctas_per_sm // ctas_per_split, 1)
+        max_splits = self._combine.limit_splits(max_splits, ctas_per_split)
         if inputs.k_offsets is None:
             splits = _dense_splits(inputs, self._config.mma, max_splits, self._sm_count / ctas_per_split)
         else:
@@ -74,7 +76,7 @@ class SplitLauncher:
             power_of_two = 1 << (max_splits.bit_length() - 1)
             splits = _Splits(power_of_two if power_of_two >= 0.9 * max_splits else max_splits)
         ctas = splits.number * ctas_per_split
-        scratch = self._combine.new_scratch(inputs.q, ctas) if splits.cuts_tiles else None
+        scratch = self._combine.new_scratch(inputs.q, ctas, ctas_per_split) if splits.cuts_tiles else None
         arguments = SplitArguments(forward, scratch, ctas, max_queries, dense_split_cost=splits.cost)
         self._program.on(inputs.q)(*flatten(arguments))
         if scratch is not None:
@@ -122,3 +124,20 @@ class SplitKVKernel(AttentionKernel, AttentionFwdInterface):
         forward = forward_arguments(inputs)
         self._launcher.launch(inputs, forward)
         return forward.out, forward.lse
+
+
+class LatentWgmmaKernel(SplitKVKernel):
+    """The same splits on Hopper's WGMMA, for MLA with many heads."""
+
+    supported_archs = (90,)
+    preferred_over = ("split_kv",)
+
+    @classmethod
+    def refusal(cls, call: AttentionCall) -> str | None:
+        if not call.latent or call.value_width != VALUE_DIM:
+            return f"takes only latents of {VALUE_DIM}"
+        return None if call.group > 32 else "needs more than 32 heads"
+
+    @classmethod
+    def candidates(cls, call: AttentionCall) -> Sequence[SplitConfig]:
+        return [SplitConfig(LatentConfig(), ctas_per_sm=1)]

@@ -17,6 +17,7 @@ from tileops.attention.kernels.common.mma_attention import MmaConfig, QueryTile,
 from tileops.attention.kernels.common.problem import ForwardProblem, make_forward_problem
 from tileops.attention.kernels.common.sequences import SeqInfo, Window, sequence_at, window_of
 from tileops.attention.kernels.common.variant import AttentionVariant
+from tileops.attention.kernels.decode import latent_wgmma
 from tileops.attention.kernels.decode.combine import NO_CUT_TILE, CutTile, Partials
 from tileops.core import program
 from tileops.tiles import Buffer, Expr, T, ceil_div, macro, pin
@@ -57,8 +58,7 @@ class SplitArguments(NamedTuple):
 def split_kv(variant: AttentionVariant, config: SplitConfig) -> Any:
     def body(args: SplitArguments) -> None:
         scratch = vectors_at(args.scratch, 4, "float32")
-        partials = Partials(scratch, variant.value_dim, config.mma.tile_rows, args.ctas)
-        _kernel(make_forward_problem(variant, args.forward), partials, args, config)
+        _kernel(make_forward_problem(variant, args.forward), scratch, args, config)
 
     return prim_func(SplitArguments, body)
 
@@ -96,9 +96,10 @@ def _sequence_work(
 
 
 @macro
-def _kernel(problem: ForwardProblem, partials: Partials, args: SplitArguments, config: SplitConfig) -> None:
+def _kernel(problem: ForwardProblem, scratch: Buffer, args: SplitArguments, config: SplitConfig) -> None:
     tile_rows = config.mma.tile_rows
-    prelude = fp8.prelude(problem.variant.fp8_cache)
+    own_prelude = latent_wgmma.PRELUDE if isinstance(config.mma, latent_wgmma.LatentConfig) else ""
+    prelude = fp8.prelude(problem.variant.fp8_cache) + own_prelude
     with T.Kernel(args.ctas, threads=config.mma.threads, name="split_kv", prelude=prelude) as cta_index:
         T.annotate_min_blocks_per_sm(config.ctas_per_sm)
         smem = T.alloc_shared((config.mma.smem_bytes(problem.variant),), "uint8")
@@ -113,6 +114,7 @@ def _kernel(problem: ForwardProblem, partials: Partials, args: SplitArguments, c
         in_group = pin((in_split - kv_head * ctas_per_kv_head) * tile_rows)
         first_head = pin(kv_head * problem.group + in_group)
         heads = pin(T.min(problem.group - in_group, tile_rows))
+        partials = Partials(scratch, problem.variant.value_dim, tile_rows, args.ctas, ctas_per_split)
         work_of = partial(_sequence_work, problem, config.mma, args.max_queries, tile_tokens)
         wait_for_previous(problem.variant.pdl)
 
@@ -218,7 +220,8 @@ def _process_tile(
         partials.write_header(cta_index, CutTile(parts, first_row, tile.tokens, tile.heads))
     emit = partial(_emit, problem, tile, is_whole, partials, pin(partials.slot(cta_index, is_first_part)))
     first_block = pin(work.first_block + begin - TILE_OVERHEAD)
-    attend(problem, config, smem, tile, first_block, pin(end - begin), with_sinks=is_first_part, emit=emit)
+    body = latent_wgmma.attend if isinstance(config, latent_wgmma.LatentConfig) else attend
+    body(problem, config, smem, tile, first_block, pin(end - begin), with_sinks=is_first_part, emit=emit)
 
 
 @macro
