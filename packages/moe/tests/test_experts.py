@@ -176,7 +176,8 @@ def test_int4(device, tokens, reordered, groups):
     [*((tokens, "bfloat16") for tokens in (1, 4, 9, 37, 150)), (2, "float16"), (37, "float16")],
 )
 def test_mxfp4(device, tokens, dtype):
-    layer = Layer(device, tokens, 320, 192, "clamped_swiglu", biased=True, dtype=getattr(torch, dtype))
+    activation = "clamped_swiglu" if dtype == "bfloat16" else "silu"
+    layer = Layer(device, tokens, 320, 192, activation, biased=True, dtype=getattr(torch, dtype))
     blocks, scales, decoded = [], [], []
     for _, n, k in layer.shapes:
         q = torch.randint(16, (E, n, k))

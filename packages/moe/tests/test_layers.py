@@ -57,6 +57,7 @@ class Experts(TestBase):
 class TestSizes(Experts):
     PARAMS = (
         {**PLAIN, "M": 1, "K": 4},
+        {**PLAIN, "M": 3, "K": 10},
         {**PLAIN, "M": 0, "K": 4},
         {**PLAIN, "M": 33, "K": 3, "E": 1, "H": 72, "I": 40, "T": torch.float16, "W": torch.float16},
         {**SCALED, "M": 131, "K": 4, "T": torch.float16},

@@ -15,6 +15,19 @@ for tokens, width in ((0, 24), (5, 24), (131, 24), (5, 7)):
     rows, _, places, _ = f.moe_permute(x, ids, scale, experts=9, first_expert=7)
     f.moe_combine(rows[:3].clone(), weights, places)
 f.fused_moe(new(131, 384), new(131, 16), new(8, 512, 384), new(8, 384, 256), top_k=4, first_expert=8)
+ints = lambda dtype, high, *shape: torch.randint(high, shape).to("cuda", dtype)
+for tokens in (1, 9, 37):
+    x, weights = new(tokens, 320), new(tokens, 3).float()
+    routed = x, weights, ints(torch.int32, 4, tokens, 3)
+    routed[2][0] = torch.tensor([2, -1, 3])
+    rest = new(3, 384), new(3, 320), x
+    f.fused_moe_experts(*routed, new(3, 384, 320), new(3, 320, 192), None, None, *rest)
+    blocks = ints(torch.uint8, 256, 3, 384, 10, 16), ints(torch.uint8, 256, 3, 320, 6, 16)
+    scales = ints(torch.uint8, 128, 3, 384, 10), ints(torch.uint8, 128, 3, 320, 6)
+    f.fused_moe_experts_mxfp4(*routed, *blocks, *scales, *rest, activation="clamped_swiglu")
+    packed = ints(torch.int32, 999, 3, 6, 5, 512), ints(torch.int32, 999, 3, 5, 3, 512)
+    orders = ints(torch.int32, 999, 3, 320), ints(torch.int32, 999, 3, 192)
+    f.fused_moe_experts_int4(*routed, *packed, new(3, 5, 384, 2), new(3, 3, 320, 2), *rest, *orders)
 torch.cuda.synchronize()
 """
 

@@ -115,7 +115,7 @@ def moe_activation_fwd(rows: Tensor, scales: Tensor | None = None, *, activation
         up = values[:, 1::2].clamp(-7, 7)
         return ((up + 1) * (gate * (1.702 * gate).sigmoid())).contiguous()
     gate, up = values.unflatten(1, (2, values.shape[1] // 2)).unbind(1)
-    return (_GATES[activation](gate) * up).contiguous()
+    return torch.mul(_GATES[activation](gate), up).contiguous()
 
 
 def moe_reorder_fwd(rows: Tensor, offsets: Tensor, order: Tensor) -> Tensor:

@@ -44,33 +44,37 @@ __device__ __forceinline__ unsigned load_byte_if(const void* source, int on) {
 
 
 class DotConfig(NamedTuple):
-    """A CTA of ``threads`` owns ``rows`` rows, an even number, with ``unroll`` loads of each in flight."""
+    """A CTA of ``threads`` owns ``rows`` rows, an even number. ``ctas_per_sm`` bounds its registers."""
 
     threads: int
     rows: int
-    unroll: int
-    ctas_per_sm: int = 1
+    ctas_per_sm: int
 
 
 @dataclass(frozen=True)
 class DotOperands:
-    """``weights`` and ``x`` are rows of four ``uint32``. All counts are in such vectors of weights.
+    """What a thread works on, as number ``lane`` of ``lanes`` that share rows of ``length`` vectors.
+
+    ``weights`` and ``x`` are rows of four ``uint32``. All counts are in such vectors of weights.
 
     Attributes:
         scales: Those of MXFP4 weights, one for each vector; or None for weights in ``dtype``.
-        x_start: Where the activations start, as an ``int64``.
+        start: Where the first row starts, as an ``int64``; and ``x_start``, where the activations do.
         row_offsets: Of each row from the first.
-        locate: Maps a position along K to its place in the first row, and to whether it counts at all.
+        active: Whether the thread loads anything. If not, its sums are zero.
     """
 
     dtype: str
     weights: Buffer
     scales: Buffer
     x: Buffer
+    start: Expr
     x_start: Expr
-    length: int
     row_offsets: Sequence[int]
-    locate: Callable[[Expr], tuple[Expr, Expr]]
+    length: int
+    lane: Expr
+    lanes: int
+    active: Expr
 
 
 @macro
@@ -81,44 +85,40 @@ def partial_sums(config: DotConfig, operands: DotOperands, after_first_loads: Ca
     """
     quantized = operands.scales is not None
     x_vectors = mxfp4.BLOCK // 8 if quantized else 1
-    steps = tuple(range(config.unroll))
     rows = tuple(range(config.rows))
-    thread = T.get_thread_binding()
     T.annotate_min_blocks_per_sm(config.ctas_per_sm)
     sums = T.alloc_shared((config.rows, config.threads // QUAD), "float32")
-    weight_words = T.alloc_local((config.unroll, config.rows, _WORDS), "uint32")
-    scale_bytes = T.alloc_local((config.unroll, config.rows), "uint32")
-    x_words = T.alloc_local((config.unroll, x_vectors * _WORDS), "uint32")
+    weight_words = T.alloc_local((config.rows, _WORDS), "uint32")
+    scale_bytes = T.alloc_local((config.rows,), "uint32")
+    x_words = T.alloc_local((x_vectors * _WORDS,), "uint32")
     acc = T.alloc_local((2 * config.rows,), "float32")
     for r in T.unroll(2 * config.rows):
         acc[r] = 0
 
     # Mainloop.
-    for iteration in T.unroll(ceil_div(operands.length, config.unroll * config.threads), unroll_factor=1):
-        positions = [pin((iteration * config.unroll + step) * config.threads + thread) for step in steps]
-        located = [operands.locate(pin(T.min(position, operands.length - 1))) for position in positions]
-        on = [pin(T.Select(T.And(positions[i] < operands.length, located[i][1]), 1, 0)) for i in steps]
-        for step in steps:
-            for r in rows:
-                place = located[step][0] + operands.row_offsets[r]
-                _load_if("weights", weight_words[step, r, 0], operands.weights[place, 0], on[step])
-                if quantized:
-                    scale_bytes[step, r] = _load_byte_if(operands.scales, place, on[step])
+    for iteration in T.unroll(ceil_div(operands.length, operands.lanes), unroll_factor=1):
+        position = pin(iteration * operands.lanes + operands.lane)
+        on = pin(T.Select(T.And(position < operands.length, operands.active), 1, 0))
+        first = pin(operands.start + T.cast(position, "int64"))
+        for r in rows:
+            _load_if("weights", weight_words[r, 0], operands.weights[first + operands.row_offsets[r], 0], on)
+            if quantized:
+                scale_bytes[r] = _load_byte_if(operands.scales, first + operands.row_offsets[r], on)
         if iteration == 0:
             after_first_loads()
-        for step in steps:
-            first = pin((operands.x_start + T.cast(positions[step], "int64")) * x_vectors)
-            for i in tuple(range(x_vectors)):
-                _load_if("activations", x_words[step, i * _WORDS], operands.x[first + i, 0], on[step])
-        for step in steps:
-            _multiply(operands.dtype, acc, weight_words, scale_bytes if quantized else None, x_words, step)
+        x_first = pin((operands.x_start + T.cast(position, "int64")) * x_vectors)
+        for i in tuple(range(x_vectors)):
+            _load_if("activations", x_words[i * _WORDS], operands.x[x_first + i, 0], on)
+        _multiply(operands.dtype, acc, weight_words, scale_bytes if quantized else None, x_words)
 
     # Quad g has its diagonal elements in lane g // 2, in the register of parity g % 2.
     quad = lane_id() // QUAD
     if lane_id() % QUAD == quad // 2:
         for r in rows:
             value = T.Select(quad % 2 == 0, acc[2 * r], acc[2 * r + 1])
-            sums[r, thread // QUAD] = mxfp4.rescale(operands.dtype, value) if quantized else value
+            sums[r, T.get_thread_binding() // QUAD] = (
+                mxfp4.rescale(operands.dtype, value) if quantized else value
+            )
     T.sync_threads()  # Wait for every warp's sums.
     return sums
 
@@ -133,38 +133,36 @@ def _load_byte_if(source: Buffer, place: Expr, on: Expr) -> Expr:
 
 
 @macro
-def _multiply(dtype: str, acc: Buffer, weights: Buffer, scales: Buffer | None, x: Buffer, step: int) -> None:
+def _multiply(dtype: str, acc: Buffer, weights: Buffer, scales: Buffer | None, x: Buffer) -> None:
     """Add the products of one vector of each row to ``acc``, which has two registers for a row."""
     ptx_type = _PTX_TYPES[dtype]
-    rows = tuple(range(int(weights.shape[1])))
+    rows = tuple(range(int(weights.shape[0])))
     a = T.alloc_local((4,), "uint32")
     b = T.alloc_local((2,), "uint32")
-    multipliers = [None if scales is None else pin(mxfp4.multiplier(dtype, scales[step, r])) for r in rows]
-    for first_pair in tuple(range(0, int(x.shape[1]), 2)):
+    multipliers = [None if scales is None else pin(mxfp4.multiplier(dtype, scales[r])) for r in rows]
+    for first_pair in tuple(range(0, int(x.shape[0]), 2)):
         for i in (0, 1):
-            b[i] = _x_pair(x, step, first_pair + i, scales is not None)
+            b[i] = _x_pair(x, first_pair + i, scales is not None)
         for first_row in rows[::2]:
             for i in (0, 1, 2, 3):
                 r = first_row + i % 2
-                a[i] = _weight_pair(dtype, weights, step, r, first_pair + i // 2, multipliers[r])
+                a[i] = _weight_pair(dtype, weights, r, first_pair + i // 2, multipliers[r])
             T.ptx_mma(
                 *("float32", "m16n8k16", "row", "col", ptx_type, ptx_type, "fp32"),
                 *(a.data, 0, b.data, 0, acc.data, 2 * first_row, T.bool(False)),
             )
 
 
-def _weight_pair(
-    dtype: str, weights: Buffer, step: int, row: int, pair: int, multiplier: Expr | None
-) -> Expr:
+def _weight_pair(dtype: str, weights: Buffer, row: int, pair: int, multiplier: Expr | None) -> Expr:
     if multiplier is None:
-        return weights[step, row, pair]
-    return mxfp4.dequantize(dtype, weights[step, row, pair // 4], pair % 4, multiplier)
+        return weights[row, pair]
+    return mxfp4.dequantize(dtype, weights[row, pair // 4], pair % 4, multiplier)
 
 
-def _x_pair(x: Buffer, step: int, pair: int, quantized: bool) -> Expr:
+def _x_pair(x: Buffer, pair: int, quantized: bool) -> Expr:
     """Return the activations that go with a pair of weights. In MXFP4 those are four apart."""
     if not quantized:
-        return x[step, pair]
+        return x[pair]
     word = pair // 4 * 4 + pair % 4 // 2
     halves = 0x7632 if pair % 2 else 0x5410
-    return T.call_pure_extern("uint32", "__byte_perm", x[step, word], x[step, word + 2], halves)
+    return T.call_pure_extern("uint32", "__byte_perm", x[word], x[word + 2], halves)

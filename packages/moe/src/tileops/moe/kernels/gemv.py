@@ -1,9 +1,9 @@
 """The experts of a few tokens as two GEMVs, which index the weights by ``ids`` and need no permutation.
 
-In the first, a CTA takes a few rows of one pair's ``gate_up``, and applies bias, activation and routing
-weight. The second sees a token's experts as one long K: a CTA takes a few rows of each one's ``down``, and
-adds the biases and the residual. CTAs that take the same rows are neighbours, so that tokens share an expert
-through L2.
+In the first, a CTA takes a few rows of one pair's ``gate_up``, and applies bias and activation. In the
+second, it takes a few rows of ``down`` for all experts of a token, with a group of threads for each, and adds
+them up with their biases and the residual. CTAs that take the same rows are neighbours, so that tokens share
+an expert through L2.
 
 The first launch lets the second start only after it has itself waited for the kernel before. So the second
 can read ``ids``, and have its first weights in registers, while the first still runs.
@@ -21,14 +21,15 @@ from tileops.gemm.kernels.common import mxfp4
 from tileops.moe.kernels.activation import apply_activation, is_interleaved, projections
 from tileops.moe.kernels.call_spec import GemvCall, GemvFwdInterface, Projection
 from tileops.moe.kernels.dot import PRELUDE, QUAD, DotConfig, DotOperands, partial_sums
-from tileops.tiles import Buffer, Expr, T, macro, pin
+from tileops.tiles import Buffer, Expr, T, ceil_div, macro, pin
 from tileops.tiles.arguments import Int32, Pointer, prim_func
 from tileops.tiles.host import dtype_name
 from tileops.tiles.language import EXPLICIT_PASSES, round_up, vectors_at, wait_for_previous
 from tileops.tiles.maths import upcast
 from tileops.tiles.reduce import SUM, WARP_SIZE, warp_reduce
 
-_COLUMN_LANES = WARP_SIZE // QUAD  # The threads that finish one output, each with a quad of every warp.
+_THREADS_PER_SM = 768  # At least, which leaves each 80 registers.
+_COLUMN_LANES = WARP_SIZE // QUAD  # The threads that finish one output.
 
 
 class GemvVariant(NamedTuple):
@@ -95,15 +96,15 @@ class GemvKernel(Kernel, GemvFwdInterface):
                 False,
                 call.weights_on_input,
             ),
-            variant(call.hidden, call.inner // vector, "", call.down_bias, call.residual, False),
+            variant(
+                call.hidden, call.inner // vector, "", call.down_bias, call.residual, call.weights_on_input
+            ),
         )
 
     @classmethod
     def candidates(cls, call: GemvCall) -> Sequence[GemvConfig]:
         first, second = cls.variants_for(call)
-        gate_up = DotConfig(_threads_for(first.row_vectors), rows=8, unroll=1)
-        down = DotConfig(_threads_for(call.top_k * second.row_vectors), rows=8, unroll=1)
-        return [GemvConfig(gate_up, down)]
+        return [GemvConfig(_config_for(first.row_vectors, 1), _config_for(second.row_vectors, call.top_k))]
 
     def forward(
         self,
@@ -123,9 +124,16 @@ class GemvKernel(Kernel, GemvFwdInterface):
         return y
 
 
-def _threads_for(vectors: int) -> int:
-    """Return the CTA size that covers ``vectors`` with the fewest idle threads, and in the fewest steps."""
-    return min((384, 256, 128, 96), key=lambda threads: round_up(vectors, threads))
+def _group_lanes(threads: int, groups: int) -> int:
+    """Return the size of each of a CTA's thread groups, in whole quads."""
+    return threads // groups // QUAD * QUAD
+
+
+def _config_for(row_vectors: int, groups: int) -> DotConfig:
+    """The CTA's ``groups`` cover a row each with the fewest idle threads, and then in the fewest steps."""
+    sizes = [threads for threads in (384, 256, 128, 96) if _group_lanes(threads, groups)]
+    threads = min(sizes, key=lambda threads: threads * ceil_div(row_vectors, _group_lanes(threads, groups)))
+    return DotConfig(threads, rows=8, ctas_per_sm=_THREADS_PER_SM // threads)
 
 
 @program(EXPLICIT_PASSES, by_address=True)
@@ -155,7 +163,8 @@ def _gate_up(variant: GemvVariant, config: DotConfig, args: _Arguments) -> None:
     pairs = args.tokens * variant.top_k
     grid = pairs * (variant.columns // columns)
     with T.Kernel(grid, threads=config.threads, prelude=PRELUDE, name="moe_gate_up") as cta:
-        inputs = T.alloc_local((3,), "float32")  # The routing weight, and the biases of gate and up.
+        inputs = T.alloc_local((3,), "float32")  # Any routing weight, and the biases of gate and up.
+        thread = T.get_thread_binding()
 
         # Prologue. The CTA's rows are its columns' gates, and then their ups.
         tile = pin(T.truncdiv(cta, pairs))
@@ -171,22 +180,23 @@ def _gate_up(variant: GemvVariant, config: DotConfig, args: _Arguments) -> None:
         start = pin(first_row * variant.row_vectors)
 
         # Mainloop.
-        locate = partial(_locate_in_expert, start, on_rank)
-        operands = _operands(variant, args, x_start, variant.row_vectors, rows, locate)
+        operands = _operands(variant, args, start, x_start, rows, thread, config.threads, on_rank)
         own_rows = [first_row + (part * part_stride + column * column_stride) for part in parts]
         load_inputs = partial(_load_gate_up_inputs, variant, args, inputs, pair, own_rows)
         sums = partial_sums(config, operands, load_inputs)
 
-        # Epilogue.
-        if T.get_thread_binding() < round_up(columns * _COLUMN_LANES, WARP_SIZE):
-            totals = [_total(sums, part * columns + column, 0) for part in parts]
-            if variant.weights_on_input:
-                result = apply_activation(activation, [pin(total * inputs[0]) for total in totals])
-            else:
-                result = (
-                    apply_activation(activation, [pin(totals[i] + inputs[1 + i]) for i in parts]) * inputs[0]
-                )
-            if T.get_thread_binding() % _COLUMN_LANES == 0:
+        # Epilogue. Each of a column's threads adds up a quad of every warp.
+        if thread < round_up(columns * _COLUMN_LANES, WARP_SIZE):
+            quads = [
+                first + thread % _COLUMN_LANES
+                for first in tuple(range(0, config.threads // QUAD, _COLUMN_LANES))
+            ]
+            values = [
+                pin(_total(sums, part * columns + column, quads) * inputs[0] + inputs[1 + part])
+                for part in parts
+            ]
+            result = apply_activation(activation, values)
+            if thread % _COLUMN_LANES == 0:
                 args.y[_times(pair, variant.columns) + (tile * columns + column), 0] = T.cast(
                     result, variant.dtype
                 )
@@ -196,7 +206,7 @@ def _gate_up(variant: GemvVariant, config: DotConfig, args: _Arguments) -> None:
 def _load_gate_up_inputs(
     variant: GemvVariant, args: _Arguments, inputs: Buffer, pair: Expr, rows: list[Expr]
 ) -> None:
-    inputs[0] = _load(args.weights, pair)
+    inputs[0] = _load(args.weights, pair) if variant.weights_on_input else 1
     for part in tuple(range(len(rows))):
         inputs[1 + part] = upcast(_load(args.bias, rows[part])) if variant.has_bias else 0
 
@@ -204,76 +214,103 @@ def _load_gate_up_inputs(
 @macro
 def _down(variant: GemvVariant, config: DotConfig, args: _Arguments) -> None:
     columns = config.rows
+    lanes = _group_lanes(config.threads, variant.top_k)
+    steps = tuple(range(ceil_div(variant.top_k, _COLUMN_LANES)))
     grid = args.tokens * (variant.columns // columns)
     with T.Kernel(grid, threads=config.threads, prelude=PRELUDE, name="moe_down") as cta:
-        addend = T.alloc_local((1,), "float32")
+        residual = T.alloc_local((1,), "float32")
+        inputs = T.alloc_local((len(steps), 2), "float32")  # The weight and bias of each of `own_ks`.
+        thread = T.get_thread_binding()
 
-        # Prologue.
+        # Prologue. Thread group k takes the token's expert k.
         tile = pin(T.truncdiv(cta, args.tokens))
         token = pin(cta - tile * args.tokens)
-        length = variant.top_k * variant.row_vectors
         column = _own_column(columns)
+        own_ks = [i * _COLUMN_LANES + thread % _COLUMN_LANES for i in steps]
+        pair = pin(token * variant.top_k + T.min(thread // lanes, variant.top_k - 1))
+        expert, on_rank = _local_expert(args, pair)
+        start = pin((_times(expert, variant.columns) + tile * columns) * variant.row_vectors)
+        active = T.And(on_rank, thread < lanes * variant.top_k)
 
         # Mainloop. It waits for the first launch once its first weights are under way.
-        locate = partial(_locate_in_token, variant, args, token, tile * columns)
-        operands = _operands(variant, args, _times(token, length), length, tuple(range(columns)), locate)
-        load_addend = partial(_load_addend, variant, args, addend, token, tile * columns + column)
-        sums = partial_sums(config, operands, load_addend)
+        x_start = _times(pair, variant.row_vectors)
+        operands = _operands(
+            variant, args, start, x_start, tuple(range(columns)), thread % lanes, lanes, active
+        )
+        load_inputs = partial(
+            _load_down_inputs, variant, args, residual, inputs, token, tile * columns + column, own_ks
+        )
+        sums = partial_sums(config, operands, load_inputs)
 
-        # Epilogue.
-        if T.get_thread_binding() < round_up(columns * _COLUMN_LANES, WARP_SIZE):
-            total = _total(sums, column, addend[0])
-            if T.get_thread_binding() % _COLUMN_LANES == 0:
+        # Epilogue. Each of a column's threads finishes some experts, and weighs them.
+        if thread < round_up(columns * _COLUMN_LANES, WARP_SIZE):
+            terms = [
+                _weighted_output(variant, sums, column, lanes // QUAD, own_ks[i], inputs[i, 0], inputs[i, 1])
+                for i in steps
+            ]
+            total = warp_reduce(sum(terms), SUM, _COLUMN_LANES) + residual[0]
+            if thread % _COLUMN_LANES == 0:
                 args.y[_times(token, variant.columns) + (tile * columns + column), 0] = T.cast(
                     total, variant.dtype
                 )
 
 
 @macro
-def _load_addend(variant: GemvVariant, args: _Arguments, addend: Buffer, token: Expr, column: Expr) -> None:
-    """Load this thread's share of a column's residual and weighted biases, and wait for the first launch."""
-    lane = T.get_thread_binding() % _COLUMN_LANES
-    addend[0] = 0
-    if variant.has_residual:
-        residual = pin(upcast(_load(args.residual, _times(token, variant.columns) + column)))
-        addend[0] = T.Select(lane == 0, residual, T.float32(0))
-    if variant.has_bias:
-        for first in tuple(range(0, variant.top_k, _COLUMN_LANES)):
-            k = first + lane
-            pair = pin(token * variant.top_k + T.min(k, variant.top_k - 1))
-            weight = pin(_load(args.weights, pair))
-            expert, on_rank = _local_expert(args, pair)
-            bias = pin(upcast(_load(args.bias, _times(expert, variant.columns) + column)))
-            addend[0] += T.Select(T.And(k < variant.top_k, on_rank), weight * bias, T.float32(0))
+def _load_down_inputs(
+    variant: GemvVariant,
+    args: _Arguments,
+    residual: Buffer,
+    inputs: Buffer,
+    token: Expr,
+    column: Expr,
+    ks: list[Expr],
+) -> None:
+    """Load what the epilogue needs, with zeros for another rank's expert, and wait for the first launch."""
+    place = _times(token, variant.columns) + column
+    residual[0] = upcast(_load(args.residual, place)) if variant.has_residual else 0
+    for i in tuple(range(len(ks))):
+        pair = pin(token * variant.top_k + T.min(ks[i], variant.top_k - 1))
+        weight = T.float32(1) if variant.weights_on_input else pin(_load(args.weights, pair))
+        expert, on_rank = _local_expert(args, pair)
+        place = _times(expert, variant.columns) + column
+        bias = pin(upcast(_load(args.bias, place))) if variant.has_bias else T.float32(0)
+        inputs[i, 0] = T.Select(on_rank, weight, T.float32(0))
+        inputs[i, 1] = T.Select(on_rank, bias, T.float32(0))
     wait_for_previous(variant.pdl)
 
 
+def _weighted_output(
+    variant: GemvVariant, sums: Buffer, column: Expr, quads: int, k: Expr, weight: Expr, bias: Expr
+) -> Expr:
+    """Return what a token's expert ``k`` adds to a column: nothing from ``top_k`` on."""
+    first = pin(T.min(k, variant.top_k - 1) * quads)
+    output = pin(_sum_of([sums[column, first + quad] for quad in range(quads)]) + bias)
+    return T.Select(k < variant.top_k, weight * output, T.float32(0))
+
+
 def _operands(
-    variant: GemvVariant, args: _Arguments, x_start: Expr, length: int, rows: Sequence[int], locate: Any
+    variant: GemvVariant,
+    args: _Arguments,
+    start: Expr,
+    x_start: Expr,
+    rows: Sequence[int],
+    lane: Expr,
+    lanes: int,
+    active: Expr,
 ) -> DotOperands:
     return DotOperands(
         dtype=variant.dtype,
         weights=args.matrices,
         scales=args.scales if variant.mxfp4 else None,
         x=args.x,
+        start=start,
         x_start=x_start,
-        length=length,
         row_offsets=[row * variant.row_vectors for row in rows],
-        locate=locate,
+        length=variant.row_vectors,
+        lane=lane,
+        lanes=lanes,
+        active=active,
     )
-
-
-def _locate_in_expert(start: Expr, on_rank: Expr, position: Expr) -> tuple[Expr, Expr]:
-    return pin(start + T.cast(position, "int64")), on_rank
-
-
-def _locate_in_token(
-    variant: GemvVariant, args: _Arguments, token: Expr, first_row: Expr, position: Expr
-) -> tuple[Expr, Expr]:
-    k = pin(T.truncdiv(position, variant.row_vectors))
-    expert, on_rank = _local_expert(args, token * variant.top_k + k)
-    start = (_times(expert, variant.columns) + first_row) * variant.row_vectors
-    return _locate_in_expert(start, on_rank, position - k * variant.row_vectors)
 
 
 def _local_expert(args: _Arguments, pair: Expr) -> tuple[Expr, Expr]:
@@ -288,11 +325,15 @@ def _own_column(columns: int) -> Expr:
     return pin(T.min(T.get_thread_binding() // _COLUMN_LANES, columns - 1))
 
 
-def _total(sums: Buffer, row: Expr, addend: Expr) -> Expr:
-    """Return the sum of a row's partial sums, and of the ``addend`` of each thread that finishes it."""
-    lane = T.get_thread_binding() % _COLUMN_LANES
-    own = sum(sums[row, first + lane] for first in range(0, int(sums.shape[1]), _COLUMN_LANES))
-    return warp_reduce(own + addend, SUM, _COLUMN_LANES)
+def _total(sums: Buffer, row: Expr, quads: list[Expr]) -> Expr:
+    """Return the sum of a row's partial sums, of which this thread reads those of ``quads``."""
+    return warp_reduce(_sum_of([sums[row, quad] for quad in quads]), SUM, _COLUMN_LANES)
+
+
+def _sum_of(terms: list[Expr]) -> Expr:
+    """Add in a tree, which has a shorter latency than a chain."""
+    half = len(terms) // 2
+    return _sum_of(terms[:half]) + _sum_of(terms[half:]) if half else terms[0]
 
 
 def _load(tensor: Buffer, index: Expr) -> Expr:

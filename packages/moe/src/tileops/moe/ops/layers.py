@@ -28,7 +28,8 @@ from tileops.quantization import QuantizeFwdOp, SiLUAndMulQuantizeFwdOp
 
 Granularity = Literal["block", "row"]
 
-_MAX_GEMV_TOKENS = 4
+_MIN_GEMV_TOKENS = 4
+_MAX_GEMV_TOKENS = 16
 
 
 class _LayerOp(Op):
@@ -68,9 +69,13 @@ class _ExpertsOp(_LayerOp):
         return activated
 
 
-def _has_few_tokens(x: Tensor) -> bool:
-    """Return whether GEMVs are to serve. A compiled graph for any count of tokens keeps to the GEMMs."""
-    few = x.shape[0] <= _MAX_GEMV_TOKENS
+def _has_few_pairs(ids: Tensor, experts: int) -> bool:
+    """Return whether GEMVs are to serve, which they do until many pairs share an expert.
+
+    A compiled graph for any count of tokens keeps to the GEMMs.
+    """
+    tokens, top_k = ids.shape
+    few = tokens <= min(max(experts // top_k, _MIN_GEMV_TOKENS), _MAX_GEMV_TOKENS)
     return statically_known_true(few) if torch.compiler.is_compiling() else few
 
 
@@ -128,7 +133,6 @@ class FusedMoEExpertsFwdOp(_ExpertsOp):
         shared_down: Tensor | None = None,
     ) -> Tensor:
         experts = len(gate_up)
-        y: Tensor
         if shared_gate_up is not None:
             residual = self._shared(
                 self._activation(self._shared(x, shared_gate_up)), shared_down, None, residual
@@ -143,16 +147,16 @@ class FusedMoEExpertsFwdOp(_ExpertsOp):
             else:
                 rows, scale = self._quantize(self._activate(experts, rows, weights, ids))
             rows = gemm(rows, down, offsets, scale, down_scale, down_bias)
-        elif not self.transposed and _has_few_tokens(x):
-            y = self._gemv(x, weights, ids, gate_up, down, gate_up_bias, down_bias, residual)
+        elif not self.transposed and _has_few_pairs(ids, experts):
+            y: Tensor = self._gemv(x, weights, ids, gate_up, down, gate_up_bias, down_bias, residual)
             return y
         else:
             rows, offsets, places, _ = self._permute(experts, x, ids)
             rows = self._gemm(rows, gate_up, offsets, gate_up_bias)
             rows = self._activate(experts, rows, weights, ids)
             rows = self._gemm(rows, down, offsets, down_bias)
-        y = self._combine(rows, weights, places, residual)
-        return y
+        combined: Tensor = self._combine(rows, weights, places, residual)
+        return combined
 
 
 class FusedMoEExpertsInt4FwdOp(_ExpertsOp):
@@ -215,19 +219,18 @@ class FusedMoEExpertsMXFP4FwdOp(_ExpertsOp):
         down_bias: Tensor | None = None,
         residual: Tensor | None = None,
     ) -> Tensor:
-        y: Tensor
-        if _has_few_tokens(x):
-            y = self._gemv(
+        experts = len(gate_up)
+        if _has_few_pairs(ids, experts):
+            y: Tensor = self._gemv(
                 x, weights, ids, gate_up, down, gate_up_scale, down_scale, gate_up_bias, down_bias, residual
             )
             return y
-        experts = len(gate_up)
         rows, offsets, places, _ = self._permute(experts, x, ids)
         rows = self._gemm(rows, gate_up, offsets, gate_up_scale, gate_up_bias)
         rows = self._activate(experts, rows, weights, ids)
         rows = self._gemm(rows, down, offsets, down_scale, down_bias)
-        y = self._combine(rows, weights, places, residual)
-        return y
+        combined: Tensor = self._combine(rows, weights, places, residual)
+        return combined
 
 
 class FusedMoEFwdOp(_LayerOp):
