@@ -237,7 +237,7 @@ def dequantize_repacked(packed: Tensor, factors: Tensor, dtype: torch.dtype) -> 
     q = _unpack_int4(packed).to(dtype).view(*packed.shape[:2], 4, 8, 4, 4, 2, 2, 2)
     q = q.permute(0, 2, 8, 3, 1, 5, 7, 4, 6).reshape(64 * len(packed), groups, k // groups)[:n]
     scales, zeros = factors.permute(2, 1, 0)[..., None]
-    return ((q - zeros) * scales).flatten(1).to(dtype)
+    return torch.mul(q - zeros, scales).flatten(1).to(dtype)
 
 
 def gemm_w4a16_fwd(x: Tensor, packed: Tensor, factors: Tensor, bias: Tensor | None = None) -> Tensor:

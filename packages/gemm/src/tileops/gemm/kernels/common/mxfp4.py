@@ -28,7 +28,11 @@ __device__ __forceinline__ unsigned e2m1_bfloat16(unsigned word, unsigned multip
   unsigned pair = (word >> Pair / 2 * 8) & (0x000f000fu << Pair % 2 * 4);
   asm("mul.lo.u32 %0, %0, %1;" : "+r"(pair) : "n"(0x1040 >> Pair % 2 * 4));
   pair &= 0x81c081c0u;
+#if __CUDA_ARCH__ >= 900
   asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(multiplier));
+#else
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(multiplier), "r"(0x80008000u));
+#endif
   return pair;
 }
 template <int Pair>
