@@ -9,7 +9,7 @@ from tileops.rope import reference
 
 def liger_peers(case):
     """Liger rotates halves in place. It takes each token's angles, which are looked up outside the timing."""
-    if case.op_type not in (rope.RoPEFwdOp, rope.RoPEBwdOp) or case.arguments["interleaved"]:
+    if case.op_type is rope.FusedQKNormRoPEFwdOp or case.arguments["interleaved"]:
         return {}
     kernels = pytest.importorskip("liger_kernel.ops.rope")
     launch = kernels.rope_forward if case.op_type is rope.RoPEFwdOp else kernels.rope_backward
@@ -24,10 +24,8 @@ def liger_peers(case):
     return {"liger": peer}
 
 
-CASES = [
-    *bench.cases(rope.RoPEFwdOp),
-    *bench.cases(rope.RoPEBwdOp),
-    *bench.cases(rope.FusedQKNormRoPEFwdOp),
+CASES = [*bench.cases(rope.RoPEFwdOp), *bench.cases(rope.RoPEBwdOp), *bench.cases(rope.FusedQKNormRoPEFwdOp)]
+VARIANTS = [
     *bench.cases(rope.MRoPEFwdOp),
     *bench.cases(rope.MRoPEBwdOp),
     *bench.cases(rope.LongRoPEFwdOp),
@@ -38,6 +36,12 @@ CASES = [
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_rope(case):
     peers = {"torch": case.reference, "torch.compile": case.compiled(), **liger_peers(case)}
+    bench.Runner(case.op_type(**case.arguments), case).compare(peers)
+
+
+@pytest.mark.parametrize("case", VARIANTS, ids=str)
+def test_mrope_and_longrope(case):
+    peers = {"torch": case.reference, "torch.compile": case.compiled()}
     bench.Runner(case.op_type(**case.arguments), case).compare(peers)
 
 
