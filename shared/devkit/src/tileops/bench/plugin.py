@@ -12,7 +12,7 @@ import pytest
 from tileops.bench.regression import regression
 from tileops.bench.results import Row, read_results
 from tileops.bench.table import case_lines, summary_lines
-from tileops.records.plugin import ROWS, is_skipped_as_current
+from tileops.records.plugin import ROWS, is_skipped_as_current, result_file
 from tileops.testing import host
 from tileops.testing.project import Project, benchmarked_project
 
@@ -36,6 +36,27 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         action="store_true",
         help="fail a case that is slower than in the family's stored results, and leave those as they are",
     )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "survey(cases): runs only with --survey, on each case of cases()")
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if marker := metafunc.definition.get_closest_marker("survey"):
+        cases = list(marker.kwargs["cases"]()) if metafunc.config.getoption("--survey") else []
+        metafunc.parametrize("case", cases, ids=[case.id for case in cases])
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    kept: list[pytest.Item] = []
+    dropped: list[pytest.Item] = []
+    for item in items:
+        is_survey = item.get_closest_marker("survey") is not None
+        (kept if is_survey == config.getoption("--survey") else dropped).append(item)
+    if dropped:
+        config.hook.pytest_deselected(items=dropped)
+        items[:] = kept
 
 
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Module | None:
@@ -111,7 +132,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
 
 
 def _stored(config: pytest.Config, project: Project) -> dict[tuple[str, str, str], Row]:
-    known, path = config.stash.setdefault(_STORED, {}), host.result_file(project.results)
+    known, path = config.stash.setdefault(_STORED, {}), result_file(config, project.results)
     if project not in known:
         if not path.exists():
             pytest.fail(f"there is no {path} to compare with; run without --bench-compare", pytrace=False)
@@ -126,6 +147,6 @@ def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: p
         if (stored := config.stash.get(_STORED, {}).get(project)) is not None:
             new = [f"{row.op} {row.case} has no stored row" for row in rows if row.key not in stored]
             compared = f"Compared {len(rows) - len(new)} of {len(rows)}"
-            lines += [*new, f"{compared} with {host.result_file(project.results)}"]
+            lines += [*new, f"{compared} with {result_file(config, project.results)}"]
         for line in lines:
             terminalreporter.write_line(line)

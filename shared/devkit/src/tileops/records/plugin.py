@@ -39,6 +39,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         help="run only the GPU tests and benchmarks that have no current pass in this GPU's result file",
     )
     group.addoption(
+        "--survey",
+        action="store_true",
+        help="run the benchmarks marked survey, and nothing else; their results go in a subfolder, survey",
+    )
+    group.addoption(
         "--bench-results",
         metavar="DIR",
         type=Path,
@@ -51,11 +56,16 @@ def pytest_configure(config: pytest.Config) -> None:
         config.pluginmanager.register(_Keeper())
 
 
+def result_file(config: pytest.Config, folder: Path) -> Path:
+    """Return this GPU's file in a folder of results. Surveys have their own, which no record depends on."""
+    return host.result_file(folder / "survey" if config.getoption("--survey") else folder)
+
+
 def destination(config: pytest.Config, project: Project) -> Path | None:
     """Return the result file that this run writes, if it writes one."""
     if chosen := config.getoption("--bench-results"):
-        return host.result_file(config.invocation_params.dir / chosen / project.family)
-    return None if config.getoption("--bench-compare") else host.result_file(project.results)
+        return result_file(config, config.invocation_params.dir / chosen / project.family)
+    return None if config.getoption("--bench-compare") else result_file(config, project.results)
 
 
 def _recorded_in(item: pytest.Item) -> Project | None:
@@ -92,7 +102,7 @@ def is_skipped_as_current(item: pytest.Item) -> bool:
     if _CURRENT not in item.stash:
         from tileops.records.fingerprint import staleness
 
-        path = destination(item.config, project) or host.result_file(project.results)
+        path = destination(item.config, project) or result_file(item.config, project.results)
         stored = _as_first_read(path)
         item.stash[_CURRENT] = stored is not None and staleness(item, project, stored) is None
     return item.stash[_CURRENT]

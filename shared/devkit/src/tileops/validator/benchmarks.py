@@ -7,7 +7,8 @@ def benchmark_calls(package: Package) -> Faults:
     if not package.family:
         return  # It has no ops to time.
     for path, tree in package.trees(package.root / "benchmarks", "bench_*.py"):
-        for name in ("cases", "Runner", "compare"):
+        source = "survey" if calls_of(tree, "survey") else "cases"  # A survey has sizes of its own.
+        for name in (source, "Runner", "compare"):
             if not calls_of(tree, name):
                 yield path, f"a benchmark calls bench.cases and bench.Runner(...).compare; this lacks {name}"
 
