@@ -12,10 +12,18 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from tokenizers import Tokenizer, models
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedTokenizerFast,
+)
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from tileops.transformers import generate, load_quantized, patch
+from tileops.core import stated_facts
+from tileops.core.program import programs_for
+from tileops.transformers import command, generate, load_quantized, patch, precompile
 from tileops.transformers.quantized import QuantizedModule
 from tileops.transformers.quantized.loading import from_config
 
@@ -339,6 +347,93 @@ def test_one_scale_for_a_whole_weight_is_read(write, monkeypatch, tmp_path):
         model.save_pretrained(tmp_path / "again")
 
 
+@pytest.mark.parametrize("strategy", ["tensor", "channel"])
+@torch.no_grad()
+def test_static_activation_scales_are_dropped(write, monkeypatch, tmp_path, strategy):
+    def static(weight):
+        tensors, exact = fp8(
+            weight, block=weight.shape if strategy == "tensor" else None, scale_name="weight_scale"
+        )
+        return tensors | {"input_scale": torch.ones(1)}, exact
+
+    settings = compressed(strategy, input_activations={"dynamic": False, "strategy": "tensor"})
+    monkeypatch.setitem(FORMATS, "static", (settings, static))
+    folder, truth = write("qwen3_moe", "static")
+    model, report = load_quantized(folder, output_loading_info=True)
+    assert not any(report.values())
+    assert error_of(model(IDS).logits, truth(IDS).logits) < 0.15
+    with pytest.raises(ValueError, match="activation scales have been dropped"):
+        model.save_pretrained(tmp_path / "again")
+
+
+def multimodal(kind, text, **vision):
+    sizes = {"hidden_size": 32, "intermediate_size": 32}
+    config = AutoConfig.for_model(kind, text_config=text, vision_config=sizes | vision)
+    torch.manual_seed(0)
+    return AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16).eval()
+
+
+@pytest.mark.parametrize("is_fp8", [False, True])
+@torch.no_grad()
+def test_ministral_3_loads_and_the_commands_take_it(tiny, tmp_path, capsys, recwarn, monkeypatch, is_fp8):
+    def quantize(tensors):
+        for key in [key for key in tensors if re.search(r"language_model.*_proj\.weight", key)]:
+            weight = tensors[key].float()
+            stored, _ = fp8(weight, block=weight.shape, scale_name="scale")
+            tensors[key], tensors[f"{key}_scale_inv"] = stored["weight"], stored["scale"].view(())
+            tensors[key.replace("weight", "activation_scale")] = torch.tensor(0.5)
+
+    text = tiny("ministral3", "meta").config.to_dict()
+    truth = multimodal("mistral3", text, num_hidden_layers=1, num_attention_heads=2)
+    truth.generation_config.update(do_sample=True, temperature=0.6)
+    truth.save_pretrained(tmp_path)
+    vocabulary = models.WordLevel({f"w{i}": i for i in range(512)}, unk_token="w0")
+    PreTrainedTokenizerFast(tokenizer_object=Tokenizer(vocabulary)).save_pretrained(tmp_path)
+    if is_fp8:
+        edit(tmp_path, quantize)
+        configure(tmp_path, {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None})
+        model, report = load_quantized(tmp_path, output_loading_info=True)
+        assert not any(report.values())
+        assert [module.storage for module in quantized_in(model).values()] == ["row"] * 14
+        assert error_of(model(IDS).logits, truth(IDS).logits.float()) < 0.15
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert command.main([str(tmp_path), "w7", "--max-new-tokens=3"]) == 0
+    assert re.fullmatch(r"(w\d+\s*){3}", capsys.readouterr().out)
+    assert not [one for one in recwarn if "generation_config" in str(one.message)]
+    with programs_for(stated_facts(90)) as programs:
+        precompile.dry_run(str(tmp_path), max_batch=1, dtype=None, fp8=False)
+    assert programs
+
+
+@pytest.mark.parametrize("inner", [128, 256], ids=["square gate_up", "square down"])
+@torch.no_grad()
+def test_stacks_that_transformers_would_transpose_are_read_either_way(tiny, tmp_path, inner):
+    def quantize(tensors):
+        for key in [key for key in tensors if ".experts." in key]:
+            stack = getattr(experts, key.rpartition(".")[2])
+            each = [fp8(one.float(), block=(128, 128), scale_name="scale")[0] for one in stack]
+            tensors[key] = torch.stack([one["weight"] for one in each])
+            tensors[f"{key}_scale_inv"] = torch.stack([one["scale"] for one in each])
+
+    def transpose(tensors):
+        tensors.update({key: one.mT.contiguous() for key, one in tensors.items() if ".experts." in key})
+
+    text = tiny("qwen3_moe", "meta", num_hidden_layers=1, moe_intermediate_size=inner).config.to_dict()
+    del text["model_type"]
+    truth = multimodal("qwen3_vl_moe", text, depth=1, num_heads=2, deepstack_visual_indexes=[])
+    experts = truth.model.language_model.layers[0].mlp.experts
+    truth.save_pretrained(tmp_path)
+    configure(tmp_path, FP8 | {"fmt": "float8_e4m3fn"})  # As MiniMax-M2 spells it.
+    weights, ids = torch.rand(24, 8).topk(3)
+    inputs = torch.randn(24, 256).bfloat16(), ids, weights.bfloat16()
+    for change in quantize, transpose:
+        edit(tmp_path, change)
+        model, report = load_quantized(tmp_path, output_loading_info=True)
+        assert not any(report.values())
+        (loaded,) = quantized_in(model).values()
+        assert error_of(loaded(*inputs), experts(*inputs).float()) < 0.08  # Four roundings, of 2.7% each.
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
@@ -350,9 +445,9 @@ def test_one_scale_for_a_whole_weight_is_read(write, monkeypatch, tmp_path):
         (GPTQ | {"checkpoint_format": "marlin"}, "marlin"),
         (GPTQ | {"rotation": "hadamard"}, "hadamard"),
         (AWQ | {"version": "GEMV"}, "awq with version='gemv'"),
-        (FP8 | {"activation_scheme": "static"}, "activation_scheme='static'"),
+        (FP8 | {"fmt": "e5m2"}, "fmt='e5m2'"),
         (FP8 | {"weight_block_size": [1, 32]}, "weight_block_size"),
-        (compressed("channel", input_activations={"dynamic": False}), "static activation scales"),
+        (compressed("channel", input_activations={"dynamic": "local"}), "dynamic='local'"),
         (compressed("channel", input_activations=None), "unquantized activations"),
         (compressed("channel", weights={"type": "int"}), "type='int'"),
         (compressed("group"), "strategy='group'"),

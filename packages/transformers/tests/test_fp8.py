@@ -69,6 +69,23 @@ def test_it_is_saved_as_compressed_tensors_and_loads_again(sparse, moe_kind, tmp
     assert loaded(IDS, use_cache=False).logits.equal(model(IDS, use_cache=False).logits)
 
 
+@torch.no_grad()
+def test_a_model_that_was_quantized_through_a_part_is_saved_only_once_it_is_whole(tiny, tmp_path):
+    model = tiny("qwen3_moe")
+    quantize_fp8(model.model)
+    tokens = generate(model, IDS[:1], max_new_tokens=2)
+    with pytest.raises(ValueError, match="only a part"):
+        model.save_pretrained(tmp_path)
+    assert not list(tmp_path.glob("*.safetensors"))
+    assert nn.Sequential(model.model).state_dict()  # Only transformers would misread it.
+    quantize_fp8(model)
+    quantize_fp8(model.model)
+    model.save_pretrained(tmp_path)
+    loaded = load_quantized(tmp_path)
+    assert loaded(IDS).logits.equal(model(IDS).logits)
+    assert generate(loaded, IDS[:1], max_new_tokens=2) == tokens
+
+
 def test_weights_are_held_once_and_a_copy_generates_alike(tiny):
     model = tiny("qwen2")
     quantize_fp8(model)

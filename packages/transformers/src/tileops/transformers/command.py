@@ -1,6 +1,7 @@
 """``tileops generate``."""
 
 import argparse
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from tileops.transformers.checkpoint import half_dtype_of, load_config
 from tileops.transformers.fp8 import quantize_fp8
 from tileops.transformers.generation import generate
 from tileops.transformers.quantized import loading
-from transformers import AutoModelForCausalLM, AutoTokenizer, TextStreamer
+from transformers import AutoTokenizer, TextStreamer
 
 
 def main(argv: Sequence[str]) -> int:
@@ -44,16 +45,19 @@ def main(argv: Sequence[str]) -> int:
     if loading.is_quantized(config):
         model = loading.load_quantized(args.model, dtype=dtype, device_map=device)
     else:
-        model = AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype).to(device)
+        model = loading.auto_class_of(config).from_pretrained(args.model, dtype=dtype).to(device)
     if args.fp8:
         quantize_fp8(model)
-    generate(
-        model,
-        [encoded["input_ids"]],
-        **{
-            name: getattr(args, name) for name in ("max_new_tokens", "temperature", "top_k", "top_p", "min_p")
-        },
-        generator=None if args.seed is None else torch.Generator().manual_seed(args.seed),
-        streamer=TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True),
-    )
+    with warnings.catch_warnings():  # The flags take the place of the model's generation config.
+        warnings.filterwarnings("ignore", "generate does not apply .* of the model's generation config")
+        generate(
+            model,
+            [encoded["input_ids"]],
+            **{
+                name: getattr(args, name)
+                for name in ("max_new_tokens", "temperature", "top_k", "top_p", "min_p")
+            },
+            generator=None if args.seed is None else torch.Generator().manual_seed(args.seed),
+            streamer=TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True),
+        )
     return 0

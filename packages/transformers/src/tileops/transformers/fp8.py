@@ -46,15 +46,16 @@ def quantize_fp8(model: Any) -> None:
     """
     if not isinstance(model, PreTrainedModel):
         raise TypeError(f"model must be a transformers PreTrainedModel, got {type(model).__name__}")
-    quantized: list[Any] = [module for module in model.modules() if isinstance(module, QuantizedModule)]
-    if quantized and all(module.storage in FP8_STORAGES for module in quantized):
+    storages: set[Any] = {one.storage for one in model.modules() if isinstance(one, QuantizedModule)}
+    if storages and storages <= set(FP8_STORAGES) and getattr(model, "hf_quantizer", None) is not None:
         return
-    if quantized or getattr(model, "is_quantized", False):
+    if storages - {"row"} or getattr(model, "is_quantized", False):
         raise ValueError("quantize_fp8 needs a model that is not yet quantized")
     if model.dtype not in HALF_DTYPES:
         raise ValueError(f"quantize_fp8 needs a model in bfloat16 or float16, got {model.dtype}")
     # Only names are kept, so that each module is freed as soon as it is replaced.
-    if not (names := list(targets_of(model))):
+    names = [name for name, module in targets_of(model).items() if not isinstance(module, QuantizedModule)]
+    if not (names or storages):
         raise ValueError(
             f"quantize_fp8 finds no linear layers or experts in a {type(model).__name__}'s blocks"
         )

@@ -14,7 +14,6 @@ from tileops.transformers.engine.warmup import DryRun
 from tileops.transformers.fp8 import quantize_fp8
 from tileops.transformers.models import decoder_of
 from tileops.transformers.quantized import loading
-from transformers import AutoModelForCausalLM
 
 
 @torch.no_grad()
@@ -27,7 +26,7 @@ def dry_run(name: str, *, max_batch: int, dtype: torch.dtype | None, fp8: bool) 
         if loading.is_quantized(config):
             model: Any = loading.from_config(config, dtype)
         else:
-            model = AutoModelForCausalLM.from_config(config, dtype=dtype)
+            model = loading.auto_class_of(config).from_config(config, dtype=dtype)
     if fp8:
         quantize_fp8(model)
     decoder = decoder_of(model)

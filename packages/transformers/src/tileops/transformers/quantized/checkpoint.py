@@ -18,7 +18,7 @@ from tileops.transformers.quantized.modules import QuantizedExperts, QuantizedLi
 from tileops.transformers.quantized.schemes import MXFP4, Scheme, Tensors
 from tileops.transformers.quantized.targets import is_experts, targets_of
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.core_model_loading import Transpose, WeightConverter, WeightRenaming, rename_source_key
 
 _DTYPES = {
     "F32": torch.float32,
@@ -45,6 +45,8 @@ class Matrix(NamedTuple):
     name: str
     tensors: Tensors
     places: Mapping[str, tuple[str, str]]
+    is_transposed: bool = False
+    """Whether it is a stack of ``(experts, inputs, outputs)``."""
 
 
 Matrices = dict[str, Matrix]
@@ -80,6 +82,9 @@ def stored_matrices(
             key = f"{matrix.name}.weight"
             if rename_source_key(key, renamings, converters, model.base_model_prefix, weights)[0] in weights:
                 raise ValueError(f"{matrix.name} is quantized, and transformers would rearrange its weight")
+    for name, matrices in found.items():
+        if "down_proj" in matrices and _are_transposed(name, modules[f"{name}.weight"], matrices, converters):
+            found[name] = {role: one._replace(is_transposed=True) for role, one in matrices.items()}
     return dict(found)
 
 
@@ -182,6 +187,19 @@ def _marked(files: Sequence[str]) -> Iterator[Matrix]:
     yield from (one for one in matrices.values() if _MARKS & one.tensors.keys() or _is_fp8(one))
 
 
+def _are_transposed(name: str, module: Any, stacks: Matrices, converters: Sequence[WeightConverter]) -> bool:
+    """Stacks may be so if transformers transposes them on loading, or if the module holds them so."""
+    matching = (one for one in converters if one.rename_source_key(f"{name}.down_proj")[1])
+    transposes = [op for one in matching for op in one.operations if isinstance(op, Transpose)]
+    if not all(op.check_dims for op in transposes):
+        return True
+    # Checkpoints of such a model come both ways. One stack may be square, and then the other one tells.
+    return (bool(transposes) or form_of(module).storage == "transposed") and any(
+        role in stacks and "weight" in stacks[role].tensors and stacks[role].tensors["weight"].shape != shape
+        for role, shape in _shapes(module, is_stacked=True).items()
+    )
+
+
 def _is_fp8(matrix: Matrix) -> bool:
     return any(one.is_floating_point() and one.itemsize == 1 for one in matrix.tensors.values())
 
@@ -213,6 +231,8 @@ def _read(
     dtype: torch.dtype,
 ) -> tuple[Storage, Projection]:
     tensors = dict(fetch(matrix))
+    if matrix.is_transposed:
+        tensors = {field: one.mT.contiguous() if one.dim() == 3 else one for field, one in tensors.items()}
     bias = tensors.pop("bias", None)
     if (has_bias and bias is None) or (bias is not None and bias.shape != shape[:-1]):
         raise ValueError(f"{matrix.name} must have a bias of {shape[:-1]}")

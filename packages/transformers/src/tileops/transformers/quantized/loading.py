@@ -10,7 +10,7 @@ from tileops.transformers.quantized import checkpoint
 from tileops.transformers.quantized.quantizer import Quantizer, Settings, hide_parameters
 from tileops.transformers.quantized.schemes import FP8, scheme_of
 from tileops.transformers.support import FLOAT_DTYPES
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 _HUB_ARGUMENTS = (
     "cache_dir",
@@ -26,14 +26,13 @@ _HUB_ARGUMENTS = (
 _REFUSED_ARGUMENTS = ("quantization_config", "gguf_file", "tp_plan", "device_mesh", "distributed_config")
 
 
-def load_quantized(
-    name: str | os.PathLike[str], auto_class: Any = AutoModelForCausalLM, **kwargs: Any
-) -> Any:
+def load_quantized(name: str | os.PathLike[str], auto_class: Any = None, **kwargs: Any) -> Any:
     """Load a checkpoint in FP8, GPTQ, AWQ or MXFP4, as a model whose quantized layers run on the ops.
 
     Args:
         name: A name on the Hugging Face hub, or a folder.
-        auto_class: The class whose ``from_pretrained`` is called.
+        auto_class: The class whose ``from_pretrained`` is called. By default it is ``AutoModelForCausalLM``,
+            or ``AutoModelForImageTextToText`` for a model that only has such a class.
         **kwargs: Those of ``from_pretrained``, such as ``device_map``. The ``dtype`` is bfloat16 by default,
             or float16 if the checkpoint's is.
 
@@ -58,9 +57,17 @@ def load_quantized(
     if (getattr(torch, dtype, None) if isinstance(dtype, str) else dtype) not in FLOAT_DTYPES:
         raise ValueError(f"dtype must be bfloat16, float16 or, on the CPU, float32, got {dtype}")
     settings = Settings(stored, kwargs.get("key_mapping"))
-    return auto_class.from_pretrained(
+    return (auto_class or auto_class_of(config)).from_pretrained(
         name, config=config, dtype=dtype, quantization_config=settings, **hub, **kwargs
     )
+
+
+def auto_class_of(config: Any) -> Any:
+    """Return the class that loads a model to generate text. Some, as Mistral 3, have no causal one."""
+    causal: Any = AutoModelForCausalLM
+    multimodal: Any = AutoModelForImageTextToText
+    is_causal = type(config) in causal._model_mapping or causal.__name__ in getattr(config, "auto_map", ())
+    return multimodal if not is_causal and type(config) in multimodal._model_mapping else causal
 
 
 def is_quantized(config: Any) -> bool:
@@ -74,7 +81,7 @@ def from_config(config: Any, dtype: torch.dtype, device: torch.device | str = "m
     quantizer = Quantizer(Settings(stored))
     quantizer.update_dtype(dtype)
     with torch.device("meta"):
-        model: Any = AutoModelForCausalLM.from_config(config, dtype=dtype)
+        model: Any = auto_class_of(config).from_config(config, dtype=dtype)
     quantized: dict[str, Any] = {
         name: quantizer.dry_run(model, name, matrices)
         for name, matrices in checkpoint.configured_matrices(model, quantizer.scheme).items()

@@ -76,6 +76,8 @@ def _stored_tensors(
         matrices = dict(zip(("gate_up_proj", "down_proj"), module.weights()[:2], strict=True))
     elif not isinstance(scheme, FineGrainedFP8):
         raise ValueError("an int4 model cannot be saved, as its weights have been repacked for the kernels")
+    elif scheme.is_static:
+        raise ValueError("the model cannot be saved, as its static activation scales have been dropped")
     elif scheme.strategy(name) == "tensor":
         raise ValueError(f"the model cannot be saved, as the one scale of {name} has become one a channel")
     else:

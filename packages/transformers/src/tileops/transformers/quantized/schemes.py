@@ -21,7 +21,7 @@ FP8 = torch.float8_e4m3fn
 _BLOCK = 128
 _MX_BLOCK = 32
 _GPTQ_V1_OFFSET = 0x11111111
-_SUPPORTED = "FP8 with dynamic activation scales, 4-bit GPTQ, 4-bit AWQ (gemm) and MXFP4"
+_SUPPORTED = "FP8 weights and activations, 4-bit GPTQ, 4-bit AWQ (gemm) and MXFP4"
 
 
 class Scheme(ABC):
@@ -57,11 +57,13 @@ class FineGrainedFP8(Scheme):
     """DeepSeek's and Qwen's: a scale for each block. One for the whole weight is repeated for each row."""
 
     scale_name = "weight_scale_inv"
+    input_scale_name = "activation_scale"
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         super().__init__(settings)
-        self._require("activation_scheme", "dynamic", None)
-        self._require("fmt", "e4m3", None)
+        self._require("activation_scheme", "dynamic", "static", None)
+        self.is_static = str(settings.get("activation_scheme")).lower() == "static"
+        self._require("fmt", "e4m3", "e4m3fn", "float8_e4m3fn", None)
         self._require("weight_block_size", [_BLOCK, _BLOCK], (_BLOCK, _BLOCK), None)
         self._require("weight_scale_semantics", None)  # GPTQModel's FP8 has reciprocals under the same name.
 
@@ -78,6 +80,8 @@ class FineGrainedFP8(Scheme):
         self, name: str, shape: tuple[int, ...], tensors: Tensors, dtype: torch.dtype
     ) -> tuple[Storage, Projection]:
         strategy = self.strategy(name)
+        if self.is_static:  # The kernels find a scale for each token.
+            tensors = {field: one for field, one in tensors.items() if field != self.input_scale_name}
         scale = tensors.get(self.scale_name)
         if scale is not None:
             is_scalar = strategy == "tensor" and scale.numel() == 1
@@ -93,6 +97,7 @@ class CompressedTensors(FineGrainedFP8):
     """LLM Compressor's ``float-quantized``. Each group of layers has a scheme of its own."""
 
     scale_name = "weight_scale"
+    input_scale_name = "input_scale"
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         Scheme.__init__(self, settings)
@@ -116,8 +121,8 @@ class CompressedTensors(FineGrainedFP8):
             self._require("block_structure", [_BLOCK, _BLOCK], f"{_BLOCK}x{_BLOCK}", None, within=weights)
             if not inputs:
                 raise _unsupported("compressed-tensors with FP8 weights and unquantized activations")
-            if inputs.get("dynamic") is not True:
-                raise _unsupported("compressed-tensors with static activation scales")
+            self._require("dynamic", True, False, None, within=inputs)
+        self.is_static = not all(group["input_activations"].get("dynamic") for group in self.groups)
 
     def skips(self, name: str) -> bool:
         return any(_matches(name, one) for one in self.settings.get("ignore") or ()) or not self._group(name)
