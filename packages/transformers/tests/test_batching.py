@@ -18,7 +18,7 @@ def test_the_scheduler_finishes_every_request_and_shares_no_page(seed, monkeypat
     monkeypatch.setattr(scheduler, "PREFILL_CHUNK", rng.choice([9, 40]))
     requests = [Request([0] * rng.randint(1, 30), Settings(rng.randint(1, 30))) for _ in range(12)]
     stops_at = {request: rng.randint(1, 40) for request in requests}
-    pool, rows = PagePool(4, 1, rng.choice([15, 20, 500])), rng.randint(1, 8)
+    pool, rows = PagePool(4, 1, rng.choice([2, 15, 20, 500])), rng.randint(1, 8)
     chooser, in_flight, written = Scheduler(requests, pool, rows, mixed=bool(seed % 2)), None, {}
     while (step := chooser.next_step()) or in_flight:
         spans = (

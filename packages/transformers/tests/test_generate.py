@@ -137,3 +137,31 @@ def test_what_the_loop_would_compute_differently_is_refused(tiny):
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
     with pytest.raises(ValueError, match="up to 16 tokens"):
         generate(tiny(rope_parameters=rope, max_position_embeddings=16), [[1]], max_new_tokens=17)
+
+
+def test_a_wrapped_forward_or_a_layer_out_of_place_is_refused(tiny):
+    model = tiny("qwen2")
+    forward, expected = model.forward, generate(model, [[1]], max_new_tokens=2)
+    model.forward = torch.compile(forward)
+    assert generate(model, [[1]], max_new_tokens=2) == expected
+    model.forward = lambda *arguments, **named: forward(*arguments, **named)
+    with pytest.raises(ValueError, match="own forward"):
+        generate(model, [[1]])
+    del model.forward
+    model.model.layers = model.model.layers[1:]
+    with pytest.raises(ValueError, match=r"full_attention.* in model\.layers\.0"):
+        generate(model, [[1]])
+
+
+def test_dynamic_rope_forgets_an_earlier_long_input(tiny, prompts):
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    model, given = tiny(rope_parameters=rope, max_position_embeddings=128), prompts(90)
+    expected = generate(model, given, max_new_tokens=3, logprobs=True)
+    model(torch.tensor(prompts(600)))
+    assert generate(model, given, max_new_tokens=3, logprobs=True) == expected
+
+
+def test_nothing_is_set_aside_for_tokens_that_never_come(tiny):
+    model = tiny()
+    (first,) = generate(model, [[1]], max_new_tokens=1)
+    assert generate(model, [[1]], max_new_tokens=10**12, stop_tokens=first) == [first]

@@ -61,8 +61,7 @@ def test_memory_follows_the_tokens_in_flight(tiny, prompts, monkeypatch):
     torch.cuda.reset_peak_memory_stats()
     generate(model, given, max_new_tokens=2**15, stop_tokens=stops)
     room_for_all = 4 * 2**15 * 2 * 2 * 2 * 64 * 2
-    # Most of it is for making the rotary tables.
-    assert torch.cuda.max_memory_allocated() - before < room_for_all
+    assert torch.cuda.max_memory_allocated() - before < room_for_all / 8
     assert torch.cuda.memory_allocated() == before
 
 

@@ -103,7 +103,7 @@ def _applied(stated: Mapping[str, Any], prompts: Sequence[Sequence[int]]) -> dic
     """Return what transformers would make of a config, as arguments."""
     stops = stated.get("eos_token_id", [])
     values = {"stop_tokens": [stops] if isinstance(stops, int) else stops}
-    names = ["max_new_tokens", "repetition_penalty"]
+    names = ["max_new_tokens", "repetition_penalty", "presence_penalty", "frequency_penalty"]
     if stated.get("do_sample"):
         values |= {"temperature": 1.0, "top_k": _TRANSFORMERS_TOP_K}
         names += ["temperature", *_FILTERS]

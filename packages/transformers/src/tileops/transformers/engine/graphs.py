@@ -142,7 +142,9 @@ def _capture(step: Callable[[], None], device: torch.device, pool: Any) -> Any:
 
 @cache
 def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+    """Not one of torch's, which it also hands to other threads, whose work would then be captured."""
+    handle = _checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING.value))
+    return torch.cuda.ExternalStream(int(handle), device)
 
 
 def _checked(returned: tuple[Any, ...]) -> Any:

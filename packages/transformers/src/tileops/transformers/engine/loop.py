@@ -38,7 +38,7 @@ def steps(
     layout = layout_for(decoder, longest, rows)
     penalties = any(request.settings.has_penalties for request in requests)
     sampler = Sampler.create(workspace, decoder, layout, logprobs=logprobs, penalties=penalties)
-    pool = _page_pool(decoder, requests[:rows], longest, layout.page_size, workspace)
+    pool = _page_pool(decoder, requests[:rows], layout.page_size, workspace)
     mixed = all(layer.mixer.mixes_prefill_and_decode for layer in decoder.layers)
     chooser = Scheduler(requests, pool, rows, mixed=mixed)
     dry_run = DryRun(decoder, layout, sampler)
@@ -59,16 +59,13 @@ def steps(
         read_previous = read
 
 
-def _page_pool(
-    decoder: Decoder, first: Sequence[Request], longest: int, page_size: int, workspace: Workspace
-) -> PagePool:
-    """The limit leaves room for the longest request, which torch's own error then ends if it has to."""
+def _page_pool(decoder: Decoder, first: Sequence[Request], page_size: int, workspace: Workspace) -> PagePool:
     lengths = [len(one.prompt) + min(one.settings.max_new_tokens, _FIRST_NEW_TOKENS) for one in first]
     elements = sum(math.prod(shape) for layer in decoder.layers for shape in layer.mixer.cache_shapes)
     page_bytes = page_size * elements * decoder.embedding.weight.element_size()
     limit = min(int(_CACHE_SHARE * free_memory(workspace)) // page_bytes, (2**31 - 1) // page_size)
     capacity = sum(ceil_div(length, page_size) for length in lengths)
-    return PagePool(page_size, capacity, max(limit, ceil_div(longest, page_size)))
+    return PagePool(page_size, capacity, max(limit, 1))
 
 
 def free_memory(workspace: Workspace) -> int:

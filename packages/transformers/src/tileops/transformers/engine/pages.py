@@ -12,7 +12,10 @@ def rounded_capacity(pages: int) -> int:
 
 
 class PagePool:
-    """Hands out page numbers below ``capacity``, which it raises by half when they run out."""
+    """Hands out page numbers below ``capacity``, which it raises by half when they run out.
+
+    It goes past the limit if it is asked to, as by a request that runs alone.
+    """
 
     def __init__(self, page_size: int, capacity: int, limit: int) -> None:
         self.page_size = page_size
@@ -29,7 +32,8 @@ class PagePool:
         if self._returned:
             return self._returned.pop()
         if self._first_unused == self.capacity:
-            self.capacity = min(rounded_capacity(self.capacity * 3 // 2), self._limit)
+            grown = rounded_capacity(self.capacity * 3 // 2)
+            self.capacity = max(min(grown, self._limit), self.capacity + 1)
         self._first_unused += 1
         return self._first_unused - 1
 

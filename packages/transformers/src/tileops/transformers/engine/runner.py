@@ -55,16 +55,17 @@ class Runner:
         self._decoder = decoder
         self._workspace = workspace
         self._layout = layout
+        self._most_width = layout.width
         self._sampler = sampler
         self._is_cuda = workspace.device.type == "cuda"
-        self._cache = Cache((), self._tables())
+        self._cache = Cache((), {})
 
     def reserve(self, pages: int) -> None:
         """Have the cache hold so many pages, and keep what it has."""
         old = [list(tensors) for tensors in self._cache.pages]
         if old and len(old[0][0]) == pages:
             return
-        self._cache = self._cache._replace(pages=())
+        self._cache = Cache((), {})
         dtype = self._decoder.embedding.weight.dtype
         new = []
         for at, layer in enumerate(self._decoder.layers):
@@ -74,8 +75,13 @@ class Runner:
                 tensor[: len(old[at][0])].copy_(old[at][0])
                 del old[at][0]
             new.append(tensors)
-        self._cache = self._cache._replace(pages=tuple(new))
-        vars(self).pop("_key", None)
+        # No sequence has more pages than the cache, whatever it may ask for.
+        page_size = self._layout.page_size
+        width = min(self._most_width, batches.table_width(pages * page_size, page_size))
+        self._layout = self._layout._replace(width=width)
+        self._cache = Cache(tuple(new), self._tables())
+        for name in "_key", "_step_memory":
+            vars(self).pop(name, None)
         if old and self._is_cuda:
             with capture_lock:
                 torch.cuda.empty_cache()

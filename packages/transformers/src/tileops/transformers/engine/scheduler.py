@@ -12,7 +12,7 @@ from tileops.transformers.settings import Settings
 PREFILL_CHUNK = 8192
 """The most tokens in one step."""
 SHORT_CHUNK = 2048
-"""The most while decoding has further to go than any waiting request. Each step then spares one at the end."""
+"""The most while decoding has further to go than any waiting request. Each step spares one at the end."""
 
 
 @dataclass(eq=False, slots=True)
@@ -89,7 +89,7 @@ class Scheduler:
         has_preempted = False
         for request in self._running:  # Preemption shortens this list from its end.
             if request.is_decoding and request.cached == len(request.pages) * self._pool.page_size:
-                if not self._pool.available:
+                if self._pool.available <= 0 and len(self._running) > 1:
                     latest = self._running[-1]
                     self._release(latest)
                     self._waiting.appendleft(latest)
@@ -126,7 +126,7 @@ class Scheduler:
             return None
         pages = ceil_div(self._waiting[0].length, self._pool.page_size)
         # Those that run keep a page each in hand, or a newcomer would soon be preempted.
-        if pages + len(self._running) > self._pool.available:
+        if self._running and pages + len(self._running) > self._pool.available:
             return None
         request = self._waiting.popleft()
         request.row = self._free_rows.pop()

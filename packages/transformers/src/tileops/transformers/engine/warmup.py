@@ -80,5 +80,5 @@ class DryRun:
         decoder, sampler, tables = tree_map_only(Tensor, lambda tensor: tensor.detach().to(_META), real)
         layout = self._layout._replace(width=batches.table_width(longest, self._layout.page_size))
         runner = Runner(decoder._replace(tables=lambda positions: tables), Workspace(_META), layout, sampler)
-        runner.reserve(2)
+        runner.reserve(layout.width)
         return runner

@@ -153,7 +153,10 @@ def decoder(model: Any, layer_of: Callable[[Any], Layer], *, unit_offset: bool =
 def rotary_tables(rotary: Any, positions: Tensor, *arguments: Any) -> Any:
     """Return what the model's own rotary embedding does in float32, for a batch of one."""
     like = positions.new_empty(0, dtype=torch.float32)
-    return original_class(rotary).forward(rotary, like, positions[None], *arguments)
+    forward = original_class(rotary).forward
+    if "dynamic" in str(rotary.rope_type):  # Only a short input takes it back to its first frequencies.
+        forward(rotary, like, positions[None, :1], *arguments)
+    return forward(rotary, like, positions[None], *arguments)
 
 
 def _tables(rotary: Any, positions: Tensor) -> Mapping[str, PositionTables]:

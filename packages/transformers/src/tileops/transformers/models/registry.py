@@ -13,7 +13,7 @@ from tileops.transformers.attention import MOST_HEAD_SIZE
 from tileops.transformers.decoder import Attention, Decoder
 from tileops.transformers.models import read
 from tileops.transformers.quantized import QuantizedModule
-from tileops.transformers.support import HALF_DTYPES, has_hooks, is_unaltered, original_class
+from tileops.transformers.support import HALF_DTYPES, has_hooks, has_own_forward, is_unaltered, original_class
 from transformers import PreTrainedModel
 
 GROUP = "tileops.architectures"
@@ -66,8 +66,16 @@ def _check_modules(model: Any, sources: set[str]) -> None:
         raise ValueError(f"generate needs a model in bfloat16 or float16 on {like.device}, got {like.dtype}")
     unseen = "(it calls no module: merge any adapters, or use model.generate)"
     for outer in (model, *[child for child in model.children() if text in child.children()]):
-        if has_hooks(outer):
-            raise read.UnsupportedError(outer, f"no hooks {unseen}")
+        # The wrappers of accelerate's mixed precision and of torch.compile compute the same.
+        is_same = "_original_forward" in vars(outer) or hasattr(outer.forward, "_torchdynamo_orig_callable")
+        if has_hooks(outer) or (has_own_forward(outer) and not is_same):
+            raise read.UnsupportedError(outer, f"the class's own forward and no hooks {unseen}")
+    # The model masks a layer by its place in the list, and the decoder by the layer's own settings.
+    kinds = list(getattr(text.config, "layer_types", None) or ())
+    for layer, kind in zip(text.layers, kinds, strict=False):
+        index = getattr(layer._modules.get("self_attn"), "layer_idx", None)
+        if index is not None and index < len(kinds) and kinds[index] != kind:
+            raise read.UnsupportedError(layer, f"{kind}, as the config's layer_types has it,")
     modules = [text, model.get_output_embeddings()]
     for module in modules:
         kind = original_class(module)
