@@ -261,7 +261,6 @@ def test_latent_with_many_heads(heads, page, width):
         (8, (128, 128), 128, False),
         (16, (64, 64), 16, True),
         (26, (88, 200), 1, False),
-        (2, (512, 512), 24, False),
     ],
     ids=str,
 )

@@ -23,7 +23,7 @@ from tileops.gemm import GatedLinearFwdOp, QKVLinearFwdOp
 def ones(*shape):
     return torch.ones(shape, dtype=torch.bfloat16).cuda()
 gated, qkv = GatedLinearFwdOp("relu"), QKVLinearFwdOp()
-for key, m, n in ("gemv", 1, 7), ("gemm_split_k", 19, 67), ("gemm_tma", 137, 200), ("gemm_cp_async", 5, 9):
+for key, m, n in ("gemv", 1, 7), ("gemm_split_k", 19, 67), ("gemm_tma", 265, 200), ("gemm_cp_async", 5, 9):
     x, sizes = ones(m, 520), (2 * n, n, n)
     with dispatch.prefer(key):
         y = gated(x, ones(n, 520), ones(n, 520))

@@ -62,6 +62,7 @@ def test_each_prompt_gets_its_own_tokens(tiny, prompts, device, monkeypatch, pre
         monkeypatch.setattr(loop, "free_memory", lambda workspace: 2**19)  # Three pages.
         given, counts = prompts(120, 125), [20, 14]
     reserve, admit = runner.Runner.reserve, runner.Sampler.admit
+    monkeypatch.setattr(loop.DryRun, "build", lambda *arguments: None)  # It has runners of its own.
     monkeypatch.setattr(runner.Runner, "reserve", lambda self, n: capacities.add(n) or reserve(self, n))
     monkeypatch.setattr(
         runner.Sampler, "admit", lambda self, one: starts.append(one.tokens[:]) or admit(self, one)

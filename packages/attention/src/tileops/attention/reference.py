@@ -222,9 +222,16 @@ def gqa_paged_lse_fwd(
     sinks: Tensor | None = None,
     **params: Any,
 ) -> tuple[Tensor, Tensor]:
-    k, v = (_gathered(cache, block_table, cache_seqlens) for cache in (k_cache, v_cache))
-    offsets = torch.nn.functional.pad(cache_seqlens.cumsum(0), (1, 0))
-    return gqa_varlen_lse_fwd(q, k, v, cu_seqlens_q, offsets, sinks, **params)
+    def attend(at: int, queries: Tensor) -> tuple[Tensor, Tensor]:
+        """One sequence at a time, since all their keys may be far more than the cache that they share."""
+        places = block_table[at : at + 1], cache_seqlens[at : at + 1]
+        k, v = (_gathered(cache, *places)[None] for cache in (k_cache, v_cache))
+        return gqa_dense_lse_fwd(queries[None], k, v, None, sinks, **params)
+
+    spans = enumerate(pairwise(cu_seqlens_q.tolist()))
+    found = [attend(at, q[start:end]) for at, (start, end) in spans if start < end] or [attend(0, q[:0])]
+    out, lse = map(_packed, zip(*found, strict=True))
+    return _padded(out, len(q), 0), _padded(lse, len(q), -math.inf)
 
 
 def gqa_paged_fwd(*inputs: Any, **params: Any) -> Tensor:

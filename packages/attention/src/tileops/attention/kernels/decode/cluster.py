@@ -62,14 +62,14 @@ class ClusterDecodeKernel(AttentionKernel, AttentionFwdInterface):
     def refusal(cls, call: AttentionCall) -> str | None:
         if call.empty or call.group > _ROWS:
             return f"needs a key, and at most {_ROWS} query heads for a KV head"
+        if max(call.width, call.value_width) > 256:
+            return "takes heads of up to 256"
         return None if call.small_decode else "takes only a small decode step"
 
     @classmethod
     def candidates(cls, call: AttentionCall) -> Sequence[MmaConfig]:
-        widest = max(call.width, call.value_width)
-        if widest <= 128:
-            return [MmaConfig(1, 4, 1, 16, 3)]
-        return [MmaConfig(1, 2, 2, 16, 3) if widest <= 256 else MmaConfig(1, 2, 4, 16, 2)]
+        is_narrow = max(call.width, call.value_width) <= 128
+        return [MmaConfig(1, 4, 1, 16, 3) if is_narrow else MmaConfig(1, 2, 2, 16, 3)]
 
     def forward(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
         forward = forward_arguments(inputs)
