@@ -15,6 +15,7 @@ class CallSpec:
     """What a call is, for choosing and building its kernel. A family adds sizes, dtypes and params.
 
     An op states ``device``. The dispatcher fills in the other facts before a kernel sees the call.
+    Stored tuning goes by the fields' order, so a new field comes last, and its default keeps the old meaning.
 
     Attributes:
         arch: Compute capability as one number, such as 90 for Hopper.

@@ -27,7 +27,7 @@ def config_for(kernel_type: type[Kernel], call: CallSpec) -> Any:
     """Return the candidate that won for ``call``, or None."""
     if call.calibration is None or not (winners := _winners(kernel_type, call.calibration)):
         return None
-    if (winner := winners.get(_values(_facts(call).values()))) is None:
+    if (winner := next((winners[key] for key in _keys(call) if key in winners), None)) is None:
         return None
     # A record only points at a candidate, so none can build a config that the kernel no longer offers.
     return next(
@@ -40,12 +40,13 @@ def sizes(kernel_type: type[Kernel], call: CallSpec, fields: Sequence[str]) -> I
     if call.calibration is None or not fields or not (winners := _winners(kernel_type, call.calibration)):
         return
     markers = [2**70 + at for at in range(len(fields))]
-    pattern = re.escape("\n".join(_values(_facts(with_sizes(call, fields, markers)).values())))
-    for marker in markers:
-        pattern = pattern.replace(str(marker), rf"(?P<_{marker}>\d+)")
-    for values in list(winners):
-        if found := re.fullmatch(pattern, "\n".join(values)):
-            yield tuple(int(found[f"_{marker}"]) for marker in markers)
+    for key in _keys(with_sizes(call, fields, markers)):
+        pattern = re.escape("\n".join(key))
+        for marker in markers:
+            pattern = pattern.replace(str(marker), rf"(?P<_{marker}>\d+)")
+        for values in list(winners):
+            if found := re.fullmatch(pattern, "\n".join(values)):
+                yield tuple(int(found[f"_{marker}"]) for marker in markers)
 
 
 def store(kernel_type: type[Kernel], call: CallSpec, config: Any, time_us: float) -> None:
@@ -92,6 +93,17 @@ def _written_at(path: Path) -> float:
 
 def _facts(call: CallSpec) -> dict[str, str]:
     return {f.name: repr(getattr(call, f.name)) for f in dataclasses.fields(call) if f.name != "device"}
+
+
+def _keys(call: CallSpec) -> Iterator[Values]:
+    """Yield a call's values, then without each last field that is at its default: a record may predate it."""
+    values = _values(_facts(call).values())
+    yield values
+    for field in reversed(dataclasses.fields(call)):
+        if getattr(call, field.name) != field.default:
+            return
+        values = values[:-1]
+        yield values
 
 
 def _values(reprs: Iterable[str]) -> Values:
