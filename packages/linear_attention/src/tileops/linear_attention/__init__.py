@@ -1,0 +1,3 @@
+"""The linear_attention operators."""
+
+__all__: list[str] = []

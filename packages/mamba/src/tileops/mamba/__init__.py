@@ -1,0 +1,3 @@
+"""The mamba operators."""
+
+__all__: list[str] = []
