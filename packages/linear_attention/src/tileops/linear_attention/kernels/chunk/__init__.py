@@ -1,0 +1,1 @@
+"""The chunked form of the recurrence, for whole sequences."""

@@ -1,0 +1,91 @@
+"""The call of the chunked kernels, which serve all kinds of linear attention, and Mamba-2."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tileops.core import CallSpec, KernelInterface
+
+Gate = Literal["given", "softplus", "sigmoid", "step"]
+"""How the logarithm of the decay follows from ``x = g + dt_bias``.
+
+- ``given``: ``g`` is that logarithm.
+- ``softplus``: ``-exp(rate) * softplus(x)``.
+- ``sigmoid``: ``low * sigmoid(exp(rate) * x)``.
+- ``step``: ``rate * step``, where Mamba's step is ``x`` or its softplus, clamped to ``[low, high]``. The step
+  is also the weight of the token's write.
+"""
+
+
+class Inputs(NamedTuple):
+    """The tensors and numbers of a call.
+
+    Attributes:
+        q, k, v: ``(batch, tokens, heads, size)``, with any strides.
+        g: ``(batch, tokens, value heads)``, with a last axis of the key's size if each row of the state has
+            its own decay. None for no decay.
+        beta: The strength of the delta rule. None for plain writes.
+        offsets: The bounds of packed sequences.
+        skip: For each head, how much of ``v`` is added to the output.
+        documents: ``(batch, tokens)``. The state is forgotten where this changes.
+        softplus: Whether Mamba's step goes through a softplus.
+        beta_scale: If not 0, ``beta`` stands for this times its sigmoid.
+    """
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    g: Tensor | None = None
+    beta: Tensor | None = None
+    initial_state: Tensor | None = None
+    offsets: Tensor | None = None
+    rate: Tensor | None = None
+    dt_bias: Tensor | None = None
+    skip: Tensor | None = None
+    documents: Tensor | None = None
+    gate: Gate = "given"
+    low: float = 0.0
+    high: float = 0.0
+    softplus: bool = False
+    scale: float = 1.0
+    l2norm: bool = False
+    beta_scale: float = 0.0
+    v_first: bool = False
+
+
+class Gradients(NamedTuple):
+    """The gradient of each tensor of `Inputs` that was given."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    g: Tensor | None
+    beta: Tensor | None
+    initial_state: Tensor | None
+    rate: Tensor | None
+    dt_bias: Tensor | None
+    skip: Tensor | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChunkCall(CallSpec):
+    dtype: torch.dtype
+
+
+class ChunkFwdInterface(KernelInterface):
+    request = ChunkCall
+
+    @abstractmethod
+    def forward(self, inputs: Inputs, output_final_state: bool) -> tuple[Tensor, Tensor | None]:
+        """Return the outputs, and the last states if they are asked for. Tokens in no sequence give zeros."""
+
+
+class ChunkBwdInterface(KernelInterface):
+    request = ChunkCall
+
+    @abstractmethod
+    def forward(self, inputs: Inputs, grad_o: Tensor, grad_final_state: Tensor | None) -> Gradients:
+        """Return the gradients, with the same bits at each call."""
