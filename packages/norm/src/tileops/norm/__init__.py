@@ -9,6 +9,8 @@ from tileops.norm.functional import (
     instance_norm,
     layer_norm,
     rms_norm,
+    rms_norm_gated,
+    rmsnorm_fn,
 )
 from tileops.norm.ops.channel_norm import BatchNormBwdOp, BatchNormFwdOp, GroupNormFwdOp, InstanceNormFwdOp
 from tileops.norm.ops.layer_norm import (
@@ -42,4 +44,6 @@ __all__ = [
     "instance_norm",
     "layer_norm",
     "rms_norm",
+    "rms_norm_gated",
+    "rmsnorm_fn",
 ]

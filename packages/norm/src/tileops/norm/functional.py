@@ -6,6 +6,7 @@ from torch import Tensor
 
 from tileops.core import shared_op
 from tileops.norm.ops.channel_norm import BatchNormFwdOp, GroupNormFwdOp, InstanceNormFwdOp
+from tileops.norm.ops.gated_rms_norm import GatedRMSNormFwdOp
 from tileops.norm.ops.layer_norm import AdaLayerNormFwdOp, FusedAddLayerNormFwdOp, LayerNormFwdOp
 from tileops.norm.ops.rms_norm import FusedAddRMSNormFwdOp, RMSNormFwdOp
 
@@ -18,6 +19,8 @@ __all__ = [
     "instance_norm",
     "layer_norm",
     "rms_norm",
+    "rms_norm_gated",
+    "rmsnorm_fn",
 ]
 
 
@@ -52,6 +55,46 @@ def fused_add_rms_norm(
         input, residual, weight
     )
     return y, summed
+
+
+def rms_norm_gated(
+    x: Tensor,
+    g: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str = "swish",
+    residual: Tensor | None = None,
+    prenorm: bool = False,
+    residual_in_fp32: bool = False,
+    eps: float = 1e-6,
+) -> Tensor:
+    """flash-linear-attention's ``rms_norm(x) * weight * activation(g)``, without bias or residual."""
+    if bias is not None or residual is not None or prenorm:
+        raise NotImplementedError("rms_norm_gated: bias, residual and prenorm are not supported")
+    op = shared_op(GatedRMSNormFwdOp, eps, activation="silu" if activation == "swish" else activation)
+    y: Tensor = op(x, g, weight)
+    return y
+
+
+def rmsnorm_fn(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    z: Tensor | None = None,
+    eps: float = 1e-6,
+    group_size: int | None = None,
+    norm_before_gate: bool = True,
+) -> Tensor:
+    """mamba_ssm's RMS norm with the gate ``silu(z)``; see `GatedRMSNormFwdOp`. Groups need a gate."""
+    if bias is not None:
+        raise NotImplementedError("rmsnorm_fn: bias is not supported")
+    if z is None:
+        if group_size not in (None, x.shape[-1]):
+            raise NotImplementedError("rmsnorm_fn: group_size is not supported without z")
+        return rms_norm(x, x.shape[-1], weight, eps)
+    op = shared_op(GatedRMSNormFwdOp, eps, norm_before_gate=norm_before_gate, group_size=group_size)
+    y: Tensor = op(x, z, weight)
+    return y
 
 
 def layer_norm(

@@ -244,3 +244,55 @@ def batch_norm_bwd(
         _gradient_of(weight, grad_weight),
         _gradient_of(bias, grad_bias),
     )
+
+
+def _gate(z: Tensor, activation: str) -> Tensor:
+    return functional.silu(_upcast(z)) if activation == "silu" else torch.sigmoid(_upcast(z))
+
+
+def _in_groups(tensor: Tensor, group_size: int | None) -> Tensor:
+    width = tensor.shape[-1]
+    return tensor.unflatten(-1, (1, width) if group_size is None else (width // group_size, group_size))
+
+
+def gated_rms_norm_fwd(
+    x: Tensor,
+    z: Tensor,
+    weight: Tensor,
+    *,
+    eps: float,
+    activation: str,
+    norm_before_gate: bool,
+    group_size: int | None,
+) -> Tensor:
+    gate = _gate(z, activation)
+    values = _in_groups(_upcast(x) if norm_before_gate else x * gate, group_size)
+    y = (values * torch.rsqrt(values.square().mean(-1, keepdim=True) + eps)).flatten(-2) * weight
+    return (y * gate if norm_before_gate else y).to(x.dtype)
+
+
+def gated_rms_norm_bwd(
+    grad_y: Tensor,
+    x: Tensor,
+    z: Tensor,
+    weight: Tensor,
+    *,
+    eps: float,
+    activation: str,
+    norm_before_gate: bool,
+    group_size: int | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    gate = _gate(z, activation)
+    sigmoid = torch.sigmoid(_upcast(z))
+    slope = sigmoid * (1 + z * (1 - sigmoid) if activation == "silu" else 1 - sigmoid)
+    values = _in_groups(_upcast(x) if norm_before_gate else x * gate, group_size)
+    grad = grad_y * gate if norm_before_gate else _upcast(grad_y)
+    rstd = torch.rsqrt(values.square().mean(-1, keepdim=True) + eps)
+    x_hat = values * rstd
+    weighted = _in_groups(grad * weight, group_size)
+    grad_values = ((weighted - x_hat * (weighted * x_hat).mean(-1, keepdim=True)) * rstd).flatten(-2)
+    x_hat = x_hat.flatten(-2)
+    grad_x = grad_values if norm_before_gate else grad_values * gate
+    grad_z = (x_hat * weight * grad_y if norm_before_gate else grad_values * x) * slope
+    grad_weight = (grad * x_hat).reshape(prod(x.shape[:-1]), x.shape[-1]).sum(0)
+    return grad_x.to(x.dtype), grad_z.to(x.dtype), grad_weight.to(weight.dtype)

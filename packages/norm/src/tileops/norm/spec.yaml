@@ -246,3 +246,45 @@ BatchNormBwdOp:
   roofline: *roofline
   workloads:
     - {B: 128, C: 512, S: [28, 28], training: true, some: [weight, bias], T: bfloat16, W: float32, label: resnet50-train}
+
+_gated:
+  signature: &gated
+    <<: *rows
+    forall: {L: Shape, N: Dim, T: *float, W: *float}
+    params:
+      eps: {type: float, default: 1e-6}
+      activation: {type: "Literal['silu', 'sigmoid']", default: silu, kw_only: true}
+      norm_before_gate: {type: bool, default: true, kw_only: true}
+      group_size: {type: "int | None", default: null, kw_only: true}
+    shape_rules: [group_size is None or (group_size > 0 and N % group_size == 0)]
+  x: &gated_x {dtype: T, shape: "[*L, N]"}
+  weight: &gated_weight {dtype: W, shape: "[N]"}
+  by_head: &by_head {<<: *bf16, N: 128}
+  gate_first: &gate_first {<<: *bf16, eps: 1e-5, norm_before_gate: false}
+
+GatedRMSNormFwdOp:
+  <<: *op
+  status: spec-only
+  signature:
+    <<: *gated
+    inputs: {x: *gated_x, z: *gated_x, weight: *gated_weight}
+    outputs: {y: *gated_x}
+  backward: {op: GatedRMSNormBwdOp, saves: [x, z, weight]}
+  roofline: *roofline
+  workloads:
+    - &qwen_gated {<<: *by_head, L: [8192, 32], label: qwen3.5-9b-8192}
+    - {<<: *by_head, L: [1, 32], label: qwen3.5-9b-1}
+    - &kimi_gated {<<: *by_head, L: [8192, 32], activation: sigmoid, eps: 1e-5, label: kimi-linear-8192}
+    - &nemotron_gated {<<: *gate_first, L: [8192], N: 4096, group_size: 512, label: nemotron-3-nano-8192}
+    - {<<: *gate_first, L: [32], N: 4096, group_size: 512, label: nemotron-3-nano-32}
+    - &granite_gated {<<: *gate_first, L: [8192], N: 3072, label: granite-4-h-tiny-8192}
+
+GatedRMSNormBwdOp:
+  <<: *op
+  status: spec-only
+  signature:
+    <<: *gated
+    inputs: {grad_y: *gated_x, x: *gated_x, z: *gated_x, weight: *gated_weight}
+    outputs: {grad_x: *gated_x, grad_z: *gated_x, grad_weight: *gated_weight}
+  roofline: *roofline
+  workloads: [*qwen_gated, *kimi_gated, *nemotron_gated, *granite_gated]
