@@ -17,9 +17,9 @@ from torch import Tensor
 from tileops.core import Kernel, program
 from tileops.norm.kernels.call_spec import RowForm, RowNormBwdCall, RowNormBwdInterface
 from tileops.norm.kernels.mean_correction import correct_mean
-from tileops.norm.kernels.row.column_sum import column_sum
 from tileops.norm.kernels.row.common import RowNormVariant, deviation, weighted
 from tileops.tiles import Buffer, Expr, T, ceil_div, macro, pin, rows
+from tileops.tiles.column_sum import column_sum
 from tileops.tiles.host import row_stride
 from tileops.tiles.language import EXPLICIT_PASSES
 from tileops.tiles.maths import upcast
@@ -242,7 +242,7 @@ def _kernel(p: _Params, count: Expr, ctas: Expr, eps: Expr) -> None:
             T.pdl_trigger()
         if in_registers:
             for accumulator, partials in accumulators:
-                _store_partials(layout, accumulator, partials, block)
+                store_partials(layout, accumulator, partials, block)
 
 
 def _weighted_gradient(form: RowForm, grad_y: Buffer, weights: Buffer, i: Expr) -> Expr:
@@ -280,7 +280,7 @@ def _prefetch(p: _Params, row: Expr) -> None:
 
 
 @macro
-def _store_partials(layout: RowLayout, accumulator: Buffer, partials: Buffer, block: Expr) -> None:
+def store_partials(layout: RowLayout, accumulator: Buffer, partials: Buffer, block: Expr) -> None:
     """Store the CTA's partial sums, after adding up those of the rows that share the CTA."""
     if layout.rows == 1:
         rows.store(layout, accumulator, partials, block, 0)

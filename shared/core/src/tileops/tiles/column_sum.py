@@ -6,8 +6,7 @@ A CTA takes 32 columns. Its warps take interleaved rows, and add up their sums t
 from typing import Any
 
 from tileops.core import program
-from tileops.tiles import Buffer, Expr, T, macro
-from tileops.tiles.language import EXPLICIT_PASSES, wait_for_previous
+from tileops.tiles.language import EXPLICIT_PASSES, Buffer, Expr, T, macro, wait_for_previous
 from tileops.tiles.warp import WARP_SIZE, lane_id, warp_id
 
 _WARPS = 16
