@@ -65,6 +65,18 @@ MODELS = {
         "floor_scale": 16,
     },
     "minimax_m2": {"num_local_experts": 8, "intermediate_size": 128, **EXPERTS},
+    "qwen3_5_text": {},
+    "qwen3_5_moe_text": EXPERTS,
+    "qwen3_next": {**EXPERTS, "norm_topk_prob": False},
+    "kimi_linear": EXPERTS,
+    "nemotron_h": EXPERTS,
+    "nemotron_h/latent": {**EXPERTS, "moe_latent_size": 128, "use_bias": True, "mlp_bias": True},
+    "granitemoehybrid": {"num_experts_per_tok": 2, "time_step_limit": (0.5, 1.0)},
+    "granitemoehybrid/dense": {"num_local_experts": 0, "position_embedding_type": "rope"},
+    "falcon_h1": {},
+    "falcon_h1/norm": {"mamba_rms_norm": True, "mamba_norm_before_gate": False, "mamba_proj_bias": True},
+    "lfm2": {"conv_bias": True},
+    "lfm2_moe": EXPERTS,
 }
 # With every expert chosen, rounding cannot pick another.
 ALL_EXPERTS = {"num_experts_per_tok": 8, "top_k_experts": 8, "topk_group": 4}
@@ -75,7 +87,7 @@ def build(tiny, name, device, dtype, routing=None):
     model = tiny(name.partition("/")[0], device, dtype, **changes)
     model.set_attn_implementation("eager")  # SDPA has no softcap.
     for key, buffer in model.named_buffers():
-        if key.endswith(("e_score_correction_bias", "layer_scalar")):
+        if key.endswith(("e_score_correction_bias", "layer_scalar", "expert_bias")):
             buffer += torch.linspace(-0.25, 0.25, len(buffer), device=device).bfloat16()
     return model
 
@@ -150,6 +162,7 @@ def test_norms_and_routers_may_be_kept_in_float32(tiny, given, device, quantized
         ("gemma4", "gemma4_text"),
         ("llama4", "llama4_text"),
         ("mistral3", "ministral3"),
+        ("qwen3_5", "qwen3_5_text"),
     ],
 )
 def test_a_multimodal_model_generates_from_text(tiny, given, kind, text):

@@ -10,7 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from tileops.attention import dense_attention, varlen_attention
-from tileops.transformers.masks import CausalMask, can_wait_for, causal_or_dense, same_document
+from tileops.transformers.masks import (
+    CU_SEQLENS,
+    CausalMask,
+    can_wait_for,
+    causal_or_dense,
+    same_document,
+    with_last_document,
+)
 from tileops.transformers.support import HALF_DTYPES, computes_in_half
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
@@ -132,11 +139,11 @@ def _without_trivial(mask: Any) -> Any:
 def _documents(mask: Any, query: Tensor, kwargs: dict[str, Any]) -> Tensor | None:
     """Return the offsets of a packed batch's documents, for a `CausalMask` or none."""
     batch, _, tokens, _ = query.shape
-    offsets: Tensor | None = kwargs.get("cu_seq_lens_q")
-    if offsets is not None and batch == 1:
-        # The tokens after the last offset, if there are any, are one more document.
-        end = torch.full((1,), tokens, dtype=torch.int32, device=query.device)
-        return torch.cat([offsets.to(query.device, torch.int32), end])
+    offsets: Tensor | None = kwargs.get(CU_SEQLENS)
+    if offsets is not None:
+        return offsets.to(query.device)
+    if kwargs.get("cu_seq_lens_q") is not None and batch == 1:
+        return with_last_document(kwargs["cu_seq_lens_q"], tokens, query.device)
     if not isinstance(mask, CausalMask):
         return None
     mask.read_positions(kwargs.get("position_ids"))

@@ -14,6 +14,9 @@ from torch.nn.attention.flex_attention import BlockMask
 
 from transformers.masking_utils import sdpa_mask
 
+CU_SEQLENS = "tileops_cu_seqlens"
+"""The keyword of a layer for where documents start in the flattened batch, and where the last one ends."""
+
 _CAUSAL_TERMS = {"causal_mask_function", "sliding_window_overlay", "packed_sequence_mask_function"}
 
 
@@ -62,7 +65,7 @@ class CausalMask(BlockMask):
         batch, queries, keys = self.sizes
         if isinstance(position_ids, Tensor) and can_wait_for(position_ids) and self.reads_positions:
             if queries == keys and position_ids.shape in ((1, keys), (batch, keys)):
-                self.cu_seqlens = _cu_seqlens((position_ids == 0).expand(batch, -1))
+                self.cu_seqlens = cu_seqlens_of((position_ids == 0).expand(batch, -1))
             self.reads_positions = False
 
     def dense(self, device: torch.device) -> Tensor:
@@ -83,6 +86,12 @@ def same_document(cu_seqlens: Tensor, batch: int, length: int) -> Tensor:
     tokens = torch.arange(batch * length, device=cu_seqlens.device).view(batch, 1, length)
     documents = torch.bucketize(tokens, cu_seqlens.long(), right=True)
     return documents[..., None] == documents[..., None, :]
+
+
+def with_last_document(offsets: Tensor, tokens: int, device: torch.device) -> Tensor:
+    """The tokens after the last offset, if there are any, are one more document."""
+    end = torch.full((1,), tokens, dtype=torch.int32, device=device)
+    return torch.cat([offsets.to(device, torch.int32), end])
 
 
 def can_wait_for(tensor: Tensor) -> bool:
@@ -120,7 +129,7 @@ def causal_or_dense(**call: Any) -> Any:
             "causal_mask_function" in terms and terms.keys() <= _CAUSAL_TERMS and not call.get("use_vmap")
         )
         if is_known and documents is not None and can_wait_for(documents):
-            return mask.with_documents(_cu_seqlens(documents != documents.roll(1, 1)))
+            return mask.with_documents(cu_seqlens_of(documents != documents.roll(1, 1)))
     return sdpa_mask(**call)
 
 
@@ -138,7 +147,7 @@ def _terms(function: Any) -> Iterator[tuple[str, dict[str, Any]]]:
         yield maker, captured
 
 
-def _cu_seqlens(is_start: Tensor) -> Tensor | None:
+def cu_seqlens_of(is_start: Tensor) -> Tensor | None:
     """Return the offsets of the documents that start at these tokens, if some sequence has several."""
     is_start = is_start.clone()
     is_start[:, 0] = True

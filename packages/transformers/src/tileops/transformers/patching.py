@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from tileops.transformers import attention, layers
-from tileops.transformers.parts import experts, linear, mlp, norm, probe, rotary
-from tileops.transformers.parts.base import Part, Replacement, subclass
+from tileops.transformers import attention, documents, layers
+from tileops.transformers.parts import experts, gated_norm, linear, mlp, norm, probe, recurrent, rotary
+from tileops.transformers.parts.base import Part, Replacement, arguments_of, subclass
 from tileops.transformers.quantized import QuantizedModule
 from tileops.transformers.support import HALF_DTYPES, has_hub_kernel, has_own_forward, original_class
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -25,11 +25,13 @@ from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 PARTS = (
     linear.LINEAR,
     norm.NORM,
+    gated_norm.GATED_NORM,
     mlp.MLP,
     experts.EXPERTS,
     experts.SCALED_INPUT_MOE,
     rotary.EMBEDDING,
     rotary.ATTENTION,
+    recurrent.RECURRENT,
 )
 
 _PREVIOUS = "_attention_before_tileops"
@@ -81,6 +83,8 @@ def patch(model: Any) -> PatchReport:
         if has_hub_kernel(module):
             del vars(module)["forward"], vars(module)["_kernel_repo"]
         module.__class__ = kind
+    for one in filter(_has_recurrent_layers, models):
+        documents.add_hook(one)
 
     if obstacle is None:
         hands_masks_on = all(one._supports_flex_attn for one in models)
@@ -113,6 +117,7 @@ def unpatch(model: Any) -> None:
     for module in filter(experts.uses_interface, model.modules()):
         experts.leave_interface(module)
     for one in models:
+        documents.remove_hook(one)
         if vars(one).get("_loss_function") is layers.causal_loss:
             del vars(one)["_loss_function"]
     for holder in [module for module in model.modules() if _PREVIOUS in vars(module)]:
@@ -168,6 +173,13 @@ def _holders_of_configs(model: nn.Module) -> list[Any]:
         if isinstance(config := vars(module).get("config"), PreTrainedConfig):
             holders.setdefault(id(config), module)
     return list(holders.values())
+
+
+def _has_recurrent_layers(model: nn.Module) -> bool:
+    """Return whether a model's own list of layers has a patched recurrence."""
+    lists = [child for child in model.children() if isinstance(child, nn.ModuleList)]
+    has_any = any(isinstance(module, recurrent.Recurrent) for layers in lists for module in layers.modules())
+    return has_any and "kwargs" in arguments_of(model)
 
 
 def _has_causal_loss(model: Any) -> bool:

@@ -19,8 +19,12 @@ _ACTIVATIONS: dict[type[nn.Module], str] = {
     GELUTanh: "gelu_tanh",
     NewGELUActivation: "gelu_tanh",
 }
-# These return the outputs of layers, and make the embeddings require gradients for checkpointing.
-_OWN_HOOKS = ("transformers.utils.output_capturing", "transformers.modeling_utils")
+# These return the outputs of layers, make embeddings require gradients for checkpointing, and find documents.
+_OWN_HOOKS = (
+    "transformers.utils.output_capturing",
+    "transformers.modeling_utils",
+    "tileops.transformers.documents",
+)
 
 
 def original_class(module: nn.Module) -> type[nn.Module]:
@@ -36,7 +40,7 @@ def original_forward(module: Any) -> Callable[..., Any]:
 
 
 def has_hooks(module: nn.Module) -> bool:
-    """Return whether a module has forward hooks, other than those that transformers leaves in place."""
+    """Return whether a module has forward hooks, other than those of transformers and of `patch`."""
     for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values()):
         if getattr(hook, "__module__", None) not in _OWN_HOOKS:
             return True

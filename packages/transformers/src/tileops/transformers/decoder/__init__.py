@@ -1,13 +1,22 @@
 """The fused decoder that `generate` runs, and the parts that an architecture builds it from."""
 
 from tileops.transformers.decoder.attention import Attention
-from tileops.transformers.decoder.batch import Batch, Cache, MixerInputs, PositionTables, Sequences
+from tileops.transformers.decoder.batch import Batch, Cache, MixerInputs, PositionTables, Sequences, State
 from tileops.transformers.decoder.experts import Experts
 from tileops.transformers.decoder.feed_forward import MLP, MoE, Router
 from tileops.transformers.decoder.latent_attention import LatentAttention
-from tileops.transformers.decoder.linear import Linear
-from tileops.transformers.decoder.model import FULL_ATTENTION, Block, Decoder, Embedding, Layer, Mixer
+from tileops.transformers.decoder.linear import Linear, halves, join, scaled
+from tileops.transformers.decoder.model import (
+    FULL_ATTENTION,
+    Block,
+    Decoder,
+    Embedding,
+    Layer,
+    Mixer,
+    SideBySide,
+)
 from tileops.transformers.decoder.norm import Hidden, Norm
+from tileops.transformers.decoder.recurrent import Gate, GatedNorm, Recurrent
 
 __all__ = [
     "FULL_ATTENTION",
@@ -19,6 +28,8 @@ __all__ = [
     "Decoder",
     "Embedding",
     "Experts",
+    "Gate",
+    "GatedNorm",
     "Hidden",
     "LatentAttention",
     "Layer",
@@ -28,6 +39,12 @@ __all__ = [
     "MoE",
     "Norm",
     "PositionTables",
+    "Recurrent",
     "Router",
     "Sequences",
+    "SideBySide",
+    "State",
+    "halves",
+    "join",
+    "scaled",
 ]

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from tileops import attention, elementwise, rope
 from tileops.core import shared_op
-from tileops.transformers.decoder.batch import MixerInputs
+from tileops.transformers.decoder.batch import MixerInputs, State
 from tileops.transformers.decoder.linear import Joined
 from tileops.transformers.decoder.norm import Hidden, Norm
 from tileops.transformers.layers import run
@@ -23,6 +23,7 @@ class Attention(NamedTuple):
         q_norm, k_norm: Of each head, or of all heads together if the weight is that wide. They precede RoPE.
         normalize_v: Whether each head of V gets an RMS norm without a weight, with the epsilon of ``k_norm``.
         interleaved: Whether RoPE rotates adjacent pairs, and not the two halves.
+        gated: Whether each head of Q is followed by one whose sigmoid scales that head's output.
     """
 
     qkv: Joined
@@ -37,10 +38,15 @@ class Attention(NamedTuple):
     k_norm: Norm | None = None
     normalize_v: bool = False
     interleaved: bool = False
+    gated: bool = False
 
     @property
     def cache_shapes(self) -> tuple[tuple[int, ...], ...]:
         return ((self.kv_heads, self.head_size),) * 2 if self.kv_heads else ()
+
+    @property
+    def states(self) -> tuple[State, ...]:
+        return ()
 
     @property
     def mixes_prefill_and_decode(self) -> bool:
@@ -48,12 +54,16 @@ class Attention(NamedTuple):
 
     def __call__(self, norm: Norm, hidden: Hidden, inputs: MixerInputs) -> tuple[Tensor, Tensor]:
         projected, residual = self.qkv.after_norm(norm, hidden)
+        if self.gated:
+            q, gate = projected[0].unflatten(1, (-1, 2, self.head_size)).unbind(2)
+            projected = q, *projected[1:]
         q = self._rotate_and_cache(projected, inputs)
         if inputs.tables.query_scale is not None:
             q = elementwise.mul(q, inputs.tables.query_scale)
         sequences: Any = inputs.last_chunks if self.chunked else inputs.batch.sequences
         op = shared_op(attention.GQAPagedFwdOp, True, (self.window or 0) - 1, -1, self.scale, self.softcap)
-        return run(op, q, *inputs.pages, *sequences, self.sinks).flatten(1), residual
+        out = run(op, q, *inputs.pages, *sequences, self.sinks)
+        return (elementwise.mul(out, elementwise.sigmoid(gate)) if self.gated else out).flatten(1), residual
 
     def _rotate_and_cache(self, projected: tuple[Tensor, ...], inputs: MixerInputs) -> Tensor:
         """Return the queries. In the usual case this is one launch, with the norms."""

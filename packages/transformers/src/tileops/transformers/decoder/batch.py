@@ -30,6 +30,9 @@ class Batch(NamedTuple):
         last_tokens: The tokens whose logits are wanted. None in a decode batch, where that is all of them.
         cu_seqlens_k, keys: For a prefill: where each sequence's keys would start if they were packed, and
             their padded count.
+        state_slots: Each sequence's slot in the pools of recurrent states. In a decode batch, that of padding
+            is -1. In a prefill it is a spare one.
+        is_continued: For a prefill: whether a sequence's slot holds its state after earlier tokens.
     """
 
     tokens: Tensor
@@ -39,6 +42,8 @@ class Batch(NamedTuple):
     last_tokens: Tensor | None = None
     cu_seqlens_k: Tensor | None = None
     keys: int = 0
+    state_slots: Tensor | None = None
+    is_continued: Tensor | None = None
 
 
 class PositionTables(NamedTuple):
@@ -49,11 +54,20 @@ class PositionTables(NamedTuple):
     query_scale: Tensor | None = None
 
 
+class State(NamedTuple):
+    """What a mixer keeps of a sequence of any length. Its dtype is by default the model's."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype | None = None
+
+
 class Cache(NamedTuple):
-    """For each layer, the tensors of ``(pages, page size, ...)`` that its mixer declares. And the tables."""
+    """What each layer's mixer declares: tensors of ``(pages, page size, ...)``, and of ``(slots, ...)``."""
 
     pages: tuple[tuple[Tensor, ...], ...]
+    states: tuple[tuple[Tensor, ...], ...]
     tables: Mapping[str, PositionTables]
+    page_size: int
 
 
 class MixerInputs(NamedTuple):
@@ -63,3 +77,4 @@ class MixerInputs(NamedTuple):
     tables: PositionTables
     pages: tuple[Tensor, ...]
     last_chunks: Sequences | None
+    states: tuple[Tensor, ...] = ()

@@ -1,6 +1,5 @@
 """A layer's experts as the MoE ops take them, and reading them from a module."""
 
-from collections.abc import Hashable
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -24,8 +23,6 @@ MOST_CHOSEN = 32
 
 Storage = Literal["plain", "transposed", "row", "block", "int4", "mxfp4"]
 """Unquantized, as ``(outputs, inputs)`` or the other way round; FP8 with a scale a row or a block; 4 bits."""
-
-_SCALARS = (str, float, int)
 
 
 class Projection(NamedTuple):
@@ -144,7 +141,8 @@ def form_of(module: Any) -> Form:
         raise ValueError(f"{name} must have its experts' weights stacked, and nothing else")
     act_fn = module._modules.get("act_fn")
     if act_fn is None:
-        activation: str | None = "clamped_swiglu"
+        is_silu = vars(module).get("act_fn") is nn.functional.silu
+        activation: str | None = "silu" if is_silu else "clamped_swiglu"
     elif "up_proj" in shapes:
         activation = "relu2" if is_unaltered(act_fn) else None
     else:
@@ -153,8 +151,8 @@ def form_of(module: Any) -> Form:
         raise ValueError(
             f"the activation of {name} must be a plain SiLU or GELU, got {type(act_fn).__name__}"
         )
-    settings = _scalars(module), _scalars(act_fn), _scalars(vars(module).get("config"))
-    key = original_class(module), type(act_fn), *shapes.items(), *settings
+    settings = map(probe.scalars, (module, act_fn, vars(module).get("config")))
+    key = original_class(module), type(act_fn), activation, *shapes.items(), *settings
     if key not in _forms:
         candidates = Form(activation, "plain"), Form(activation, "transposed")
         _forms[key] = next((form for form in candidates if _holds(module, form, shapes)), None)
@@ -168,11 +166,6 @@ def form_of(module: Any) -> Form:
 def takes_sorted_rows(module: nn.Module) -> bool:
     """Llama 4's experts take no ids, but an equal number of rows for each expert."""
     return len(arguments_of(module)) == 1
-
-
-def _scalars(owner: Any) -> Hashable:
-    values = vars(owner).items() if owner is not None else ()
-    return tuple(item for item in values if isinstance(item[1], _SCALARS) and item[0] != "layer_idx")
 
 
 def _holds(module: Any, form: Form, shapes: dict[str, tuple[int, ...]]) -> bool:

@@ -1,4 +1,4 @@
-"""Feed-forward blocks: a gated MLP, and a mixture of experts. Each has its norm, and adds the residual."""
+"""Feed-forward blocks: an MLP, and a mixture of experts. Each has its norm, and adds the residual."""
 
 from typing import Literal, NamedTuple
 
@@ -6,12 +6,17 @@ from torch import Tensor
 
 from tileops import elementwise, moe
 from tileops.transformers.decoder.experts import Experts
-from tileops.transformers.decoder.linear import DenseWeights, Joined, Linear
+from tileops.transformers.decoder.linear import DenseWeights, Gated, Joined, Linear
 from tileops.transformers.decoder.norm import Hidden, Norm
 
 
 class MLP(NamedTuple):
-    """A block. ``post_norm`` applies to its output, before the residual is added."""
+    """A block.
+
+    Attributes:
+        gate_up: Two layers; or one, if the activation is ``relu2``, the squared ReLU.
+        post_norm: Applies to its output, before the residual is added.
+    """
 
     norm: Norm
     gate_up: Joined
@@ -20,15 +25,22 @@ class MLP(NamedTuple):
     post_norm: Norm | None = None
 
     def __call__(self, hidden: Hidden, layer_input: Tensor | None = None) -> Hidden:
-        activated, residual = self.gate_up.gated(self.norm, hidden, self.activation)
+        activated, residual = self._activated(hidden)
         if self.post_norm is None:
             return self.down.add_to(activated, residual)
         return Hidden(self.post_norm(self.down.add_to(activated, None).x), residual)
 
     def apart(self, hidden: Hidden) -> tuple[Tensor, Tensor]:
         """Return the output, without a ``post_norm``, and the residual that has not been added to it."""
-        activated, residual = self.gate_up.gated(self.norm, hidden, self.activation)
+        activated, residual = self._activated(hidden)
         return self.down.add_to(activated, None).x, residual
+
+    def _activated(self, hidden: Hidden) -> tuple[Tensor | Gated, Tensor]:
+        if self.activation != "relu2":
+            return self.gate_up.gated(self.norm, hidden, self.activation)
+        (up,), residual = self.gate_up.after_norm(self.norm, hidden)
+        positive = elementwise.relu(up)
+        return elementwise.mul(positive, positive), residual
 
 
 class Router(NamedTuple):

@@ -1,13 +1,13 @@
 """DeepSeek's multi-head latent attention (MLA), whose cache has one latent and one rotated key a token."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from tileops import attention, gemm, rope
 from tileops.core import shared_op
-from tileops.transformers.decoder.batch import MixerInputs
+from tileops.transformers.decoder.batch import MixerInputs, State
 from tileops.transformers.decoder.linear import Joined, Linear
 from tileops.transformers.decoder.norm import Hidden, Norm
 from tileops.transformers.layers import run
@@ -39,6 +39,10 @@ class LatentAttention(NamedTuple):
         return ((self.latent_size + self.rope_size,),)
 
     @property
+    def states(self) -> tuple[State, ...]:
+        return ()
+
+    @property
     def mixes_prefill_and_decode(self) -> bool:
         """A prefill expands all keys of its batch."""
         return False
@@ -51,10 +55,12 @@ class LatentAttention(NamedTuple):
             q = q_up(q_norm(q))
         q_nope, q_rope = q.view(len(q), self.heads, -1).split_with_sizes([self.nope_size, self.rope_size], 2)
         latent, k_rope = kv.split_with_sizes([self.latent_size, self.rope_size], 1)
-        tables: Any = inputs.tables
-        q_rope, k_rope = rope.apply_rope(
-            q_rope, k_rope[:, None], tables.cos, tables.sin, batch.positions, interleaved=self.interleaved
-        )
+        k_rope = k_rope[:, None]
+        cos, sin, _ = inputs.tables
+        if cos is not None and sin is not None:
+            q_rope, k_rope = rope.apply_rope(
+                q_rope, k_rope, cos, sin, batch.positions, interleaved=self.interleaved
+            )
         write = shared_op(attention.MLAKVCacheWriteFwdOp)
         run(write, self.kv_norm(latent), k_rope[:, 0], *inputs.pages, batch.slots)
         attend = self._prefill if batch.keys else self._decode

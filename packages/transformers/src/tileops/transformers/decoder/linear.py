@@ -15,6 +15,7 @@ from tileops.transformers.support import HALF_DTYPES, supports_fp8_and_grouped_g
 
 _BLOCK = 128
 _GEMV_ROWS = 16
+_GEMV_LAYERS = 3
 _GEMV_MAX_INPUTS = 32768
 _GEMV_MIN_DENSE_SIZE = 2048  # With fewer outputs or inputs, the plain GEMV keeps more of the GPU busy.
 
@@ -134,9 +135,42 @@ class Int4Weights(NamedTuple):
         return self._replace(bias=None, factors=self.factors.to(dtype))(identity).T.contiguous()
 
 
-def join(*linears: Linear) -> Joined:
+class Scaled(NamedTuple):
+    """A layer whose output is multiplied by a constant."""
+
+    layer: Linear
+    factor: float
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.add_to(x, None).x
+
+    def add_to(self, x: Tensor | Gated, residual: Tensor | None) -> Hidden:
+        y = self.layer.add_to(x, None).x
+        if residual is None:
+            return Hidden(elementwise.mul(y, self.factor))
+        return Hidden(elementwise.add(residual, y, alpha=self.factor))
+
+    def matrix(self, dtype: torch.dtype) -> Tensor:
+        return self.layer.matrix(dtype) * self.factor
+
+
+def scaled(layer: Linear, factor: float) -> Linear:
+    """Return the layer, times a constant."""
+    return layer if factor == 1 else Scaled(layer, float(factor))
+
+
+def halves(layer: Linear) -> Joined:
+    """Return the first and the second half of a layer's outputs, as two layers."""
+    if isinstance(layer, DenseWeights) and layer.bias is None:
+        return join(*map(DenseWeights, layer.weight.detach().chunk(2)))
+    return _Halves(join(layer))
+
+
+def join(*linears: Linear, input_scale: float = 1.0) -> Joined:
     """Return layers that share an input as one. It moves FP8 tensors side by side, in place and once."""
     layers: Any = linears
+    if input_scale != 1:
+        return _OneByOne(linears, float(input_scale))
     if all(isinstance(one, DenseWeights) for one in layers):
         dense = _JoinedDense(layers)
         sizes = tuple(one.weight.shape[0] for one in layers)
@@ -150,7 +184,7 @@ def join(*linears: Linear) -> Joined:
 
 
 class _WithGemv(NamedTuple):
-    """Layers that take one token in one launch, with the norm and any gate; more go to ``otherwise``."""
+    """Layers that take one token in a launch for each three, with the norm and any gate."""
 
     otherwise: Joined
     layers: tuple[Linear, ...]
@@ -159,6 +193,13 @@ class _WithGemv(NamedTuple):
     def after_norm(self, norm: Norm, hidden: Hidden) -> tuple[tuple[Tensor, ...], Tensor]:
         if not (_is_one_token(hidden.x) and _can_fuse(norm, hidden.x)):
             return self.otherwise.after_norm(norm, hidden)
+        if len(self.layers) > _GEMV_LAYERS:
+            first, rest = (
+                self._replace(layers=self.layers[part], sizes=self.sizes[part])
+                for part in (slice(_GEMV_LAYERS), slice(_GEMV_LAYERS, None))
+            )
+            outputs, summed = first.after_norm(norm, hidden)
+            return outputs + rest.after_norm(norm, Hidden(summed))[0], summed
         y, summed = self._fused(norm, hidden, None)
         return tuple(y.split_with_sizes(self.sizes, -1)), summed
 
@@ -182,9 +223,11 @@ class _WithGemv(NamedTuple):
 
 class _OneByOne(NamedTuple):
     layers: tuple[Linear, ...]
+    input_scale: float = 1.0
 
     def after_norm(self, norm: Norm, hidden: Hidden) -> tuple[tuple[Tensor, ...], Tensor]:
         x, summed = norm.of_sum(hidden)
+        x = x if self.input_scale == 1 else elementwise.mul(x, self.input_scale)
         return tuple(layer(x) for layer in self.layers), summed
 
     def gated(self, norm: Norm, hidden: Hidden, activation: str) -> tuple[Tensor | Gated, Tensor]:
@@ -192,6 +235,18 @@ class _OneByOne(NamedTuple):
         if activation == "silu":
             return elementwise.swiglu(gate, up), summed
         return Gated(torch.cat([gate, up], -1), activation), summed
+
+
+class _Halves(NamedTuple):
+    whole: Joined
+
+    def after_norm(self, norm: Norm, hidden: Hidden) -> tuple[tuple[Tensor, ...], Tensor]:
+        (y,), summed = self.whole.after_norm(norm, hidden)
+        return y.chunk(2, -1), summed
+
+    def gated(self, norm: Norm, hidden: Hidden, activation: str) -> tuple[Tensor | Gated, Tensor]:
+        (y,), summed = self.whole.after_norm(norm, hidden)
+        return Gated(y, activation), summed
 
 
 class _JoinedDense(NamedTuple):
@@ -268,8 +323,7 @@ def _has_gemv(layers: Sequence[Any]) -> bool:
     if is_dense and min(sum(sizes), inputs) < _GEMV_MIN_DENSE_SIZE:
         return False
     return (
-        len(layers) <= 3
-        and _all_or_none([one.bias for one in layers])
+        _all_or_none([one.bias for one in layers])
         and all(size % _GEMV_ROWS == 0 for size in sizes)
         and inputs % (64 if is_dense else 128) == 0
         and inputs <= _GEMV_MAX_INPUTS

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from tileops import elementwise
-from tileops.transformers.decoder.batch import Batch, Cache, MixerInputs, PositionTables
+from tileops.transformers.decoder.batch import Batch, Cache, MixerInputs, PositionTables, State
 from tileops.transformers.decoder.linear import Linear
 from tileops.transformers.decoder.norm import Hidden, Norm
 
@@ -19,6 +19,10 @@ class Mixer(Protocol):
     @property
     def cache_shapes(self) -> tuple[tuple[int, ...], ...]:
         """For each tensor of its cache, the shape of one token's entry."""
+
+    @property
+    def states(self) -> tuple[State, ...]:
+        """What it keeps for each sequence."""
 
     @property
     def mixes_prefill_and_decode(self) -> bool:
@@ -63,13 +67,43 @@ class Layer(NamedTuple):
         return hidden
 
 
+class SideBySide(NamedTuple):
+    """Two mixers of one input. The first has its own output projection, and the layer's is the second's.
+
+    At most one of them has pages, and at most one has states.
+    """
+
+    first: Mixer
+    first_out: Linear
+    second: Mixer
+
+    @property
+    def cache_shapes(self) -> tuple[tuple[int, ...], ...]:
+        return self.first.cache_shapes + self.second.cache_shapes
+
+    @property
+    def states(self) -> tuple[State, ...]:
+        return self.first.states + self.second.states
+
+    @property
+    def mixes_prefill_and_decode(self) -> bool:
+        return self.first.mixes_prefill_and_decode and self.second.mixes_prefill_and_decode
+
+    def __call__(self, norm: Norm, hidden: Hidden, inputs: MixerInputs) -> tuple[Tensor, Tensor]:
+        mixed, residual = self.first(norm, hidden, inputs)
+        heads, _ = self.second(norm, Hidden(residual), inputs)
+        return heads, self.first_out.add_to(mixed, residual).summed()
+
+
 class Embedding(NamedTuple):
     weight: Tensor
-    scale: Tensor | None = None
+    scale: Tensor | float | None = None
 
     def __call__(self, tokens: Tensor) -> Tensor:
         x = self.weight.index_select(0, tokens)
-        return x if self.scale is None else elementwise.mul(x, self.scale.to(x.dtype))
+        if self.scale is None:
+            return x
+        return elementwise.mul(x, self.scale.to(x.dtype) if isinstance(self.scale, Tensor) else self.scale)
 
 
 class Decoder(NamedTuple):
@@ -99,15 +133,15 @@ class Decoder(NamedTuple):
         return len(self.embedding.weight)
 
     def __call__(self, cache: Cache, batch: Batch) -> Tensor:
-        """Write the batch's keys and values to the cache, and return the logits of its ``last_tokens``."""
+        """Add the batch to the cache, and return the logits of its ``last_tokens``."""
         x = self.embedding(batch.tokens)
         layer_inputs = None if self.layer_inputs is None else self.layer_inputs(batch.tokens, x)
         hidden = Hidden(x)
         by_kind = self._mixer_inputs(cache, batch)
-        for index, (layer, pages) in enumerate(zip(self.layers, cache.pages, strict=True)):
-            if pages:
-                by_kind[layer.kind] = by_kind[layer.kind]._replace(pages=pages)
-            heads, residual = layer.mixer(layer.norm, hidden, by_kind[layer.kind])
+        for index, (layer, pages, states) in enumerate(zip(self.layers, *cache[:2], strict=True)):
+            inputs = by_kind[layer.kind]
+            inputs = by_kind[layer.kind] = inputs._replace(pages=pages or inputs.pages, states=states)
+            heads, residual = layer.mixer(layer.norm, hidden, inputs)
             layer_input = None if layer_inputs is None else layer_inputs[:, index]
             # After the last mixer, no other token bears on the logits.
             if index == len(self.layers) - 1 and (wanted := batch.last_tokens) is not None:
@@ -121,8 +155,7 @@ class Decoder(NamedTuple):
         return elementwise.mul(elementwise.tanh(elementwise.div(logits, self.softcap)), self.softcap)
 
     def _mixer_inputs(self, cache: Cache, batch: Batch) -> dict[str, MixerInputs]:
-        page_size = cache.pages[0][0].shape[1]
-        last_chunks = None if self.chunk is None else batch.sequences.last_chunks(self.chunk, page_size)
+        last_chunks = None if self.chunk is None else batch.sequences.last_chunks(self.chunk, cache.page_size)
         by_kind = {}
         for kind, tables in cache.tables.items():
             if tables.query_scale is not None:

@@ -17,7 +17,7 @@ _GRANULARITY = 64
 _FINE_GRANULARITY = 16
 _ALIGNMENT = 16
 _MIN_TABLE_WIDTH = 32  # With a narrower block table, attention would select another program.
-_DTYPES = {"int32": torch.int32, "int64": torch.int64, "float32": torch.float32}
+_DTYPES = {"int32": torch.int32, "int64": torch.int64, "float32": torch.float32, "bool": torch.bool}
 
 Arrays = dict[str, Any]
 
@@ -87,6 +87,12 @@ class Layout(NamedTuple):
             "block_table": block_table,
             "kv_lens": _padded(kv_lens, len(block_table), 0, np.int32),
             "cu_seqlens_q": cu_seqlens_q,
+            "state_slots": _padded(
+                [request.row for request, _ in spans],
+                len(block_table),
+                self.spare_row if step.prefills else -1,
+                np.int32,
+            ),
         }
         if step.prefills:
             known = [[*one.prompt, *one.tokens][span.start : span.stop] for one, span in step.prefills]
@@ -94,6 +100,7 @@ class Layout(NamedTuple):
             ends = {request: end for (request, _), end in zip(spans, cu_seqlens_q[1:], strict=False)}
             last_tokens = [ends[request] - 1 for request in step.sampled]
             arrays["last_tokens"] = _padded(last_tokens, padded_rows(len(last_tokens)), 0, np.int32)
+            arrays["is_continued"] = np.array([*(span.start > 0 for _, span in spans), False])
             arrays["cu_seqlens_k"] = np.cumsum([0, *kv_lens, 0], dtype=np.int32)
         return arrays
 
@@ -164,6 +171,8 @@ def batch_of(tensors: dict[str, Tensor], arrays: Arrays) -> Batch:
         tensors.get("last_tokens"),
         tensors.get("cu_seqlens_k"),
         padded_size(int(arrays["cu_seqlens_k"][-1])) if "cu_seqlens_k" in arrays else 0,
+        tensors["state_slots"],
+        tensors.get("is_continued"),
     )
 
 

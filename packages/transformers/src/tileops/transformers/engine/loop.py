@@ -18,6 +18,9 @@ from tileops.transformers.engine.warmup import DryRun
 
 _FIRST_NEW_TOKENS = 256  # The cache starts with room for so many in each request.
 _CACHE_SHARE = 0.8  # Of the free memory. The rest is for activations.
+_STATES_SHARE = (
+    0.5  # Of the free memory, for recurrent states. Fewer sequences run at once if they need more.
+)
 
 
 def layout_for(decoder: Decoder, longest: int, rows: int) -> batches.Layout:
@@ -33,12 +36,18 @@ def steps(
     """Generate the requests' tokens, and yield whenever some have come."""
     # Those that may run longest start first, and decode beside the others' prefill.
     requests = sorted(requests, key=lambda request: -request.settings.max_new_tokens)
+    slot_bytes = _slot_bytes(decoder)
     rows = min(len(requests), max_batch)
+    if slot_bytes:
+        slots = int(_STATES_SHARE * free_memory(workspace)) // slot_bytes
+        while rows > 1 and batches.padded_rows(rows) + 1 > slots:
+            rows -= 1
     longest = max(len(one.prompt) + one.settings.max_new_tokens for one in requests)
     layout = layout_for(decoder, longest, rows)
     penalties = any(request.settings.has_penalties for request in requests)
     sampler = Sampler.create(workspace, decoder, layout, logprobs=logprobs, penalties=penalties)
-    pool = _page_pool(decoder, requests[:rows], layout.page_size, workspace)
+    cache_bytes = int(_CACHE_SHARE * free_memory(workspace)) - (layout.spare_row + 1) * slot_bytes
+    pool = _page_pool(decoder, requests[:rows], layout.page_size, cache_bytes)
     mixed = all(layer.mixer.mixes_prefill_and_decode for layer in decoder.layers)
     chooser = Scheduler(requests, pool, rows, mixed=mixed)
     dry_run = DryRun(decoder, layout, sampler)
@@ -59,11 +68,18 @@ def steps(
         read_previous = read
 
 
-def _page_pool(decoder: Decoder, first: Sequence[Request], page_size: int, workspace: Workspace) -> PagePool:
+def _slot_bytes(decoder: Decoder) -> int:
+    """Return the size of one sequence's recurrent states."""
+    states = [state for layer in decoder.layers for state in layer.mixer.states]
+    dtype = decoder.embedding.weight.dtype
+    return sum(math.prod(state.shape) * (state.dtype or dtype).itemsize for state in states)
+
+
+def _page_pool(decoder: Decoder, first: Sequence[Request], page_size: int, most_bytes: int) -> PagePool:
     lengths = [len(one.prompt) + min(one.settings.max_new_tokens, _FIRST_NEW_TOKENS) for one in first]
     elements = sum(math.prod(shape) for layer in decoder.layers for shape in layer.mixer.cache_shapes)
     page_bytes = page_size * elements * decoder.embedding.weight.element_size()
-    limit = min(int(_CACHE_SHARE * free_memory(workspace)) // page_bytes, (2**31 - 1) // page_size)
+    limit = min(most_bytes // max(page_bytes, 1), (2**31 - 1) // page_size)
     capacity = sum(ceil_div(length, page_size) for length in lengths)
     return PagePool(page_size, capacity, max(limit, 1))
 

@@ -58,14 +58,25 @@ class Runner:
         self._most_width = layout.width
         self._sampler = sampler
         self._is_cuda = workspace.device.type == "cuda"
-        self._cache = Cache((), {})
+        self._pages = 0
+        dtype = decoder.embedding.weight.dtype
+        slots = layout.spare_row + 1
+        states = tuple(
+            tuple(
+                workspace.buffer(("state", at, n), (slots, *state.shape), state.dtype or dtype)
+                for n, state in enumerate(layer.mixer.states)
+            )
+            for at, layer in enumerate(decoder.layers)
+        )
+        self._cache = Cache((), states, {}, layout.page_size)
 
     def reserve(self, pages: int) -> None:
         """Have the cache hold so many pages, and keep what it has."""
-        old = [list(tensors) for tensors in self._cache.pages]
-        if old and len(old[0][0]) == pages:
+        if pages == self._pages:
             return
-        self._cache = Cache((), {})
+        self._pages = pages
+        old = [list(tensors) for tensors in self._cache.pages]
+        self._cache = self._cache._replace(pages=(), tables={})
         dtype = self._decoder.embedding.weight.dtype
         new = []
         for at, layer in enumerate(self._decoder.layers):
@@ -79,7 +90,7 @@ class Runner:
         page_size = self._layout.page_size
         width = min(self._most_width, batches.table_width(pages * page_size, page_size))
         self._layout = self._layout._replace(width=width)
-        self._cache = Cache(tuple(new), self._tables())
+        self._cache = self._cache._replace(pages=tuple(new), tables=self._tables())
         for name in "_key", "_step_memory":
             vars(self).pop(name, None)
         if old and self._is_cuda:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tileops.transformers.decoder import Block, Decoder, LatentAttention, Norm
+from tileops.transformers.decoder import Block, Decoder, LatentAttention, MoE, Norm, Router
 from tileops.transformers.models import read
 from transformers import DeepseekV3ForCausalLM
 
@@ -10,10 +10,13 @@ MODELS = (DeepseekV3ForCausalLM,)
 
 
 def decoder_of(model: Any) -> Decoder:
-    return read.decoder(model, lambda layer: read.layer(layer, _attention(layer.self_attn), block))
+    interleaved = bool(model.config.rope_interleave)
+    return read.decoder(
+        model, lambda layer: read.layer(layer, latent_attention(layer.self_attn, interleaved), block)
+    )
 
 
-def _attention(module: Any) -> LatentAttention:
+def latent_attention(module: Any, interleaved: bool = False) -> LatentAttention:
     has_latent_q = module.q_lora_rank is not None
     return LatentAttention(
         down=read.joined(module.q_a_proj if has_latent_q else module.q_proj, module.kv_a_proj_with_mqa),
@@ -25,18 +28,19 @@ def _attention(module: Any) -> LatentAttention:
         nope_size=module.qk_nope_head_dim,
         rope_size=module.qk_rope_head_dim,
         scale=module.scaling,
-        interleaved=bool(module.config.rope_interleave),
+        interleaved=interleaved,
     )
 
 
 def block(mlp: Any, norm: Norm) -> Block:
     if "experts" not in mlp._modules:
         return read.mlp(mlp, norm)
-    gate = mlp.gate
-    return read.moe(
-        mlp,
-        norm,
-        shared=mlp.shared_experts,
+    return MoE(norm, router(mlp.gate), read.experts(mlp.experts), read.mlp(mlp.shared_experts, norm))
+
+
+def router(gate: Any) -> Router:
+    return read.router(
+        gate,
         scoring="sigmoid",
         renormalize=bool(gate.norm_topk_prob),
         bias=gate.e_score_correction_bias,

@@ -18,12 +18,13 @@ def _layer(layer: Any) -> Layer:
     config = attention.config
     slides = config.layer_types[attention.layer_idx] == "sliding_attention"
     return read.layer(
-        layer, read.attention(attention, window=config.sliding_window if slides else None), _block
+        layer, read.attention(attention, window=config.sliding_window if slides else None), block
     )
 
 
-def _block(mlp: Any, norm: Norm) -> Block:
+def block(mlp: Any, norm: Norm) -> Block:
     if "experts" not in mlp._modules:
         return read.mlp(mlp, norm)
-    block = read.moe(mlp, norm, shared=mlp.shared_expert, renormalize=bool(mlp.gate.norm_topk_prob))
-    return block._replace(shared_gate=read.linear(mlp.shared_expert_gate))
+    renormalize = bool(getattr(mlp.gate, "norm_topk_prob", True))
+    moe = read.moe(mlp, norm, shared=mlp.shared_expert, renormalize=renormalize)
+    return moe._replace(shared_gate=read.linear(mlp.shared_expert_gate))

@@ -14,15 +14,19 @@ from tileops.transformers.decoder import (
     Block,
     Decoder,
     Embedding,
+    Gate,
+    GatedNorm,
     Layer,
     Linear,
     Mixer,
     MoE,
     Norm,
     PositionTables,
+    Recurrent,
     Router,
 )
 from tileops.transformers.decoder.experts import Experts, experts_of
+from tileops.transformers.decoder.layouts import Layout
 from tileops.transformers.decoder.linear import DenseWeights, Joined, join
 from tileops.transformers.layers import first_halves
 from tileops.transformers.quantized import QuantizedModule
@@ -30,16 +34,21 @@ from tileops.transformers.support import activation_of, original_class
 
 __all__ = [
     "UnsupportedError",
+    "activation",
     "attention",
     "decoder",
+    "decoder_over",
     "embedding",
     "experts",
+    "gated_norm",
     "joined",
     "layer",
+    "layers",
     "linear",
     "mlp",
     "moe",
     "norm",
+    "recurrent",
     "rotary_tables",
     "router",
     "text_model",
@@ -56,7 +65,17 @@ class UnsupportedError(ValueError):
 
 def text_model(model: Any) -> Any:
     """Return the module that has the embedding and the layers."""
-    return next(module for module in model.modules() if module._modules.keys() >= {"embed_tokens", "layers"})
+
+    def is_text(module: nn.Module) -> bool:
+        own = module._modules
+        return "layers" in own and ("embed_tokens" in own or isinstance(own.get("embeddings"), nn.Embedding))
+
+    return next(filter(is_text, model.modules()))
+
+
+def layers(text: Any) -> list[Any]:
+    """Return the layers that the config says are run."""
+    return list(text.layers)[: text.config.num_hidden_layers]
 
 
 def linear(module: Any) -> Linear:
@@ -101,19 +120,39 @@ def attention(module: Any, *, unit_offset: bool = False, **fields: Any) -> Atten
         kv_heads = 0
     else:
         kv_heads = own["q_proj"].out_features // module.head_dim // module.num_key_value_groups
+        kv_heads //= 2 if fields.get("gated") else 1
     for name in own.keys() & {"q_norm", "k_norm"}:
         fields.setdefault(name, norm(own[name], unit_offset=unit_offset))
     qkv = joined(own["q_proj"], own.get("k_proj"), own.get("v_proj"))
     return Attention(qkv, module.head_dim, kv_heads, module.scaling, **fields)
 
 
+def gated_norm(module: Any, *, gate_first: bool = False) -> GatedNorm:
+    """Return a norm that has a gate, and perhaps a ``group_size``, ``n_groups`` or ``activation``."""
+    return GatedNorm.of(module, gate_first)
+
+
+def recurrent(module: Any, layout_of: Callable[..., Layout], gate: GatedNorm | Gate) -> Recurrent:
+    """Return the mixer. ``layout_of`` is a function of `tileops.transformers.decoder.layouts`."""
+    layout = layout_of(module, linear)
+    if need := layout.unmet_need():
+        raise UnsupportedError(module, need)
+    project = join(*layout.inputs, input_scale=layout.input_scale)
+    return Recurrent(project, layout.split, layout.conv, layout.rule, gate)
+
+
+def activation(module: Any, name: str) -> str:
+    """Return what the GEMM ops call a module's activation, which is its child of this name."""
+    if (known := activation_of(module._modules[name])) is None:
+        raise UnsupportedError(module, "a plain GELU or SiLU")
+    return known
+
+
 def mlp(module: Any, before: Norm, after: Norm | None = None) -> MLP:
     """Return a gated MLP, with the norms around it."""
     own = module._modules
-    activation = activation_of(own["act_fn"] if "act_fn" in own else own["activation_fn"])
-    if activation is None:
-        raise UnsupportedError(module, "a plain GELU or SiLU")
-    return MLP(before, joined(own["gate_proj"], own["up_proj"]), linear(own["down_proj"]), activation, after)
+    gating = activation(module, "act_fn" if "act_fn" in own else "activation_fn")
+    return MLP(before, joined(own["gate_proj"], own["up_proj"]), linear(own["down_proj"]), gating, after)
 
 
 def experts(module: Any) -> Experts:
@@ -137,16 +176,22 @@ def layer(module: Any, mixer: Mixer, block: Callable[[Any, Norm], Block] = mlp) 
 
 
 def decoder(model: Any, layer_of: Callable[[Any], Layer], *, unit_offset: bool = False) -> Decoder:
-    """Return a model whose layers ``layer_of`` reads, and whose rotary embedding is like Llama's."""
+    """Return a model whose layers ``layer_of`` reads, and whose last norm is called ``norm``."""
     text = text_model(model)
-    layers = tuple(map(layer_of, list(text.layers)[: text.config.num_hidden_layers]))
+    return decoder_over(model, tuple(map(layer_of, layers(text))), norm(text.norm, unit_offset=unit_offset))
+
+
+def decoder_over(model: Any, layers: tuple[Layer, ...], last_norm: Norm) -> Decoder:
+    """Return a model of these layers, whose rotary embedding is like Llama's, if it has one."""
+    text = text_model(model)
+    rotary = text._modules.get("rotary_emb", text._modules.get("pos_emb"))
     return Decoder(
-        embedding(text.embed_tokens),
+        embedding(text.get_input_embeddings()),
         layers,
-        norm(text.norm, unit_offset=unit_offset),
+        last_norm,
         linear(model.get_output_embeddings()),
-        partial(_tables, text.rotary_emb),
-        _max_length(text.rotary_emb),
+        partial(_tables, rotary),
+        None if rotary is None else _max_length(rotary),
     )
 
 
@@ -154,12 +199,16 @@ def rotary_tables(rotary: Any, positions: Tensor, *arguments: Any) -> Any:
     """Return what the model's own rotary embedding does in float32, for a batch of one."""
     like = positions.new_empty(0, dtype=torch.float32)
     forward = original_class(rotary).forward
+    # A token of text has the same position on each of M-RoPE's three axes.
+    positions = positions.expand(3, 1, -1) if hasattr(rotary, "mrope_section") else positions[None]
     if "dynamic" in str(rotary.rope_type):  # Only a short input takes it back to its first frequencies.
-        forward(rotary, like, positions[None, :1], *arguments)
-    return forward(rotary, like, positions[None], *arguments)
+        forward(rotary, like, positions[..., :1], *arguments)
+    return forward(rotary, like, positions, *arguments)
 
 
 def _tables(rotary: Any, positions: Tensor) -> Mapping[str, PositionTables]:
+    if rotary is None:
+        return {FULL_ATTENTION: PositionTables()}
     kinds = {kind: (kind,) for kind in rotary.rope_type} if isinstance(rotary.rope_type, dict) else None
     return {
         kind: PositionTables(*first_halves(*rotary_tables(rotary, positions, *arguments)))

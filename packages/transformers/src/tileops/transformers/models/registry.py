@@ -1,5 +1,6 @@
 """Finding a model's architecture, and checking that the model is nothing more than that."""
 
+import sys
 from functools import cache
 from importlib import import_module
 from importlib.metadata import entry_points
@@ -17,7 +18,8 @@ from tileops.transformers.support import HALF_DTYPES, has_hooks, has_own_forward
 from transformers import PreTrainedModel
 
 GROUP = "tileops.architectures"
-_GENERIC = {nn.Linear, nn.Embedding, nn.ModuleList}
+_GENERIC = {nn.Linear, nn.Embedding, nn.ModuleList, nn.Conv1d, nn.Identity}
+_RATES = ("A_log", "dt_bias", "D")
 _ACTIVATIONS = ("transformers.activations", "torch.nn.modules.activation")
 
 
@@ -52,7 +54,10 @@ def decoder_of(model: Any) -> Decoder:
     except read.UnsupportedError as error:
         name = next(name for name, module in model.named_modules() if module is error.module)
         raise ValueError(f"generate needs {error} in {name or 'the model itself'}") from None
-    for size in {layer.mixer.head_size for layer in decoder.layers if isinstance(layer.mixer, Attention)}:
+    mixers = [getattr(layer.mixer, "second", layer.mixer) for layer in decoder.layers]
+    if decoder.chunk is not None and any(layer.mixer.states for layer in decoder.layers):
+        raise ValueError("generate does not take chunked attention and recurrent layers in one model")
+    for size in {mixer.head_size for mixer in mixers if isinstance(mixer, Attention)}:
         if size % 8 or size > MOST_HEAD_SIZE:
             raise ValueError(f"the head size must be a multiple of 8 up to {MOST_HEAD_SIZE}, got {size}")
     return decoder
@@ -61,7 +66,7 @@ def decoder_of(model: Any) -> Decoder:
 def _check_modules(model: Any, sources: set[str]) -> None:
     """The decoder calls no module, so each must be of the architecture's own classes, without hooks."""
     text = read.text_model(model)
-    like = text.embed_tokens.weight
+    like = text.get_input_embeddings().weight
     if like.dtype not in HALF_DTYPES and (like.dtype, like.device.type) != (torch.float32, "cpu"):
         raise ValueError(f"generate needs a model in bfloat16 or float16 on {like.device}, got {like.dtype}")
     unseen = "(it calls no module: merge any adapters, or use model.generate)"
@@ -80,12 +85,20 @@ def _check_modules(model: Any, sources: set[str]) -> None:
     for module in modules:
         kind = original_class(module)
         is_quantized = isinstance(module, QuantizedModule)
-        is_own = kind in _GENERIC or kind.__module__ in sources or kind.__module__ in _ACTIVATIONS
+        is_own = (
+            kind in _GENERIC or kind.__module__ in (*sources, *_ACTIVATIONS) or _is_imported(kind, sources)
+        )
         if not ((is_own or is_quantized) and is_unaltered(module)):
             raise read.UnsupportedError(module, f"transformers' own module and no hooks {unseen}")
         if not is_quantized:
             _check_weights(module, like)
         modules += [child for child in module._modules.values() if child is not None]
+
+
+def _is_imported(kind: type[nn.Module], sources: set[str]) -> bool:
+    """Return whether the architecture takes this class from another one of transformers."""
+    is_named = any(getattr(sys.modules[source], kind.__name__, None) is kind for source in sources)
+    return is_named and kind.__module__.startswith("transformers.models.")
 
 
 def _check_weights(module: nn.Module, like: Tensor) -> None:
@@ -96,5 +109,5 @@ def _check_weights(module: nn.Module, like: Tensor) -> None:
             raise read.UnsupportedError(module, f"plain weights on {like.device}")
         if weight.dtype != like.dtype:
             is_norm_or_router = name == "weight" and (weight.dim() == 1 or "top_k" in vars(module))
-            if not (is_norm_or_router and weight.dtype == torch.float32):
+            if not ((is_norm_or_router or name in _RATES) and weight.dtype == torch.float32):
                 raise read.UnsupportedError(module, f"weights in {like.dtype}")

@@ -69,4 +69,4 @@ def _trial(module: Any, form: NormForm) -> Any:
     return results, module.bfloat16()(inputs[0].bfloat16()).dtype
 
 
-NORM = Part(Norm, ("Norm", "NormGated"), _forms, _trial, "it is no RMS or layer norm of the last axis alone")
+NORM = Part(Norm, ("Norm",), _forms, _trial, "it is no RMS or layer norm of the last axis alone")

@@ -40,9 +40,9 @@ def randn(*shape: int, seed: int = 0) -> Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float32)
 
 
-def activations(*batch: int, width: int) -> Tensor:
+def activations(*batch: int, width: int, decades: int = 3) -> Tensor:
     """Return `TOKENS` rows, from so small that an epsilon counts to so large that any clamp does."""
-    scales = torch.logspace(-3, 3, TOKENS, dtype=torch.float32)[:, None]
+    scales = torch.logspace(-decades, decades, TOKENS, dtype=torch.float32)[:, None]
     return ((randn(*batch, TOKENS, width) + 0.5) * scales).requires_grad_()
 
 
@@ -87,6 +87,12 @@ def likeness(module: nn.Module) -> Hashable:
         *((name, id(buffer)) for name, buffer in module.named_buffers(recurse=False)),
         *((name, likeness(child)) for name, child in module.named_children()),
     )
+
+
+def scalars(owner: Any) -> Hashable:
+    """Return the numbers and strings that a module or a config has, but for a layer's index."""
+    values = vars(owner).items() if owner is not None else ()
+    return tuple(item for item in values if isinstance(item[1], str | float | int) and item[0] != "layer_idx")
 
 
 def _stand_in(module: Any, kind: type[nn.Module], seeds: Iterator[int]) -> nn.Module:

@@ -82,6 +82,8 @@ def _embedding_trial(module: Any, form: None) -> Any:
 class RotaryAttention(Replacement):
     """Its form is whether it takes tables that are narrower than a head, and rotates that part."""
 
+    _is_gated = False
+
     def forward(
         self: Any,
         hidden_states: Tensor,
@@ -98,8 +100,16 @@ class RotaryAttention(Replacement):
         return _attend(self, x, tables, attention_mask, cache, kwargs)
 
 
+class GatedRotaryAttention(RotaryAttention):
+    """Each head of Q is followed by one whose sigmoid scales that head's output, as in Qwen3.5."""
+
+    _is_gated = True
+
+
 class PositionedRotaryAttention(Replacement):
     """`RotaryAttention` with the arguments of Qwen2.5-VL's, whose positions go on to attention."""
+
+    _is_gated = False
 
     def forward(
         self: Any,
@@ -117,8 +127,11 @@ class PositionedRotaryAttention(Replacement):
         return _attend(self, x, tables, attention_mask, cache, kwargs, position_ids=position_ids)
 
 
-_MIXINS: dict[tuple[str, ...], type[Replacement]] = {
-    ("hidden_states", "position_embeddings", "attention_mask", _CACHE, "kwargs"): RotaryAttention,
+_MIXINS: dict[tuple[str, ...], tuple[type[Replacement], ...]] = {
+    ("hidden_states", "position_embeddings", "attention_mask", _CACHE, "kwargs"): (
+        RotaryAttention,
+        GatedRotaryAttention,
+    ),
     (
         "hidden_states",
         "attention_mask",
@@ -126,7 +139,7 @@ _MIXINS: dict[tuple[str, ...], type[Replacement]] = {
         _CACHE,
         "position_embeddings",
         "kwargs",
-    ): PositionedRotaryAttention,
+    ): (PositionedRotaryAttention,),
 }
 
 
@@ -148,6 +161,8 @@ def _attend(
     else:
         projected = tuple([layer(x) for layer in layers])
     q, k, v = [tensor.unflatten(-1, (-1, module.head_dim)) for tensor in projected]
+    if module._is_gated:
+        q, gate = q.unflatten(-2, (-1, 2)).unbind(-2)
     if "q_norm" in module._modules:
         q, k = _normalize_heads(module.q_norm, q), _normalize_heads(module.k_norm, k)
 
@@ -165,6 +180,8 @@ def _attend(
     }
     attend = ALL_ATTENTION_FUNCTIONS[module.config._attn_implementation]
     out, weights = attend(module, q, k, v, mask, **options, **more, **kwargs)
+    if module._is_gated:
+        out = out * gate.sigmoid()
     return module.o_proj(out.flatten(2)), weights
 
 
@@ -210,11 +227,11 @@ def _attention_trial(module: Any, is_partial: bool) -> Any:
 
 
 class _AttentionPart(Part):
-    """A part whose mixin is the one that takes the module's arguments, in their order."""
+    """A part whose mixins are those that take the module's arguments, in their order."""
 
     def class_for(self, module: nn.Module) -> type[nn.Module] | None:
-        mixin = _MIXINS.get(arguments_of(module))
-        return None if mixin is None else Part.class_for(self._replace(mixin=mixin), module)
+        parts = (self._replace(mixin=mixin) for mixin in _MIXINS.get(arguments_of(module), ()))
+        return next(filter(None, (Part.class_for(part, module) for part in parts)), None)
 
 
 AttentionInterface.register(_RECORDER, _record)
