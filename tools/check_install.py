@@ -9,6 +9,9 @@ from pathlib import Path
 from environment import Environment
 from workspace import MEMBERS, PACKAGES, ROOT, UV, git, with_siblings
 
+_CALLS = ("RMSNormFwdOp", "L=1..300", "normalized_shape=(512,)")
+_OLDEST_TILELANG = ("tilelang==0.1.12", "apache-tvm-ffi==0.1.11")
+
 
 def wheels(environment: Environment, name: str) -> list[str]:
     return [str(next(environment.folder.glob(f"wheels/tileops_{one}-*.whl"))) for one in with_siblings(name)]
@@ -34,8 +37,9 @@ def each_family(environment: Environment, names: list[str]) -> Iterator[str]:
 
 def each_route(environment: Environment, name: str) -> Iterator[str]:
     url = repository(environment.folder / "repository").as_uri()
-    urls = [f"tileops-{one} @ git+{url}#subdirectory={MEMBERS[one].folder}" for one in with_siblings(name)]
-    others = [*MEMBERS["core"].requirements, "pip"]
+    members = [MEMBERS[one] for one in with_siblings(name)]
+    urls = [f"{member.distribution} @ git+{url}#subdirectory={member.folder}" for member in members]
+    others = MEMBERS["core"].requirements
     for installer, source in ("uv", "git"), ("pip", "wheels"), ("pip", "git"):
         requirements = urls if source == "git" else wheels(environment, name)
         environment.install(*others)  # pip would take minutes over torch.
@@ -52,9 +56,8 @@ def each_route(environment: Environment, name: str) -> Iterator[str]:
 def serving(environment: Environment) -> Iterator[str]:
     """Without a GPU, the host gets as far as finding and checking each kernel of its calls."""
     core, norm = wheels(environment, "norm")
-    calls = ("RMSNormFwdOp", "L=1..300", "normalized_shape=(512,)")
     environment.install(f"{core}[nvcc]", norm)
-    environment.run(environment.python.with_name("tileops"), "precompile", *calls, "--cache-dir", "kernels")
+    environment.run(environment.python.with_name("tileops"), "precompile", *_CALLS, "--cache-dir", "kernels")
     environment.install(core, norm)
     host = {"TILEOPS_CACHE_DIR": "kernels", "TILEOPS_NO_COMPILE": "1", "CUDA_HOME": "/nonexistent"}
     script = (
@@ -64,6 +67,27 @@ def serving(environment: Environment) -> Iterator[str]:
     )
     environment.run(environment.python, "-c", script, **host)
     yield "a precompiled folder serves an environment without nvcc"
+
+
+def beside_another_tilelang(environment: Environment) -> Iterator[str]:
+    """As in an environment of vLLM or SGLang. It follows `serving`, whose folder it takes."""
+    core, norm = wheels(environment, "norm")
+    environment.install(f"{core}[nvcc]", norm)
+    where = ("--directory", environment.folder, "--python", environment.python)
+    environment.run(UV, "pip", "install", "-q", *where, *_OLDEST_TILELANG)
+    environment.run(UV, "pip", "check", "-q", *where)
+    command = environment.python.with_name("tileops")
+    environment.run(command, "precompile", *_CALLS, "--cache-dir", "kernels", "--check")
+    yield "the same folder serves beside another TileLang"
+    environment.run(command, "setup-compiler")
+    script = (
+        "import tilelang, torch; from tileops.core import compile_count;"
+        "from tileops.norm import RMSNormFwdOp;"
+        "RMSNormFwdOp((768,)).build(torch.empty(77, 768, dtype=torch.float16));"
+        "assert compile_count() == 1"
+    )
+    environment.run(environment.python, "-c", script)
+    yield "a separate process compiles beside another TileLang"
 
 
 def backend(environment: Environment) -> Iterator[str]:
@@ -85,9 +109,9 @@ def main() -> None:
         environment = Environment(Path(folder))
         environment.run(UV, "build", "-q", "--all-packages", "--wheel", "-o", environment.folder / "wheels")
         checks = [each_family(environment, names or families)]
-        checks += (
-            [] if names else [each_route(environment, "norm"), serving(environment), backend(environment)]
-        )
+        if not names:
+            checks += [each_route(environment, "norm"), serving(environment)]
+            checks += [beside_another_tilelang(environment), backend(environment)]
         for check in checks:
             for passed in check:
                 print(f"ok: {passed}", flush=True)

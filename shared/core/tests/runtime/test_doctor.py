@@ -123,8 +123,8 @@ def test_a_damaged_kernel_a_broken_backend_and_a_wrong_version(
 
 
 def test_a_builder_for_an_unknown_op_is_listed():
-    for op in "GemmFwdOp", "SelectiveScanFwdOp":
+    for op in "GemmFwdOp", "AcmeOnlyFwdOp":
         register_kernel_builder(op, "acme", print)
     assert [line for line in doctor._backends() if "acme" in line.fact] == [
-        ("backend", "target 'acme' serves SelectiveScanFwdOp, which is no known op", "")
+        ("backend", "target 'acme' serves AcmeOnlyFwdOp, which is no known op", "")
     ]

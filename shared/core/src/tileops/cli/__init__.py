@@ -20,6 +20,7 @@ _OWN = {
     "precompile": ("tileops.cli.precompile:main", "compile what ops or a model can need, without a GPU"),
     "tune": ("tileops.cli.tune:main", "time the configs of some calls' kernels, and store the winners"),
     "cache": ("tileops.cli.cache:main", "show or clear the compiled kernels and the tuning"),
+    "setup-compiler": ("tileops.cli.setup_compiler:main", "get our TileLang, beside that of vLLM or SGLang"),
     "doctor": ("tileops.cli.doctor:main", "check this machine, and say how to mend what is wrong"),
 }
 
@@ -60,10 +61,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _help(commands: dict[str, EntryPoint]) -> str:
-    lines = [f"  {name:<10} {summary}" for name, (_, summary) in _OWN.items()]
+    lines = [f"  {name:<14} {summary}" for name, (_, summary) in _OWN.items()]
     for name, entry in sorted(commands.items()):
         if name not in _OWN:
-            lines.append(f"  {name:<10} (from {entry.dist.name if entry.dist else entry.module})")
+            lines.append(f"  {name:<14} (from {entry.dist.name if entry.dist else entry.module})")
     return "\n".join(
         [
             "usage: tileops COMMAND ...",

@@ -12,12 +12,11 @@ from importlib.metadata import PackageNotFoundError, distributions, version
 from typing import Any, NamedTuple
 
 import torch
-from packaging.requirements import Requirement
 
 from tileops.backend.builders import is_known
 from tileops.cli import arguments
 from tileops.cli.cache import contents
-from tileops.core import targets, toolchain
+from tileops.core import compiler_process, targets, toolchain
 from tileops.core.cache import NO_COMPILE, cache_dir, may_compile
 from tileops.core.device import OLDEST_ARCH, DeviceFacts, facts_of, too_old
 from tileops.manifest import SpecError, families, family_specs
@@ -110,6 +109,8 @@ def _compilers(archs: set[int], serves_only: bool) -> Iterator[Line]:
         yield Line("compiler", f"{nvcc} does not run", "reinstall it, or point CUDA_HOME at another toolkit")
         return
     fact = f"nvcc {release[1]} at {nvcc}, and {toolchain.find_host_compiler()}"
+    if compiler_process.is_needed():
+        fact += f", in a separate process with {compiler_process.folder()}"
     if unknown := archs - set(toolchain.nvcc_archs()):
         yield Line("compiler", fact, f"install a newer nvcc, which knows sm_{min(unknown)}")
     elif driver and int(release[2]) > driver[0]:
@@ -124,6 +125,8 @@ def _compilers(archs: set[int], serves_only: bool) -> Iterator[Line]:
 def _trial_compile(arch: int) -> str | None:
     """Take the least of kernels through TileLang, nvcc and the linker, and return what stops it."""
     try:
+        if compiler_process.is_needed():
+            return compiler_process.call(_trial_compile, arch)
         tilelang = import_tilelang()
         was_enabled = tilelang.is_cache_enabled()
         tilelang.disable_cache()  # With a stored cubin, nvcc would not run.
@@ -154,11 +157,7 @@ def _versions() -> Iterator[Line]:
         f"python {platform.python_version()}, torch {torch.__version__}, tilelang {_version('tilelang')}",
     )
     for name, distribution in sorted(ours.items()):
-        unmet = [
-            f"'{need}'"
-            for need in map(Requirement, distribution.requires or ())
-            if (need.marker is None or need.marker.evaluate({"extra": ""})) and not _is_met(need)
-        ]
+        unmet = [f"'{need}'" for need in compiler_process.unmet_requirements(distribution)]
         yield Line("package", f"{name} {distribution.version}", f"install {' '.join(unmet)}" * bool(unmet))
 
 
@@ -167,10 +166,6 @@ def _version(name: str) -> str | None:
         return version(name)
     except PackageNotFoundError:
         return None
-
-
-def _is_met(need: Requirement) -> bool:
-    return (found := _version(need.name)) is not None and need.specifier.contains(found, prereleases=True)
 
 
 def _families() -> Iterator[Line]:

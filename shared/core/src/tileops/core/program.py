@@ -10,7 +10,6 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from ctypes import c_void_p
 from functools import cache, partial, wraps
-from importlib.metadata import version
 from itertools import takewhile
 from pathlib import Path
 from typing import Any, ParamSpec
@@ -30,6 +29,7 @@ from tileops.core.cache import (
 )
 from tileops.core.device import DeviceFacts, building_for, compiles, facts_of
 from tileops.core.symbolic import concrete, refuse, tracing
+from tileops.tiles._importing import TILELANG
 
 P = ParamSpec("P")
 
@@ -159,7 +159,7 @@ class Program:
     @property
     def settings(self) -> tuple[Any, ...]:
         """What decides the compiled code besides the IR: TileLang's version and passes."""
-        return _versions()[0], sorted(self._options.passes.items()), self._options.by_address
+        return TILELANG, sorted(self._options.passes.items()), self._options.by_address
 
     @property
     def by_address(self) -> bool:
@@ -186,15 +186,15 @@ class Program:
 
     def _compile(self, arch: int) -> tuple[bytes, Header]:
         library, shared_bytes = toolchain.compile_library(
-            lambda: self._define(**self._arguments), arch, self._options
+            partial(self._define, **self._arguments), arch, self._options
         )
         _compiled.append(repr(self))
         return library, {"program": repr(self), "arch": arch, "shared_bytes": shared_bytes}
 
     def _name(self, arch: int) -> str:
-        # The version of nvcc is left out, so that a machine without it finds what another has built.
+        # Nothing of what is installed here counts, so that any environment finds what another has built.
         sources = _sources_of(Path(inspect.getfile(self._define)).parent), _shared_sources()
-        parts = (FORMAT_VERSION, _versions(), sources, self._define.__module__, self)
+        parts = (FORMAT_VERSION, TILELANG, sources, self._define.__module__, self)
         digest = hashlib.sha256(repr(parts).encode()).hexdigest()
         return f"{self._define.__name__.strip('_')}-sm{arch}-{digest[:24]}"
 
@@ -230,11 +230,6 @@ def program(
         return lookup
 
     return decorate
-
-
-@cache
-def _versions() -> tuple[str, ...]:
-    return version("tilelang"), version("apache-tvm-ffi")
 
 
 @cache

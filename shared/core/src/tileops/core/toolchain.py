@@ -10,13 +10,14 @@ import tempfile
 import threading
 from collections.abc import Callable
 from functools import cache, partial
-from importlib.metadata import PackageNotFoundError, files
+from importlib.metadata import PackageNotFoundError, files, version
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from tileops.tiles._importing import import_tilelang, is_writable
+from tileops.core import compiler_process
+from tileops.tiles._importing import TILELANG, import_tilelang, is_writable
 
 # Importing TileLang and tracing a program both change state that TileLang shares between threads.
 _tracing = threading.Lock()
@@ -56,6 +57,8 @@ def find_host_compiler() -> str | None:
 
 def lack() -> str | None:
     """Return what this machine needs before it can compile, and how to get it; or None."""
+    if compiler_process.is_needed() and not compiler_process.is_installed():
+        return f"TileLang {TILELANG}, where this has {version('tilelang')}: run `tileops setup-compiler`"
     if not has_nvcc():
         home = next((name for name in ("CUDA_HOME", "CUDA_PATH") if os.environ.get(name)), None)
         first = f"{home} is {os.environ[home]}, which has none; unset it, and " if home else ""
@@ -83,6 +86,8 @@ def compile_library(define: Callable[[], Any], arch: int, options: Options) -> t
     """Return a shared library that launches ``define()``, and the shared memory that a block takes."""
     if needed := lack():
         raise RuntimeError(f"compiling a kernel needs {needed}")
+    if compiler_process.is_needed():
+        return compiler_process.call(compile_library, define, arch, options)
     try:
         return _compile(define, arch, options)
     except Exception:

@@ -1,4 +1,4 @@
-"""Importing TileLang where its cache folder cannot be written."""
+"""Importing TileLang: the right release, and also where its cache folder cannot be written."""
 
 import atexit
 import importlib
@@ -12,7 +12,16 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+TILELANG = "0.1.16"
+"""The release for which the programs are written. Others launch what it has compiled."""
+
 _lock = threading.Lock()
+
+
+@cache
+def has_own_tilelang() -> bool:
+    """Return whether the installed TileLang is `TILELANG`."""
+    return version("tilelang").partition("+")[0] == TILELANG
 
 
 def is_writable(folder: Path) -> bool:
@@ -31,6 +40,8 @@ def import_tilelang() -> Any:
 
     That cache only saves time, so a temporary folder stands in for one that cannot be written.
     """
+    if not has_own_tilelang():
+        raise ImportError(f"tracing a program needs TileLang {TILELANG}, not {version('tilelang')}")
     variable = "TILELANG_CACHE_DIR"
     with _lock:
         chosen = os.environ.get(variable)
