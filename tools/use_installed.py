@@ -22,7 +22,7 @@ def import_error(op: str) -> str:
 
 def main(family: str, *installed: str) -> None:
     ours = sorted(one.name for one in distributions() if one.name.startswith("tileops-"))
-    assert ours == [f"tileops-{name}" for name in installed], ours
+    assert ours == sorted(map(published.distribution_of, installed)), ours
     module = importlib.import_module("tileops.testing" if family == "devkit" else f"tileops.{family}")
     assert "site-packages" in str(module.__file__), module
     assert all(hasattr(module, name) for name in module.__all__)

@@ -14,7 +14,7 @@ UV = ROOT / "tools/uv"
 
 @dataclass(frozen=True)
 class Member:
-    """One package. ``name`` is its distribution's without ``tileops-``, and ``folder`` is from `ROOT`."""
+    """One package. ``name`` is its module's without ``tileops.``, and ``folder`` is from `ROOT`."""
 
     name: str
     folder: Path
@@ -24,7 +24,7 @@ class Member:
 
     @property
     def distribution(self) -> str:
-        return f"tileops-{self.name}"
+        return f"tileops-{self.name.replace('_', '-')}"
 
     @property
     def module(self) -> str:

@@ -11,6 +11,11 @@ from pathlib import Path
 INDEX = Path(__file__).with_name("published.json")
 
 
+def distribution_of(package: str) -> str:
+    """Return the name by which the package ``tileops.<package>`` is installed."""
+    return f"tileops-{package.replace('_', '-')}"
+
+
 def remedy(name: str) -> str | None:
     """Return what to install for the op or command of that name, if that is known."""
     for distribution, names in json.loads(INDEX.read_bytes()).items():

@@ -15,13 +15,13 @@ from typing import Any
 import tomlkit
 
 from tileops.manifest import families
-from tileops.manifest.published import INDEX
+from tileops.manifest.published import INDEX, distribution_of
 from tileops.scaffold.files import write
 
 _FILES = {
     "pyproject.toml": """\
 [project]
-name = "tileops-{name}"
+name = "{distribution}"
 version = "0.1.0"
 description = "The {name} operators of tileops."
 readme = "README.md"
@@ -38,7 +38,7 @@ build-backend = "uv_build"
 [tool.uv.build-backend]
 module-name = "tileops.{name}"
 """,
-    "README.md": "# tileops-{name}\n\nThe {name} operators of tileops. `tileops list {name}` shows them.\n",
+    "README.md": "# {distribution}\n\nThe {name} operators of tileops. `tileops list {name}` shows them.\n",
     "CHANGELOG.md": "# Changelog\n\n## Unreleased\n",
     "src/tileops/{name}/__init__.py": '"""The {name} operators."""\n\n__all__: list[str] = []\n',
     "src/tileops/{name}/ops/__init__.py": '"""The op classes."""\n',
@@ -91,7 +91,7 @@ def main(argv: Sequence[str]) -> int:
     )
     if not re.fullmatch(r"[a-z][a-z0-9]*(_[a-z0-9]+)*", name) or keyword.iskeyword(name):
         raise ValueError(f"the name must be that of a Python module in lower case, got {name!r}")
-    published = [one.removeprefix("tileops-") for one in json.loads(INDEX.read_bytes())]
+    published = [one.removeprefix("tileops-").replace("-", "_") for one in json.loads(INDEX.read_bytes())]
     if name in ("workspace", *published, *families()) or find_spec(f"tileops.{name}"):
         raise ValueError(f"the name {name} is taken")
     if folder.exists() and (not folder.is_dir() or any(path.name != ".git" for path in folder.iterdir())):
@@ -102,6 +102,7 @@ def main(argv: Sequence[str]) -> int:
         # A family that is made elsewhere is its author's to license.
         "license": 'license = "MIT"\nlicense-files = ["LICENSE"]\n' if joins else "",
         "name": name,
+        "distribution": distribution_of(name),
         "title": name.title().replace("_", ""),
         "core": f"{major}.{minor}",
         "next_core": major + 1,
@@ -134,7 +135,7 @@ def _workspace(folder: Path) -> Path | None:
 
 def _joined(workspace: Path, name: str) -> str:
     settings, source = _settings(workspace), tomlkit.value("{ workspace = true }")
-    settings["project"]["dependencies"].append(f"tileops-{name}")
-    settings["tool"]["uv"]["sources"][f"tileops-{name}"] = source
+    settings["project"]["dependencies"].append(distribution_of(name))
+    settings["tool"]["uv"]["sources"][distribution_of(name)] = source
     settings["tool"]["mypy"]["mypy_path"].append(f"packages/{name}/src")
     return tomlkit.dumps(settings)

@@ -9,6 +9,7 @@ from importlib.metadata import packages_distributions
 from importlib.util import resolve_name
 from typing import NamedTuple
 
+from tileops.manifest.published import distribution_of
 from tileops.validator.package import Faults, Package, calls_of
 
 _CORE_LAYERS = {"manifest": 0, "tiles": 0, "core": 1, "backend": 2, "ops": 2, "cli": 3}
@@ -111,7 +112,7 @@ def contracts(package: Package) -> Faults:
 def _providers(imported: list[str]) -> list[str]:
     if imported[0] == "tileops":
         part = imported[1]
-        return [f"tileops-{'core' if part in _CORE_LAYERS else 'devkit' if part in _DEVKIT else part}"]
+        return [distribution_of("core" if part in _CORE_LAYERS else "devkit" if part in _DEVKIT else part)]
     return ["tilelang"] if imported[0] in _COMPILER else _installed().get(imported[0], imported[:1])
 
 
