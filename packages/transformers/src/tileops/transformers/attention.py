@@ -101,7 +101,7 @@ def attend(
         return _by_torch(module, query, key, value, mask, cu_seqlens, causal, bool(needs_eager), options)
 
     dtype = query.dtype if query.dtype in HALF_DTYPES else torch.get_autocast_dtype(query.device.type)
-    q, k, v = [tensor.transpose(1, 2).to(dtype) for tensor in (query, key, value)]
+    q, k, v = [(one if one.dtype == dtype else one.to(dtype)).transpose(1, 2) for one in (query, key, value)]
     params: dict[str, Any] = {
         "is_causal": bool(causal),
         "sm_scale": scaling,

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from tileops.transformers import attention, documents, layers
-from tileops.transformers.parts import experts, gated_norm, linear, mlp, norm, probe, recurrent, rotary
+from tileops.transformers import attention, documents, layers, paged
+from tileops.transformers.parts import experts, gated_norm, layer, linear, mlp, norm, probe, recurrent, rotary
 from tileops.transformers.parts.base import Part, Replacement, arguments_of, subclass
 from tileops.transformers.quantized import QuantizedModule
 from tileops.transformers.support import HALF_DTYPES, has_hub_kernel, has_own_forward, original_class
@@ -32,8 +32,10 @@ PARTS = (
     rotary.EMBEDDING,
     rotary.ATTENTION,
     recurrent.RECURRENT,
+    layer.LAYER,
 )
 
+_NEED_ATTENTION = (rotary.EMBEDDING, rotary.ATTENTION, layer.LAYER)
 _PREVIOUS = "_attention_before_tileops"
 _PICKLED_MODELS = {
     "llama": "Llama",
@@ -71,7 +73,7 @@ def patch(model: Any) -> PatchReport:
     """
     models = _models_in(model)
     obstacle = next(filter(None, map(attention.obstacle, models)), None)
-    parts = [part for part in PARTS if obstacle is None or part not in (rotary.EMBEDDING, rotary.ATTENTION)]
+    parts = [part for part in PARTS if obstacle is None or part not in _NEED_ATTENTION]
     chosen, left = _choose(model, parts)
     replaced = {name: kind.__name__ for name, kind in chosen.items()}
     by_interface = experts.all_have_interface(model)
@@ -110,7 +112,8 @@ def unpatch(model: Any) -> None:
     models = _models_in(model)
     patched: dict[str, Any] = {name: m for name, m in model.named_modules() if isinstance(m, Replacement)}
     for name, module in patched.items():
-        if original_class(module) is type(module):
+        # A layer, such as FSDP's, is its own again once its attention is.
+        if original_class(module) is type(module) and not isinstance(module, layer.DecoderLayer):
             raise ValueError(f"{name} has become a {type(module).__name__} since it was patched")
     for module in patched.values():
         module.__class__ = original_class(module)
@@ -118,13 +121,15 @@ def unpatch(model: Any) -> None:
         experts.leave_interface(module)
     for one in models:
         documents.remove_hook(one)
+        if patched and "_cached_continuous_batching_manager" in vars(one):  # It would build no masks.
+            one.destroy_cached_continuous_batching_manager()
         if vars(one).get("_loss_function") is layers.causal_loss:
             del vars(one)["_loss_function"]
     for holder in [module for module in model.modules() if _PREVIOUS in vars(module)]:
         previous = vars(holder).pop(_PREVIOUS)
         if previous in attention.NAMES:  # A config that two models share has the name from the first of them.
             previous = "sdpa" if models[0]._supports_sdpa else "eager"
-        if holder.config._attn_implementation in attention.NAMES:
+        if holder.config._attn_implementation in (*attention.NAMES, paged.NAME):
             holder.config._attn_implementation_internal = previous
     if patched and models[0].use_kernels:
         models[0].set_use_kernels(True)

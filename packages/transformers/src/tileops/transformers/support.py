@@ -29,8 +29,13 @@ _OWN_HOOKS = (
 
 def original_class(module: nn.Module) -> type[nn.Module]:
     """Return the class that a module has, or had before it was patched."""
-    original: type[nn.Module] = vars(type(module)).get("original", type(module))
+    original: type[nn.Module] = _original(type(module))
     return original
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _original(kind: Any) -> Any:
+    return vars(kind).get("original", kind)
 
 
 def original_forward(module: Any) -> Callable[..., Any]:
@@ -41,6 +46,8 @@ def original_forward(module: Any) -> Callable[..., Any]:
 
 def has_hooks(module: nn.Module) -> bool:
     """Return whether a module has forward hooks, other than those of transformers and of `patch`."""
+    if not (module._forward_hooks or module._forward_pre_hooks):
+        return False
     for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values()):
         if getattr(hook, "__module__", None) not in _OWN_HOOKS:
             return True

@@ -53,17 +53,25 @@ class Attention(NamedTuple):
         return True
 
     def __call__(self, norm: Norm, hidden: Hidden, inputs: MixerInputs) -> tuple[Tensor, Tensor]:
+        q, gate, residual = self.queries(norm, hidden, inputs)
+        sequences: Any = inputs.last_chunks if self.chunked else inputs.batch.sequences
+        op = shared_op(attention.GQAPagedFwdOp, True, (self.window or 0) - 1, -1, self.scale, self.softcap)
+        out = run(op, q, *inputs.pages, *sequences, self.sinks)
+        return (out if gate is None else elementwise.mul(out, elementwise.sigmoid(gate))).flatten(1), residual
+
+    def queries(
+        self, norm: Norm, hidden: Hidden, inputs: MixerInputs
+    ) -> tuple[Tensor, Tensor | None, Tensor]:
+        """Cache the keys and values, and return the queries, any gate, and the summed hidden states."""
         projected, residual = self.qkv.after_norm(norm, hidden)
+        gate = None
         if self.gated:
             q, gate = projected[0].unflatten(1, (-1, 2, self.head_size)).unbind(2)
             projected = q, *projected[1:]
         q = self._rotate_and_cache(projected, inputs)
         if inputs.tables.query_scale is not None:
             q = elementwise.mul(q, inputs.tables.query_scale)
-        sequences: Any = inputs.last_chunks if self.chunked else inputs.batch.sequences
-        op = shared_op(attention.GQAPagedFwdOp, True, (self.window or 0) - 1, -1, self.scale, self.softcap)
-        out = run(op, q, *inputs.pages, *sequences, self.sinks)
-        return (elementwise.mul(out, elementwise.sigmoid(gate)) if self.gated else out).flatten(1), residual
+        return q, gate, residual
 
     def _rotate_and_cache(self, projected: tuple[Tensor, ...], inputs: MixerInputs) -> Tensor:
         """Return the queries. In the usual case this is one launch, with the norms."""

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Iterable
 from functools import cache
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
 from tileops.transformers.parts import probe
@@ -66,6 +67,12 @@ def _subclass(mixin: type[Replacement], original: type[nn.Module], form: Hashabl
 def _blank(mixin: type[Replacement], original: type[nn.Module], form: Hashable) -> nn.Module:
     """Pickles name this function, since they could not find a subclass by its name."""
     return object.__new__(subclass(mixin, original, form))
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def form_of(kind: Any) -> Any:
+    """Return a patched class's form. A compiled model would otherwise check each module's at each call."""
+    return kind._form
 
 
 def arguments_of(module: nn.Module) -> tuple[str, ...]:

@@ -3,12 +3,21 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from tileops import norm
+from tileops.transformers import decoder
 from tileops.transformers.parts import probe
-from tileops.transformers.parts.base import Part, Replacement, arguments_of
-from tileops.transformers.support import FLOAT_DTYPES, HALF_DTYPES, is_autocast_enabled, original_forward
+from tileops.transformers.parts.base import Part, Replacement, arguments_of, form_of
+from tileops.transformers.support import (
+    FLOAT_DTYPES,
+    HALF_DTYPES,
+    is_autocast_enabled,
+    is_plain_tensor,
+    is_unaltered,
+    original_forward,
+)
 
 
 class NormForm(NamedTuple):
@@ -36,7 +45,7 @@ class Norm(Replacement):
 
 def normalize(module: Any, x: Tensor) -> Tensor:
     """Return what a `Norm` does, in the dtype of ``x``."""
-    form: NormForm = module._form
+    form: NormForm = form_of(type(module))
     eps = getattr(module, form.eps_name)
     weight = _usable(getattr(module, "weight", None), x)
     if form.centered:
@@ -44,6 +53,17 @@ def normalize(module: Any, x: Tensor) -> Tensor:
         bias = bias if bias is None or weight is None else bias.to(weight.dtype)
         return norm.layer_norm(x, x.shape[-1], weight, bias, eps)
     return norm.rms_norm(x, x.shape[-1], weight, eps, unit_offset=form.unit_offset)
+
+
+def as_fused(module: Any, dtype: torch.dtype) -> decoder.Norm | None:
+    """Return a module as an RMS norm that another op may include, if it is one and has this dtype."""
+    if not (isinstance(module, Norm) and is_unaltered(module)):
+        return None
+    form: NormForm = form_of(type(module))
+    weight = module._parameters.get("weight")
+    if form.centered or weight is None or weight.dtype != dtype or not is_plain_tensor(weight):
+        return None
+    return decoder.Norm(weight, getattr(module, form.eps_name), form.unit_offset)
 
 
 def _usable(weight: Tensor | None, x: Tensor) -> Tensor | None:

@@ -13,20 +13,21 @@ import torch
 from torch import Tensor, nn
 
 from tileops import gemm, rope
-from tileops.transformers import attention
+from tileops.transformers import attention, paged
 from tileops.transformers.layers import first_halves
 from tileops.transformers.parts import probe
-from tileops.transformers.parts.base import Part, Replacement, arguments_of
+from tileops.transformers.parts.base import Part, Replacement, arguments_of, form_of
 from tileops.transformers.parts.linear import can_fuse
-from tileops.transformers.parts.norm import Norm, normalize
+from tileops.transformers.parts.norm import Norm, as_fused, normalize
 from tileops.transformers.support import FLOAT_DTYPES, has_hooks, is_unaltered, original_forward
 from transformers import AttentionInterface
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama.modeling_llama import LlamaAttention
 
 _RECORDER = "tileops_recorder"
+_FUNCTIONS = (*attention.NAMES, paged.NAME, _RECORDER)
 # Later versions of transformers rename the argument, and hand the layer's keywords on to the cache.
-_CACHE = "cache" if "cache" in signature(LlamaAttention.forward).parameters else "past_key_values"
+CACHE = "cache" if "cache" in signature(LlamaAttention.forward).parameters else "past_key_values"
 
 
 class Tables(tuple[Tensor, Tensor]):
@@ -94,10 +95,10 @@ class RotaryAttention(Replacement):
     ) -> Any:
         x, tables = hidden_states, position_embeddings
         # Before the renaming, a keyword `cache` is meant for the attention function.
-        cache = kwargs.pop("cache", past_key_values) if _CACHE == "cache" else past_key_values
-        if not _is_served(self, tables):
+        cache = kwargs.pop("cache", past_key_values) if CACHE == "cache" else past_key_values
+        if (function := attention_function(self, tables)) is None:
             return original_forward(self)(self, x, tables, attention_mask, cache, **kwargs)
-        return _attend(self, x, tables, attention_mask, cache, kwargs)
+        return _forward(self, function, x, tables, attention_mask, cache, kwargs)
 
 
 class GatedRotaryAttention(RotaryAttention):
@@ -121,14 +122,14 @@ class PositionedRotaryAttention(Replacement):
         **kwargs: Any,
     ) -> Any:
         x, tables = hidden_states, position_embeddings
-        cache = kwargs.pop("cache", past_key_values) if _CACHE == "cache" else past_key_values
-        if not _is_served(self, tables):
+        cache = kwargs.pop("cache", past_key_values) if CACHE == "cache" else past_key_values
+        if (function := attention_function(self, tables)) is None:
             return original_forward(self)(self, x, attention_mask, position_ids, cache, tables, **kwargs)
-        return _attend(self, x, tables, attention_mask, cache, kwargs, position_ids=position_ids)
+        return _forward(self, function, x, tables, attention_mask, cache, kwargs, position_ids=position_ids)
 
 
 _MIXINS: dict[tuple[str, ...], tuple[type[Replacement], ...]] = {
-    ("hidden_states", "position_embeddings", "attention_mask", _CACHE, "kwargs"): (
+    ("hidden_states", "position_embeddings", "attention_mask", CACHE, "kwargs"): (
         RotaryAttention,
         GatedRotaryAttention,
     ),
@@ -136,53 +137,72 @@ _MIXINS: dict[tuple[str, ...], tuple[type[Replacement], ...]] = {
         "hidden_states",
         "attention_mask",
         "position_ids",
-        _CACHE,
+        CACHE,
         "position_embeddings",
         "kwargs",
     ): (PositionedRotaryAttention,),
 }
 
 
-def _is_served(module: Any, tables: Any) -> bool:
-    return (
-        isinstance(tables, Tables)
-        and (module._form or tables[0].shape[-1] == module.head_dim)
-        and module.config._attn_implementation in (*attention.NAMES, _RECORDER)
-    )
+def attention_function(module: Any, tables: Any) -> Any:
+    """Return the function that a patched layer attends with; or None, if its own ``forward`` must run."""
+    if not (isinstance(tables, Tables) and (form_of(type(module)) or tables[0].shape[-1] == module.head_dim)):
+        return None
+    name = module.config._attn_implementation
+    return ALL_ATTENTION_FUNCTIONS[name] if name in _FUNCTIONS else None
 
 
-def _attend(
-    module: Any, x: Tensor, tables: Tables, mask: Any, cache: Any, kwargs: dict[str, Any], **more: Any
-) -> Any:
-    """Run a layer. The cache may be handed ``kwargs``, and the attention function gets ``more`` too."""
+def _forward(module: Any, function: Any, x: Tensor, *rest: Any, **more: Any) -> Any:
     layers = module.q_proj, module.k_proj, module.v_proj
     if can_fuse(x, *layers) and len({one.bias is None for one in layers}) == 1:
         projected = gemm.qkv_linear(x, *[one.weight for one in layers], *[one.bias for one in layers])
     else:
         projected = tuple([layer(x) for layer in layers])
-    q, k, v = [tensor.unflatten(-1, (-1, module.head_dim)) for tensor in projected]
+    heads = [tensor.unflatten(-1, (-1, module.head_dim)) for tensor in projected]
+    out, weights = attend(module, function, heads, *rest, **more)
+    return module.o_proj(out.flatten(2)), weights
+
+
+def attend(
+    module: Any,
+    function: Any,
+    heads: list[Tensor],
+    tables: Tables,
+    mask: Any,
+    cache: Any,
+    kwargs: dict[str, Any],
+    **more: Any,
+) -> Any:
+    """Run a layer between its projections. The cache may get ``kwargs``, and ``function`` also ``more``."""
+    q, k, v = heads
     if module._is_gated:
         q, gate = q.unflatten(-2, (-1, 2)).unbind(-2)
-    if "q_norm" in module._modules:
-        q, k = _normalize_heads(module.q_norm, q), _normalize_heads(module.k_norm, k)
-
     for_op = tables.for_op
-    if for_op is None or for_op[2].shape != x.shape[:2]:  # FSDP rebuilds the tuple when it casts.
-        for_op = _for_op(tables[0], tables[1], x.shape[0])
-    q, k, v = [tensor.transpose(1, 2) for tensor in (*rope.apply_rope(q, k, *for_op), v)]
+    if for_op is None or for_op[2].shape != q.shape[:2]:  # FSDP rebuilds the tuple when it casts.
+        for_op = _for_op(tables[0], tables[1], q.shape[0])
+    q, k, v = [tensor.transpose(1, 2) for tensor in (*_normalize_and_rotate(module, q, k, for_op), v)]
     if cache is not None:
-        k, v = cache.update(k, v, module.layer_idx, **({"kwargs": kwargs} if _CACHE == "cache" else {}))
+        k, v = cache.update(k, v, module.layer_idx, **({"kwargs": kwargs} if CACHE == "cache" else {}))
 
     options = {
         "dropout": module.attention_dropout if module.training else 0.0,
         "scaling": module.scaling,
         "softcap": vars(module).get("attn_logit_softcapping"),
     }
-    attend = ALL_ATTENTION_FUNCTIONS[module.config._attn_implementation]
-    out, weights = attend(module, q, k, v, mask, **options, **more, **kwargs)
-    if module._is_gated:
-        out = out * gate.sigmoid()
-    return module.o_proj(out.flatten(2)), weights
+    out, weights = function(module, q, k, v, mask, **options, **more, **kwargs)
+    return out * gate.sigmoid() if module._is_gated else out, weights
+
+
+def _normalize_and_rotate(module: Any, q: Tensor, k: Tensor, tables: Any) -> tuple[Tensor, Tensor]:
+    own = module._modules
+    if "q_norm" not in own:
+        return rope.apply_rope(q, k, *tables)
+    if not torch.is_grad_enabled():  # The fused op has no gradients.
+        first: Any = as_fused(own["q_norm"], q.dtype)
+        second: Any = as_fused(own["k_norm"], k.dtype)
+        if first and second and first.eps == second.eps and not (first.unit_offset or second.unit_offset):
+            return rope.fused_qk_norm_rope(q, k, first.weight, second.weight, *tables, eps=first.eps)
+    return rope.apply_rope(_normalize_heads(own["q_norm"], q), _normalize_heads(own["k_norm"], k), *tables)
 
 
 def _normalize_heads(norm: Any, heads: Tensor) -> Any:
@@ -219,7 +239,7 @@ def _attention_trial(module: Any, is_partial: bool) -> Any:
         given = {
             "position_embeddings": Tables((angles.cos(), angles.sin())),
             "attention_mask": "mask",
-            _CACHE: SimpleNamespace(update=update),
+            CACHE: SimpleNamespace(update=update),
         }
         out, weights = module(x, **given, position_ids=positions, log=log)
         log.append((probe.with_gradient(out, x), weights))
@@ -228,6 +248,10 @@ def _attention_trial(module: Any, is_partial: bool) -> Any:
 
 class _AttentionPart(Part):
     """A part whose mixins are those that take the module's arguments, in their order."""
+
+    def takes(self, module: nn.Module) -> bool:
+        """Return whether a module has the arguments and the layers of a `RotaryAttention`."""
+        return RotaryAttention in _MIXINS.get(arguments_of(module), ()) and any(self.forms(module))
 
     def class_for(self, module: nn.Module) -> type[nn.Module] | None:
         parts = (self._replace(mixin=mixin) for mixin in _MIXINS.get(arguments_of(module), ()))
