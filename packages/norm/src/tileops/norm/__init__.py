@@ -13,6 +13,7 @@ from tileops.norm.functional import (
     rmsnorm_fn,
 )
 from tileops.norm.ops.channel_norm import BatchNormBwdOp, BatchNormFwdOp, GroupNormFwdOp, InstanceNormFwdOp
+from tileops.norm.ops.gated_rms_norm import GatedRMSNormBwdOp, GatedRMSNormFwdOp
 from tileops.norm.ops.layer_norm import (
     AdaLayerNormFwdOp,
     FusedAddLayerNormBwdOp,
@@ -30,6 +31,8 @@ __all__ = [
     "FusedAddLayerNormFwdOp",
     "FusedAddRMSNormBwdOp",
     "FusedAddRMSNormFwdOp",
+    "GatedRMSNormBwdOp",
+    "GatedRMSNormFwdOp",
     "GroupNormFwdOp",
     "InstanceNormFwdOp",
     "LayerNormBwdOp",

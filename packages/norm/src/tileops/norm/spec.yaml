@@ -256,7 +256,9 @@ _gated:
       activation: {type: "Literal['silu', 'sigmoid']", default: silu, kw_only: true}
       norm_before_gate: {type: bool, default: true, kw_only: true}
       group_size: {type: "int | None", default: null, kw_only: true}
-    shape_rules: [group_size is None or (group_size > 0 and N % group_size == 0)]
+    shape_rules:
+      - group_size is None or (group_size > 0 and N % group_size == 0)
+      - (N if group_size is None else group_size) <= 8192
   x: &gated_x {dtype: T, shape: "[*L, N]"}
   weight: &gated_weight {dtype: W, shape: "[N]"}
   by_head: &by_head {<<: *bf16, N: 128}
@@ -264,7 +266,6 @@ _gated:
 
 GatedRMSNormFwdOp:
   <<: *op
-  status: spec-only
   signature:
     <<: *gated
     inputs: {x: *gated_x, z: *gated_x, weight: *gated_weight}
@@ -281,7 +282,6 @@ GatedRMSNormFwdOp:
 
 GatedRMSNormBwdOp:
   <<: *op
-  status: spec-only
   signature:
     <<: *gated
     inputs: {grad_y: *gated_x, x: *gated_x, z: *gated_x, weight: *gated_weight}

@@ -171,3 +171,36 @@ class BatchNormBwdInterface(KernelInterface):
 
         ``mean`` and ``rstd`` are in float32, as the forward pass returned them.
         """
+
+
+@dataclass(frozen=True, kw_only=True)
+class GatedNormCall(CallSpec):
+    """Rows of ``width`` elements and their gates. The weight has ``groups`` rows, which are taken in turn."""
+
+    width: int
+    groups: int
+    dtype: torch.dtype
+    param_dtype: torch.dtype
+    activation: str
+    norm_before_gate: bool
+    eps: float
+
+
+class GatedNormFwdInterface(KernelInterface):
+    """``rms_norm(x) * weight * activation(z)``, or ``rms_norm(x * activation(z)) * weight``."""
+
+    request = GatedNormCall
+
+    @abstractmethod
+    def forward(self, x: Tensor, z: Tensor, weight: Tensor) -> Tensor:
+        """Return a new tensor like ``x``. That and ``z`` have any strides, and ``groups * width`` columns."""
+
+
+class GatedNormBwdInterface(KernelInterface):
+    """The gradients of `GatedNormFwdInterface`."""
+
+    request = GatedNormCall
+
+    @abstractmethod
+    def forward(self, grad_y: Tensor, x: Tensor, z: Tensor, weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return new gradients of ``x``, ``z`` and ``weight``. There may be no rows."""
