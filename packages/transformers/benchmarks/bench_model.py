@@ -17,6 +17,7 @@ import sys
 import time
 from contextlib import nullcontext
 from functools import partial
+from importlib.util import find_spec
 from itertools import pairwise
 from pathlib import Path
 
@@ -66,11 +67,23 @@ QWEN3_30B = {
     "norm_topk_prob": True,
 }
 GPT_OSS_20B = {"num_hidden_layers": 24, "num_attention_heads": 64, "num_local_experts": 32}
+QWEN3_5_9B = {
+    "vocab_size": 248320,
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+}
 FP8_BY_BLOCK = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm"}
 OTHER_MODELS = {
     "Qwen3-8B, FP8 by block": ("qwen3", QWEN3_8B, FP8_BY_BLOCK),
     "Qwen3-8B, AWQ": ("qwen3", QWEN3_8B, AWQ),
+    "Qwen3.5-9B": ("qwen3_5_text", QWEN3_5_9B, None),
     "Gemma 3 12B": ("gemma3_text", GEMMA3_12B, None),
     "Qwen3-30B-A3B": ("qwen3_moe", QWEN3_30B, None),
     "gpt-oss-20b, MXFP4": ("gpt_oss", GPT_OSS_20B, {"quant_method": "mxfp4"}),
@@ -170,15 +183,19 @@ def weights_in(*modules):
     return sum(weight.numel() for module in modules for weight in module.parameters())
 
 
-def test_prefill(qwen):
+def prefill_times(model):
     ids, runs = prompts(1, 4096), {"tileops": ours, "eager": theirs, "patched": patched}
     seconds = {name: [] for name in runs}
     for repeat in range(8):
         for name, run in runs.items():
             with watched_if(repeat == 0):
-                clock = run(qwen, ids, 1)
+                clock = run(model, ids, 1)
             seconds[name].append(clock.times[0] - clock.start)
-    times = {name: measured(each[1:]) for name, each in seconds.items()}
+    return {name: measured(each[1:]) for name, each in seconds.items()}
+
+
+def test_prefill(qwen):
+    times = prefill_times(qwen)
     flops = 2 * 4096 * weights_in(qwen.model.layers) + 36 * 2 * 4096**3
     report(
         "patch", "patch: prefill 4096", {"tileops": times.pop("patched"), "eager": times["eager"]}, flops, 0
@@ -208,12 +225,15 @@ def decode_time(run, model, ids, *, is_ours=True):
 
 
 def bytes_a_step(model, batch, context):
-    """Return what a decode step must read: the weights, of the chosen experts alone, and the cache."""
+    """Return what a decode step must move: the weights, of the chosen experts alone, the cache and states."""
     config = model.config
     share = getattr(config, "num_experts_per_tok", 1) / getattr(config, "num_local_experts", 1)
     tensors = [*model.model.layers.named_parameters(), *model.model.layers.named_buffers()]
     weights = sum(one.nbytes * (share if ".experts." in name else 1) for name, one in tensors)
-    cache = 4 * batch * context * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+    recurrent = [layer.linear_attn for layer in model.model.layers if hasattr(layer, "linear_attn")]
+    attending = config.num_hidden_layers - len(recurrent)
+    cache = 4 * batch * context * attending * config.num_key_value_heads * config.head_dim
+    cache += sum(8 * batch * one.value_dim * one.head_k_dim for one in recurrent)  # Read and written.
     return int(weights) + model.lm_head.weight.nbytes + cache
 
 
@@ -253,6 +273,51 @@ def test_decode_of_another_model(name):
     patch(model)
     times["patched"] = decode_time(theirs, model, ids)
     report("generate", f"generate: {name}, decode 1 x 128", times, 0, bytes_a_step(model, 1, 128))
+
+
+@pytest.fixture
+def hybrid():
+    """Transformers calls FLA, and causal-conv1d, if it can import them."""
+    pytest.importorskip("fla.ops.gated_delta_rule")
+    return random_model("qwen3_5_text", QWEN3_5_9B)
+
+
+def hybrid_peers():
+    conv = "causal-conv1d" if find_spec("causal_conv1d") else "torch's convolution"
+    return f"FLA {sys.modules['fla'].__version__}, with {conv}"
+
+
+def test_prefill_of_a_hybrid(hybrid):
+    times = prefill_times(hybrid)
+    flops = 2 * 4096 * weights_in(hybrid.model.layers) + 8 * 2 * 4096**3
+    for op, name in ("generate", "tileops"), ("patch", "patched"):
+        pair = {"tileops": times[name], "fla": times["eager"]}
+        report(op, f"{op}: Qwen3.5-9B, prefill 4096", pair, flops, 0, hybrid_peers())
+
+
+def test_training_of_a_hybrid(hybrid):
+    """With gradient checkpointing and SGD, since AdamW's state would not fit in 80 GB."""
+    hybrid.train().gradient_checkpointing_enable()
+    ids, optimiser = prompts(2, 4096), torch.optim.SGD(hybrid.parameters(), 1e-6)
+    times, peaks, losses = {}, {}, {}
+    for name, prepare in ("fla", unpatch), ("tileops", patch):
+        prepare(hybrid)
+        torch.cuda.reset_peak_memory_stats()
+        seconds = []
+        for repeat in range(6):
+            start = Clock().start
+            with watched_if(repeat == 0):
+                loss = hybrid(ids, labels=ids, use_cache=False).loss
+                loss.backward()
+            optimiser.step()
+            optimiser.zero_grad()
+            seconds.append(Clock().start - start)
+        times[name], losses[name] = measured(seconds[1:]), loss.item()
+        peaks[name] = torch.cuda.max_memory_allocated() / 2**30
+    assert losses["tileops"] == pytest.approx(losses["fla"], rel=0.01)
+    remark = f"{peaks['tileops']:.1f} against {peaks['fla']:.1f} GiB; {hybrid_peers()}"
+    flops = 8 * ids.numel() * weights_in(hybrid.model.layers) + 6 * ids.numel() * weights_in(hybrid.lm_head)
+    report("patch", "patch: Qwen3.5-9B, train 2 x 4096", times, flops, 0, remark)
 
 
 def test_offline_batch(qwen, tmp_path):

@@ -258,6 +258,6 @@ def test_a_model_that_was_pickled_by_class_name_loads(tiny, kind):
     for module in patched(
         tiny(kind, "meta", **({"mlp_only_layers": [0]} if "moe" in kind else {}))
     ).modules():
-        if hasattr(module, "original"):
+        if hasattr(module, "original") and not hasattr(module, "self_attn"):  # It patched no whole layer.
             stored = f"ctileops.transformers.patching\n{type(module).__name__}\n.".encode()
             assert pickle.loads(stored) is type(module)

@@ -132,6 +132,8 @@ def test_the_kernels_do_the_work(tiny, kind, training, ops):
         torch.set_grad_enabled(training),
     ):
         model(torch.empty(2, 9, dtype=torch.int64, device="meta"))
+    if kind == "qwen3" and not training:
+        ops = ops - {"RoPE"} | {"FusedQKNormRoPE"}
     assert {choice.op.removesuffix("FwdOp") for choice in choices} == ops
 
 

@@ -42,7 +42,11 @@ MLA = {
 
 
 @pytest.mark.parametrize(
-    ("kind", "fp8"), [("qwen2", False), ("qwen3", True), ("qwen3_moe", False), ("deepseek_v3", False)]
+    ("kind", "fp8"),
+    [
+        *[("qwen2", False), ("qwen3", True), ("qwen3_moe", False), ("deepseek_v3", False)],
+        *[pytest.param(kind, False, marks=pytest.mark.nightly) for kind in ("qwen3_5_text", "falcon_h1")],
+    ],
 )
 def test_no_call_of_generate_needs_another_kernel(tiny, tmp_path, kind, fp8):
     model = tiny(kind, "meta", **WIDE, **MLA if kind == "deepseek_v3" else {})

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tileops import elementwise
 from tileops.core import shared_op
-from tileops.norm.ops.gated_rms_norm import GatedRMSNormFwdOp
+from tileops.norm import GatedRMSNormFwdOp
 from tileops.transformers.decoder.batch import MixerInputs, State
 from tileops.transformers.decoder.linear import Joined
 from tileops.transformers.decoder.norm import Hidden, Norm
