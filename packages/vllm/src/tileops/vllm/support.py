@@ -1,0 +1,85 @@
+"""What the plugin needs of the GPU and of the engine's settings. Each check returns its reason, or None."""
+
+from typing import Any
+
+import torch
+
+from tileops.core import DeviceFacts
+from tileops.core.device import facts_of
+from vllm import envs
+from vllm.platforms import current_platform
+
+ARCH = 90
+DTYPES: tuple[torch.dtype, ...] = (torch.float16, torch.bfloat16)
+
+
+def gpu() -> DeviceFacts | None:
+    """Return the facts of this worker's GPU, if it is NVIDIA's."""
+    return facts_of(torch.device("cuda")) if current_platform.is_cuda() else None
+
+
+def first_reason(reasons: dict[str, Any]) -> str | None:
+    """Return the first key whose value is true."""
+    return next((reason for reason, holds in reasons.items() if holds), None)
+
+
+def engine_refusal(config: Any, model_config: Any) -> str | None:
+    """Return why no part of the model can run on tileops."""
+    facts = gpu()
+    if facts is None or facts.arch != ARCH:
+        found = current_platform.device_name if facts is None else f"sm_{facts.arch}"
+        return f"it needs a Hopper GPU (sm_{ARCH}), and this is {found}"
+    offload = config.offload_config
+    return first_reason(
+        {
+            f"it needs bfloat16 or float16, got {model_config.dtype}": model_config.dtype not in DTYPES,
+            "its kernels are not batch invariant": envs.VLLM_BATCH_INVARIANT,
+            "weights are offloaded": offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size,
+        }
+    )
+
+
+def attention_refusal(config: Any, model_config: Any) -> str | None:
+    """Return why no layer can have our attention backend."""
+    attention = config.attention_config
+    parallel = config.parallel_config
+    context_ranks = parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
+    speculative = config.speculative_config
+    return first_reason(
+        {
+            "another attention backend is chosen": attention.backend or attention.backend_per_kind,
+            "attention is not causal": attention.use_non_causal or model_config.is_diffusion,
+            "attention within images is bidirectional": model_config.is_mm_prefix_lm,
+            "the window spares a prefix": model_config.rswa_window is not None,
+            "context parallelism is on": context_ranks > 1,
+            "adaptive verification is on": speculative and speculative.enable_adaptive_verification,
+        }
+    )
+
+
+def linear_refusal(config: Any) -> str | None:
+    """Return why no linear layer can run on our GEMMs."""
+    return None if config.kernel_config.linear_backend == "auto" else "another linear backend is chosen"
+
+
+def decoder_refusal(config: Any) -> str | None:
+    """Return why no layer can be fused. These features live in the modules that a fused layer bypasses."""
+    return first_reason(
+        {
+            "LoRA is on": config.lora_config is not None,
+            "microbatching is on": config.parallel_config.use_ubatching,
+        }
+    )
+
+
+def experts_refusal(config: Any) -> str | None:
+    """Return why no layer with experts can be fused."""
+    parallel = config.parallel_config
+    is_spread = parallel.enable_expert_parallel or parallel.data_parallel_size > 1
+    return first_reason(
+        {
+            "another MoE backend is chosen": config.kernel_config.moe_backend != "auto",
+            "expert or data parallelism is on": is_spread or parallel.enable_eplb,
+            "the routed experts are to be returned": config.aux_output_config.enabled,
+        }
+    )

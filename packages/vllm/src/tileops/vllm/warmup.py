@@ -1,0 +1,63 @@
+"""Compiling at start-up, by dry runs on meta tensors, each kernel that a later step can launch."""
+
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from tileops.core import token_bucket
+from tileops.core.program import building_together
+from tileops.transformers.engine.runner import signature
+from tileops.vllm import support
+
+Tree = TypeVar("Tree")
+Call = tuple[Any, ...]
+"""A function, and its arguments after the first: nested tuples of tensors and numbers."""
+
+
+def counts_up_to(most: int) -> list[int]:
+    """Return the least and the greatest count of each token bucket. A bucket shares a choice of kernel."""
+    counts = []
+    least = 1
+    while least <= most:
+        greatest = min(token_bucket(least), most)
+        counts += [least, greatest]
+        least = greatest + 1
+    return sorted(set(counts))
+
+
+def most_tokens(config: Any) -> int:
+    """Return the most rows of a layer's input. Under data parallelism, some see the tokens of all ranks."""
+    return int(config.scheduler_config.max_num_batched_tokens * config.parallel_config.data_parallel_size)
+
+
+def on_meta(tree: Tree) -> Tree:
+    """Return nested tuples with a meta tensor, of the same strides, in the place of each tensor."""
+
+    def stand_in(tensor: Tensor) -> Tensor:
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+    result: Tree = tree_map_only(Tensor, stand_in, tree)
+    return result
+
+
+def blank(dtype: torch.dtype, *shape: int) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def compile_for(config: Any, calls: Iterable[Call]) -> None:
+    """Compile, side by side, all that ``function(config, *arguments)`` launches. Like calls run once."""
+    facts = support.gpu()
+    assert facts is not None
+    distinct: dict[tuple[Callable[..., None], Hashable], Call] = {
+        (call[0], signature(call[1:], _layout)): call[1:] for call in calls
+    }
+    with torch.no_grad(), building_together(facts):
+        for (function, _), arguments in distinct.items():
+            function(config, *on_meta(arguments))
+
+
+def _layout(tensor: Tensor) -> Hashable:
+    return tensor.shape, tensor.stride(), tensor.dtype

@@ -1,0 +1,185 @@
+import gc
+import importlib.util
+import logging
+import os
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+import torch
+
+# vLLM is to report nothing, and to find its own address without asking the network.
+os.environ |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+ENVIRON = dict(os.environ)
+NO_VLLM = "no vLLM; `nox -s vllm` installs it"
+
+SIZES = {
+    "vocab_size": 256,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "head_dim": 64,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+}
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+WINDOW = {"sliding_window": 20}
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 256}
+OWN = {
+    "llama": {
+        "tie_word_embeddings": True,
+        "attention_bias": True,
+        "mlp_bias": True,
+        "rope_parameters": {**LLAMA3, "rope_theta": 5e5, "original_max_position_embeddings": 64},
+    },
+    "mistral": WINDOW,
+    "gemma2": WINDOW | {"attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 32},
+    "gemma3_text": WINDOW | {"layer_types": ["sliding_attention", "full_attention"]},
+    "qwen3_moe": EXPERTS | {"num_experts": 4, "norm_topk_prob": True, "mlp_only_layers": [0]},
+    "qwen2_moe": EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 64},
+    "glm4_moe": EXPERTS | {"n_routed_experts": 4, "routed_scaling_factor": 2.5, "use_qk_norm": True},
+    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "gpt_oss": WINDOW | {"num_local_experts": 4, "num_experts_per_tok": 2},
+}
+ENGINE = {
+    "dtype": "float32",
+    "enforce_eager": True,
+    "skip_tokenizer_init": True,
+    "max_model_len": 128,
+    "max_num_seqs": 4,
+    "max_num_batched_tokens": 32,
+    "block_size": 16,
+    "kv_cache_memory_bytes": 2**21,
+    "disable_log_stats": False,
+    "kernel_config": {"enable_jit_warmup": False},
+}
+
+
+def pytest_terminal_summary(terminalreporter):
+    if count := sum(NO_VLLM in str(one.longrepr) for one in terminalreporter.stats.get("skipped", ())):
+        terminalreporter.write_line(f"tileops: skipped {count} tests: {NO_VLLM}", yellow=True)
+
+
+@pytest.fixture(scope="session")
+def environ():
+    """The variables for a vLLM in another process, which is to know nothing of `cpu_engine`."""
+    if importlib.util.find_spec("vllm") is None:
+        pytest.skip(NO_VLLM)
+    return ENVIRON
+
+
+@pytest.fixture(scope="session")
+def vllm(environ, tmp_path_factory):
+    os.environ["VLLM_CACHE_ROOT"] = str(tmp_path_factory.mktemp("vllm"))
+    spec = importlib.util.spec_from_file_location("cpu_engine", Path(__file__).with_name("cpu_engine.py"))
+    spec.loader.exec_module(importlib.util.module_from_spec(spec))
+    return importlib.import_module("vllm")
+
+
+@pytest.fixture
+def log():
+    """The lines that the plugin has logged."""
+    lines = []
+
+    def note(record):  # As a filter, since vLLM removes the handlers when it sets up its logging.
+        lines.append(record.getMessage())
+        return True
+
+    logging.getLogger("vllm.tileops").addFilter(note)
+    yield lines
+    logging.getLogger("vllm.tileops").removeFilter(note)
+
+
+@pytest.fixture
+def tiny(tmp_path_factory):
+    """Makes a random model in float32, none of whose weights is 0 or 1. Its ``folder`` is where it is saved."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    def make(kind="qwen3", seed=0, sizes=SIZES, **changes):
+        ids = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))
+        config = AutoConfig.for_model(kind, **sizes | ids | OWN.get(kind, {}) | changes)
+        config._experts_implementation = "eager"
+        model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+        generator = torch.Generator().manual_seed(seed)
+        for name, weight in model.state_dict().items():
+            values = torch.randn(weight.shape, generator=generator)
+            weight.copy_((1 + values / 4 if "norm" in name else values / 16).bfloat16())
+        model.folder = tmp_path_factory.mktemp(kind)
+        model.save_pretrained(model.folder)
+        return model
+
+    return make
+
+
+@pytest.fixture
+def engine(vllm, monkeypatch):
+    """Starts an engine for a ``with`` block. Unless ``compiling`` is given, it skips the dry runs."""
+    from vllm.distributed import cleanup_dist_env_and_memory
+
+    from tileops.vllm import warmup
+
+    compile_for = warmup.compile_for
+    monkeypatch.setattr(gc, "collect", lambda *_: 0)  # vLLM's many calls take most of a tiny model's start.
+
+    @contextmanager
+    def start(folder, compiling=None, **settings):
+        monkeypatch.setattr(warmup, "building_together", compiling)
+        monkeypatch.setattr(warmup, "compile_for", compile_for if compiling else lambda config, calls: None)
+        llm = None
+        try:
+            llm = vllm.LLM(str(folder), **ENGINE | settings)
+            yield llm
+        finally:
+            if llm is not None:
+                llm.llm_engine.engine_core.shutdown()
+            cleanup_dist_env_and_memory()
+            torch.compiler.reset()
+
+    return start
+
+
+@pytest.fixture
+def prompts():
+    def make(*lengths):
+        generator = torch.Generator().manual_seed(sum(lengths))
+        return [torch.randint(256, (length,), generator=generator).tolist() for length in lengths]
+
+    return make
+
+
+@pytest.fixture
+def complete(vllm):
+    """Returns the requests' outputs, greedy and with the log-probabilities of the four likeliest tokens."""
+
+    def run(llm, prompts, tokens=4, **options):
+        settings = vllm.SamplingParams(temperature=0, max_tokens=tokens, logprobs=4, detokenize=False)
+        return llm.generate(
+            [{"prompt_token_ids": ids} for ids in prompts], settings, use_tqdm=False, **options
+        )
+
+    return run
+
+
+@pytest.fixture
+def error():
+    """Returns how far the outputs' log-probabilities are from a model's. With ``of``, how far that one's are."""
+
+    @torch.no_grad()
+    def logprobs(model, output):
+        ids = torch.tensor([[*output.prompt_token_ids, *output.outputs[0].token_ids[:-1]]])
+        return (
+            model(ids, use_cache=False).logits[0, len(output.prompt_token_ids) - 1 :].float().log_softmax(-1)
+        )
+
+    def measure(outputs, model, of=None):
+        differences = []
+        for output in outputs:
+            truth = logprobs(model, output)
+            other = None if of is None else logprobs(of, output)
+            for at, likeliest in enumerate(output.outputs[0].logprobs):
+                for token, entry in likeliest.items():
+                    differences.append((entry.logprob if of is None else other[at, token]) - truth[at, token])
+        return torch.stack(differences).abs().max().item()
+
+    return measure
