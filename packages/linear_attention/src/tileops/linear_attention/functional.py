@@ -1,8 +1,8 @@
 """The family as plain functions, with the names and arguments of flash-linear-attention.
 
 Each returns the outputs, and the final states or None. The ``chunk`` and ``fused_recurrent`` forms of a layer
-run the same op. Further keywords are taken as that library takes them: one that only steers its kernels, or that
-it does not know, is ignored, and one that asks for something that we lack is refused.
+run the same op. Further keywords are taken as that library takes them: one that only steers its kernels, or
+that it does not know, is ignored, and one that asks for something that we lack is refused.
 """
 
 from typing import Any
@@ -177,7 +177,7 @@ def fused_recurrent_gated_delta_rule(
     use_qk_l2norm_in_kernel: bool = False,
     **others: Any,
 ) -> _Outputs:
-    """`chunk_gated_delta_rule`, or `chunk_kda` if the gate is ``gk``. By default ``beta`` is 1 and ``g`` 0."""
+    """`chunk_gated_delta_rule`, or `chunk_kda` if the gate is ``gk``. By default nothing decays."""
     if gk is not None and (g is not None or others.get("use_gate_in_kernel")):
         raise NotImplementedError("fused_recurrent_gated_delta_rule takes gk only in place of g")
     if g is None and others.get("use_gate_in_kernel"):

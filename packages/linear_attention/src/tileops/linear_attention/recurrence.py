@@ -1,8 +1,9 @@
 """The recurrence of linear attention and Mamba-2 in torch, token by token, and its gradients.
 
-A head's state is decayed by ``exp(g)``, gains ``beta * k * (v - state.T @ k).T``, and is read by ``q``. Without
-the delta rule it gains ``beta * k * v.T``. It is kept in float32 or wider. As on tensor cores, the operands of
-each matmul are first rounded to the dtype of ``v``.
+A head's state is decayed by ``exp(g)``, gains ``beta * k * (v - state.T @ k).T``, and is read by ``q``.
+Without the delta rule it gains ``beta * k * v.T``. It is kept in float32 or wider. As on tensor cores, the
+operands of each matmul are first rounded to the dtype of ``v``, and a decay that meets a matmul is part of
+an operand.
 """
 
 from itertools import pairwise
@@ -28,6 +29,25 @@ class Tokens(NamedTuple):
         return Tokens(*(tensor[:, index] for tensor in self))
 
 
+class _State(NamedTuple):
+    """A state as the sum of ``rest`` and its latest write."""
+
+    rest: Tensor
+    key: Tensor
+    write: Tensor
+
+    @classmethod
+    def of(cls, state: Tensor) -> "_State":
+        return cls(state, torch.zeros_like(state[..., 0]), torch.zeros_like(state[..., 0, :]))
+
+    def total(self, dtype: torch.dtype) -> Tensor:
+        return self.rest + _outer(self.key, self.write, dtype)
+
+    def decayed(self, g: Tensor, dtype: torch.dtype) -> Tensor:
+        decay = g.exp()
+        return self.rest * decay[..., None] + _outer(self.key * decay, self.write, dtype)
+
+
 def wide(tensor: Tensor) -> Tensor:
     """Return the tensor in float32, unless it is wider."""
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
@@ -41,12 +61,12 @@ def scan(
     outputs, last = [], []
     end = 0
     for sequences, start, end in _spans(tokens, offsets):
-        state = first[sequences]
+        current = _State.of(first[sequences])
         for at in range(start, end):
             token = tokens.at(at)
-            state = _step(token, state, delta, dtype)[-1]
-            outputs.append(_read(token.q, state, dtype)[:, None])
-        last.append(state)
+            _, current = _step(token, current, delta, dtype)
+            outputs.append(_read(token.q, current.total(dtype), dtype)[:, None])
+        last.append(current.total(dtype))
     return torch.cat([*outputs, torch.zeros_like(tokens.v[:, end:])], 1), torch.cat([*last, first[:0]])
 
 
@@ -65,41 +85,43 @@ def scan_backward(
     grad_first = _or_zeros(grad_state, tokens, offsets).clone()
     grads = Tokens(*(tokens.v.new_zeros(tensor.shape) for tensor in tokens))
     for sequences, start, end in _spans(tokens, offsets):
-        state = first[sequences]
+        current = _State.of(first[sequences])
         checkpoints = []
         for at in range(start, end):
             if (at - start) % _SEGMENT == 0:
-                checkpoints.append((at, state))
-            state = _step(tokens.at(at), state, delta, dtype)[-1]
+                checkpoints.append((at, current))
+            _, current = _step(tokens.at(at), current, delta, dtype)
         grad = grad_first[sequences]
-        for begin, state in reversed(checkpoints):
+        for begin, current in reversed(checkpoints):
             steps = []
             for at in range(begin, min(begin + _SEGMENT, end)):
-                decayed, error, state = _step(tokens.at(at), state, delta, dtype)
-                steps.append((at, decayed, error, state))
-            for at, decayed, error, state in reversed(steps):
+                error, current = _step(tokens.at(at), current, delta, dtype)
+                steps.append((at, error, current))
+            for at, error, current in reversed(steps):
                 token, into = tokens.at(at), grads.at(at)
-                grad = grad + _outer(token.q, grad_out[:, at], dtype)
+                parts = _State(grad, token.q, grad_out[:, at])
+                grad = parts.total(dtype)
                 grad_write = _read(token.k, grad, dtype)
-                into.q.copy_(_read(grad_out[:, at], state.mT, dtype))
-                into.k.copy_(_read(token.beta * error, grad.mT, dtype))
+                into.q.copy_(_read(grad_out[:, at], current.total(dtype).mT, dtype))
+                into.k.copy_(_read(current.write, grad.mT, dtype))
                 into.v.copy_(token.beta * grad_write)
-                into.beta.copy_((grad_write * error).sum(-1, keepdim=True))
+                into.beta.copy_(_read(grad_write, error[..., None], dtype))
                 if delta:
-                    into.k.sub_(_read(into.v, decayed.mT, dtype))
-                    grad = grad - _outer(token.k, into.v, dtype)
-                grad_gate = (_rounded(grad, dtype) * _rounded(decayed, dtype)).sum(-1)
+                    into.k.sub_(_read(into.v, current.rest.mT, dtype))
+                    parts = _State(grad, token.k, -into.v)
+                    grad = parts.total(dtype)
+                grad_gate = (_rounded(grad, dtype) * _rounded(current.rest, dtype)).sum(-1)
                 into.g.copy_(grad_gate.sum_to_size(into.g.shape))
-                grad = grad * token.g.exp()[..., None]
+                grad = parts.decayed(token.g, dtype)
         grad_first[sequences] = grad
     return grads, grad_first
 
 
-def _step(token: Tokens, state: Tensor, delta: bool, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the decayed state, what the token writes before ``beta``, and the new state."""
-    decayed = state * token.g.exp()[..., None]
+def _step(token: Tokens, state: _State, delta: bool, dtype: torch.dtype) -> tuple[Tensor, _State]:
+    """Return what the token writes before ``beta``, and the new state."""
+    decayed = state.decayed(token.g, dtype)
     error = token.v - _read(token.k, decayed, dtype) if delta else token.v
-    return decayed, error, decayed + _outer(token.k, token.beta * error, dtype)
+    return error, _State(decayed, token.k, token.beta * error)
 
 
 def _rounded(tensor: Tensor, dtype: torch.dtype) -> Tensor:

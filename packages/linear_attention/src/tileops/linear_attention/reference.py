@@ -15,7 +15,7 @@ _L2_EPS = 1e-6
 
 @dataclass
 class _Layer:
-    """The inputs and params of any of the ops. Without ``g`` nothing decays; ``beta`` means the delta rule."""
+    """The inputs and params of any op. Without ``g`` nothing decays; ``beta`` means the delta rule."""
 
     q: Tensor
     k: Tensor

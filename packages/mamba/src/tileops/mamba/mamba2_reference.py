@@ -1,4 +1,4 @@
-"""Mamba-2 in plain torch, as linear attention: C is the query, B the key, x the value, and the step its weight."""
+"""Mamba-2 in torch, as linear attention: C is the query, B the key, x the value, and the step its weight."""
 
 import math
 from typing import Any
@@ -17,6 +17,7 @@ def _tokens(
     B: Tensor,
     C: Tensor,
     dt_bias: Tensor | None,
+    cu_seqlens: Tensor | None,
     seq_idx: Tensor | None,
     *,
     dt_softplus: bool,
@@ -31,6 +32,8 @@ def _tokens(
     g = step * A[:, None]
     if seq_idx is not None:
         restarts = seq_idx != torch.cat([seq_idx[:, :1], seq_idx[:, :-1]], 1)
+        if cu_seqlens is not None:  # A sequence keeps its initial state.
+            restarts &= ~torch.isin(torch.arange(x.shape[1], device=x.device), cu_seqlens)
         g = g.masked_fill(restarts[..., None, None], -math.inf)
     q, k = (wide(tensor).repeat_interleave(x.shape[2] // B.shape[2], 2) for tensor in (C, B))
     return Tokens(q, k, wide(x), g, step), slope
@@ -61,7 +64,7 @@ def mamba2_fwd(
     output_final_states: bool,
     **params: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    tokens, _ = _tokens(x, dt, A, B, C, dt_bias, seq_idx, **params)
+    tokens, _ = _tokens(x, dt, A, B, C, dt_bias, cu_seqlens, seq_idx, **params)
     y, states = scan(tokens, _transposed(initial_states), cu_seqlens, delta=False, dtype=x.dtype)
     if D is not None:
         y = y + _packed(x, cu_seqlens) * D[:, None]
@@ -83,7 +86,7 @@ def mamba2_bwd(
     grad_final_states: Tensor | None = None,
     **params: Any,
 ) -> tuple[Tensor | None, ...]:
-    tokens, slope = _tokens(x, dt, A, B, C, dt_bias, seq_idx, **params)
+    tokens, slope = _tokens(x, dt, A, B, C, dt_bias, cu_seqlens, seq_idx, **params)
     grad_y = _packed(grad_y, cu_seqlens)
     first = _transposed(initial_states)
     grad_last = _transposed(grad_final_states)

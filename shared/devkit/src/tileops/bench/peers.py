@@ -75,6 +75,29 @@ def per_inputs(prepare: Function) -> Function:
     return prepared
 
 
+def backward_of(case: Case, forward: Function) -> Function:
+    """Return a peer of a backward op that takes the first output's gradient, and then ``forward``'s inputs.
+
+    The op must have an output for each float input. Only autograd's backward pass is timed. It runs on the
+    stream of the forward pass, so that one runs once for each stream and set of inputs.
+    """
+    graphs: dict[tuple[int, int], tuple[torch.Tensor, list[torch.Tensor]]] = {}
+
+    def peer(grad: torch.Tensor, *inputs: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        key = grad.data_ptr(), torch.cuda.current_stream().cuda_stream if grad.is_cuda else 0
+        if key not in graphs:
+            copies = [
+                t if t is None or not t.is_floating_point() else t.clone().requires_grad_() for t in inputs
+            ]
+            with torch.enable_grad():
+                graphs[key] = forward(*copies)[0], [t for t in copies if t is not None and t.requires_grad]
+        output, leaves = graphs[key]
+        found = iter(torch.autograd.grad(output, leaves, grad, retain_graph=True))
+        return tuple(None if meta is None else next(found) for meta in case.binding.outputs.values())
+
+    return peer
+
+
 class Filled(Case):
     """A case with other contents than the spec's in some inputs.
 

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from tileops.linear_attention.kernels.chunk.call_spec import Gate, Inputs
+from tileops.linear_attention.kernels.call_spec import Gate, Inputs
 from tileops.linear_attention.ops.base import ChunkBackwardOp, ChunkForwardOp, ChunkOp
 
 _Outputs = tuple[Tensor, Tensor | None]

@@ -2,7 +2,7 @@ format: 1
 
 # B rows of S tokens, or one row that packs P sequences. H key heads of size K serve R value heads of size V each.
 _shared:
-  op: &op {family: linear_attention, status: spec-only}
+  op: &op {family: linear_attention, status: implemented}
   real: &real "DType[float32 | float16 | bfloat16]"
   sizes: &sizes {B: Dim, S: Dim, P: Dim, H: Dim, R: Dim, K: Dim, V: Dim, T: "DType[float16 | bfloat16]"}
   types: &types
@@ -138,7 +138,7 @@ _kda:
     forall: *gated
     shape_rules:
       - *heads
-      - *key_size
+      - K % 8 == 0 and 0 < K <= 128
       - *value_size
       - *packed
       - *doubled

@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor
 
-from tileops.linear_attention.kernels.chunk.call_spec import Inputs
+from tileops.linear_attention.kernels.call_spec import Inputs
 from tileops.linear_attention.ops.base import ChunkBackwardOp, ChunkForwardOp, ChunkOp
 
 
@@ -31,8 +31,8 @@ class Mamba2FwdOp(_Mamba2Op, ChunkForwardOp):
 
     Each group of ``B`` and ``C`` serves an equal, consecutive run of heads, and each head has a float32 state
     ``h``. With ``cu_seqlens`` the batch is one row, in which sequence ``i`` goes from ``cu_seqlens[i]`` to
-    ``cu_seqlens[i + 1]`` and has a state of its own. Tokens after the last sequence give zeros. ``seq_idx`` only
-    clears the state at each token where it changes.
+    ``cu_seqlens[i + 1]`` and has a state of its own. Tokens after the last sequence give zeros. ``seq_idx``
+    only clears the state at each token where it changes.
 
     Args:
         dt_softplus: Whether the step goes through a softplus.

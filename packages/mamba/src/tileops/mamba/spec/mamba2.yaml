@@ -2,7 +2,7 @@ format: 1
 
 # L rows of S tokens, or one row that packs Q sequences. G groups of B and C, of size N, serve R heads of size P each.
 _mamba2:
-  op: &op {family: mamba, status: spec-only}
+  op: &op {family: mamba, status: implemented}
   real: &real "DType[float32 | float16 | bfloat16]"
   signature: &signature
     forall:

@@ -1,4 +1,4 @@
-"""The call of the chunked kernels, which serve all kinds of linear attention, and Mamba-2."""
+"""What a call of linear attention is to the kernels that can serve it."""
 
 from abc import abstractmethod
 from dataclasses import dataclass
@@ -8,6 +8,64 @@ import torch
 from torch import Tensor
 
 from tileops.core import CallSpec, KernelInterface
+
+
+class DecodeForm(NamedTuple):
+    """What a decode step is compiled for. The dtype of an input that is not passed is None.
+
+    Attributes:
+        gate: Whether ``g`` is the decay's logarithm as it is, or goes through a softplus or a sigmoid.
+        gate_by_key: Whether ``g`` and ``dt_bias`` have a value for each key, as in KDA.
+    """
+
+    dtype: str
+    gate_dtype: str
+    beta_dtype: str
+    slot_dtype: str | None
+    rate_dtype: str | None
+    bias_dtype: str | None
+    gate: Literal["given", "softplus", "sigmoid"]
+    gate_by_key: bool
+    l2norm: bool
+    beta_sigmoid: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecodeCall(CallSpec):
+    """One token of the gated delta rule. ``beta_scale`` and ``lower_bound`` multiply the two sigmoids."""
+
+    key_size: int
+    value_size: int
+    v_first: bool
+    form: DecodeForm
+    scale: float
+    beta_scale: float
+    lower_bound: float
+
+
+class DecodeFwdInterface(KernelInterface):
+    """One token of each sequence, on a pool of float32 states."""
+
+    request = DecodeCall
+
+    @abstractmethod
+    def forward(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        g: Tensor,
+        beta: Tensor,
+        state: Tensor,
+        slots: Tensor | None,
+        A_log: Tensor | None,
+        dt_bias: Tensor | None,
+    ) -> Tensor:
+        """Update ``state`` in place, and return a new tensor like ``v``.
+
+        The tensors up to ``state`` have any strides. A sequence whose slot is outside the pool gives zeros.
+        """
+
 
 Gate = Literal["given", "softplus", "sigmoid", "step"]
 """How the logarithm of the decay follows from ``x = g + dt_bias``.
@@ -72,7 +130,17 @@ class Gradients(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class ChunkCall(CallSpec):
+    """Whole sequences of any kind of linear attention, or of Mamba-2.
+
+    Attributes:
+        delta: Whether a write follows the delta rule.
+        row_gate_dtype: The dtype of ``g`` if each row of the state has its own decay, and else None.
+    """
+
     dtype: torch.dtype
+    key_size: int
+    delta: bool
+    row_gate_dtype: torch.dtype | None
 
 
 class ChunkFwdInterface(KernelInterface):
