@@ -92,4 +92,6 @@ def _facts(spec: OpSpec) -> Iterator[str]:
     else:
         yield f"Its kernels: {', '.join(map(code, op_class(spec.name).kernel_types))}."
     if spec.backward:
-        yield f"Its gradients come from {code(spec.backward.op)}."
+        yield (
+            f"Its gradients come from {code(spec.backward.op)}." if spec.backward.op else "It has gradients."
+        )

@@ -1,6 +1,7 @@
 """The family against torch's own kernels, torch.compile, and Liger where it has the op."""
 
 import pytest
+import torch
 
 from tileops import bench, elementwise
 
@@ -88,10 +89,27 @@ CASES = [
     *bench.cases(elementwise.ClampFwdOp),
     *bench.cases(elementwise.LerpFwdOp),
     *bench.cases(elementwise.MaskedFillFwdOp),
+    *bench.cases(elementwise.PointwiseBwdOp),
 ]
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_elementwise(case):
     peers = {"torch": case.reference, "torch.compile": case.compiled(), **liger_peers(case)}
+    if case.arguments.get("formula") == "gelu":  # The reference upcasts first.
+        peers["torch"] = lambda grad_y, a, b, c: torch.ops.aten.gelu_backward(grad_y, a)
     bench.Runner(case.op_type(**case.arguments), case).compare(peers)
+
+
+@pytest.mark.parametrize("case", bench.cases(elementwise.DropoutFwdOp), ids=str)
+def test_dropout(case):
+    def dropout(x, seed):
+        return torch.nn.functional.dropout(x, **case.arguments)
+
+    def drops_as_many(theirs, ours):
+        assert (theirs == 0).float().mean().item() == pytest.approx(
+            (ours == 0).float().mean().item(), abs=0.01
+        )
+
+    peers = {"torch": dropout, "torch.compile": case.compiled(dropout)}
+    bench.Runner(case.op_type(**case.arguments), case).compare(peers, check_peer=drops_as_many)

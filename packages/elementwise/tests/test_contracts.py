@@ -5,7 +5,7 @@ from tileops.testing import contract_tests
 TestContracts = contract_tests(
     "elementwise",
     lengths=("L", "rows"),
-    axes=dict.fromkeys("XYZ", ("rows", "columns")),
+    axes=dict.fromkeys("SXYZ", ("rows", "columns")),
     in_full=(
         "SiLUAndMulFwdOp",
         "SiLUAndMulBwdOp",
@@ -14,5 +14,6 @@ TestContracts = contract_tests(
         "GeluFwdOp",
         "AddFwdOp",
         "WhereFwdOp",
+        "DropoutFwdOp",
     ),
 )

@@ -38,7 +38,20 @@ def loss_peers(case):
     return {"torch": loss, "torch.compile": case.compiled(loss)}
 
 
+def cumprod_bwd_peers(case):
+    """The reference walks the axis. Without zeros in x, torch takes a reversed cumulative sum."""
+    dim = case.arguments["dim"]
+
+    def gradient(grad_y, x, y):
+        products = x.cumprod(dim)  # The case's y is drawn apart from x.
+        sums = (grad_y * products).flip(dim).cumsum(dim).flip(dim) / products
+        return sums * y.roll(1, dim).index_fill(dim, torch.arange(1, device=x.device), 1)
+
+    return {"torch": gradient, "torch.compile": case.compiled(gradient)}
+
+
 PEERS = {
+    reduction.CumprodBwdOp: cumprod_bwd_peers,
     reduction.SoftmaxFwdOp: softmax_peers,
     reduction.VarMeanFwdOp: var_mean_peers,
     reduction.CrossEntropyFwdOp: loss_peers,
@@ -69,6 +82,10 @@ CASES = [
     *bench.cases(reduction.VectorNormFwdOp),
     *bench.cases(reduction.CumsumFwdOp),
     *bench.cases(reduction.CumprodFwdOp),
+    *bench.cases(reduction.CumprodBwdOp),
+    *bench.cases(reduction.ReduceBwdOp),
+    *bench.cases(reduction.NLLLossFwdOp),
+    *bench.cases(reduction.NLLLossBwdOp),
 ]
 
 

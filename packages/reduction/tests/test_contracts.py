@@ -16,5 +16,7 @@ TestContracts = contract_tests(
         "ArgmaxFwdOp",
         "VarMeanFwdOp",
         "CumsumFwdOp",
+        "CumprodBwdOp",
+        "NLLLossFwdOp",
     ),
 )

@@ -116,6 +116,7 @@ FAULTS = [
         "must not define eval_roofline",
         [(OPS, "", "\n    def eval_roofline(self): ...\n")],
     ),
+    ("backward-method", "must define backward", [(SPEC, "op: ScaleBwdOp, saves", "saves")]),
     ("reference", "has no function scale_bwd", [("reference.py", "scale_bwd", "backward")]),
     ("reference", "its params by name", [("reference.py", "(grad_y, *, factor)", "(grad_y)")]),
     ("functional", "no plain function uses ScaleFwdOp", [("functional.py", "", None)]),

@@ -11,6 +11,7 @@ from tileops.elementwise.functional import (
     clamp,
     cos,
     div,
+    dropout,
     elu,
     eq,
     erf,
@@ -89,6 +90,7 @@ from tileops.elementwise.ops.binary import (
     RemainderFwdOp,
     SubFwdOp,
 )
+from tileops.elementwise.ops.dropout import DropoutFwdOp
 from tileops.elementwise.ops.gated import (
     GELUAndMulBwdOp,
     GELUAndMulFwdOp,
@@ -97,6 +99,7 @@ from tileops.elementwise.ops.gated import (
     SwiGLUBwdOp,
     SwiGLUFwdOp,
 )
+from tileops.elementwise.ops.pointwise import PointwiseBwdOp
 from tileops.elementwise.ops.ternary import ClampFwdOp, LerpFwdOp, MaskedFillFwdOp, WhereFwdOp
 from tileops.elementwise.ops.unary import (
     AbsFwdOp,
@@ -148,6 +151,7 @@ __all__ = [
     "ClampFwdOp",
     "CosFwdOp",
     "DivFwdOp",
+    "DropoutFwdOp",
     "EluFwdOp",
     "EqFwdOp",
     "ErfFwdOp",
@@ -184,6 +188,7 @@ __all__ = [
     "NanToNumFwdOp",
     "NeFwdOp",
     "NegFwdOp",
+    "PointwiseBwdOp",
     "PowFwdOp",
     "ReciprocalFwdOp",
     "ReluFwdOp",
@@ -215,6 +220,7 @@ __all__ = [
     "clamp",
     "cos",
     "div",
+    "dropout",
     "elu",
     "eq",
     "erf",

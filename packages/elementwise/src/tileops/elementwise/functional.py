@@ -1,18 +1,46 @@
-"""The family as plain functions, with torch's names and arguments. None works in place or takes ``out``."""
+"""The family as plain functions, with torch's names and arguments. None takes ``out``."""
 
 from functools import partial
 from typing import Any, Literal
 
+import torch
 from torch import Tensor
 
 from tileops.core import Op, shared_op
 from tileops.elementwise.ops import binary, gated, ternary, unary
+from tileops.elementwise.ops.dropout import DropoutFwdOp
 from tileops.elementwise.ops.pointwise import Scalar
 
 
 def _call(op_type: type[Op], x: Tensor, *params: Any) -> Tensor:
     y: Tensor = shared_op(op_type, *params)(x)
     return y
+
+
+def _activate(op_type: type[Op], x: Tensor, inplace: bool, *params: Any) -> Tensor:
+    if not inplace:
+        return _call(op_type, x, *params)
+    # The backward pass needs the values that are overwritten.
+    is_recorded = isinstance(x, Tensor) and x.requires_grad and torch.is_grad_enabled()
+    y = _call(op_type, x.clone() if is_recorded else x, *params)
+    return x.copy_(y)
+
+
+def _on_one_device(*operands: Any) -> list[Any]:
+    """As in torch, a CPU tensor without axes may stand beside tensors of another device."""
+    device = next((one.device for one in operands if isinstance(one, Tensor) and not one.is_cpu), None)
+    return [
+        _moved(one, device) if device and isinstance(one, Tensor) and one.is_cpu and not one.dim() else one
+        for one in operands
+    ]
+
+
+def _moved(scalar: Tensor, device: torch.device) -> Tensor:
+    dtype = torch.float32 if scalar.dtype == torch.float64 else scalar.dtype
+    if scalar.requires_grad or torch.compiler.is_compiling():
+        return scalar.to(device, dtype)
+    # A fill does not wait for the device as a copy does, and can be captured in a graph.
+    return torch.full((), scalar.item(), dtype=dtype, device=device)
 
 
 def _split(operand: Tensor | Scalar | None) -> tuple[Tensor | None, Any]:
@@ -22,6 +50,8 @@ def _split(operand: Tensor | Scalar | None) -> tuple[Tensor | None, Any]:
 
 def _binary(op_type: type[Op], x: Tensor, other: Tensor | Scalar, *params: Any) -> Tensor:
     tensor, scalar = _split(other)
+    if tensor is not None and isinstance(x, Tensor) and x.is_cpu != tensor.is_cpu:
+        x, tensor = _on_one_device(x, tensor)
     # To the cache of ops, 0.0 and -0.0 are the same key.
     make: Any = op_type if isinstance(scalar, float) and scalar == 0 else partial(shared_op, op_type)
     y: Tensor = make(*params, scalar=scalar)(x, tensor)
@@ -44,16 +74,16 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return y
 
 
-def relu(input: Tensor) -> Tensor:
-    return _call(unary.ReluFwdOp, input)
+def relu(input: Tensor, inplace: bool = False) -> Tensor:
+    return _activate(unary.ReluFwdOp, input, inplace)
 
 
 def gelu(input: Tensor, approximate: Literal["none", "tanh"] = "none") -> Tensor:
     return _call(unary.GeluFwdOp, input, approximate)
 
 
-def silu(input: Tensor) -> Tensor:
-    return _call(unary.SiluFwdOp, input)
+def silu(input: Tensor, inplace: bool = False) -> Tensor:
+    return _activate(unary.SiluFwdOp, input, inplace)
 
 
 def sigmoid(input: Tensor) -> Tensor:
@@ -64,36 +94,49 @@ def tanh(input: Tensor) -> Tensor:
     return _call(unary.TanhFwdOp, input)
 
 
-def leaky_relu(input: Tensor, negative_slope: float = 0.01) -> Tensor:
-    return _call(unary.LeakyReluFwdOp, input, negative_slope)
+def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
+    return _activate(unary.LeakyReluFwdOp, input, inplace, negative_slope)
 
 
-def elu(input: Tensor, alpha: float = 1.0) -> Tensor:
-    return _call(unary.EluFwdOp, input, alpha)
+def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    return _activate(unary.EluFwdOp, input, inplace, alpha)
 
 
-def selu(input: Tensor) -> Tensor:
-    return _call(unary.SeluFwdOp, input)
+def selu(input: Tensor, inplace: bool = False) -> Tensor:
+    return _activate(unary.SeluFwdOp, input, inplace)
 
 
 def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
     return _call(unary.SoftplusFwdOp, input, beta, threshold)
 
 
-def mish(input: Tensor) -> Tensor:
-    return _call(unary.MishFwdOp, input)
+def mish(input: Tensor, inplace: bool = False) -> Tensor:
+    return _activate(unary.MishFwdOp, input, inplace)
 
 
-def hardswish(input: Tensor) -> Tensor:
-    return _call(unary.HardswishFwdOp, input)
+def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
+    return _activate(unary.HardswishFwdOp, input, inplace)
 
 
-def hardsigmoid(input: Tensor) -> Tensor:
-    return _call(unary.HardsigmoidFwdOp, input)
+def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
+    return _activate(unary.HardsigmoidFwdOp, input, inplace)
 
 
-def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0) -> Tensor:
-    return _call(unary.HardtanhFwdOp, input, min_val, max_val)
+def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Tensor:
+    return _activate(unary.HardtanhFwdOp, input, inplace, min_val, max_val)
+
+
+def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """It draws one seed from torch's generator, so ``manual_seed``, checkpointing and CUDA graphs work."""
+    if not 0 <= p <= 1:
+        raise ValueError(f"dropout: p must be from 0 to 1, got {p}")
+    if not isinstance(input, Tensor):
+        raise TypeError(f"dropout: input must be a tensor, got {type(input).__name__}")
+    if not training or p == 0:
+        return input
+    seed = torch.randint_like(input.new_empty((), dtype=torch.int64), 2**63 - 1)
+    y: Tensor = shared_op(DropoutFwdOp, p)(input, seed)
+    return input.copy_(y) if inplace else y
 
 
 def exp(input: Tensor) -> Tensor:
@@ -156,8 +199,9 @@ def ceil(input: Tensor) -> Tensor:
     return _call(unary.CeilFwdOp, input)
 
 
-def round(input: Tensor) -> Tensor:
-    return _call(unary.RoundFwdOp, input)
+def round(input: Tensor, *, decimals: int = 0) -> Tensor:
+    y: Tensor = shared_op(unary.RoundFwdOp, decimals=decimals)(input)
+    return y
 
 
 def trunc(input: Tensor) -> Tensor:
@@ -277,6 +321,7 @@ def bitwise_xor(input: Tensor, other: Tensor | Scalar) -> Tensor:
 
 
 def where(condition: Tensor, input: Tensor | Scalar, other: Tensor | Scalar) -> Tensor:
+    condition, input, other = _on_one_device(condition, input, other)
     first, if_true = _split(input)
     second, if_false = _split(other)
     y: Tensor = shared_op(ternary.WhereFwdOp, if_true=if_true, if_false=if_false)(condition, first, second)
@@ -284,6 +329,7 @@ def where(condition: Tensor, input: Tensor | Scalar, other: Tensor | Scalar) -> 
 
 
 def clamp(input: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None) -> Tensor:
+    input, min, max = _on_one_device(input, min, max)
     low, min_scalar = _split(min)
     high, max_scalar = _split(max)
     y: Tensor = shared_op(ternary.ClampFwdOp, min_scalar, max_scalar)(input, low, high)
@@ -291,11 +337,16 @@ def clamp(input: Tensor, min: Tensor | float | None = None, max: Tensor | float 
 
 
 def lerp(input: Tensor, end: Tensor, weight: Tensor | float) -> Tensor:
+    input, end, weight = _on_one_device(input, end, weight)
     tensor, scalar = _split(weight)
     y: Tensor = shared_op(ternary.LerpFwdOp, scalar=scalar)(input, end, tensor)
     return y
 
 
-def masked_fill(input: Tensor, mask: Tensor, value: Scalar) -> Tensor:
+def masked_fill(input: Tensor, mask: Tensor, value: Tensor | Scalar) -> Tensor:
+    if isinstance(value, Tensor) and isinstance(input, Tensor):
+        if value.dim():
+            raise ValueError(f"masked_fill: value must have no axes, got the shape {tuple(value.shape)}")
+        return where(mask, value.to(input.dtype), input)
     y: Tensor = shared_op(ternary.MaskedFillFwdOp, value)(input, mask)
     return y

@@ -1,11 +1,15 @@
 """The family in plain torch, in the dtypes of its inputs."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+from tileops.elementwise import reference_gradients
+from tileops.elementwise.kernels import philox
 
 Scalar = bool | int | float
 
@@ -80,7 +84,6 @@ cos_fwd = _unary(torch.cos)
 erf_fwd = _unary(torch.erf)
 floor_fwd = _unary(torch.floor)
 ceil_fwd = _unary(torch.ceil)
-round_fwd = _unary(torch.round)
 trunc_fwd = _unary(torch.trunc)
 isnan_fwd = _unary(torch.isnan)
 isinf_fwd = _unary(torch.isinf)
@@ -95,7 +98,7 @@ mul_fwd = _binary(torch.mul)
 div_fwd = _binary(torch.div)
 pow_fwd = _binary(torch.pow)
 remainder_fwd = _binary(torch.remainder)
-floor_divide_fwd = _binary(torch.floor_divide)
+floor_divide_fwd = _binary(partial(torch.div, rounding_mode="floor"))
 maximum_fwd = _binary(torch.maximum, takes_scalars=False)
 minimum_fwd = _binary(torch.minimum, takes_scalars=False)
 eq_fwd = _binary(torch.eq)
@@ -130,3 +133,49 @@ def lerp_fwd(x: Tensor, end: Tensor, weight: Any = None, *, scalar: float | None
 
 def masked_fill_fwd(x: Tensor, mask: Tensor, *, value: Scalar) -> Tensor:
     return x.masked_fill(mask, value)
+
+
+def round_fwd(x: Tensor, *, decimals: int) -> Tensor:
+    return x.round(decimals=decimals) if decimals else x.round()
+
+
+def pointwise_bwd(
+    grad_y: Tensor,
+    a: Tensor | None = None,
+    b: Tensor | None = None,
+    c: Tensor | None = None,
+    *,
+    formula: str,
+    argument: int,
+    scalar_a: float,
+    scalar_b: float,
+    scalar_c: float,
+) -> Tensor:
+    exact = torch.promote_types(grad_y.dtype, torch.float32)
+    arguments = [
+        grad_y.new_full((), scalar, dtype=exact) if tensor is None else tensor.to(grad_y.dtype).to(exact)
+        for tensor, scalar in ((a, scalar_a), (b, scalar_b), (c, scalar_c))
+    ]
+    gradients = reference_gradients.BY_FORMULA[formula](
+        *torch.broadcast_tensors(grad_y.to(exact), *arguments)
+    )
+    return gradients[argument].to(grad_y.dtype, memory_format=torch.contiguous_format, copy=True)
+
+
+def philox_words(counter: list[Tensor], key: list[Tensor]) -> list[Tensor]:
+    """Philox4x32-10 of 32-bit words, which are held in int64."""
+
+    def multiply(word: Tensor, by: int) -> tuple[Tensor, Tensor]:
+        product = word * by  # It wraps, which keeps the 64 bits.
+        return (product >> 32) % 2**32, product % 2**32
+
+    return philox.rounds(counter, key, multiply, lambda word, step: (word + step) % 2**32)
+
+
+def dropout_fwd(x: Tensor, seed: Tensor, *, p: float) -> Tensor:
+    counter = torch.arange((x.numel() + philox.DRAWS - 1) // philox.DRAWS, device=x.device)
+    zero = torch.zeros_like(counter)
+    words = philox_words([counter % 2**32, counter >> 32, zero, zero], [seed % 2**32, (seed >> 32) % 2**32])
+    draws = torch.stack(philox.halves(words), -1).flatten()[: x.numel()].view(x.shape)
+    threshold, scale = philox.threshold_and_scale(p)
+    return x * (draws >= threshold) * scale

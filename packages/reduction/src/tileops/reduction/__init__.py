@@ -14,6 +14,7 @@ from tileops.reduction.functional import (
     log_softmax,
     logsumexp,
     mean,
+    nll_loss,
     prod,
     softmax,
     std,
@@ -23,6 +24,7 @@ from tileops.reduction.functional import (
     vector_norm,
 )
 from tileops.reduction.ops.cross_entropy import CrossEntropyBwdOp, CrossEntropyFwdOp, CrossEntropyTotalsFwdOp
+from tileops.reduction.ops.nll_loss import NLLLossBwdOp, NLLLossFwdOp
 from tileops.reduction.ops.reduce import (
     AllFwdOp,
     AmaxFwdOp,
@@ -39,7 +41,8 @@ from tileops.reduction.ops.reduce import (
     VarMeanFwdOp,
     VectorNormFwdOp,
 )
-from tileops.reduction.ops.scan import CumprodFwdOp, CumsumFwdOp
+from tileops.reduction.ops.reduce_bwd import ReduceBwdOp
+from tileops.reduction.ops.scan import CumprodBwdOp, CumprodFwdOp, CumsumFwdOp
 from tileops.reduction.ops.softmax import (
     LogSoftmaxBwdOp,
     LogSoftmaxFwdOp,
@@ -60,6 +63,7 @@ __all__ = [
     "CrossEntropyBwdOp",
     "CrossEntropyFwdOp",
     "CrossEntropyTotalsFwdOp",
+    "CumprodBwdOp",
     "CumprodFwdOp",
     "CumsumFwdOp",
     "LogSoftmaxBwdOp",
@@ -67,7 +71,10 @@ __all__ = [
     "LogSumExpBwdOp",
     "LogSumExpFwdOp",
     "MeanFwdOp",
+    "NLLLossBwdOp",
+    "NLLLossFwdOp",
     "ProdFwdOp",
+    "ReduceBwdOp",
     "SoftmaxBwdOp",
     "SoftmaxFwdOp",
     "StdFwdOp",
@@ -88,6 +95,7 @@ __all__ = [
     "log_softmax",
     "logsumexp",
     "mean",
+    "nll_loss",
     "prod",
     "softmax",
     "std",

@@ -12,6 +12,7 @@ from torch import Tensor
 from tileops.core import Op, shared_op
 from tileops.reduction.ops import reduce, scan
 from tileops.reduction.ops.cross_entropy import CrossEntropyFwdOp, Reduction
+from tileops.reduction.ops.nll_loss import NLLLossFwdOp
 from tileops.reduction.ops.softmax import LogSoftmaxFwdOp, LogSumExpFwdOp, SoftmaxFwdOp
 
 Dims = int | Sequence[int] | None
@@ -49,9 +50,14 @@ def logsumexp(input: Tensor, dim: int | Sequence[int], keepdim: bool = False) ->
     return _call(LogSumExpFwdOp, input, dim, keepdim)
 
 
+def _classes_last(input: Tensor) -> Tensor:
+    return input.movedim(1, -1) if isinstance(input, Tensor) and input.dim() > 2 else input
+
+
 def cross_entropy(
     input: Tensor,
     target: Tensor,
+    weight: Tensor | None = None,
     *,
     ignore_index: int = -100,
     reduction: Reduction = "mean",
@@ -59,12 +65,36 @@ def cross_entropy(
     dtype: torch.dtype | None = None,
 ) -> Tensor:
     """``torch.nn.functional.cross_entropy`` with classes on axis 1. ``dtype`` is that of the loss."""
-    logits = input.movedim(1, -1) if isinstance(input, Tensor) and input.dim() > 2 else input
+    logits = _classes_last(input)
     dtype = _autocast(input, dtype, ("cuda", "cpu"))
+    if weight is not None:
+        nll = shared_op(NLLLossFwdOp, ignore_index, reduction, label_smoothing)
+        log_probs = _call(LogSoftmaxFwdOp, logits, -1, dtype=torch.float32)
+        weighted: Tensor = nll(log_probs, target, _as_dtype(weight, torch.float32))[0]
+        return weighted.to(dtype or input.dtype)
     loss: Tensor = shared_op(CrossEntropyFwdOp, ignore_index, reduction, label_smoothing, dtype=dtype)(
         logits, target
     )
     return loss
+
+
+def nll_loss(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: Reduction = "mean",
+) -> Tensor:
+    """``torch.nn.functional.nll_loss``, with classes on axis 1."""
+    dtype = _autocast(input, None, ("cuda", "cpu"))
+    op = shared_op(NLLLossFwdOp, ignore_index, reduction)
+    loss: Tensor = op(_as_dtype(_classes_last(input), dtype), target, _as_dtype(weight, dtype))[0]
+    return loss
+
+
+def _as_dtype(tensor: Any, dtype: torch.dtype | None) -> Any:
+    return tensor.to(dtype) if dtype is not None and isinstance(tensor, Tensor) else tensor
 
 
 def sum(
@@ -109,18 +139,53 @@ def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tens
     return _call(reduce.ArgminFwdOp, input, dim, keepdim)
 
 
-def var(input: Tensor, dim: Dims = None, *, correction: float = 1, keepdim: bool = False) -> Tensor:
-    return _call(reduce.VarFwdOp, input, dim, correction=correction, keepdim=keepdim)
+def _variance_op(
+    op_type: type[Op], dim: Dims | bool, unbiased: bool | None, keepdim: bool, correction: float | None
+) -> Op:
+    if isinstance(dim, bool) and unbiased is None:  # As in `torch.var(x, False)`.
+        dim, unbiased = None, dim
+    if unbiased is not None and correction is not None:
+        raise TypeError(f"{op_type.spec.name}: give unbiased or correction, not both")
+    if not isinstance(unbiased, bool | None):
+        raise TypeError(f"{op_type.spec.name}: unbiased must be a bool, got {unbiased!r}")
+    if correction is None:
+        correction = 0 if unbiased is False else 1
+    return shared_op(op_type, dim, correction=correction, keepdim=keepdim)
 
 
-def std(input: Tensor, dim: Dims = None, *, correction: float = 1, keepdim: bool = False) -> Tensor:
-    return _call(reduce.StdFwdOp, input, dim, correction=correction, keepdim=keepdim)
+def var(
+    input: Tensor,
+    dim: Dims | bool = None,
+    unbiased: bool | None = None,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
+) -> Tensor:
+    y: Tensor = _variance_op(reduce.VarFwdOp, dim, unbiased, keepdim, correction)(input)
+    return y
+
+
+def std(
+    input: Tensor,
+    dim: Dims | bool = None,
+    unbiased: bool | None = None,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
+) -> Tensor:
+    y: Tensor = _variance_op(reduce.StdFwdOp, dim, unbiased, keepdim, correction)(input)
+    return y
 
 
 def var_mean(
-    input: Tensor, dim: Dims = None, *, correction: float = 1, keepdim: bool = False
+    input: Tensor,
+    dim: Dims | bool = None,
+    unbiased: bool | None = None,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
 ) -> tuple[Tensor, Tensor]:
-    variance, average = shared_op(reduce.VarMeanFwdOp, dim, correction=correction, keepdim=keepdim)(input)
+    variance, average = _variance_op(reduce.VarMeanFwdOp, dim, unbiased, keepdim, correction)(input)
     return variance, average
 
 

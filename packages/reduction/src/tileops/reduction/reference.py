@@ -57,6 +57,59 @@ def prod_fwd(x: Tensor, *, dim: Dims, keepdim: bool, dtype: torch.dtype | None) 
     return x
 
 
+def reduce_bwd(
+    grad_y: Tensor,
+    x: Tensor,
+    grad_mean: Tensor | None = None,
+    *,
+    reduction: str,
+    dim: Dims,
+    correction: float,
+    ord: float,
+) -> Tensor:
+    over: dict[str, Any] = {"dim": _axes(dim, x), "keepdim": True}
+    count = x.numel() // max(grad_y.numel(), 1)
+    exact = torch.promote_types(x.dtype, torch.float32)
+    values, grad = x.to(exact), grad_y.to(exact)
+    if not x.numel():
+        return torch.empty_like(x, memory_format=torch.contiguous_format)
+    if reduction == "mean":
+        grad = (grad / count).expand(x.shape)
+    elif reduction in ("var", "std"):
+        if reduction == "std":
+            std = values.std(**over, correction=correction)
+            grad = (grad / (2 * std)).masked_fill(std == 0, 0)
+        grad = 2 * grad * (values - values.mean(**over)) / max(count - correction, 0)
+    elif reduction == "prod":
+        is_zero = values == 0
+        factors = values.masked_fill(is_zero, 1)
+        grad = grad * prod_fwd(factors, dim=dim, keepdim=True, dtype=None) / factors
+        grad = grad.masked_fill(is_zero.sum(**over) > is_zero, 0)
+    elif reduction != "vector_norm":
+        ties = values == getattr(torch, reduction)(values, **over)
+        grad = grad / ties.sum(**over) * ties
+    else:
+        norm = torch.linalg.vector_norm(values, ord, **over)
+        if math.isinf(ord):
+            ties = values.abs() == norm
+            grad = grad / ties.sum(**over) * ties * values.sign()
+        else:
+            slope = values / norm if ord == 2 else ((values.abs() / norm) ** (ord - 1)).copysign(values)
+            grad = (grad * slope).masked_fill((values == 0) & (ord != 2) | (norm == 0) | (ord == 0), 0)
+    grad_x = grad.to(x.dtype)
+    return (grad_x if grad_mean is None else grad_x + grad_mean.to(exact) / count).to(x.dtype).contiguous()
+
+
+def cumprod_bwd(grad_y: Tensor, x: Tensor, y: Tensor, *, dim: int) -> Tensor:
+    exact = torch.promote_types(x.dtype, torch.float32)
+    sums, factors, products = (torch.atleast_1d(t).movedim(dim, 0).to(exact) for t in (grad_y, x, y))
+    sums = sums.clone()
+    for i in reversed(range(len(sums) - 1)):
+        sums[i] += factors[i + 1] * sums[i + 1]
+    sums[1:] *= products[:-1]
+    return sums.movedim(0, dim).reshape(x.shape).to(x.dtype).contiguous()
+
+
 def softmax_bwd(grad_y: Tensor, y: Tensor, *, dim: int) -> Tensor:
     return torch._softmax_backward_data(grad_y, y, dim, y.dtype)
 
@@ -127,3 +180,51 @@ def cross_entropy_bwd(
     smoothed_target = is_label.to(peak.dtype) * (1 - label_smoothing) + label_smoothing / classes
     scaled_softmax = (logits - peak[..., None]).exp() * (scale * (-log_total).exp())[..., None]
     return (scaled_softmax - smoothed_target * scale[..., None]).to(logits.dtype)
+
+
+def _shares_of_classes(
+    log_probs: Tensor, labels: Tensor, weight: Tensor | None, label_smoothing: float
+) -> tuple[Tensor, Tensor]:
+    """Return each class's weighted share of its row's target, and the weight of each row's label."""
+    classes, exact = log_probs.shape[-1], torch.promote_types(log_probs.dtype, torch.float32)
+    weights = log_probs.new_ones(classes, dtype=exact) if weight is None else weight.detach().to(exact)
+    is_label = torch.arange(classes, device=labels.device) == labels[..., None]
+    shares = is_label.to(exact) * (1 - label_smoothing) + label_smoothing / classes
+    return (shares * weights).masked_fill(shares == 0, 0), weights[labels.clamp(0, classes - 1)]
+
+
+def nll_loss_fwd(
+    log_probs: Tensor,
+    labels: Tensor,
+    weight: Tensor | None = None,
+    *,
+    ignore_index: int,
+    reduction: str,
+    label_smoothing: float,
+) -> tuple[Tensor, Tensor | None]:
+    shares, row_weights = _shares_of_classes(log_probs, labels, weight, label_smoothing)
+    ignored = labels == ignore_index
+    losses = -(shares * log_probs.masked_fill(shares == 0, 0)).sum(-1).masked_fill(ignored, 0)
+    losses = losses.masked_fill(_is_out_of_range(log_probs, labels, ignore_index), math.nan)
+    if reduction != "mean":
+        return (losses if reduction == "none" else losses.sum()).to(log_probs.dtype), None
+    counted = row_weights.masked_fill(ignored, 0).sum()
+    return (losses.sum() / counted).to(log_probs.dtype), counted
+
+
+def nll_loss_bwd(
+    grad_loss: Tensor,
+    log_probs: Tensor,
+    labels: Tensor,
+    weight: Tensor | None = None,
+    counted: Tensor | None = None,
+    *,
+    ignore_index: int,
+    reduction: str,
+    label_smoothing: float,
+) -> Tensor:
+    shares, _ = _shares_of_classes(log_probs, labels, weight, label_smoothing)
+    scale = grad_loss.to(shares.dtype) if counted is None else grad_loss.to(shares.dtype) / counted
+    grad = (-scale[..., None] * shares).masked_fill((shares == 0) | (labels == ignore_index)[..., None], 0)
+    out_of_range = _is_out_of_range(log_probs, labels, ignore_index)[..., None]
+    return grad.masked_fill(out_of_range, math.nan).to(log_probs.dtype)

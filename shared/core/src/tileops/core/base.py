@@ -7,7 +7,7 @@ from typing import Any, ClassVar, dataclass_transform
 from tileops.core import catalog
 from tileops.core.dispatch import KernelTable
 from tileops.core.kernel import Kernel, KernelInterface
-from tileops.manifest import OpSpec
+from tileops.manifest import OpSpec, TensorMeta
 
 
 class LastCall(threading.local):
@@ -45,6 +45,14 @@ class BaseOp:
     def forward(self, *inputs: Any, **named: Any) -> Any:
         """Compute the outputs from inputs that have been checked. Call the op, never this."""
         raise NotImplementedError(f"{type(self).__name__} does not define forward")
+
+    def backward(self, wanted: Mapping[str, TensorMeta], /, *args: Any, **tensors: Any) -> Mapping[str, Any]:
+        """Return the gradients of the ``wanted`` inputs by name, where the spec's ``backward`` has no ``op``.
+
+        It gets ``grad_<output>`` and the saved tensors by name, and calls other ops. Autograd converts a
+        gradient to its input's dtype, and sums it over the axes along which that input was broadcast.
+        """
+        raise NotImplementedError(f"{type(self).__name__} does not define backward")
 
     @property
     def params(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""An op's node in the autograd graph, whose backward is the op that the spec names."""
+"""An op's node in the autograd graph, whose backward is the op that the spec names, or the op's method."""
 
 from collections.abc import Callable
 from functools import lru_cache
@@ -11,6 +11,7 @@ from torch.autograd.function import _SingleLevelFunction
 from tileops.core import catalog, check
 from tileops.core.base import BaseOp
 from tileops.core.tensors import Inputs, as_tuple, from_tuple
+from tileops.manifest import TensorMeta
 
 _defined: dict[tuple[str, str], type[BaseOp]] = {}
 
@@ -66,6 +67,7 @@ class _Call(_SingleLevelFunction):
             named_outputs = {declared.name: out for declared, out in zip(spec.outputs, outputs, strict=True)}
             named = dict(zip(op._input_names, inputs, strict=True)) | named_outputs
             ctx.save_for_backward(*(named[name] for name in spec.backward.saves))
+        if spec.backward is not None and spec.backward.op is not None:
             taken = _backward_class(type(op))._input_names
             ctx.mark_non_differentiable(
                 *(
@@ -82,19 +84,24 @@ class _Call(_SingleLevelFunction):
         spec = op.spec
         found: dict[str, Any] = {}
         if spec.backward is not None:
-            backward = _backward_op(op, needs)
             given = dict(zip(spec.backward.saves, ctx.saved_tensors, strict=True))
             given |= {f"grad_{out.name}": grad for out, grad in zip(spec.outputs, grads, strict=True)}
-            names = [declared.name for declared in backward.spec.outputs]
-            results = backward(*(given.get(name) for name in backward._input_names))
-            found = dict(zip(names, as_tuple(results, len(names)), strict=True))
+            if spec.backward.op is None:
+                inputs = zip(op._input_names, needs, ctx.metas, strict=True)
+                wanted = {name: TensorMeta(*meta) for name, needed, meta in inputs if needed}
+                found = {f"grad_{name}": grad for name, grad in op.backward(wanted, **given).items()}
+            else:
+                backward = _backward_op(op, needs)
+                names = [declared.name for declared in backward.spec.outputs]
+                results = backward(*(given.get(name) for name in backward._input_names))
+                found = dict(zip(names, as_tuple(results, len(names)), strict=True))
         gradients = []
         for name, needed, meta in zip(op._input_names, needs, ctx.metas, strict=True):
             if needed and f"grad_{name}" not in found:
                 why = (
                     "its spec has no `backward`"
                     if spec.backward is None
-                    else f"{spec.backward.op} gives none"
+                    else f"{spec.backward.op or 'its backward'} gives none"
                 )
                 found[f"grad_{name}"] = _refusal(
                     grads, meta, f"{spec.name} has no gradient for {name}: {why}"
@@ -131,6 +138,7 @@ def _metas(tensors: Inputs) -> list[tuple[torch.Size, torch.dtype] | None]:
 
 def _backward_class(cls: type[BaseOp]) -> type[BaseOp]:
     assert cls.spec.backward is not None
+    assert cls.spec.backward.op is not None
     name = cls.spec.backward.op
     return _defined.get((cls.spec.family, name)) or catalog.op_class(name)
 

@@ -112,9 +112,9 @@ def _composition(node: Node) -> tuple[Stage, ...]:
 
 
 def _backward(node: Node, signature: Signature) -> Backward:
-    fields = node.fields(["op"], ["saves"])
+    fields = node.fields([], ["op", "saves"])
     tensors = [tensor.name for tensor in (*signature.inputs, *signature.outputs)]
     saves = [entry.word(tensors) for entry in fields.get("saves", NOTHING).items()]
     if len(set(saves)) != len(saves):
         raise fields["saves"].error("'saves' names a tensor twice")
-    return Backward(_name(fields["op"]), tuple(saves))
+    return Backward(_name(fields["op"]) if "op" in fields else None, tuple(saves))

@@ -110,9 +110,12 @@ class Stage:
 
 @dataclass(frozen=True)
 class Backward:
-    """The op that gives the gradient, and the inputs and outputs that it needs saved."""
+    """The op that gives the gradient, and the inputs and outputs that it needs saved.
 
-    op: str
+    Without an ``op``, the method ``backward`` of the op's class gives it.
+    """
+
+    op: str | None
     saves: tuple[str, ...]
 
 

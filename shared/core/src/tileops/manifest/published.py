@@ -1,4 +1,4 @@
-"""Which distribution has an op or a command that is not installed.
+"""Which distribution has an op, a function or a command that is not installed.
 
 ``published.json`` is written by ``tools/index_packages.py``. It is only a source of hints, so a family works
 without being in it.
@@ -17,7 +17,7 @@ def distribution_of(package: str) -> str:
 
 
 def remedy(name: str) -> str | None:
-    """Return what to install for the op or command of that name, if that is known."""
+    """Return what to install for the op, function or command of that name, if that is known."""
     for distribution, names in json.loads(INDEX.read_bytes()).items():
         if name in names:
             try:

@@ -63,6 +63,7 @@ def contract_tests(
     in_full: Collection[str] | None = None,
     at_most: Mapping[str, int] | None = None,
     inert: Mapping[str, str] | None = None,
+    spreading: Mapping[str, str] | None = None,
 ) -> type:
     """Return the contract tests of a family's implemented ops. Assign them to a name that starts with Test.
 
@@ -70,7 +71,7 @@ def contract_tests(
         family: The name of an installed family.
         lengths: The indices that change from call to call. An op that has none of them gets the default,
             which is the leading axis of its first input.
-        unrepeatable: The ops whose results may differ in their last bits from one run to the next.
+        unrepeatable: The ops, or keys of kernels, whose results may differ in their last bits between runs.
         scratch: By op name, the bytes that a call may allocate beyond its outputs, if not 32 MiB.
         axes: For a ``Shape`` index, names for its axes, which are then sized one by one and may be
             ``lengths``. Equal names are equal sizes. Any other such index is tested as one axis.
@@ -78,6 +79,8 @@ def contract_tests(
             bad input, selection, memory, workload rows, gradients, magnitudes and params.
         at_most: Sizes that edge cases keep small, such as counts of heads, so that others can be large.
         inert: For each param that cannot change the output, as ``"Op.param"``, the reason.
+        spreading: For each op in which a NaN reaches more elements than in its reference, the reason. The
+            family then has to test how far it gets.
     """
     installed = families()
     if family not in installed:
@@ -86,14 +89,17 @@ def contract_tests(
     module = importlib.import_module(installed[family])
     indices = {index.name for spec in specs.values() for index in spec.forall}
     params = {f"{spec.name}.{param.name}" for spec in specs.values() for param in spec.params}
+    implemented = [getattr(module, spec.name) for spec in specs.values() if spec.status == "implemented"]
+    keys = {key for op_type in implemented for key in op_type.kernel_types}
     for option, names, known in (
         ("lengths", lengths, indices.union(*(axes or {}).values())),
         ("axes", axes or {}, indices),
         ("at_most", at_most or {}, indices),
         ("in_full", in_full or (), specs.keys()),
-        ("unrepeatable", unrepeatable, specs.keys()),
+        ("unrepeatable", unrepeatable, specs.keys() | keys),
         ("scratch", scratch or {}, specs.keys()),
         ("inert", inert or {}, params),
+        ("spreading", spreading or {}, specs.keys()),
     ):
         if unknown := sorted(set(names) - known):
             raise ValueError(f"{option} names {', '.join(unknown)}, which no spec of {family} has")
@@ -103,9 +109,12 @@ def contract_tests(
             if not spec.workloads:
                 raise ValueError(f"{spec.where}: {spec.name} needs a workload row to derive tests from")
             subject = Subject(getattr(module, spec.name), host.facts(), Sizes(spec, lengths, axes, at_most))
+            subject = replace(subject, unrepeatable_keys=frozenset(keys.intersection(unrepeatable)))
             subjects.append(replace(subject, repeatable=spec.name not in unrepeatable))
     brief = set() if in_full is None else specs.keys() - set(in_full)
-    return _as_class(list(contracts_of(subjects, list(specs.values()), scratch or {}, brief, inert or ())))
+    contracts = contracts_of(subjects, list(specs.values()), scratch or {}, brief, inert or ())
+    exempt = {(edges.non_finite.__name__, name) for name in spreading or ()}
+    return _as_class([one for one in contracts if (one.kind, one.id.partition("-")[0]) not in exempt])
 
 
 def contracts_of(

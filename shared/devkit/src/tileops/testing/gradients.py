@@ -7,28 +7,40 @@ import torch
 
 from tileops.core import Op, accuracy, gradient
 from tileops.core.tensors import as_tuple
-from tileops.manifest import OpSpec
 from tileops.testing.calls import Call
 from tileops.testing.subject import Subject, about, require, same_bits
 
 _VARIANTS_ON_CPU = 64
 
 
-def _backward_spec(op: Op) -> OpSpec:
-    return gradient._backward_class(type(op)).spec
+def _gradient_names(op: Op, call: Call) -> set[str]:
+    """The gradients that the backward pass takes and gives. A method has them for every float tensor."""
+    assert op.spec.backward is not None
+    if op.spec.backward.op is not None:
+        spec = gradient._backward_class(type(op)).spec
+        return {tensor.name for tensor in (*spec.inputs, *spec.outputs)}
+    tensors = {**call.binding.inputs, **call.binding.outputs}
+    floats = {name for name, meta in tensors.items() if meta is not None and meta.dtype.is_floating_point}
+    return set() if floats.isdisjoint(call.binding.outputs) else {f"grad_{name}" for name in floats}
 
 
 def differentiable(op: Op, call: Call) -> list[int]:
     """The positions of the inputs that are passed and have a gradient."""
     if op.spec.backward is None:
         return []
-    given = {output.name for output in _backward_spec(op).outputs}
+    given = _gradient_names(op, call)
     inputs = call.binding.inputs.items()
     return [at for at, (name, meta) in enumerate(inputs) if meta is not None and f"grad_{name}" in given]
 
 
+def _small_call(subject: Subject, turn: int = 0) -> Call:
+    """The first variant from ``turn`` on that has a gradient, which one of integers has not."""
+    calls = (subject.call("small", turn + later) for later in range(len(subject.sizes.variants)))
+    return next((c for c in calls if differentiable(subject.op(c), c)), None) or subject.call("small", turn)
+
+
 def gradients_of_a_variant(subject: Subject, turn: int) -> None:
-    call = subject.call("small", turn)
+    call = _small_call(subject, turn)
     op = subject.op(call)
     _check(subject, call, op, differentiable(op, call))
 
@@ -40,7 +52,7 @@ def gradients_of_every_variant(subject: Subject) -> None:
 
 def gradients_partial_and_summed(subject: Subject) -> None:
     """One input at a time asks for its gradient; then all do, of a sum, whose gradient has strides of 0."""
-    call = subject.call("small")
+    call = _small_call(subject)
     op = subject.op(call)
     wanted = differentiable(op, call)
     for at in wanted:
@@ -49,7 +61,7 @@ def gradients_partial_and_summed(subject: Subject) -> None:
 
 
 def gradients_compiled(subject: Subject) -> None:
-    call = subject.call("small")
+    call = _small_call(subject)
     op = subject.op(call)
     torch.compiler.reset()
     _check(subject, call, torch.compile(op, fullgraph=True, backend="aot_eager"), differentiable(op, call))
@@ -60,7 +72,7 @@ def _check(
 ) -> None:
     op, inputs = subject.op(call), call.inputs(subject.device)
     require(wanted, f"no input of {call} has a gradient")
-    taken = {declared.name for declared in _backward_spec(op).inputs}
+    taken = _gradient_names(op, call)
     outputs = {
         at: meta
         for at, (name, meta) in enumerate(call.binding.outputs.items())

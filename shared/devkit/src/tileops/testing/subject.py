@@ -44,6 +44,7 @@ class Subject:
         facts: The GPU for which calls are chosen.
         turn: Where among the op's variants to start, so that its kernels do not all try the same ones.
         repeatable: Whether equal inputs have to give equal bits.
+        unrepeatable_keys: The kernels for which they do not have to, even so.
     """
 
     op_type: type[Op]
@@ -53,6 +54,7 @@ class Subject:
     device: str = "cuda"
     turn: int = 0
     repeatable: bool = True
+    unrepeatable_keys: frozenset[str] = frozenset()
 
     def op(self, call: Call) -> Op:
         return self.op_type(**call.params)
@@ -120,7 +122,7 @@ class Subject:
             require(not (hit := list(watch.overruns())), f"wrote outside the tensors {hit}")
             expected = accuracy.expect(reference or op.reference, originals, call.mutated)
             expected.check(result, given)
-            if self.repeatable:
+            if self.repeatable and self.unrepeatable_keys.isdisjoint(served):
                 same = map(same_bits, [*as_tuple(result), *given], [*as_tuple(plain_result), *plain])
                 require(all(same), "the same inputs gave different bits the second time")
             else:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from tileops.manifest.published import distribution_of
 from tileops.validator.package import Faults, Package, calls_of
 
-_CORE_LAYERS = {"manifest": 0, "tiles": 0, "core": 1, "backend": 2, "ops": 2, "cli": 3}
+_CORE_LAYERS = {"manifest": 0, "tiles": 0, "core": 1, "backend": 2, "ops": 2, "functional": 2, "cli": 3}
 _DEVKIT = ("validator", "testing", "bench", "records", "scaffold")
 _COMPILER = ("tilelang", "tvm")
 

@@ -44,8 +44,8 @@ def ref_api(package: Package) -> Faults:
 
 def named_ops(package: Package) -> Faults:
     for spec in package.specs:
-        names = [stage.op for stage in spec.composition] + ([spec.backward.op] if spec.backward else [])
-        for name in names:
+        names = [*(stage.op for stage in spec.composition), spec.backward.op if spec.backward else None]
+        for name in filter(None, names):
             if (other := _find(package, name)) is None:
                 yield (
                     spec.where,
@@ -57,7 +57,9 @@ def named_ops(package: Package) -> Faults:
 
 def backward(package: Package) -> Faults:
     for spec in package.specs:
-        if spec.backward is None or (other := _find(package, spec.backward.op)) is None:
+        if spec.backward is None or spec.backward.op is None:
+            continue
+        if (other := _find(package, spec.backward.op)) is None:
             continue
         about = f"{other.name}, the backward of {spec.name},"
         offered = {*spec.backward.saves, *(f"grad_{output.name}" for output in spec.outputs)}

@@ -43,6 +43,12 @@ def forward(package: Package) -> Faults:
             yield place_of(op), f"{op.__name__}.forward must take {mismatch(wanted, found)}"
 
 
+def backward_method(package: Package) -> Faults:
+    for op in package.ops:
+        if op.spec.backward is not None and op.spec.backward.op is None and op.backward is Op.backward:
+            yield place_of(op), f"{op.__name__} must define backward, as its spec names no op for that"
+
+
 def generated_members(package: Package) -> Faults:
     for op in package.ops:
         for name in _GENERATED:
@@ -148,6 +154,7 @@ def unfinished(package: Package) -> Faults:
 RULES = (
     exports,
     forward,
+    backward_method,
     generated_members,
     reference,
     functional,

@@ -104,3 +104,21 @@ class GatedPairBwdInterface(KernelInterface):
     @abstractmethod
     def forward(self, grad_y: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
         """Return new tensors. All are contiguous."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DropoutCall(CallSpec):
+    """Each element is dropped with probability ``p``."""
+
+    p: float
+    dtype: torch.dtype
+
+
+class DropoutFwdInterface(KernelInterface):
+    """Dropout, with the random bits that `tileops.elementwise.reference.dropout_fwd` takes."""
+
+    request = DropoutCall
+
+    @abstractmethod
+    def forward(self, x: Tensor, seed: Tensor) -> Tensor:
+        """Return a new tensor like ``x``, which is contiguous."""

@@ -1,15 +1,20 @@
-"""The scalar function of each pointwise op.
+"""The scalar function of each pointwise op, and its derivatives.
 
 A formula takes ``m``, the precise or fast math functions as its dtype allows, and then its arguments. Those
 are all float32, or all of one integer type.
+
+A formula's derivative with respect to an argument takes ``m``, the gradient ``g`` of the result, and those of
+the formula's arguments ``a``, ``b`` and ``c`` that it names. Where there is a kink, it chooses as torch does.
 """
 
+import inspect
+import math
 import operator
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 
 from tileops.tiles import Expr, T, pin
-from tileops.tiles.activations import activate
+from tileops.tiles.activations import activate, backpropagate
 from tileops.tiles.maths import Precise, cuda, infinity, is_float, larger, smaller
 
 _SELU_ALPHA = 1.6732632423543772
@@ -116,6 +121,8 @@ FORMULAS: dict[str, Callable[..., Expr]] = {
     "abs": _plain(lambda x: T.abs(x)),
     "sign": _sign,
     "round": _plain(partial(cuda, "rintf")),
+    "round_to_fraction": lambda m, x, power: Precise().divide(cuda("rintf", x * power), power),
+    "round_to_multiple": lambda m, x, power: cuda("rintf", Precise().divide(x, power)) * power,
     "reciprocal": _plain(partial(cuda, "__frcp_rn")),
     "square": lambda m, x: x * x,
     "cube": lambda m, x: x * x * x,
@@ -141,5 +148,122 @@ FORMULAS: dict[str, Callable[..., Expr]] = {
     "bitwise_xor": _plain(operator.xor),
     "where": lambda m, condition, a, b: T.Select(condition != 0, a, b),
     "clamp": _clamp,
+    "hardtanh": _clamp,
     "lerp": _lerp,
+    "chain": lambda m, g, slope: T.Select(slope == 0, slope, g * slope),
 }
+
+
+def _only(condition: Expr, value: Expr) -> Expr:
+    return T.Select(condition, value, T.float32(0))
+
+
+def _unchanged(m: Precise, g: Expr) -> Expr:
+    return g
+
+
+def _zero(m: Precise, g: Expr) -> Expr:
+    return T.float32(0)
+
+
+def _of_activation(name: str) -> Callable[..., Expr]:
+    return lambda m, g, a: backpropagate(name, a, g, m)
+
+
+def _sigmoid_slope(m: Precise, x: Expr) -> Expr:
+    small = pin(m.sigmoid(-T.abs(x)))  # On the other side, 1 - sigmoid would cancel.
+    return small * (1 - small)
+
+
+def _of_mish(m: Precise, g: Expr, a: Expr) -> Expr:
+    e = pin(m.exp(T.min(a, 20)))
+    rest = pin(m.divide(2, e * (e + 2) + 2))  # 1 - tanh(softplus(a))
+    tanh = pin(e * (e + 2) * 0.5 * rest)
+    return T.Select(a > 20, g, g * (tanh + a * m.sigmoid(a) * rest * (1 + tanh)))
+
+
+def _shared_on_ties(g: Expr, a: Expr, b: Expr, loses: Expr) -> Expr:
+    return T.Select(loses, T.float32(0), T.Select(a == b, g * 0.5, g))
+
+
+DERIVATIVES: dict[str, tuple[Callable[..., Expr], ...]] = {
+    **{name: (_of_activation(name),) for name in ("relu", "silu", "gelu", "gelu_tanh")},
+    **dict.fromkeys(("sign", "floor", "ceil", "trunc", "round"), (_zero,)),
+    **dict.fromkeys(("round_to_fraction", "round_to_multiple"), (_zero,)),
+    **dict.fromkeys(("trunc_divide", "floor_divide"), (_zero, _zero)),
+    **dict.fromkeys(("exp", "expm1"), (lambda m, g, a: g * m.exp(a),)),
+    "log": (lambda m, g, a: Precise().divide(g, a),),
+    "log1p": (lambda m, g, a: Precise().divide(g, 1 + a),),
+    "sin": (lambda m, g, a: g * m.cos(a),),
+    "cos": (lambda m, g, a: -g * m.sin(a),),
+    "erf": (lambda m, g, a: g * (2 / math.sqrt(math.pi)) * m.exp(-a * a),),
+    "tanh": (lambda m, g, a: g * 4 * _sigmoid_slope(m, 2 * a),),
+    "sigmoid": (lambda m, g, a: g * _sigmoid_slope(m, a),),
+    "sqrt": (lambda m, g, a: g * 0.5 * cuda("rsqrtf", a),),
+    "rsqrt": (lambda m, g, a: -0.5 * g * Precise().divide(cuda("rsqrtf", a), a),),
+    "reciprocal": (lambda m, g, a: -Precise().divide(Precise().divide(g, a), a),),
+    "square": (lambda m, g, a: g * 2 * a,),
+    "cube": (lambda m, g, a: g * 3 * a * a,),
+    "neg": (lambda m, g: -g,),
+    "abs": (lambda m, g, a: g * _sign(m, a),),
+    "leaky_relu": (lambda m, g, a, b: T.Select(a > 0, g, g * b),),
+    "elu": (lambda m, g, a, b: T.Select(a <= 0, g * b * m.exp(a), g),),
+    "selu": (lambda m, g, a: _SELU_SCALE * T.Select(a <= 0, g * _SELU_ALPHA * m.exp(a), g),),
+    "softplus": (lambda m, g, a, b, c: T.Select(a * b > c, g, g * m.sigmoid(a * b)),),
+    "mish": (_of_mish,),
+    "hardsigmoid": (lambda m, g, a: _only(T.abs(a) < 3, g * (1 / 6)),),
+    "hardswish": (lambda m, g, a: T.Select(a <= -3, T.float32(0), T.Select(a < 3, g * (a / 3 + 0.5), g)),),
+    "hardtanh": (lambda m, g, a, b, c: T.Select(T.Or(a <= b, a >= c), T.float32(0), g),),
+    "nan_to_num": (lambda m, g, a: _only(T.abs(a) < infinity(), g),),
+    "add": (_unchanged, lambda m, g, c: g * c),
+    "sub": (_unchanged, lambda m, g, c: -g * c),
+    "mul": (lambda m, g, b: g * b, lambda m, g, a: g * a),
+    "div": (
+        lambda m, g, b: Precise().divide(g, b),
+        lambda m, g, a, b: -g * Precise().divide(Precise().divide(a, b), b),
+    ),
+    "pow": (
+        lambda m, g, a, b: _only(b != 0, g * b * m.pow(a, b - 1)),
+        lambda m, g, a, b: g * T.Select(T.And(a == 0, b >= 0), T.float32(0), m.pow(a, b) * Precise().log(a)),
+    ),
+    "remainder": (_unchanged, lambda m, g, a, b: -g * _floor_divmod(m, a, b, remainder=False)),
+    "maximum": (
+        lambda m, g, a, b: _shared_on_ties(g, a, b, loses=a < b),
+        lambda m, g, a, b: _shared_on_ties(g, a, b, loses=b < a),
+    ),
+    "minimum": (
+        lambda m, g, a, b: _shared_on_ties(g, a, b, loses=a > b),
+        lambda m, g, a, b: _shared_on_ties(g, a, b, loses=b > a),
+    ),
+    "where": (_zero, lambda m, g, a: _only(a != 0, g), lambda m, g, a: _only(a == 0, g)),
+    "clamp": (
+        lambda m, g, a, b, c: _only(T.And(a >= b, a <= c), g),
+        lambda m, g, a, b, c: _only(T.And(a < b, b < c), g),
+        lambda m, g, a, b, c: _only(T.Or(a > c, c < b), g),
+    ),
+    "lerp": (lambda m, g, c: g * (1 - c), lambda m, g, c: g * c, lambda m, g, a, b: g * (b - a)),
+}
+
+
+def _derivative_name(formula: str, argument: int) -> str:
+    return f"{formula}_grad_{'abc'[argument]}"
+
+
+FORMULAS |= {
+    _derivative_name(formula, argument): derivative
+    for formula, derivatives in DERIVATIVES.items()
+    for argument, derivative in enumerate(derivatives)
+}
+
+
+@cache
+def derivative_of(formula: str, argument: int) -> tuple[str, tuple[int, ...]]:
+    """Return a derivative's name among the formulas, and which of the formula's arguments it reads."""
+    name = _derivative_name(formula, argument)
+    _, _, *read = inspect.signature(FORMULAS[name]).parameters
+    return name, tuple(map("abc".index, read))
+
+
+def passes_through(formula: str, argument: int) -> bool:
+    """Return whether that argument's gradient is the result's."""
+    return DERIVATIVES[formula][argument] is _unchanged

@@ -5,7 +5,7 @@ from typing import ClassVar, Literal
 
 from torch import Tensor
 
-from tileops.elementwise.ops.pointwise import PointwiseOp, Scalar, tensor_or_scalar
+from tileops.elementwise.ops.pointwise import Application, Operand, PointwiseOp, Scalar, tensor_or_scalar
 
 # Torch special-cases these exponents too, which decides what -0 and -inf give.
 _POWERS: dict[object, str] = {2: "square", 3: "cube", 0.5: "sqrt", -0.5: "rsqrt", -1: "reciprocal"}
@@ -20,20 +20,26 @@ class _BinaryOp(PointwiseOp):
     scalar: Scalar | None = None
 
     def forward(self, x: Tensor, other: Tensor | None = None) -> Tensor:
-        return self._apply(self.formula, x, tensor_or_scalar(other, self.scalar))
+        return self._apply(*self._application(x, other))
+
+    def _application(self, x: Tensor, other: Tensor | None) -> Application:
+        return self.formula, x, tensor_or_scalar(other, self.scalar)
 
 
 class _ScaledOp(_BinaryOp):
     alpha: float = 1
 
-    def forward(self, x: Tensor, other: Tensor | None = None) -> Tensor:
-        return self._apply(self.formula, x, tensor_or_scalar(other, self.scalar), self.alpha)
+    def _application(self, x: Tensor, other: Tensor | None) -> Application:
+        return self.formula, x, tensor_or_scalar(other, self.scalar), self.alpha
 
 
 class AddFwdOp(_ScaledOp):
     """``torch.add``."""
 
     formula = "add"
+
+    def _gradient(self, grad_y: Tensor, formula: str, argument: int, arguments: list[Operand]) -> Tensor:
+        return grad_y if self.alpha == 1 else super()._gradient(grad_y, formula, argument, arguments)
 
 
 class SubFwdOp(_ScaledOp):
@@ -53,17 +59,17 @@ class DivFwdOp(_BinaryOp):
 
     rounding_mode: Literal["trunc", "floor"] | None = None
 
-    def forward(self, x: Tensor, other: Tensor | None = None) -> Tensor:
-        return self._apply(_DIVISIONS[self.rounding_mode], x, tensor_or_scalar(other, self.scalar))
+    def _application(self, x: Tensor, other: Tensor | None) -> Application:
+        return _DIVISIONS[self.rounding_mode], x, tensor_or_scalar(other, self.scalar)
 
 
 class PowFwdOp(_BinaryOp):
     """``torch.pow``, for a floating-point result."""
 
-    def forward(self, x: Tensor, other: Tensor | None = None) -> Tensor:
+    def _application(self, x: Tensor, other: Tensor | None) -> Application:
         if self.scalar in _POWERS:
-            return self._apply(_POWERS[self.scalar], x)
-        return self._apply("pow", x, tensor_or_scalar(other, self.scalar))
+            return _POWERS[self.scalar], x
+        return "pow", x, tensor_or_scalar(other, self.scalar)
 
 
 class RemainderFwdOp(_BinaryOp):

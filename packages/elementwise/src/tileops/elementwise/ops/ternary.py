@@ -1,13 +1,13 @@
 """Pointwise functions of three operands. One that is a scalar is a param, and its input is left out."""
 
 from dataclasses import KW_ONLY
-from math import isinf
+from math import inf, isinf
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tileops.elementwise.ops.pointwise import PointwiseOp, Scalar, tensor_or_scalar
+from tileops.elementwise.ops.pointwise import Application, Operand, PointwiseOp, Scalar, tensor_or_scalar
 
 
 def _check_range(op: PointwiseOp, *scalars: Scalar | None, floats_too: bool = False) -> None:
@@ -35,9 +35,10 @@ class WhereFwdOp(PointwiseOp):
 
     def forward(self, condition: Tensor, x: Tensor | None = None, other: Tensor | None = None) -> Tensor:
         _check_range(self, self.if_true, self.if_false)
-        return self._apply(
-            "where", condition, tensor_or_scalar(x, self.if_true), tensor_or_scalar(other, self.if_false)
-        )
+        return self._apply(*self._application(condition, x, other))
+
+    def _application(self, condition: Tensor, x: Tensor | None, other: Tensor | None) -> Application:
+        return "where", condition, tensor_or_scalar(x, self.if_true), tensor_or_scalar(other, self.if_false)
 
 
 class ClampFwdOp(PointwiseOp):
@@ -50,7 +51,15 @@ class ClampFwdOp(PointwiseOp):
 
     def forward(self, x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
         _check_range(self, self.min, self.max)
-        return self._apply("clamp", x, tensor_or_scalar(low, self.min), tensor_or_scalar(high, self.max))
+        return self._apply(*self._application(x, low, high))
+
+    def _application(self, x: Tensor, low: Tensor | None, high: Tensor | None) -> Application:
+        return "clamp", x, tensor_or_scalar(low, self.min), tensor_or_scalar(high, self.max)
+
+    def _gradient(self, grad_y: Tensor, formula: str, argument: int, arguments: list[Operand]) -> Tensor:
+        x, low, high = arguments
+        bounded = [x, -inf if low is None else low, inf if high is None else high]
+        return super()._gradient(grad_y, formula, argument, bounded)
 
 
 class LerpFwdOp(PointwiseOp):
@@ -62,7 +71,10 @@ class LerpFwdOp(PointwiseOp):
     scalar: float | None = None
 
     def forward(self, x: Tensor, end: Tensor, weight: Tensor | None = None) -> Tensor:
-        return self._apply("lerp", x, end, tensor_or_scalar(weight, self.scalar))
+        return self._apply(*self._application(x, end, weight))
+
+    def _application(self, x: Tensor, end: Tensor, weight: Tensor | None) -> Application:
+        return "lerp", x, end, tensor_or_scalar(weight, self.scalar)
 
 
 class MaskedFillFwdOp(PointwiseOp):
@@ -75,3 +87,9 @@ class MaskedFillFwdOp(PointwiseOp):
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
         _check_range(self, self.value, floats_too=True)
         return self._apply("where", mask, bool(self.value) if x.dtype == torch.bool else self.value, x)
+
+    def _application(self, x: Tensor, mask: Tensor) -> Application:
+        return "where", mask, self.value, x
+
+    def _argument_of(self, name: str) -> int:
+        return 2 if name == "x" else 0

@@ -1,11 +1,12 @@
 """Pointwise functions of one tensor."""
 
+from dataclasses import KW_ONLY
 from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor
 
-from tileops.elementwise.ops.pointwise import PointwiseOp
+from tileops.elementwise.ops.pointwise import Application, PointwiseOp
 
 
 class _UnaryOp(PointwiseOp):
@@ -15,7 +16,10 @@ class _UnaryOp(PointwiseOp):
     strided_inputs = ("x",)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._apply(self.formula, x, *self.params.values())
+        return self._apply(*self._application(x))
+
+    def _application(self, x: Tensor) -> Application:
+        return self.formula, x, *self.params.values()
 
 
 class ReluFwdOp(_UnaryOp):
@@ -29,8 +33,8 @@ class GeluFwdOp(_UnaryOp):
 
     approximate: Literal["none", "tanh"] = "none"
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self._apply("gelu_tanh" if self.approximate == "tanh" else "gelu", x)
+    def _application(self, x: Tensor) -> Application:
+        return "gelu_tanh" if self.approximate == "tanh" else "gelu", x
 
 
 class SiluFwdOp(_UnaryOp):
@@ -103,7 +107,7 @@ class HardsigmoidFwdOp(_UnaryOp):
 class HardtanhFwdOp(_UnaryOp):
     """``torch.nn.functional.hardtanh``."""
 
-    formula = "clamp"
+    formula = "hardtanh"
 
     min_val: float = -1.0
     max_val: float = 1.0
@@ -202,7 +206,17 @@ class CeilFwdOp(_UnaryOp):
 class RoundFwdOp(_UnaryOp):
     """``torch.round``."""
 
-    formula = "round"
+    _: KW_ONLY
+    decimals: int = 0
+
+    def _application(self, x: Tensor) -> Application:
+        if not self.decimals:
+            return "round", x
+        return (
+            "round_to_fraction" if self.decimals > 0 else "round_to_multiple",
+            x,
+            10.0 ** abs(self.decimals),
+        )
 
 
 class TruncFwdOp(_UnaryOp):
@@ -236,11 +250,11 @@ class NanToNumFwdOp(_UnaryOp):
     posinf: float | None = None
     neginf: float | None = None
 
-    def forward(self, x: Tensor) -> Tensor:
+    def _application(self, x: Tensor) -> Application:
         info = torch.finfo(x.dtype)
         posinf = info.max if self.posinf is None else self.posinf
         neginf = info.min if self.neginf is None else self.neginf
-        return self._apply("nan_to_num", x, self.nan or 0.0, posinf, neginf)
+        return "nan_to_num", x, self.nan or 0.0, posinf, neginf
 
 
 class LogicalNotFwdOp(_UnaryOp):
@@ -252,5 +266,5 @@ class LogicalNotFwdOp(_UnaryOp):
 class BitwiseNotFwdOp(_UnaryOp):
     """``torch.bitwise_not``."""
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self._apply("logical_not" if x.dtype == torch.bool else "bitwise_not", x)
+    def _application(self, x: Tensor) -> Application:
+        return "logical_not" if x.dtype == torch.bool else "bitwise_not", x

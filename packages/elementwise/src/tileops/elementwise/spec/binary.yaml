@@ -31,11 +31,12 @@ _shared:
   bf16: &bf16 {T: bfloat16, U: bfloat16, some: [other]}
   prefill: &prefill {<<: *bf16, X: [8192, 4096], Y: [8192, 4096], label: prefill}
   decode: &decode {<<: *bf16, X: [32, 4096], Y: [32, 4096], label: decode-32}
-  plain: &plain {<<: *op, signature: *binary, workloads: [*prefill]}
+  plain: &plain {<<: *op, signature: *binary, backward: {saves: [x, other]}, workloads: [*prefill]}
   dividing: &dividing {<<: *plain, signature: {<<: *binary, forall: *of_numbers, inputs: *divided}}
   comparison: &comparison
-    <<: *plain
+    <<: *op
     signature: {<<: *binary, outputs: {y: {dtype: bool, shape: "[*S]"}}}
+    workloads: [*prefill]
   logical: &logical
     <<: *comparison
     workloads: [{X: [8192, 8192], Y: [8192, 8192], T: bool, U: bool, some: [other], label: masks}]
@@ -51,6 +52,7 @@ AddFwdOp:
   <<: *op
   ref_api: torch.add
   signature: *scaled
+  backward: {saves: []}
   workloads:
     - *prefill
     - *decode
@@ -59,7 +61,7 @@ AddFwdOp:
     - {<<: *bf16, X: [1024, 50257], Y: [50257], label: odd-bias}
     - {<<: *bf16, X: [4, 16, 1024, 1024], Y: [4, 1, 1024, 1024], label: attention-mask}
     - {X: [8192, 4096], Y: [8192, 4096], T: float32, U: bfloat16, some: [other], label: prefill}
-SubFwdOp: {<<: *plain, ref_api: torch.sub, signature: {<<: *scaled, forall: *of_numbers}}
+SubFwdOp: {<<: *plain, ref_api: torch.sub, signature: {<<: *scaled, forall: *of_numbers}, backward: {saves: []}}
 MulFwdOp:
   <<: *plain
   ref_api: torch.mul
@@ -77,7 +79,7 @@ DivFwdOp:
     inputs: *divided
     outputs: {y: {dtype: D if is_float(D) or present(rounding_mode) else float32, shape: "[*S]"}}
 PowFwdOp:
-  <<: *op
+  <<: *plain
   ref_api: torch.pow
   signature:
     <<: *binary
@@ -86,7 +88,7 @@ PowFwdOp:
     shape_rules: [*one_of, is_float(D)]
   workloads: [*prefill, {X: [8192, 4096], scalar: 2, T: bfloat16, label: square}]
 RemainderFwdOp: {<<: *dividing, ref_api: torch.remainder}
-FloorDivideFwdOp: {<<: *dividing, ref_api: torch.floor_divide}
+FloorDivideFwdOp: {<<: *dividing, ref_api: torch.floor_divide, backward: {saves: []}}
 MaximumFwdOp: {<<: *plain, ref_api: torch.maximum}
 MinimumFwdOp: {<<: *plain, ref_api: torch.minimum}
 

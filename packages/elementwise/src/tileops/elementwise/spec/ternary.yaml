@@ -14,6 +14,7 @@ _shared:
 WhereFwdOp:
   <<: *op
   ref_api: torch.where
+  backward: {saves: [condition]}
   signature:
     forall: {X: Shape, Y: Shape, Z: Shape, T: *any, U: *any}
     splits: &together [[X, Y, Z]]
@@ -34,6 +35,7 @@ WhereFwdOp:
 ClampFwdOp:
   <<: *op
   ref_api: torch.clamp
+  backward: {saves: [x, low, high]}
   signature:
     forall: {X: Shape, Y: Shape, Z: Shape, T: *numbers, U: *numbers, V: *numbers}
     splits: *together
@@ -54,6 +56,7 @@ ClampFwdOp:
 LerpFwdOp:
   <<: *op
   ref_api: torch.lerp
+  backward: {saves: [x, end, weight]}
   signature:
     forall: {X: Shape, Y: Shape, Z: Shape, T: *floats}
     splits: *together
@@ -70,6 +73,7 @@ LerpFwdOp:
 MaskedFillFwdOp:
   <<: *op
   ref_api: torch.masked_fill
+  backward: {saves: [mask]}
   signature:
     forall: {X: Shape, Z: Shape, T: *any}
     splits: [[X, Z]]

@@ -11,7 +11,9 @@ _shared:
     splits: [X]
   prefill: &prefill {X: [8192, 4096], T: bfloat16, label: prefill}
   decode: &decode {X: [32, 4096], T: bfloat16, label: decode-32}
-  unary: &unary {<<: *op, signature: *floats, workloads: [*prefill]}
+  unary: &unary {<<: *op, signature: *floats, backward: {saves: [x]}, workloads: [*prefill]}
+  # Its derivative is a constant.
+  unsaved: &unsaved {backward: {saves: []}}
   positive: &positive
     <<: *unary
     signature: {<<: *floats, inputs: {x: {<<: *like_x, values: "uniform(0.01, 10)"}}}
@@ -20,11 +22,11 @@ _shared:
     signature:
       <<: *floats
       forall: {X: Shape, T: "DType[float16 | bfloat16 | float32 | int8 | int16 | int32 | int64]"}
-  predicate: &predicate {<<: *unary, signature: {<<: *floats, outputs: *mask}}
+  predicate: &predicate {<<: *op, signature: {<<: *floats, outputs: *mask}, workloads: [*prefill]}
 
 ReluFwdOp: {<<: *unary, ref_api: torch.relu}
 GeluFwdOp:
-  <<: *op
+  <<: *unary
   ref_api: torch.nn.functional.gelu
   signature: {<<: *floats, params: {approximate: {type: "Literal['none', 'tanh']", default: none}}}
   workloads:
@@ -73,15 +75,21 @@ SqrtFwdOp: {<<: *positive, ref_api: torch.sqrt}
 RsqrtFwdOp: {<<: *positive, ref_api: torch.rsqrt}
 ReciprocalFwdOp: {<<: *positive, ref_api: torch.reciprocal}
 AbsFwdOp: {<<: *signed, ref_api: torch.abs}
-NegFwdOp: {<<: *signed, ref_api: torch.neg}
-SignFwdOp: {<<: *signed, ref_api: torch.sign}
+NegFwdOp: {<<: [*unsaved, *signed], ref_api: torch.neg}
+SignFwdOp: {<<: [*unsaved, *signed], ref_api: torch.sign}
 SinFwdOp: {<<: *unary, ref_api: torch.sin}
 CosFwdOp: {<<: *unary, ref_api: torch.cos}
 ErfFwdOp: {<<: *unary, ref_api: torch.erf}
-FloorFwdOp: {<<: *unary, ref_api: torch.floor}
-CeilFwdOp: {<<: *unary, ref_api: torch.ceil}
-RoundFwdOp: {<<: *unary, ref_api: torch.round}
-TruncFwdOp: {<<: *unary, ref_api: torch.trunc}
+FloorFwdOp: {<<: [*unsaved, *unary], ref_api: torch.floor}
+CeilFwdOp: {<<: [*unsaved, *unary], ref_api: torch.ceil}
+RoundFwdOp:
+  <<: [*unsaved, *unary]
+  ref_api: torch.round
+  signature:
+    <<: *floats
+    params: {decimals: {type: int, default: 0, kw_only: true}}
+    shape_rules: [abs(decimals) <= 38]
+TruncFwdOp: {<<: [*unsaved, *unary], ref_api: torch.trunc}
 IsnanFwdOp: {<<: *predicate, ref_api: torch.isnan}
 IsinfFwdOp: {<<: *predicate, ref_api: torch.isinf}
 IsfiniteFwdOp: {<<: *predicate, ref_api: torch.isfinite}

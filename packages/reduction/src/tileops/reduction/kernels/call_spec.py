@@ -7,7 +7,7 @@ interface says otherwise. Floats are computed in float32, and equal inputs give 
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -171,3 +171,63 @@ class LogSumExpBwdInterface(KernelInterface):
     @abstractmethod
     def forward(self, grad_y: Tensor, x: Tensor, y: Tensor, sizes: Sequence[int]) -> Tensor:
         """Return a new tensor like ``x``. ``sizes`` goes with the pattern; see `tileops.tiles.broadcast`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReduceBwdCall(CallSpec):
+    """One of the steps in `tileops.reduction.kernels.reduce.backward`, with a result of ``dtype``."""
+
+    step: str
+    dtype: torch.dtype
+    pattern: Pattern
+
+
+class ReduceBwdInterface(KernelInterface):
+    """An elementwise step of a reduction's gradient."""
+
+    request = ReduceBwdCall
+
+    @abstractmethod
+    def forward(
+        self, shape: tuple[int, ...], sizes: Sequence[int], tensors: Sequence[Any], scalars: Sequence[float]
+    ) -> Tensor:
+        """Return a new tensor of ``shape``. The tensors are strided as the pattern and ``sizes`` say."""
+
+
+class CumprodBwdInterface(KernelInterface):
+    """The gradient of a cumulative product."""
+
+    request = ScanCall
+
+    @abstractmethod
+    def forward(self, grad_y: Tensor, x: Tensor, y: Tensor, cut: Cut) -> Tensor:
+        """Return a new tensor like ``x``. The other two are of the dtype ``cast``."""
+
+
+class NLLLossFwdInterface(KernelInterface):
+    """The negative log-likelihood. ``dtype`` and ``cast`` are both that of the tensors."""
+
+    request = CrossEntropyCall
+
+    @abstractmethod
+    def forward(
+        self, log_probs: Tensor, target: Tensor, weight: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """Return a new loss, and for a mean the sum of the rows' weights. There may be no rows."""
+
+
+class NLLLossBwdInterface(KernelInterface):
+    """The gradient of `NLLLossFwdInterface`."""
+
+    request = CrossEntropyCall
+
+    @abstractmethod
+    def forward(
+        self,
+        log_probs: Tensor,
+        target: Tensor,
+        weight: Tensor | None,
+        grad_loss: Tensor,
+        counted: Tensor | None,
+    ) -> Tensor:
+        """Return a new tensor like ``log_probs``, whose values it does not read."""

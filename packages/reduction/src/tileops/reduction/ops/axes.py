@@ -18,6 +18,10 @@ def axes_of(dim: Dims, rank: int) -> frozenset[int]:
     return frozenset(d % rank for d in dims) if rank else frozenset()
 
 
+def keepdim_shape(shape: Sequence[int], axes: frozenset[int]) -> tuple[int, ...]:
+    return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+
+
 def cut_at(shape: Sequence[int], dim: int) -> Cut:
     shape = shape or (1,)
     dim %= len(shape)

@@ -1,29 +1,26 @@
-"""Reductions over any axes."""
+"""Reductions over any axes, and their gradients."""
 
-import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from tileops.core import Kernel, KernelInterface, Op
-from tileops.reduction.kernels.call_spec import ReduceCall, ReduceFwdInterface
-from tileops.reduction.kernels.reduce.kernel import ReduceColumnsKernel, ReduceRowsKernel
-from tileops.reduction.ops.axes import Dims, as_stored, axes_of, cuts_of
-from tileops.tiles.host import as_rows
+from tileops.core import Kernel, KernelInterface, Op, shared_op
+from tileops.manifest import TensorMeta
+from tileops.reduction.kernels.call_spec import ReduceFwdInterface
+from tileops.reduction.ops.axes import Dims, axes_of, keepdim_shape
+from tileops.reduction.ops.reduce_bwd import ReduceBwdOp
+from tileops.reduction.ops.reducing import NORMS, REDUCE_KERNELS, reduce_axes
 
-_NORMS = {0: "count_nonzero", 1: "norm_1", 2: "norm_2", math.inf: "norm_max", -math.inf: "norm_min"}
+Wanted = Mapping[str, TensorMeta]
 
 
 class ReduceOp(Op):
     """An op that runs one reducer over some axes."""
 
-    kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {
-        "reduce_rows": ReduceRowsKernel,
-        "reduce_columns": ReduceColumnsKernel,
-    }
+    kernel_types: ClassVar[Mapping[str, type[Kernel]]] = REDUCE_KERNELS
     interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"reduce": ReduceFwdInterface}
     strided_inputs: ClassVar[tuple[str, ...]] = ("x",)
     reducer: ClassVar[str]
@@ -34,22 +31,18 @@ class ReduceOp(Op):
         outputs: list[Any] = list(self.last_call.binding.outputs.values())
         # In torch, an empty ``dim`` means all axes, except in these two.
         axes = frozenset() if dim == () and reducer in ("all", "any") else axes_of(dim, x.dim())
-        # An index over several axes counts in the order that they are given in, so they cannot be permuted.
-        if not (reducer.startswith("arg") and len(axes) > 1):
-            x, axes = as_stored(x, axes)
-        cuts = cuts_of(x.shape, axes)
-        call = ReduceCall(
-            cut=cuts[0],
-            dtype=x.dtype,
-            cast=cast or x.dtype,
-            reducer=reducer,
-            results=tuple(output.dtype for output in outputs),
-            number=number,
-            device=x.device,
-        )
-        rows = as_rows(x, cuts[0].length * cuts[0].inner)
-        results = self.kernel_for("reduce", call)(rows, cuts, outputs[0].shape)
+        dtypes = tuple(output.dtype for output in outputs)
+        results = reduce_axes(self, x, axes, reducer, outputs[0].shape, dtypes, cast, number)
         return results[0] if len(results) == 1 else tuple(results)
+
+    def _gradient(self, grad_y: Tensor, x: Tensor, reduction: str, **params: float) -> dict[str, Tensor]:
+        dim = self.params["dim"]
+        op = shared_op(ReduceBwdOp, reduction, dim, **params, target=self.target)
+        return {"x": op(_with_kept_axes(grad_y, x.shape, dim), x)}
+
+
+def _with_kept_axes(grad: Tensor, shape: Sequence[int], dim: Dims) -> Tensor:
+    return grad.reshape(keepdim_shape(shape, axes_of(dim, len(shape))))
 
 
 class DimReduceOp(ReduceOp):
@@ -59,6 +52,9 @@ class DimReduceOp(ReduceOp):
 
     def forward(self, x: Tensor) -> Any:
         return self._reduce(x, self.dim, self.reducer)
+
+    def backward(self, wanted: Wanted, /, grad_y: Tensor, x: Tensor) -> dict[str, Tensor]:
+        return self._gradient(grad_y, x, self.reducer)
 
 
 class _KeepdimOp(DimReduceOp):
@@ -90,17 +86,29 @@ class _VarianceOp(DimReduceOp):
     def forward(self, x: Tensor) -> Any:
         return self._reduce(x, self.dim, self.reducer, number=self.correction)
 
+    def backward(self, wanted: Wanted, /, grad_y: Tensor, x: Tensor) -> dict[str, Tensor]:
+        return self._gradient(grad_y, x, self.reducer, correction=self.correction)
+
 
 class SumFwdOp(_CastingOp):
     """``torch.sum``."""
 
     reducer = "sum"
 
+    def backward(self, wanted: Wanted, /, grad_y: Tensor) -> dict[str, Tensor]:  # type: ignore[override]
+        shape, dtype = wanted["x"].shape, wanted["x"].dtype
+        return {"x": _with_kept_axes(grad_y, shape, self.dim).to(dtype).expand(shape)}
+
 
 class MeanFwdOp(_CastingOp):
     """``torch.mean``."""
 
     reducer = "mean"
+
+    def backward(self, wanted: Wanted, /, grad_y: Tensor) -> dict[str, Tensor]:  # type: ignore[override]
+        # Only the shape and dtype of x matter, so it was not saved.
+        like_x = grad_y.new_empty((), dtype=wanted["x"].dtype).expand(wanted["x"].shape)
+        return self._gradient(grad_y, like_x, self.reducer)
 
 
 class ProdFwdOp(_CastingOp):
@@ -162,6 +170,13 @@ class VarMeanFwdOp(_VarianceOp):
 
     reducer = "var"
 
+    def backward(  # type: ignore[override]
+        self, wanted: Wanted, /, grad_var: Tensor, grad_mean: Tensor, x: Tensor
+    ) -> dict[str, Tensor]:
+        op = shared_op(ReduceBwdOp, "var", self.dim, correction=self.correction, target=self.target)
+        grad_var, grad_mean = (_with_kept_axes(grad, x.shape, self.dim) for grad in (grad_var, grad_mean))
+        return {"x": op(grad_var, x, grad_mean)}
+
 
 class CountNonzeroFwdOp(DimReduceOp):
     """``torch.count_nonzero``."""
@@ -179,4 +194,7 @@ class VectorNormFwdOp(ReduceOp):
     dtype: torch.dtype | None = None
 
     def forward(self, x: Tensor) -> Any:
-        return self._reduce(x, self.dim, _NORMS.get(self.ord, "norm"), number=self.ord)
+        return self._reduce(x, self.dim, NORMS.get(self.ord, "norm"), number=self.ord)
+
+    def backward(self, wanted: Wanted, /, grad_y: Tensor, x: Tensor) -> dict[str, Tensor]:
+        return self._gradient(grad_y, x, "vector_norm", ord=self.ord)

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from tileops.core import Kernel, KernelInterface, Op
-from tileops.reduction.kernels.call_spec import ScanCall, ScanFwdInterface
+from tileops.manifest import TensorMeta
+from tileops.reduction.kernels.call_spec import CumprodBwdInterface, ScanCall, ScanFwdInterface
 from tileops.reduction.kernels.scan.columns import ScanColumnsKernel
+from tileops.reduction.kernels.scan.cumprod_bwd import CumprodBwdKernel
 from tileops.reduction.kernels.scan.rows import ScanRowsKernel
 from tileops.reduction.ops.axes import cut_at
 
@@ -39,8 +41,26 @@ class CumsumFwdOp(_ScanOp):
 
     reducer = "sum"
 
+    def backward(self, wanted: Mapping[str, TensorMeta], /, grad_y: Tensor) -> dict[str, Tensor]:
+        return {"x": self(grad_y.flip(self.dim)).flip(self.dim)}
+
 
 class CumprodFwdOp(_ScanOp):
     """``torch.cumprod``."""
 
     reducer = "prod"
+
+
+class CumprodBwdOp(Op):
+    """The gradient of `CumprodFwdOp`."""
+
+    kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {"cumprod_bwd": CumprodBwdKernel}
+    interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"cumprod_bwd": CumprodBwdInterface}
+
+    dim: int
+
+    def forward(self, grad_y: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        cut = cut_at(x.shape, self.dim)
+        call = ScanCall(cut=cut, dtype=x.dtype, cast=y.dtype, reducer="prod", device=x.device)
+        grad_x: Tensor = self.kernel_for("cumprod_bwd", call)(grad_y, x, y, cut)
+        return grad_x

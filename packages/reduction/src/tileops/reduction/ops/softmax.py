@@ -17,7 +17,7 @@ from tileops.reduction.kernels.call_spec import (
 from tileops.reduction.kernels.softmax.columns import SoftmaxColumnsKernel
 from tileops.reduction.kernels.softmax.logsumexp_bwd import LogSumExpBwdKernel
 from tileops.reduction.kernels.softmax.rows import SoftmaxRowsKernel
-from tileops.reduction.ops.axes import as_aligned_rows, axes_of, cut_at
+from tileops.reduction.ops.axes import as_aligned_rows, axes_of, cut_at, keepdim_shape
 from tileops.reduction.ops.reduce import DimReduceOp
 from tileops.tiles.broadcast import arrange
 
@@ -101,11 +101,8 @@ class LogSumExpBwdOp(Op):
     keepdim: bool = False
 
     def forward(self, grad_y: Tensor, x: Tensor, y: Tensor) -> Tensor:
-        axes = axes_of(self.dim, x.dim())
-        keepdim_shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
-        (pattern, sizes), operands = arrange(
-            x.shape, x.dtype, [grad_y.view(keepdim_shape), x, y.view(keepdim_shape)]
-        )
+        kept = keepdim_shape(x.shape, axes_of(self.dim, x.dim()))
+        (pattern, sizes), operands = arrange(x.shape, x.dtype, [grad_y.view(kept), x, y.view(kept)])
         call = LogSumExpBwdCall(dtype=x.dtype, pattern=pattern, device=x.device)
         grad_x: Tensor = self.kernel_for("logsumexp_bwd", call)(*operands, sizes)
         return grad_x

@@ -2,6 +2,8 @@ format: 1
 
 _shared:
   op: &op {family: reduction, status: implemented, roofline: {flops: "0"}}
+  from_x: &from_x {<<: *op, backward: {saves: [x]}}
+  linear: &linear {<<: *op, backward: {saves: []}}
   floats: &floats {S: Shape, T: "DType[float16 | bfloat16 | float32]"}
   numbers: &numbers {S: Shape, T: "DType[float16 | bfloat16 | float32 | uint8 | int8 | int16 | int32 | int64]"}
   any: &any {S: Shape, T: "DType[float16 | bfloat16 | float32 | bool | uint8 | int8 | int16 | int32 | int64]"}
@@ -61,7 +63,7 @@ _shared:
   keys: &keys {<<: *mask, dim: 1, label: mask-columns}
 
 SumFwdOp:
-  <<: *op
+  <<: *linear
   ref_api: torch.sum
   signature: *total
   workloads:
@@ -74,25 +76,25 @@ SumFwdOp:
     - {S: [128, 256, 3136], dim: [0, 2], T: bfloat16, label: channels}
     - {S: [1, 1, 8192], dim: -1, T: bfloat16, label: hidden-1}
 MeanFwdOp:
-  <<: *op
+  <<: *linear
   ref_api: torch.mean
   signature: {<<: *total, shape_rules: ["D in (float16, bfloat16, float32)"]}
   workloads:
     - {S: [1, 8192, 8192], dim: -1, T: float32, label: hidden-8192}
     - *pooled
 ProdFwdOp:
-  <<: *op
+  <<: *from_x
   ref_api: torch.prod
   signature: {<<: *total, inputs: *near_one}
   workloads:
     - {S: [8192, 32, 128], dim: -1, T: float32, label: heads}
     - {S: [8192, 32, 128], dim: 1, T: float32, label: over-heads}
 AmaxFwdOp:
-  <<: *op
+  <<: *from_x
   ref_api: torch.amax
   signature: *extreme
   workloads: [*hidden, *tokens, {S: [1, 32, 4096], dim: -1, T: bfloat16, label: hidden-32}]
-AminFwdOp: {<<: *op, ref_api: torch.amin, signature: *extreme, workloads: [*whole, *pooled]}
+AminFwdOp: {<<: *from_x, ref_api: torch.amin, signature: *extreme, workloads: [*whole, *pooled]}
 ArgmaxFwdOp:
   <<: *op
   ref_api: torch.argmax
@@ -103,10 +105,10 @@ ArgmaxFwdOp:
     - {S: [1, 1, 151936], dim: -1, T: bfloat16, label: qwen3-vocabulary-1}
     - {S: [32, 1, 151936], dim: -1, T: float32, label: qwen3-vocabulary-32}
 ArgminFwdOp: {<<: *op, ref_api: torch.argmin, signature: *position, workloads: [*hidden, *pooled]}
-VarFwdOp: {<<: *op, ref_api: torch.var, signature: *variance, workloads: [*hidden, *tokens]}
-StdFwdOp: {<<: *op, ref_api: torch.std, signature: *variance, workloads: [*whole, *pooled]}
+VarFwdOp: {<<: *from_x, ref_api: torch.var, signature: *variance, workloads: [*hidden, *tokens]}
+StdFwdOp: {<<: *from_x, ref_api: torch.std, signature: *variance, workloads: [*whole, *pooled]}
 VarMeanFwdOp:
-  <<: *op
+  <<: *from_x
   ref_api: torch.var_mean
   signature: {<<: *variance, outputs: {var: *y, mean: *y}}
   workloads: [*hidden, {S: [128, 256, 3136], dim: [0, 2], correction: 0, T: bfloat16, label: channels}]
@@ -118,7 +120,7 @@ CountNonzeroFwdOp:
   signature: {<<: *plain, params: {dim: *dim}, outputs: {y: {dtype: int64, shape: "[*reduced(S, dim)]"}}}
   workloads: [*mask, *keys]
 VectorNormFwdOp:
-  <<: *op
+  <<: *from_x
   ref_api: torch.linalg.vector_norm
   signature:
     <<: *total
@@ -126,9 +128,28 @@ VectorNormFwdOp:
     params: {ord: {type: float, default: 2.0}, dim: *dim, keepdim: *keepdim, dtype: *dtype}
     shape_rules: ["D in (T, float32)", 0 <= ord < 1e308 or filled]
   workloads: [*whole, {<<: *hidden, ord: 1}, *tokens]
+ReduceBwdOp:
+  <<: *op
+  signature:
+    forall: {<<: *floats, U: "DType[float16 | bfloat16 | float32]"}
+    params:
+      reduction: {type: "Literal['var', 'std', 'mean', 'prod', 'amax', 'amin', 'vector_norm']"}
+      dim: *dim
+      correction: {type: float, default: 1.0, kw_only: true}
+      ord: {type: float, default: 2.0, kw_only: true}
+    inputs:
+      grad_y: &kept {dtype: U, shape: "[*reduced(S, dim, true)]"}
+      x: {<<: *x, values: "uniform(0.97, 1.03) if reduction == 'prod' else uniform(-3, 3)"}
+      grad_mean: {<<: *kept, optional: true}
+    outputs: {grad_x: *x}
+  workloads:
+    - {<<: *hidden, reduction: var, U: bfloat16}
+    - {<<: *pooled, reduction: mean, U: float16}
+    - {S: [1, 4096, 4096], dim: -1, reduction: vector_norm, T: float32, U: float32, label: rows-4096}
+    - {S: [4, 512, 4096], dim: 1, reduction: amax, T: bfloat16, U: bfloat16, label: max-pooling}
 
 CumsumFwdOp:
-  <<: *op
+  <<: *linear
   ref_api: torch.cumsum
   signature: *scan
   workloads:
@@ -142,7 +163,22 @@ CumsumFwdOp:
 CumprodFwdOp:
   <<: *op
   ref_api: torch.cumprod
+  backward: {op: CumprodBwdOp, saves: [x, y]}
   signature: {<<: *scan, inputs: *near_one}
   workloads:
     - {S: [1, 8192, 3584], dim: -1, T: float32, label: rows-8192}
     - {S: [128, 64, 4096], dim: 1, T: float32, label: chunk-gates}
+CumprodBwdOp:
+  <<: *op
+  signature:
+    forall: {<<: *floats, U: "DType[float16 | bfloat16 | float32]"}
+    params: {dim: {type: int}}
+    inputs:
+      grad_y: {dtype: U, shape: "[*S]"}
+      x: {<<: *x, values: "uniform(0.97, 1.03)"}
+      y: {dtype: U, shape: "[*S]", values: "uniform(0.5, 2)"}
+    outputs: {grad_x: *x}
+    shape_rules: ["-max(len(S), 1) <= dim < max(len(S), 1)"]
+  workloads:
+    - {S: [1, 65536, 192], dim: -1, T: float32, U: float32, label: rays}
+    - {S: [128, 64, 4096], dim: 1, T: float32, U: float32, label: chunk-gates}

@@ -140,3 +140,41 @@ CrossEntropyBwdOp:
     outputs: {grad_logits: *logits}
     shape_rules: [*classes, *smoothing, *ignored, *loss_dtype, not present(counted) or reduction == 'mean']
   workloads: *training
+
+NLLLossFwdOp:
+  <<: *op
+  ref_api: torch.nn.functional.nll_loss
+  signature:
+    <<: &nll
+      <<: *loss
+      params:
+        ignore_index: {type: int, default: -100}
+        reduction: {type: "Literal['mean', 'sum', 'none']", default: mean}
+        label_smoothing: {type: float, default: 0.0}
+    inputs:
+      log_probs: &log_probs {<<: *logits, values: "uniform(-12, 0)"}
+      labels: *labels
+      weight: &weight {dtype: T, shape: "[V]", optional: true, values: "uniform(0.1, 2)"}
+    outputs:
+      loss: &nll_loss {<<: *like_loss, dtype: T}
+      counted: {dtype: float32, shape: "[]", nullable: reduction != 'mean'}
+    shape_rules: [*classes, *smoothing, *ignored]
+  backward: {op: NLLLossBwdOp, saves: [log_probs, labels, weight, counted]}
+  workloads: &classifying
+    - {L: [4096], V: 1000, label_smoothing: 0.1, T: float32, I: int64, some: [weight], label: imagenet-4096}
+    - {<<: *bf16, L: [8, 4096], V: 150, ignore_index: 0, reduction: none, some: [weight], label: pixels}
+
+NLLLossBwdOp:
+  <<: *op
+  signature:
+    <<: *nll
+    inputs:
+      grad_loss: *nll_loss
+      log_probs: *log_probs
+      labels: *labels
+      weight: *weight
+      counted: {dtype: float32, shape: "[]", optional: reduction != 'mean', values: prod(L)}
+    outputs: {grad_log_probs: *logits}
+    shape_rules: [*classes, *smoothing, *ignored, not present(counted) or reduction == 'mean']
+  roofline: {flops: "0", bytes: prod(L) * (V * itemsize(T) + itemsize(I))}
+  workloads: *classifying

@@ -22,6 +22,13 @@ def _reduction(variant: CrossEntropyVariant, reducer: str, *results: str) -> Red
     return ReduceVariant(reducer, variant.dtype, variant.dtype, results, variant.vector, variant.pdl)
 
 
+def loss_merger(variant: CrossEntropyVariant, sm_count: int) -> StateMerger:
+    """Return what adds up the rows' losses. For a mean, its second result is their total weight."""
+    if variant.reduction == "mean":
+        return StateMerger(_reduction(variant, "loss_mean", variant.loss_dtype, "float32"), sm_count)
+    return StateMerger(_reduction(variant, "loss_sum", variant.loss_dtype), sm_count)
+
+
 class CrossEntropyKernel(Kernel, CrossEntropyFwdInterface):
     """The loss."""
 
@@ -35,14 +42,10 @@ class CrossEntropyKernel(Kernel, CrossEntropyFwdInterface):
             statistics = _reduction(variant, "smoothed_logits", "float32", "float32", "float32")
         else:
             statistics = _reduction(variant, "logits", "float32", "float32")
-        if variant.reduction == "mean":
-            total = _reduction(variant, "loss_mean", variant.loss_dtype, "float32")
-        else:
-            total = _reduction(variant, "loss_sum", variant.loss_dtype)
         row_loss_dtype = variant.loss_dtype if variant.reduction == "none" else None
         self._statistics = ReduceRowsKernel(statistics, PartitionConfig(min_splits=3), sm_count, 0.0)
         self.kernel = row_losses(variant.dtype, variant.target_dtype, row_loss_dtype, variant.pdl)
-        self._merger = StateMerger(total, sm_count)
+        self._merger = loss_merger(variant, sm_count)
         self._loss_dtype: torch.dtype = getattr(torch, variant.loss_dtype)
         self._reduction = variant.reduction
         self._options = ignore_index, label_smoothing
