@@ -46,7 +46,10 @@ def calls(monkeypatch):
     return counts
 
 
-@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize(
+    "kind",
+    ["qwen3", "gemma2", *[pytest.param(kind, marks=pytest.mark.nightly) for kind in ("mistral", "gpt_oss")]],
+)
 def test_it_runs_on_the_ops_and_gives_the_greedy_tokens(tiny, prompts, kind, device, calls):
     dtype = torch.float32 if device == "cpu" else torch.bfloat16
     model, given = tiny(kind, device, dtype, **MODELS[kind]), prompts(14, 1, 60, 30, 5)
@@ -70,6 +73,7 @@ def test_a_padded_step_writes_no_key_for_its_padding():
     assert paged._step(0, holder, cu_seqlens_k, table, 16).slots.tolist() == [33, 127, -1]
 
 
+@pytest.mark.nightly
 def test_a_manager_that_is_kept_serves_again_but_not_after_unpatch(tiny, prompts, calls):
     model, exact, given = tiny("qwen3"), tiny("qwen3", dtype=torch.float32), prompts(20, 3)
     patch(model)

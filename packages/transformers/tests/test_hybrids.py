@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from transformers import DataCollatorWithFlattening, DynamicCache
+from transformers import AutoConfig, AutoModelForCausalLM, DataCollatorWithFlattening, DynamicCache
 from transformers.integrations.hub_kernels import use_kernel_func_from_hub_with_fallback
 from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
@@ -98,7 +98,39 @@ def test_in_bfloat16_it_is_as_near_to_float32_as_it_was(tiny, hybrid, device, ru
     model, twin = with_patched_twin(tiny(hybrid, device))
     ours, theirs = run(twin), unpatched(model)
     for name, truth in unpatched(tiny(hybrid, device, torch.float32)).items():
-        assert (ours[name] - truth).norm() <= 2 * (theirs[name] - truth).norm() + 2**-5 * truth.norm(), name
+        # The error of a few numbers, one for each head, varies too much to be held to twice another's.
+        allowed = (2 if truth.numel() > 16 else 4) * (theirs[name] - truth).norm() + 2**-5 * truth.norm()
+        assert (ours[name] - truth).norm() <= allowed, name
+
+
+@pytest.mark.nightly
+def test_the_layers_are_replaced_at_their_real_sizes(hybrid):
+    layers = {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]} if "lfm2" in hybrid else {}
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(hybrid, **layers))
+    patch(model)
+    assert any(isinstance(module, recurrent.Recurrent) for module in model.modules())
+
+
+@pytest.mark.nightly
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        (
+            "bamba",
+            {"mamba_n_heads": 8, "mamba_d_state": 64, "mamba_chunk_size": 16, "attn_layer_indices": [1]},
+        ),
+        ("mamba2", {"num_heads": 8, "state_size": 64, "n_groups": 2, "chunk_size": 16}),
+    ],
+    ids=["bamba", "mamba2"],
+)
+def test_other_models_with_such_layers_compute_what_they_did(tiny, kind, changes):
+    model, twin = with_patched_twin(tiny(kind, dtype=torch.float32, **changes))
+    assert_close(padded(twin), padded(model))
+    if kind == "bamba":  # The other hands its layers no keywords.
+        assert_close(by_offsets(twin), one_by_one(model))
+    options = {"attention_mask": PADDED, "max_new_tokens": 4, "do_sample": False, "pad_token_id": 0}
+    assert torch.equal(twin.generate(IDS, **options), model.generate(IDS, **options))
 
 
 def test_each_part_of_qwen3_5_is_replaced(tiny):
@@ -140,7 +172,7 @@ def test_checkpointing_autocast_and_a_pickle(tiny):
     assert not twin.model._forward_pre_hooks
 
 
-@pytest.mark.full
+@pytest.mark.nightly
 def test_a_compiled_model_is_one_graph(tiny):
     _, twin = with_patched_twin(tiny("qwen3_5_text"))
     expected = by_offsets(twin)

@@ -13,6 +13,7 @@ from tileops.transformers.layers import run
 
 _MOST_TAPS = 8
 _MOST_KEY_SIZE = 256
+_MOST_KDA_KEY_SIZE = 128
 _MOST_VALUE_SIZE = 512
 _FUSED_GATES = dict.fromkeys(
     ("use_qk_l2norm_in_kernel", "use_beta_sigmoid_in_kernel", "use_gate_in_kernel"), True
@@ -88,7 +89,9 @@ class DeltaRule(NamedTuple):
         return State((self.value_heads, self.key_size, self.value_size), torch.float32)
 
     def unmet_need(self) -> str | None:
-        return _unmet_sizes(self.key_size, self.value_size)
+        return _unmet_sizes(
+            self.key_size, self.value_size, _MOST_KDA_KEY_SIZE if self.by_channel else _MOST_KEY_SIZE
+        )
 
     def scan(
         self, x: Tensor, gates: list[Tensor], cu_seqlens: Tensor | None, initial: Tensor | None, keep: bool
@@ -126,7 +129,7 @@ class StateSpace(NamedTuple):
         return State((len(self.A_log), self.head_size, self.state_size), torch.float32)
 
     def unmet_need(self) -> str | None:
-        return _unmet_sizes(self.state_size, self.head_size)
+        return _unmet_sizes(self.state_size, self.head_size, _MOST_KEY_SIZE)
 
     def scan(
         self, x: Tensor, gates: list[Tensor], cu_seqlens: Tensor | None, initial: Tensor | None, keep: bool
@@ -156,7 +159,7 @@ def _split_heads(x: Tensor, *shapes: tuple[int, int]) -> list[Tensor]:
     return [part.unflatten(-1, shape) for part, shape in zip(parts, shapes, strict=True)]
 
 
-def _unmet_sizes(key_size: int, value_size: int) -> str | None:
-    if key_size % 8 or value_size % 8 or key_size > _MOST_KEY_SIZE or value_size > _MOST_VALUE_SIZE:
-        return f"a state of multiples of 8, up to {_MOST_KEY_SIZE} for keys and {_MOST_VALUE_SIZE} for values"
+def _unmet_sizes(key_size: int, value_size: int, most_key_size: int) -> str | None:
+    if key_size % 8 or value_size % 8 or key_size > most_key_size or value_size > _MOST_VALUE_SIZE:
+        return f"a state of multiples of 8, up to {most_key_size} for keys and {_MOST_VALUE_SIZE} for values"
     return None

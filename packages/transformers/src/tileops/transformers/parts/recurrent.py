@@ -223,19 +223,20 @@ def _forms(module: Any) -> Iterator[RecurrentForm]:
 
 
 def _trial(module: Any, form: RecurrentForm) -> Any:
-    """A padded batch with its gradient; and a prefill in two pieces, then two steps of decoding."""
+    """A padded sequence with its gradient; and a prefill in two pieces, then two steps of decoding."""
     forward = type(module).forward if isinstance(module, Replacement) else _in_torch(type(module).forward)
     module.layer_idx = 0
     module.chunk_size = 4  # Transformers pads to it, and takes memory by its square.
     module.time_step_limit = 0.25, 2.0
     out = module._modules[form.out]
     out.weight = out.bias = None  # They are handed to a fused function, which does nothing on the CPU.
-    x = probe.activations(2, width=out.out_features, decades=1)
-    mask = torch.arange(probe.TOKENS) >= torch.tensor([[0], [2]])
+    # With larger inputs a softplus of transformers overflows, and has NaN as its gradient.
+    x = probe.activations(1, width=out.out_features, decades=1) / 8
+    mask = torch.arange(probe.TOKENS)[None] >= 2
     results = [*probe.with_gradient(forward(module, x, None, mask), x)]
     cache = Cache(layers=[LinearAttentionLayer()])
     with torch.no_grad():
-        for piece in x[:1].split([2, 3, 1, 1], 1) if not module.training else ():
+        for piece in x.split([2, 3, 1, 1], 1) if not module.training else ():
             results.append(forward(module, piece, cache, None).flatten())
     states = *cache.layers[0].conv_states.values(), *cache.layers[0].recurrent_states.values()
     lengths = [value for name, value in vars(cache.layers[0]).items() if "length" in name]
