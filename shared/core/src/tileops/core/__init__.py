@@ -13,6 +13,7 @@ from tileops.core.buckets import per_bucket, token_bucket
 from tileops.core.cache import cache_dir
 from tileops.core.device import DeviceFacts, building_for, stated_facts
 from tileops.core.errors import AmbiguousKernelError, OpNotAvailableError
+from tileops.core.invariance import is_batch_invariant, set_batch_invariant
 from tileops.core.kernel import CallSpec, Kernel, KernelInterface
 from tileops.core.op import Op, shared_op
 from tileops.core.program import Program, compile_count, program
@@ -32,8 +33,10 @@ __all__ = [
     "building_for",
     "cache_dir",
     "compile_count",
+    "is_batch_invariant",
     "per_bucket",
     "program",
+    "set_batch_invariant",
     "set_default_target",
     "shared_op",
     "stated_facts",

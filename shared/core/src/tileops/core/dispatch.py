@@ -15,6 +15,7 @@ from tileops.core import memo, targets, tuned
 from tileops.core.buckets import token_bucket
 from tileops.core.device import OLDEST_ARCH, DeviceFacts, building_for, facts_of, stated_facts, too_old
 from tileops.core.errors import AmbiguousKernelError, OpNotAvailableError
+from tileops.core.invariance import is_batch_invariant
 from tileops.core.kernel import CallSpec, Kernel, KernelInterface, with_sizes
 from tileops.core.symbolic import Symbol, at_launch, concrete, guard, refuse, tracing, value_of
 from tileops.core.tensors import replicas
@@ -152,7 +153,9 @@ class KernelTable:
         except (OpNotAvailableError, AmbiguousKernelError) as error:
             raise type(error)(f"{self._op}: {error}") from None
         kernel_type = kernel_types[key]
-        kernel = shared_kernel(kernel_type, call, tuned.config_for(kernel_type, call))
+        # A winner of tuning holds for some token counts only.
+        config = None if is_batch_invariant() else tuned.config_for(kernel_type, call)
+        kernel = shared_kernel(kernel_type, call, config)
         return Choice(self._op, self._name, call, key, kernel_type, kernel, reasons)
 
 

@@ -6,7 +6,7 @@ What a run learns travels on the test reports, which is how it reaches the contr
 
 import os
 from collections import Counter
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 
 import pytest
 
@@ -54,6 +54,17 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
         if reason := _unmet_need(item):
             item.stash[_SKIPPED_FOR] = reason
             item.add_marker(pytest.mark.skip(reason=reason))
+
+
+@pytest.fixture
+def batch_invariant() -> Iterator[None]:
+    """Turn `tileops.core.set_batch_invariant` on for one test."""
+    from tileops.core import is_batch_invariant, set_batch_invariant
+
+    before = is_batch_invariant()
+    set_batch_invariant(True)
+    yield
+    set_batch_invariant(before)
 
 
 def _unmet_need(item: pytest.Item) -> str | None:
