@@ -1,4 +1,4 @@
-"""A pool of states in torch, as the references read and write it: by slot, and without waiting for the GPU."""
+"""A pool of states in torch, as the references read and write it: by slot, with no host sync."""
 
 import torch
 from torch import Tensor

@@ -38,8 +38,8 @@ def causal_conv1d_fn(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`CausalConv1dFwdOp` of ``x``, which is ``[batch, channels, tokens]``.
 
-    States are ``[batch, channels, W - 1]`` and have gradients. ``initial_states`` costs a copy of ``x``, which
-    `causal_conv1d_update` does not.
+    States are ``[batch, channels, W - 1]`` and have gradients. ``initial_states`` costs a copy of ``x``,
+    which `causal_conv1d_update` does not.
     """
     owner = "causal_conv1d_fn"
     _check_rank(owner, "x", x, 3)
@@ -112,7 +112,7 @@ def mamba_chunk_scan_combined(
 ) -> Tensor | tuple[Tensor, ...]:
     """`Mamba2FwdOp`. ``chunk_size`` cannot change the result, and is ignored.
 
-    ``cu_seqlens`` keeps sequences apart even without ``seq_idx``, and ``initial_states`` then has one for each.
+    ``cu_seqlens`` keeps sequences apart even without ``seq_idx``, and each has one of ``initial_states``.
     After ``y`` come the final states, one for each row of the batch, and the varlen states, one for each
     sequence, if they are asked for.
     """
@@ -149,7 +149,7 @@ def selective_state_update(
 ) -> Tensor:
     """`SSDRecurrentFwdOp`, with a value of ``dt``, ``A``, ``D`` and ``dt_bias`` for each channel.
 
-    Mamba-2 expands those from a head's, which costs nothing. Mamba-1 leaves out the axes of heads and groups.
+    Mamba-2 expands those from a head's, which costs nothing. Mamba-1 has no heads or groups.
     """
     _check_rank("selective_state_update", "state", state, 3, 4)
     y: Tensor = shared_op(SSDRecurrentFwdOp, dt_softplus, per_channel=True)(
@@ -182,9 +182,10 @@ def selective_scan_fn(
     initial_states: Tensor | None = None,
     cu_seqlens: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """`SelectiveScanFwdOp` of ``[batch, channels, tokens]``, with ``B`` and ``C`` as ``[batch, groups, N, tokens]``.
+    """`SelectiveScanFwdOp` of ``[batch, channels, tokens]``.
 
-    One group needs no axis. A ``B`` or ``C`` that is the same for all tokens is refused, as is a complex ``A``.
+    ``B`` and ``C`` are ``[batch, groups, N, tokens]``, and one group needs no axis. One that is the same for
+    all tokens is refused, as is a complex ``A``.
     """
     owner = "selective_scan_fn"
     for name, tensor in (("u", u), ("delta", delta), ("z", u if z is None else z)):

@@ -20,10 +20,11 @@ def _silu_slope(x: Tensor) -> Tensor:
 
 
 def _positions(x: Tensor, cu_seqlens: Tensor | None, seq_idx: Tensor | None) -> Tensor:
-    """Return each token's position in its sequence, or -1 for padding, in a shape that broadcasts to ``x``."""
+    """Return each token's position in its sequence, or -1 for padding. It broadcasts to ``x``."""
     tokens = torch.arange(x.shape[1], device=x.device)
     if cu_seqlens is not None:
-        tokens = tokens - cu_seqlens[torch.searchsorted(cu_seqlens.contiguous(), tokens, right=True) - 1]
+        starts = cu_seqlens[torch.searchsorted(cu_seqlens.contiguous(), tokens, right=True) - 1]
+        tokens = torch.where(tokens < cu_seqlens[-1], tokens - starts, -1)
     elif seq_idx is not None:
         starts = torch.where(seq_idx != seq_idx.roll(1, 1), tokens, 0).cummax(1).values
         tokens = torch.where(seq_idx < 0, -1, tokens - starts)
@@ -99,7 +100,7 @@ def causal_conv1d_update_fwd(
 
     # Lay the sequences end to end, each after the tokens of its state.
     tokens = torch.arange(batch * length, device=x.device)
-    sequence = torch.searchsorted(offsets.contiguous(), tokens, right=True) - 1
+    sequence = (torch.searchsorted(offsets.contiguous(), tokens, right=True) - 1).clamp(max=count - 1)
     places = tokens + (sequence + 1) * kept
     of_states = torch.arange(count * kept, device=x.device).view(count, kept)
     history = x.new_empty((batch * length + count * kept, channels))
@@ -108,7 +109,8 @@ def causal_conv1d_update_fwd(
 
     y = _convolve([history[places - lag] for lag in reversed(range(weight.shape[1]))], weight, bias)
     write_pool(conv_state, slots, active, history[offsets[1:, None] + of_states].mT)
-    y = torch.where(active[sequence, None], functional.silu(y) if activation else y, 0)
+    is_real = active[sequence] & (tokens < offsets[-1])
+    y = torch.where(is_real[:, None], functional.silu(y) if activation else y, 0)
     return y.view(x.shape).to(x.dtype)
 
 

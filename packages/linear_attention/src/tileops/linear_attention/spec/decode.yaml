@@ -2,7 +2,7 @@ format: 1
 
 # Each of B sequences has one token. H key heads of size K serve R value heads of size V each. The pool has P slots.
 _decode:
-  op: &op {family: linear_attention, status: spec-only}
+  op: &op {family: linear_attention, status: implemented}
   real: &real "DType[float32 | float16 | bfloat16]"
   signature: &signature
     forall:
@@ -26,6 +26,7 @@ _decode:
     - &doubled use_beta_sigmoid_in_kernel or not allow_neg_eigval
     - &fused_gate use_gate_in_kernel or not (present(A_log) or present(dt_bias))
   q: &q {dtype: T, shape: "[B, H, K]"}
+  k: &k {<<: *q, values: "uniform(-0.1, 0.1)"}  # The delta rule diverges on long keys.
   gate: &gate {dtype: TG, values: "uniform(-3, 3) if use_gate_in_kernel else uniform(-1, 0)"}
   beta: &beta {dtype: TB, shape: "[B, H * R]", values: "uniform(0, 1)"}
   state: &state {dtype: float32, shape: "[P, H * R, *head]", mutated: true}
@@ -47,7 +48,7 @@ GDNDecodeFwdOp:
     shape_rules: [*heads, *key_size, *value_size, *pool, *doubled, *fused_gate]
     inputs:
       q: *q
-      k: *q
+      k: *k
       v: *v
       g: {<<: *gate, shape: "[B, H * R]"}
       beta: *beta
@@ -79,7 +80,7 @@ KDADecodeFwdOp:
       - lower_bound is None or (use_gate_in_kernel and -1e30 < lower_bound < 0)
     inputs:
       q: *q
-      k: *q
+      k: *k
       v: *v
       g: {<<: *gate, shape: "[B, H * R, K]"}
       beta: *beta

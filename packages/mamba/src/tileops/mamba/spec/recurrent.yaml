@@ -7,15 +7,18 @@ _shared:
   x: &x {dtype: T, shape: "[Batch, G * R, P]"}
   projection: &projection {dtype: T, shape: "[Batch, G, N]"}
   mamba2: &mamba2
-    {dt_softplus: true, T: bfloat16, F: float32, TA: float32, TD: bfloat16, TB: bfloat16, some: [D, dt_bias, slots]}
+    {dt_softplus: true, T: bfloat16, F: float32, TA: float32, TD: bfloat16, TB: bfloat16, I: int32,
+     some: [D, dt_bias, slots]}
   nemotron: &nemotron {<<: *mamba2, G: 8, R: 8, P: 64, N: 128}
   jamba: &jamba {<<: *mamba2, G: 1, R: 1, P: 8192, N: 16, per_channel: true, TB: float32, some: [D, z, dt_bias]}
 
 SSDRecurrentFwdOp:
   family: mamba
-  status: spec-only
+  status: implemented
   signature:
-    forall: {Batch: Dim, G: Dim, R: Dim, P: Dim, N: Dim, Z: Dim, T: *float, F: *float, TA: *float, TD: *float, TB: *float}
+    forall:
+      {Batch: Dim, G: Dim, R: Dim, P: Dim, N: Dim, Z: Dim, T: *float, F: "DType[float32 | float16 | bfloat16]",
+       TA: *float, TD: *float, TB: *float, I: "DType[int32 | int64]"}
     splits: [G]
     params:
       dt_softplus: {type: bool, default: false}
@@ -41,7 +44,7 @@ SSDRecurrentFwdOp:
       D: {dtype: TD, shape: "[G * R, *channels]", optional: true}
       z: {<<: *x, optional: true}
       dt_bias: {dtype: TB, shape: "[G * R, *channels]", optional: true, values: "uniform(0, 1)"}
-      slots: {dtype: int32, shape: "[Batch]", optional: true, values: "distinct(-1, max(Z, Batch))"}
+      slots: {dtype: I, shape: "[Batch]", optional: true, values: "distinct(-1, max(Z, Batch))"}
     outputs: {y: *x}
   roofline:
     flops: "0"  # It is memory-bound.

@@ -1,24 +1,24 @@
 format: 1
 
-# Batch rows have S tokens; with cu_seqlens, one row holds Q sequences. G groups, which share B and C, have R
+# Batch rows have S tokens; with cu_seqlens, one row holds Q sequences. G groups, which share B and C, have E
 # channels each, and a channel has N states.
 _shared:
-  op: &op {family: mamba, status: spec-only}
+  op: &op {family: mamba, status: implemented}
   float: &float "DType[float16 | bfloat16 | float32]"
   signature: &signature
-    forall: {Batch: Dim, S: Dim, Q: Dim, G: Dim, R: Dim, N: Dim, T: *float}
+    forall: {Batch: Dim, S: Dim, Q: Dim, G: Dim, E: Dim, N: Dim, T: *float, I: "DType[int32 | int64]"}
     splits: [G]
     params: {delta_softplus: {type: bool, default: false}}
     let: {sequences: Q if present(cu_seqlens) else Batch}
     shape_rules:
       - G > 0
-      - 0 < N <= 64
+      - 0 < N <= 32
       - not present(cu_seqlens) or (Batch == 1 and Q > 0)
-  u: &u {dtype: T, shape: "[Batch, S, G * R]"}
+  u: &u {dtype: T, shape: "[Batch, S, G * E]"}
   projection: &projection {dtype: T, shape: "[Batch, S, G, N]"}
-  decay: &decay {dtype: float32, shape: "[G * R, N]"}
-  channel: &channel {dtype: float32, shape: "[G * R]"}
-  states: &states {dtype: float32, shape: "[sequences, G * R, N]"}
+  decay: &decay {dtype: float32, shape: "[G * E, N]"}
+  channel: &channel {dtype: float32, shape: "[G * E]"}
+  states: &states {dtype: float32, shape: "[sequences, G * E, N]"}
   inputs: &inputs
     u: *u
     delta: {<<: *u, values: "uniform(-4, 1) if delta_softplus else uniform(0, 1)"}
@@ -30,17 +30,17 @@ _shared:
     delta_bias: {<<: *channel, optional: true, values: "uniform(0, 1)"}
     initial_states: {<<: *states, optional: true}
     cu_seqlens:
-      dtype: int32
+      dtype: I
       shape: "[Q + 1]"
       optional: true
       values: "[S * q * (q + 1) // (Q * (Q + 1)) for q in range(Q + 1)]"
       requires:
         - entry == 0 if at[0] == 0 else entry >= cu_seqlens[at[0] - 1]
         - at[0] < Q or entry == S
-  jamba: &jamba {G: 1, R: 8192, N: 16, Q: 1, delta_softplus: true, T: bfloat16, some: [D, z, delta_bias]}
+  jamba: &jamba {G: 1, E: 8192, N: 16, Q: 1, delta_softplus: true, T: bfloat16, I: int32, some: [D, z, delta_bias]}
   workloads: &workloads
     - {<<: *jamba, Batch: 1, S: 2048, label: jamba-1x2048}
-    - {<<: *jamba, Batch: 8, S: 512, R: 5120, label: mamba-2.8b-8x512}
+    - {<<: *jamba, Batch: 8, S: 512, E: 5120, label: mamba-2.8b-8x512}
     - {<<: *jamba, Batch: 1, S: 2048, Q: 8, some: [D, z, delta_bias, initial_states, cu_seqlens], label: jamba-packed-2048}
 
 SelectiveScanFwdOp:
@@ -50,7 +50,7 @@ SelectiveScanFwdOp:
     inputs: *inputs
     outputs: {y: *u, final_states: *states}
   backward: {op: SelectiveScanBwdOp, saves: [u, delta, A, B, C, D, z, delta_bias, initial_states, cu_seqlens]}
-  roofline: {flops: "7 * Batch * S * G * R * N"}
+  roofline: {flops: "7 * Batch * S * G * E * N"}
   workloads: *workloads
 
 SelectiveScanBwdOp:
@@ -68,5 +68,5 @@ SelectiveScanBwdOp:
       grad_z: {<<: *u, nullable: not present(z)}
       grad_delta_bias: {<<: *channel, nullable: not present(delta_bias)}
       grad_initial_states: {<<: *states, nullable: not present(initial_states)}
-  roofline: {flops: "20 * Batch * S * G * R * N"}
+  roofline: {flops: "20 * Batch * S * G * E * N"}
   workloads: *workloads

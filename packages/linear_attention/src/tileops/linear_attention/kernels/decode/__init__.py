@@ -1,0 +1,1 @@
+"""One token of a recurrence, on a pool of states."""
