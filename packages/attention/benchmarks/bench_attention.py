@@ -208,12 +208,34 @@ def latent_peers(case):
     return {"torch": peer}
 
 
+def returning_lse(peers):
+    """For an op that writes its output to an input. The peers allocate theirs, and are spared a copy."""
+    return {name: lambda *inputs, peer=peer: peer(*inputs)[1] for name, peer in peers.items()}
+
+
+def fp8_latent_peers(case):
+    """Plain matmuls on keys of one length, already gathered and dequantized."""
+    q, cache, table, lengths, *_, scale = case.inputs()
+    keys = torch.stack(gathered((cache.float() * scale).to(q.dtype), table, lengths))
+
+    def peer(q, *_):
+        scores = (q @ keys.mT).float() * q.shape[-1] ** -0.5
+        return scores.softmax(-1).to(q.dtype) @ keys[..., :512], scores.logsumexp(-1)
+
+    return returning_lse({"torch": peer})
+
+
 def write(k, v, k_cache, v_cache, slots):
     k_cache.flatten(0, 1)[slots], v_cache.flatten(0, 1)[slots] = k, v
 
 
 def write_latents(latent, k_rope, kv_cache, slots):
     kv_cache.flatten(0, 1)[slots] = torch.cat([latent, k_rope], 1)
+
+
+def write_fp8_latents(latent, k_rope, kv_cache, slots, scale):
+    parts = ((part.float() / scale).clamp(-448, 448).to(kv_cache.dtype) for part in (latent, k_rope))
+    write_latents(*parts, kv_cache, slots)
 
 
 def gather_peers(case):
@@ -239,10 +261,13 @@ PEERS = {
     "GQAVarlenBwd": backward_peers,
     "GQADense": dense_peers,
     "GQAVarlen": lambda case: packed_peer(case, case.inputs()[3:5]),
+    "GQAPagedOut": lambda case: returning_lse(paged_peers(case)),
     "GQAPaged": paged_peers,
     "SDPA": lambda case: {
         "torch": partial(torch.nn.functional.scaled_dot_product_attention, **case.arguments)
     },
+    "MLAPagedOut": fp8_latent_peers,
+    "MLAKVCacheWriteFP8": lambda case: {"torch": write_fp8_latents},
     "MLA": latent_peers,
     "PagedKVCacheWriteFP8": lambda case: {"torch": write_codes},
     "PagedKV": lambda case: {"torch": write, "torch.compile": case.compiled(write)},
@@ -263,11 +288,13 @@ def peers_of(case):
     return next(make for start, make in PEERS.items() if case.op_type.__name__.startswith(start))(case)
 
 
-def sized(op_type, group, size, batch, queries, keys, causal=False):
+def sized(op_type, group, size, batch, queries, keys, causal=False, **params):
     """4096 elements of queries a token, and four query heads to a KV head."""
     shape = {"B": batch, "S": queries, "N": keys, "G": 1024 // size, "R": 4, "D": size, "E": size}
-    name = f"{size}-{'causal-' * causal}{batch}x{keys}"
-    return bench.Case(op_type, {**shape, "T": torch.bfloat16, "is_causal": causal}, id=name, group=group)
+    name = f"{size}-{'causal-' * causal}{batch}x{keys}{'-any-order' * bool(params)}"
+    return bench.Case(
+        op_type, {**shape, **params, "T": torch.bfloat16, "is_causal": causal}, id=name, group=group
+    )
 
 
 CASES = [
@@ -281,7 +308,10 @@ CASES = [
     *bench.cases(attention.GQAPagedFwdOp),
     *bench.cases(attention.GQAPagedLseFwdOp),
     *bench.cases(attention.GQAPagedFP8FwdOp),
+    *bench.cases(attention.GQAPagedOutFwdOp),
     *bench.cases(attention.MLAPagedFwdOp),
+    *bench.cases(attention.MLAPagedOutFwdOp),
+    *bench.cases(attention.MLAKVCacheWriteFP8FwdOp),
     *bench.cases(attention.PagedKVCacheWriteFwdOp),
     *bench.cases(attention.PagedKVCacheWriteFP8FwdOp),
     *bench.cases(attention.MergeAttentionStatesFwdOp),
@@ -318,6 +348,56 @@ CASES = [
             *((128, batch, keys) for batch in (1, 8, 64) for keys in (512, 4096, 16384)),
             *((size, 32, 4096) for size in (64, 256)),
         )
+    ),
+]
+
+
+def one_sequence(op_type, queries):
+    """Eight query heads and one KV head, on 32768 keys."""
+    sizes = {"Z": 16, "W": 2048, "P": 2048, "K": 0} if op_type is attention.GQAPagedFwdOp else {"N": 32768}
+    values = {"B": 1, "S": queries, "G": 1, "R": 8, "D": 128, "E": 128, "T": torch.bfloat16, **sizes}
+    return bench.Case(op_type, values, id=f"{queries}-of-32768", group="few queries")
+
+
+def short_sequences(batch, heads, tokens, size, causal):
+    values = {
+        "B": batch,
+        "S": tokens,
+        "N": tokens,
+        "G": heads,
+        "R": 1,
+        "D": size,
+        "E": size,
+        "T": torch.bfloat16,
+    }
+    name = f"{size}-{'causal-' * causal}{batch}x{tokens}"
+    return bench.Case(
+        attention.GQADenseFwdOp, {**values, "is_causal": causal}, id=name, group="short sequences"
+    )
+
+
+CASES += [
+    *(
+        one_sequence(op_type, queries)
+        for op_type in (attention.GQADenseFwdOp, attention.GQAVarlenFwdOp, attention.GQAPagedFwdOp)
+        for queries in (8, 9, 256)
+    ),
+    *(short_sequences(64, 32, tokens, 128, causal=True) for tokens in (16, 17, 64, 65)),
+    short_sequences(256, 12, 50, 64, causal=False),
+    *(
+        sized(
+            attention.GQADenseBwdOp,
+            "five GEMMs",
+            size,
+            16384 // length,
+            length,
+            length,
+            causal,
+            deterministic=False,
+        )
+        for size in (128, 64)
+        for causal in (False, True)
+        for length in (512, 4096, 16384)
     ),
 ]
 

@@ -31,9 +31,10 @@ def heads_of(model):
     return {"G": kv_heads, "R": group, "D": size, "E": size, "T": BF16}
 
 
-def dense(op_type, group, model, batch, length, causal=True):
-    values = {"B": batch, "S": length, "N": length, "is_causal": causal, **heads_of(model)}
-    return bench.Case(op_type, values, id=f"{model}-{batch}x{length}{'-full' * (not causal)}", group=group)
+def dense(op_type, group, model, batch, length, causal=True, **params):
+    values = {"B": batch, "S": length, "N": length, "is_causal": causal, **heads_of(model), **params}
+    name = f"{model}-{batch}x{length}{'-full' * (not causal)}{'-any-order' * bool(params)}"
+    return bench.Case(op_type, values, id=name, group=group)
 
 
 def cached(op_type, values, page, lengths, queries=1, **names):
@@ -80,14 +81,14 @@ def decodes():
 def latent_decodes():
     """DeepSeek-V3 has 128 heads and Kimi K2 has 64, on one GPU or split over several."""
     rows = [(16, 64, 4096), (128, 64, 4096), (16, 1, 32768), (128, 8, 8192)]
-    rows += [(64, 32, 8192), (32, 128, 2048), (8, 16, 16384), (64, 1, 4096)]
+    rows += [(64, 32, 8192), (32, 128, 2048), (8, 16, 16384), (64, 1, 4096), (128, 32, 256)]
     for heads, batch, keys in rows:
         values = {"R": heads, "D": LATENT + ROPE, "T": BF16, "sm_scale": MLA_SCALE}
         name = f"{heads}-heads-{batch}x{keys}"
         yield cached(attention.MLAPagedFwdOp, values, 64, [keys] * batch, id=name, group="MLA")
 
 
-def backwards():
+def backwards(group="backward", **params):
     rows = [("qwen3-8b", *row) for row in ((8, 1024), (2, 4096), (1, 16384), (2, 4096, False))]
     rows += [
         ("qwen2-7b", 2, 8192),
@@ -95,7 +96,7 @@ def backwards():
         ("llama3-70b-tp8", 4, 8192),
         ("qwen3-235b", 1, 4096),
     ]
-    return [dense(attention.GQADenseBwdOp, "backward", *row) for row in rows]
+    return [dense(attention.GQADenseBwdOp, group, *row, **params) for row in rows]
 
 
 def int32(values):
@@ -223,9 +224,9 @@ def flashinfer_latent(mla, case):
 
 @specialist("fa3-deterministic", FA3)
 def fa3_backward(fa3, case):
-    """Ours gives the same bits each time, so this is the like mode. FA3's default is faster."""
+    """In the mode that is like the case's. Ours is deterministic by default, and FA3 is not."""
     heads_first = per_inputs(lambda lse: lse.mT.contiguous())
-    options = {"is_causal": case.arguments["is_causal"], "deterministic": True}
+    options = {"is_causal": case.arguments["is_causal"], "deterministic": case.arguments["deterministic"]}
 
     def peer(grad, q, k, v, out, lse, *_):
         dq, dk, dv = map(torch.empty_like, (q, k, v))
@@ -265,3 +266,8 @@ def test_mla(case):
 @pytest.mark.survey(cases=backwards)
 def test_backward(case):
     compare(case, [fa3_backward])
+
+
+@pytest.mark.survey(cases=partial(backwards, "backward in any order", deterministic=False))
+def test_backward_in_any_order(case):
+    compare(case, [Specialist("fa3", fa3_backward.modules, fa3_backward.make)])

@@ -6,5 +6,13 @@ TestContracts = contract_tests(
     "attention",
     lengths=("B", "S", "N", "W", "P", "L"),
     at_most={"B": 4, "G": 2, "R": 3, "W": 9, "P": 40, "Z": 32},
-    inert={"SDPAFwdOp.enable_gqa": "As in torch, it only permits fewer KV heads than query heads."},
+    unrepeatable=["backward_fused"],
+    inert={
+        "SDPAFwdOp.enable_gqa": "As in torch, it only permits fewer KV heads than query heads.",
+        **{
+            f"GQA{layout}{kind}Op.deterministic": "It only frees the order of the backward pass's sums."
+            for layout in ("Dense", "Varlen")
+            for kind in ("Fwd", "LseFwd", "Bwd")
+        },
+    },
 )

@@ -156,6 +156,24 @@ def test_latents_go_into_a_cache_and_come_back_packed(device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
+def test_latents_go_into_an_fp8_cache_and_are_attended_to(device):
+    q, keys = normal((2, 16, 576), device), normal((20, 576), device)
+    cache = torch.zeros(2, 16, 576, device=device).to(torch.float8_e4m3fn)
+    scale, slots = torch.tensor([0.02], device=device), torch.arange(20, device=device)
+    attention.write_mla_cache(*keys.split(512, 1), cache, slots, cache_scale=scale)
+    stored = cache.flatten(0, 1)[:20].double() * 0.02
+    torch.testing.assert_close(stored, keys.double(), rtol=2**-4, atol=1e-3)
+
+    places = [torch.tensor(ints, dtype=torch.int32, device=device) for ints in ([[0, 1]], [20], [0, 2])]
+    out, lse = attention.mla_paged_attention(q, cache, *places, cache_scale=scale, return_lse=True)
+    scores = q.double() @ stored.T / 24
+    scores[0, :, 19] = -torch.inf
+    torch.testing.assert_close(lse.double(), scores.logsumexp(-1), rtol=0, atol=5e-3)
+    truth = scores.softmax(-1) @ stored[:, :512]
+    assert (out - truth).norm() < 2**-7 * truth.norm()
+
+
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("batch", [1, 32, 33, 1100])
 def test_a_gather_finds_each_tokens_sequence(batch, device):
     cache = normal((2 * batch, 3, 2, 5, 24), device)[:, :, 1]

@@ -14,6 +14,7 @@ from tileops.tiles import ceil_div
 pytestmark = [pytest.mark.gpu, pytest.mark.full]
 PREFILL = ["forward_wgmma", "forward_mma"]
 BACKWARD = ["backward_wgmma", "backward_mma"]
+FUSED = "backward_fused"
 BANDS = [{}, {"is_causal": True}, {"is_causal": True, "window_size_left": 70}, {"window_size_right": 130}]
 SIZES = [(8, 8), (64, 64), (88, 200), (128, 128), (192, 128), (256, 256)]
 
@@ -55,6 +56,16 @@ def check_amid_nan(op, *inputs, key=None):
     assert not list(watch.overruns())
     assert key in (None, *op.last_call.kernels)
     return result
+
+
+def check_written(op, inputs, at, key):
+    """`check_amid_nan` of an op that writes the input of that position."""
+    expected = accuracy.expect(op.reference, inputs, [at])
+    with dispatch.prefer(key), dispatch.eager(), Watch() as watch:
+        result = op(*inputs)
+    expected.check(result, inputs)
+    assert not list(watch.overruns())
+    assert op.last_call.kernels == (key,)
 
 
 def check_backward(op, forward, key, q, k, v, *places):
@@ -175,11 +186,56 @@ def test_tokens_past_the_last_offset_get_zeros(key, ends):
         assert not any(rows.any() for rows in padding)
 
 
-def paged(lengths, size, *head):
+@pytest.mark.parametrize("sizes", [(8, 8), (64, 64), (88, 40), (128, 128)], ids=str)
+def test_the_backward_pass_of_five_gemms(sizes):
+    for params, lengths in zip(BANDS, [(130, 257), (400, 150), (133, 500), (300, 200)], strict=True):
+        ops = attention.GQADenseBwdOp(**params, deterministic=False), attention.GQADenseLseFwdOp(**params)
+        check_backward(*ops, FUSED, *dense(2, *lengths, 2, 1, sizes))
+    # With so low an LSE, the zeros past the last key would have an infinite probability.
+    q, k, v = dense(1, 70, 75, 2, 1, sizes)
+    ops = (
+        attention.GQADenseBwdOp(sm_scale=8 / sizes[0], deterministic=False),
+        attention.GQADenseLseFwdOp(sm_scale=8 / sizes[0]),
+    )
+    check_backward(*ops, FUSED, q.abs() + 3, -k.abs() - 3, v)
+
+
+@pytest.mark.parametrize("size", [64, 128])
+def test_five_gemms_on_packed_sequences(size):
+    """There are more tiles than CTAs, and the padding is NaN."""
+    queries, keys = [200, 0, 70, 3, 129], [50, 9, 0, 300, 129]
+    (q,), (k,), (v,) = dense(1, sum(queries) + 5, sum(keys) + 5, 20, 20, (size, size))
+    q[-5:], k[-5:], v[-5:] = math.nan, math.nan, math.nan
+    places = offsets(queries), offsets(keys)
+    saved = attention.GQAVarlenLseFwdOp(is_causal=True).reference(q, k, v, *places)
+    op = attention.GQAVarlenBwdOp(is_causal=True, deterministic=False)
+    grads = check_amid_nan(op, normal(*q.shape), q, k, v, *saved, *places, key=FUSED)
+    assert all(grad.isfinite().all() and not grad[-5:].any() for grad in grads[:3])
+
+
+@pytest.mark.parametrize("key", PREFILL)
+@pytest.mark.parametrize("sizes", [(64, 64), (88, 200), (128, 128)], ids=str)
+def test_few_tiles_split_their_keys(key, sizes):
+    bands = [*BANDS[:2], {"is_causal": True, "window_size_left": 1000}, BANDS[3]]
+    for params, lengths in zip(bands, [(33, 9000), (1300, 1100), (200, 2500), (70, 1025)], strict=True):
+        inputs = dense(1 + (lengths[0] < 1000), *lengths, 2, 1, sizes)
+        check_amid_nan(attention.GQADenseLseFwdOp(**params), *inputs, key=key)
+
+
+@pytest.mark.parametrize("key", PREFILL)
+def test_split_keys_with_sinks_and_padding(key):
+    (q,), (k,), (v,) = dense(1, 160, 2000)
+    q[150:], k[1900:], v[1900:] = math.nan, math.nan, math.nan
+    places = offsets([9, 0, 1, 140]), offsets([1700, 70, 0, 130])
+    out, _ = check_amid_nan(attention.GQAVarlenLseFwdOp(is_causal=True), q, k, v, *places, normal(4), key=key)
+    assert not out[150:].any()
+
+
+def paged(lengths, size, *head, room=0):
     """A cache of NaN but for the sequences, on shuffled pages, and a table with junk past their ends."""
     counts = [ceil_div(length, size) for length in lengths]
     cache = torch.full((sum(counts) + 3, size, *head), math.nan, dtype=torch.bfloat16, device="cuda")
-    table = integers([[10**9, -7] * (max(counts) // 2 + 1)] * len(lengths))
+    table = integers([[10**9, -7] * (max(*counts, room // size) // 2 + 1)] * len(lengths))
     for row, pages, length in zip(table, torch.randperm(len(cache))[3:].split(counts), lengths, strict=True):
         row[: len(pages)], tokens = pages, torch.arange(length)
         cache[pages[tokens // size], tokens % size] = normal(length, *head)
@@ -196,6 +252,44 @@ def test_a_paged_batch_of_decodes_and_chunks(size, key):
     check(op, normal(7, 8, 128), *caches, *places, offsets([0, 0, 1, 6, 0, 0, 0]), key="split_kv")
     queries = [150, 0, 1, 16, 17, 60, 20]
     check(op, normal(sum(queries), 8, 128), *caches, *places, offsets(queries), key=key)
+
+
+@pytest.mark.parametrize("is_fp8", [False, True])
+@pytest.mark.parametrize(
+    ("key", "queries"),
+    [
+        *((key, queries) for key in PREFILL for queries in ([17, 0, 1, 0, 20, 0], [300, 0, 1, 16, 1000, 0])),
+        ("split_kv", [1, 0, 1, 1, 0, 0]),
+        ("cluster_decode", [1, 0, 1, 1, 0, 0]),
+    ],
+    ids=str,
+)
+def test_a_padded_batch_is_written_to_a_given_output(key, queries, is_fp8):
+    """The cache has K beside V, and its heads before its tokens. The short chunks split their keys."""
+    cache, *places = paged([2500, 0, 1, 700, 33, 0], 16, 2, 256)
+    scales = torch.tensor([0.04, 3.0], device="cuda") if is_fp8 else None
+    cache = (20 * cache).to(torch.float8_e4m3fn) if is_fp8 else cache
+    caches = cache.transpose(1, 2).contiguous().transpose(1, 2).split(128, -1)
+    q, op = normal(sum(queries) + 3, 8, 128), attention.GQAPagedOutFwdOp(is_causal=True)
+    q[-3:] = math.nan
+    inputs = q, *caches, *places, offsets(queries), torch.full_like(q, math.nan), scales, normal(8)
+    check_written(op, inputs, at=6, key=key)
+    assert not inputs[6][-3:].any()
+
+
+@pytest.mark.parametrize("is_fp8", [False, True])
+@pytest.mark.parametrize(
+    ("heads", "width", "key"),
+    [(16, 576, "split_kv"), (16, 576, "latent_wgmma"), (24, 528, "latent_wgmma"), (128, 576, "latent_wgmma")],
+)
+def test_latent_with_several_queries_and_padding(heads, width, key, is_fp8):
+    cache, *places = paged([1500, 0, 66, 3], 24, width, room=2**15)
+    scale = torch.tensor([0.05], device="cuda") if is_fp8 else None
+    cache = (20 * cache).to(torch.float8_e4m3fn) if is_fp8 else cache
+    q, out = normal(12, heads, width), normal(12, heads, 512) * math.nan
+    inputs = q, cache, *places, out, offsets([5, 0, 3, 2]), scale
+    check_written(attention.MLAPagedOutFwdOp(0.07), inputs, at=4, key=key)
+    assert not out[10:].any()
 
 
 @pytest.mark.parametrize("key", ["split_kv", *PREFILL])
@@ -244,9 +338,9 @@ def test_latent_with_many_heads(heads, page, width):
     op, key = attention.MLAPagedFwdOp(0.07), "latent_wgmma"
     # The long batch gives a CTA whole tiles, one after another, and the short one has its tiles cut.
     for lengths in [9000, 0, 65, 1, 64, 700], [at * 37 % 300 for at in range(200)]:
-        cache, *places = paged(lengths, page, width)
+        cache, *places = paged(lengths, page, width, room=10000)
         check_amid_nan(op, normal(len(lengths), heads, width), cache, *places, key=key)
-    cache, *places = paged([1500, 0, 66, 1], page, width)
+    cache, *places = paged([1500, 0, 66, 1], page, width, room=10000)
     check_amid_nan(op, normal(9, heads, width), cache, *places, offsets([2, 0, 4, 3]), key=key)
     # The keys grow, so the accumulators of both warpgroups are rescaled again and again.
     cache = normal(1, 1500, width) / 8 + torch.arange(1500, device="cuda").div(500).bfloat16()[:, None]

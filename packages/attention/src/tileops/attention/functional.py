@@ -11,13 +11,22 @@ from tileops.attention.ops.paged import (
     GQAPagedFP8FwdOp,
     GQAPagedFwdOp,
     GQAPagedLseFwdOp,
+    GQAPagedOutFwdOp,
+    MLAKVCacheWriteFP8FwdOp,
     MLAKVCacheWriteFwdOp,
     MLAPagedFwdOp,
+    MLAPagedOutFwdOp,
     PagedKVCacheGatherFwdOp,
     PagedKVCacheWriteFP8FwdOp,
     PagedKVCacheWriteFwdOp,
 )
 from tileops.attention.ops.sdpa import SDPAFwdOp
+from tileops.attention.ops.sparse import (
+    DSADenseFwdOp,
+    DSAPagedFwdOp,
+    FP8LightningIndexerFwdOp,
+    TopKSelectFwdOp,
+)
 from tileops.attention.ops.varlen import GQAVarlenFwdOp, GQAVarlenLseFwdOp
 from tileops.core import shared_op
 
@@ -32,6 +41,10 @@ class _Params(TypedDict, total=False):
     softcap: float | None
 
 
+class _TrainingParams(_Params, total=False):
+    deterministic: bool
+
+
 def dense_attention(
     q: Tensor,
     k: Tensor,
@@ -40,7 +53,7 @@ def dense_attention(
     sinks: Tensor | None = None,
     *,
     return_lse: bool = False,
-    **params: Unpack[_Params],
+    **params: Unpack[_TrainingParams],
 ) -> Any:
     """Attention over ``(batch, tokens, heads, head size)``; see `GQADenseFwdOp`."""
     return shared_op(GQADenseLseFwdOp if return_lse else GQADenseFwdOp, **params)(q, k, v, mask, sinks)
@@ -55,7 +68,7 @@ def varlen_attention(
     sinks: Tensor | None = None,
     *,
     return_lse: bool = False,
-    **params: Unpack[_Params],
+    **params: Unpack[_TrainingParams],
 ) -> Any:
     """Attention over packed sequences; see `GQAVarlenFwdOp`."""
     op = shared_op(GQAVarlenLseFwdOp if return_lse else GQAVarlenFwdOp, **params)
@@ -73,15 +86,22 @@ def paged_attention(
     *,
     return_lse: bool = False,
     cache_scales: Tensor | None = None,
+    out: Tensor | None = None,
     **params: Unpack[_Params],
 ) -> Any:
-    """Attention over a paged cache; see `GQAPagedFwdOp`, or with ``cache_scales`` `GQAPagedFP8FwdOp`."""
+    """Attention over a paged cache; see `GQAPagedFwdOp`, or with ``cache_scales`` `GQAPagedFP8FwdOp`.
+
+    With ``out`` it writes the output there, and the batch may be padded; see `GQAPagedOutFwdOp`.
+    """
+    places = block_table, cache_seqlens, cu_seqlens_q
+    if out is not None:
+        lse = shared_op(GQAPagedOutFwdOp, **params)(q, k_cache, v_cache, *places, out, cache_scales, sinks)
+        return (out, lse) if return_lse else out
     if cache_scales is not None:
-        places = block_table, cache_seqlens, cu_seqlens_q
         results = shared_op(GQAPagedFP8FwdOp, **params)(q, k_cache, v_cache, *places, cache_scales, sinks)
         return results if return_lse else results[0]
     op = shared_op(GQAPagedLseFwdOp if return_lse else GQAPagedFwdOp, **params)
-    return op(q, k_cache, v_cache, block_table, cache_seqlens, cu_seqlens_q, sinks)
+    return op(q, k_cache, v_cache, *places, sinks)
 
 
 def mla_paged_attention(
@@ -93,12 +113,55 @@ def mla_paged_attention(
     *,
     sm_scale: float | None = None,
     latent_size: int = 512,
+    return_lse: bool = False,
+    cache_scale: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Any:
+    """DeepSeek's latent attention over a paged cache; see `MLAPagedFwdOp`.
+
+    The log-sum-exp, an FP8 cache with its ``cache_scale``, and ``out`` are those of `MLAPagedOutFwdOp`.
+    """
+    inputs = q, kv_cache, block_table, cache_seqlens
+    if out is None and cache_scale is None and not return_lse:
+        return shared_op(MLAPagedFwdOp, sm_scale, latent_size)(*inputs, cu_seqlens_q)
+    op = shared_op(MLAPagedOutFwdOp, sm_scale, latent_size)
+    if out is None and isinstance(q, Tensor):
+        out = q.new_empty(*q.shape[:-1], max(latent_size, 0))
+    lse = op(*inputs, out, cu_seqlens_q, cache_scale)
+    return (out, lse) if return_lse else out
+
+
+def lightning_indexer(
+    q: Tensor, k: Tensor, weights: Tensor, starts: Tensor, ends: Tensor, k_scale: Tensor | None = None
 ) -> Tensor:
-    """DeepSeek's latent attention over a paged cache; see `MLAPagedFwdOp`."""
-    out: Tensor = shared_op(MLAPagedFwdOp, sm_scale, latent_size)(
-        q, kv_cache, block_table, cache_seqlens, cu_seqlens_q
-    )
-    return out
+    """Score the keys in each query's range for sparse attention; see `FP8LightningIndexerFwdOp`."""
+    logits: Tensor = shared_op(FP8LightningIndexerFwdOp)(q, k, weights, starts, ends, k_scale)
+    return logits
+
+
+def top_k_select(logits: Tensor, starts: Tensor, ends: Tensor, top_k: int) -> Tensor:
+    """Return the positions of the best keys in each query's range; see `TopKSelectFwdOp`."""
+    indices: Tensor = shared_op(TopKSelectFwdOp, top_k)(logits, starts, ends)
+    return indices
+
+
+def sparse_mla_attention(
+    q: Tensor,
+    kv: Tensor,
+    indices: Tensor,
+    sinks: Tensor | None = None,
+    *,
+    block_table: Tensor | None = None,
+    cache_seqlens: Tensor | None = None,
+    sm_scale: float | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """Latent attention over listed keys; see `DSADenseFwdOp`, or with a ``block_table`` `DSAPagedFwdOp`."""
+    if block_table is None and cache_seqlens is None:
+        results = shared_op(DSADenseFwdOp, sm_scale)(q, kv, indices, sinks)
+    else:
+        results = shared_op(DSAPagedFwdOp, sm_scale)(q, kv, block_table, cache_seqlens, indices, sinks)
+    return results if return_lse else results[0]
 
 
 def write_kv_cache(
@@ -117,9 +180,19 @@ def write_kv_cache(
         shared_op(PagedKVCacheWriteFP8FwdOp)(k, v, k_cache, v_cache, slot_mapping, cache_scales)
 
 
-def write_mla_cache(latent: Tensor, k_rope: Tensor, kv_cache: Tensor, slot_mapping: Tensor) -> None:
-    """Copy new tokens into the cache of `mla_paged_attention`; see `MLAKVCacheWriteFwdOp`."""
-    shared_op(MLAKVCacheWriteFwdOp)(latent, k_rope, kv_cache, slot_mapping)
+def write_mla_cache(
+    latent: Tensor,
+    k_rope: Tensor,
+    kv_cache: Tensor,
+    slot_mapping: Tensor,
+    *,
+    cache_scale: Tensor | None = None,
+) -> None:
+    """Copy new tokens into the cache of `mla_paged_attention`, as FP8 if it has a ``cache_scale``."""
+    if cache_scale is None:
+        shared_op(MLAKVCacheWriteFwdOp)(latent, k_rope, kv_cache, slot_mapping)
+    else:
+        shared_op(MLAKVCacheWriteFP8FwdOp)(latent, k_rope, kv_cache, slot_mapping, cache_scale)
 
 
 def gather_kv_cache(cache: Tensor, block_table: Tensor, cu_seqlens: Tensor, tokens: int) -> Tensor:

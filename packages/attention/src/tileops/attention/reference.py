@@ -8,6 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tileops.core import accuracy
+
+_LATENT = 512
 _MOST_SCORES = 2**26  # At a time, so that long sequences fit.
 
 
@@ -24,9 +27,8 @@ def _by_token(tensor: Tensor) -> Tensor:
     return tensor.flatten(1, 2).transpose(1, 2).contiguous()
 
 
-def _blocks(q: Tensor, keys: int) -> Iterator[slice]:
-    batch, queries, heads, _ = q.shape
-    step = max(_MOST_SCORES // max(batch * heads * keys, 1), 1)
+def _blocks(queries: int, scores_each: int) -> Iterator[slice]:
+    step = max(_MOST_SCORES // max(scores_each, 1), 1)
     return (slice(start, start + step) for start in range(0, max(queries, 1), step))
 
 
@@ -41,6 +43,7 @@ def _scores(
     window_size_right: int,
     sm_scale: float | None,
     softcap: float | None,
+    deterministic: bool = True,
 ) -> tuple[Tensor, Tensor | float]:
     """Return some rows of the scores, and their slope against the plain products. Both go `_by_head`."""
     queries, keys = q.shape[-2], k.shape[-2]
@@ -73,7 +76,7 @@ def gqa_dense_lse_fwd(
 ) -> tuple[Tensor, Tensor]:
     queries, keys, values = (_by_head(tensor, k.shape[2]) for tensor in (q, k, v))
     outs, lses = [], []
-    for rows in _blocks(q, k.shape[1]):
+    for rows in _blocks(q.shape[1], q.shape[0] * q.shape[2] * k.shape[1]):
         scores, _ = _scores(queries, keys, rows, mask, **params)
         if sinks is not None:
             sink = sinks.to(scores.dtype).view(*scores.shape[1:3], 1, 1)
@@ -131,7 +134,7 @@ def gqa_dense_bwd(
     tensors = (q, k, v, grad_out, shared[..., None], lse[..., None])
     queries, keys, values, grads, means, shifts = (_by_head(tensor, k.shape[2]) for tensor in tensors)
     grad_q, grad_k, grad_v = [], torch.zeros_like(keys), torch.zeros_like(values)
-    for rows in _blocks(q, k.shape[1]):
+    for rows in _blocks(q.shape[1], q.shape[0] * q.shape[2] * k.shape[1]):
         scores, slope = _scores(queries, keys, rows, mask, **params)
         weights = (scores - shifts[..., rows, :]).exp().to(scores.dtype)
         of_weights = torch.einsum("bgrqd,bgkd->bgrqk", grads[..., rows, :], values[:, :, 0])
@@ -249,8 +252,57 @@ def gqa_paged_fp8_fwd(
     sinks: Tensor | None = None,
     **params: Any,
 ) -> tuple[Tensor, Tensor]:
-    k, v = ((cache.float() * cache_scales[at]).to(q.dtype) for at, cache in enumerate((k_cache, v_cache)))
+    k, v = (_dequantized(cache, cache_scales[at], q) for at, cache in enumerate((k_cache, v_cache)))
     return gqa_paged_lse_fwd(q, k, v, block_table, cache_seqlens, cu_seqlens_q, sinks, **params)
+
+
+def _dequantized(cache: Tensor, scale: Tensor, like: Tensor) -> Tensor:
+    return (cache.float() * scale).to(like.dtype)
+
+
+def gqa_paged_out_fwd(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    block_table: Tensor,
+    cache_seqlens: Tensor,
+    cu_seqlens_q: Tensor,
+    out: Tensor,
+    cache_scales: Tensor | None = None,
+    sinks: Tensor | None = None,
+    **params: Any,
+) -> Tensor:
+    inputs = q, k_cache, v_cache, block_table, cache_seqlens, cu_seqlens_q
+    if cache_scales is None:
+        result, lse = gqa_paged_lse_fwd(*inputs, sinks, **params)
+    else:
+        result, lse = gqa_paged_fp8_fwd(*inputs, cache_scales, sinks, **params)
+    out.copy_(result)
+    return lse
+
+
+def mla_paged_out_fwd(
+    q: Tensor,
+    kv_cache: Tensor,
+    block_table: Tensor,
+    cache_seqlens: Tensor,
+    out: Tensor,
+    cu_seqlens_q: Tensor | None = None,
+    cache_scale: Tensor | None = None,
+    *,
+    sm_scale: float | None,
+    latent_size: int,
+) -> Tensor:
+    keys = (kv_cache if cache_scale is None else _dequantized(kv_cache, cache_scale, q)).unsqueeze(2)
+    offsets = torch.arange(len(q) + 1) if cu_seqlens_q is None else cu_seqlens_q
+    return gqa_paged_out_fwd(
+        *(q, keys, keys[..., :latent_size], block_table, cache_seqlens, offsets, out),
+        is_causal=True,
+        window_size_left=-1,
+        window_size_right=-1,
+        sm_scale=sm_scale,
+        softcap=None,
+    )
 
 
 def mla_paged_fwd(
@@ -263,15 +315,10 @@ def mla_paged_fwd(
     sm_scale: float | None,
     latent_size: int,
 ) -> Tensor:
-    keys, offsets = kv_cache.unsqueeze(2), torch.arange(len(q) + 1) if cu_seqlens_q is None else cu_seqlens_q
-    return gqa_paged_fwd(
-        *(q, keys, keys[..., :latent_size], block_table, cache_seqlens, offsets),
-        is_causal=True,
-        window_size_left=-1,
-        window_size_right=-1,
-        sm_scale=sm_scale,
-        softcap=None,
-    )
+    out = q.new_empty(*q.shape[:2], latent_size)
+    inputs = q, kv_cache, block_table, cache_seqlens, out, cu_seqlens_q
+    mla_paged_out_fwd(*inputs, sm_scale=sm_scale, latent_size=latent_size)
+    return out
 
 
 def paged_kv_cache_write_fwd(
@@ -298,6 +345,13 @@ def mla_kv_cache_write_fwd(latent: Tensor, k_rope: Tensor, kv_cache: Tensor, slo
     paged_kv_cache_write_fwd(latent, k_rope, kv_cache[..., :size], kv_cache[..., size:], slot_mapping)
 
 
+def mla_kv_cache_write_fp8_fwd(
+    latent: Tensor, k_rope: Tensor, kv_cache: Tensor, slot_mapping: Tensor, cache_scale: Tensor
+) -> None:
+    parts = kv_cache[..., : latent.shape[1]], kv_cache[..., latent.shape[1] :]
+    paged_kv_cache_write_fp8_fwd(latent, k_rope, *parts, slot_mapping, cache_scale.expand(2))
+
+
 def paged_kv_cache_gather_fwd(cache: Tensor, block_table: Tensor, cu_seqlens: Tensor, out: Tensor) -> None:
     rows = _gathered(cache, block_table, cu_seqlens.diff())
     out[: len(rows)] = rows
@@ -311,3 +365,99 @@ def merge_attention_states_fwd(
     weights, total, lse = _softmax(lses)
     outs = _wide(torch.stack([out_a, out_b], -2)).masked_fill((lses == -math.inf)[..., None], 0)
     return ((weights / total)[..., None] * outs).sum(-2).to(out_a.dtype), lse[..., 0]
+
+
+def _in_range(starts: Tensor, ends: Tensor, keys: int) -> Tensor:
+    positions = torch.arange(keys, device=starts.device)
+    return (positions >= starts[..., None]) & (positions < ends[..., None])
+
+
+def fp8_lightning_indexer_fwd(
+    index_q: Tensor,
+    index_k: Tensor,
+    weights: Tensor,
+    starts: Tensor,
+    ends: Tensor,
+    index_k_scale: Tensor | None = None,
+) -> Tensor:
+    batch, queries, heads = weights.shape
+    _, keys, groups, _ = index_k.shape
+    q, factors = (t.to(weights.dtype).unflatten(2, (groups, heads // groups)) for t in (index_q, weights))
+    k = index_k.to(weights.dtype)
+    parts = [
+        (torch.einsum("bsgrd,bngd->bsngr", q[:, rows], k).relu() * factors[:, rows, None]).sum(-1)
+        for rows in _blocks(queries, batch * heads * keys)
+    ]
+    logits = torch.cat(parts, 1) * (1 if index_k_scale is None else index_k_scale[:, None])
+    logits = logits.masked_fill(~_in_range(starts, ends, keys)[..., None], -math.inf)
+    return accuracy.no_finer_than(torch.bfloat16, logits.contiguous())
+
+
+def top_k_select_fwd(logits: Tensor, starts: Tensor, ends: Tensor, *, top_k: int) -> Tensor:
+    keys = logits.shape[2]
+    rows = logits.mT
+    # A sort may tell the signs of NaN and of zero apart.
+    by_value = (
+        (rows.masked_fill(rows.isnan(), math.nan) + 0).sort(dim=-1, descending=True, stable=True).indices
+    )
+    is_inside = _in_range(starts, ends, keys)[:, :, None].expand_as(rows).gather(-1, by_value)
+    taken = by_value.masked_fill(~is_inside | (is_inside.cumsum(-1) > top_k), keys)
+    ascending = torch.nn.functional.pad(taken, (0, top_k), value=keys).sort(-1).values[..., :top_k]
+    return ascending.masked_fill(ascending == keys, -1).int().contiguous()
+
+
+def _over_rows(
+    q: Tensor,
+    cache: Tensor,
+    places: tuple[Tensor, Tensor],
+    listed: Tensor,
+    sinks: Tensor | None,
+    scale: float | None,
+) -> tuple[Tensor, Tensor]:
+    """Attend to the rows of ``cache`` at ``places``, where those are ``listed``."""
+    unlimited: Any = {"is_causal": False, "window_size_left": -1, "window_size_right": -1, "softcap": None}
+    queries = q.flatten(0, 1)[:, None]
+    outer, token, seen = (t.flatten(0, 2) for t in (*places, listed))
+    found = []
+    for rows in _blocks(len(queries), seen.shape[1] * q.shape[-1]):
+        stored = cache.new_zeros(*seen[rows].shape, cache.shape[-1])
+        if cache.numel():
+            stored = cache[outer[rows], token[rows]].masked_fill(~seen[rows, :, None], 0)
+        keys = (_dequantized_rows(stored) if stored.dtype == torch.uint8 else stored).to(q.dtype)[:, :, None]
+        inputs = queries[rows], keys, keys[..., :_LATENT], seen[rows, None, None], sinks
+        found.append(gqa_dense_lse_fwd(*inputs, sm_scale=scale, **unlimited))
+    out, lse = (torch.cat(parts)[:, 0].unflatten(0, q.shape[:2]) for parts in zip(*found, strict=True))
+    return out, lse
+
+
+def _dequantized_rows(rows: Tensor) -> Tensor:
+    latent, scales, rope = (part.contiguous() for part in rows.split([_LATENT, 16, 128], -1))
+    factors = scales.view(torch.float32).repeat_interleave(128, -1)
+    return torch.cat(
+        [latent.view(torch.float8_e4m3fn).float() * factors, rope.view(torch.bfloat16).float()], -1
+    )
+
+
+def dsa_dense_fwd(
+    q: Tensor, kv: Tensor, indices: Tensor, sinks: Tensor | None = None, *, sm_scale: float | None
+) -> tuple[Tensor, Tensor]:
+    listed = (indices >= 0) & (indices < kv.shape[1])
+    sequences = torch.arange(len(q), device=q.device).view(-1, 1, 1, 1).expand_as(indices)
+    return _over_rows(q, kv[:, :, 0], (sequences, indices * listed), listed, sinks, sm_scale)
+
+
+def dsa_paged_fwd(
+    q: Tensor,
+    kv_cache: Tensor,
+    block_table: Tensor,
+    cache_seqlens: Tensor,
+    indices: Tensor,
+    sinks: Tensor | None = None,
+    *,
+    sm_scale: float | None,
+) -> tuple[Tensor, Tensor]:
+    listed = (indices >= 0) & (indices < cache_seqlens.view(-1, 1, 1, 1))
+    positions, size = indices.long() * listed, kv_cache.shape[1]
+    table = torch.nn.functional.pad(block_table, (0, 1))  # It may have no columns.
+    pages = table.gather(1, (positions // size).flatten(1)).view_as(indices) * listed
+    return _over_rows(q, kv_cache, (pages, positions % size), listed, sinks, sm_scale)

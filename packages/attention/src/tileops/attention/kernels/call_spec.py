@@ -19,6 +19,21 @@ UNBOUNDED = 2**30
 MAX_TOKENS = 2**29
 MAX_NARROW_HEAD = 256
 """The widest head whose accumulator fits one warp's registers. Several warps split a wider one."""
+_DECODE_ROWS = 64
+_MANY_SEQUENCE_HEADS = 128  # About one for each SM.
+
+
+def max_decode_queries(tokens: int, batch: int, heads: int, group: int) -> int:
+    """Return the most queries of a sequence that counts as decode, in a batch of ``tokens`` in all.
+
+    Prefill has a tile for each query head, however few its queries. Decode packs a KV head's queries into
+    tiles of 16 or 32 rows, which each take longer. So prefill has less work from some 16 queries on, if
+    there are the sequences to fill the GPU, and decode has less up to 8.
+    """
+    if group >= 16:
+        return 8
+    most = _DECODE_ROWS // max(group, 1)
+    return 16 if most > 16 and tokens > 16 * batch and batch * heads >= _MANY_SEQUENCE_HEADS else most
 
 
 class Inputs(NamedTuple):
@@ -32,7 +47,8 @@ class Inputs(NamedTuple):
         k_offsets: The same for packed keys; for paged ones, how many each sequence has.
         table: The block table of a paged cache.
         cache_scales: The scales of keys and of values, if the cache is FP8. Each element of ``k`` and ``v``
-            is then a pair of FP8 values.
+            is then a pair of FP8 values. In MLA there is one scale for both.
+        out: The contiguous tensor to write the output to, if it is not to be a new one.
     """
 
     q: Tensor
@@ -48,6 +64,7 @@ class Inputs(NamedTuple):
     k_offsets: Tensor | None = None
     table: Tensor | None = None
     cache_scales: Tensor | None = None
+    out: Tensor | None = None
 
     @property
     def value_width(self) -> int:
@@ -73,6 +90,10 @@ class AttentionCall(CallSpec):
             pages is a multiple of that of tokens, the same for keys and values.
         fp8_cache: Whether the cache is FP8.
         small_decode: Whether this is paged decode of so few tokens and keys that latency decides its time.
+        short_queries: Whether this is dense prefill of at most 128 queries a sequence.
+        many_latent_rows: Whether in MLA the mean sequence has more than 32 queries times heads.
+        padded: Whether a paged batch may have tokens past its last offset, as a packed one always may.
+        deterministic: Whether equal inputs must give gradients of equal bits.
     """
 
     layout: str
@@ -91,6 +112,10 @@ class AttentionCall(CallSpec):
     page_rows: int
     fp8_cache: bool = False
     small_decode: bool = False
+    short_queries: bool = False
+    many_latent_rows: bool = False
+    padded: bool = False
+    deterministic: bool = True
 
     @property
     def coded(self) -> bool:
@@ -105,7 +130,10 @@ class AttentionFwdInterface(KernelInterface):
 
     @abstractmethod
     def forward(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
-        """Return the new, contiguous output and log-sum-exp. A query that sees nothing gets 0 and -inf."""
+        """Return the contiguous output and log-sum-exp. A query that sees nothing gets 0 and -inf.
+
+        Both are new, unless the output is ``inputs.out``.
+        """
 
 
 class AttentionBwdInterface(KernelInterface):
@@ -126,10 +154,12 @@ class CacheWriteCall(CallSpec):
 
     Attributes:
         quantize_from: Their dtype, if the cache is FP8.
+        one_scale: Whether such a cache has a single scale, for both.
     """
 
     slot_dtype: torch.dtype
     quantize_from: torch.dtype | None = None
+    one_scale: bool = False
 
     @property
     def coded_from(self) -> torch.dtype | None:
@@ -160,7 +190,7 @@ class FP8CacheWriteFwdInterface(CacheWriteFwdInterface):
         slots: Tensor,
         scales: Tensor | None = None,
     ) -> None:
-        """Write the FP8 values nearest to ``k / scales[0]`` and ``v / scales[1]``."""
+        """Write the FP8 values nearest to ``k / scales[0]`` and ``v / scales[-1]``."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -194,6 +224,65 @@ class MergeFwdInterface(KernelInterface):
     @abstractmethod
     def forward(self, out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[Tensor, Tensor]:
         """Return a new output and log-sum-exp. All tensors are contiguous."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class IndexerCall(CallSpec):
+    """FP8 heads of 128, with ``group`` query heads for each key head."""
+
+    group: int
+
+
+class IndexerFwdInterface(KernelInterface):
+    """The scores of the lightning indexer."""
+
+    request = IndexerCall
+
+    @abstractmethod
+    def forward(
+        self, q: Tensor, k: Tensor, weights: Tensor, starts: Tensor, ends: Tensor, k_scale: Tensor | None
+    ) -> Tensor:
+        """Return new scores. Only ``k`` may have strides, and its elements are pairs of FP8 values."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TopKSelectCall(CallSpec):
+    """Logits of float32."""
+
+
+class TopKSelectFwdInterface(KernelInterface):
+    """The positions of the largest logits in each row's range."""
+
+    request = TopKSelectCall
+
+    @abstractmethod
+    def forward(self, logits: Tensor, starts: Tensor, ends: Tensor, top_k: int) -> Tensor:
+        """Return new positions, as `TopKSelectFwdOp` describes them. All tensors are contiguous."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SparseAttentionCall(CallSpec):
+    """Latent attention over listed keys of ``width`` elements, whose first 512 are the value.
+
+    Attributes:
+        quantized: Whether the cache has rows of 656 bytes, which it shows as elements of ``dtype``.
+    """
+
+    dtype: torch.dtype
+    width: int
+    paged: bool
+    quantized: bool
+    sinks_dtype: torch.dtype | None
+
+
+class SparseAttentionFwdInterface(KernelInterface):
+    """Softmax attention of each query over a list of its sequence's keys."""
+
+    request = SparseAttentionCall
+
+    @abstractmethod
+    def forward(self, inputs: Inputs, indices: Tensor) -> tuple[Tensor, Tensor]:
+        """Return a new output and log-sum-exp. Q is dense and contiguous, and V only gives a value's size."""
 
 
 # Compatibility only: the older name, which released backends import.

@@ -1,11 +1,14 @@
 """What the attention ops share: their params, and the way from tensors of any layout to a kernel's call."""
 
 from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import KW_ONLY
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
+from tileops.attention.kernels.backward.backward_fused import BackwardFusedKernel
 from tileops.attention.kernels.backward.backward_mma import BackwardMmaKernel
 from tileops.attention.kernels.backward.backward_wgmma import BackwardWgmmaKernel
 from tileops.attention.kernels.call_spec import (
@@ -15,6 +18,7 @@ from tileops.attention.kernels.call_spec import (
     AttentionCall,
     AttentionFwdInterface,
     Inputs,
+    max_decode_queries,
 )
 from tileops.attention.kernels.common.arguments import VECTOR, batch_of, strides_of
 from tileops.attention.kernels.common.tma_copy import MAX_TOKEN_OFFSET
@@ -24,12 +28,15 @@ from tileops.attention.kernels.forward.forward_wgmma import ForwardWgmmaKernel
 from tileops.core import Kernel, KernelInterface, Op, tensor_core_roof
 from tileops.tiles.host import VECTOR_BYTES, check_count
 
-_DECODE_ROWS = 64
+_SHORT_QUERIES = 128
 _NARROW_BAND = 2048
 # A small decode step has a tile for each sequence and KV head. Beyond these limits `split_kv` is the faster.
 _SMALL_DECODE_TILES = 32
 _SMALL_TILE_ELEMENTS = 2**21  # Of keys and values.
 _SMALL_DECODE_ELEMENTS = 2**24
+# The scores of a small step of MLA. At 128 heads `split_kv` is twice as fast as `latent_wgmma` for 2**20 of
+# them on an H100, and half as fast for 2**23.
+_SMALL_LATENT_SCORES = 2**21
 
 
 def as_heads(tensor: Tensor) -> Tensor:
@@ -42,6 +49,15 @@ def as_heads(tensor: Tensor) -> Tensor:
     if last == 1 and whole_vectors and tensor.data_ptr() % VECTOR_BYTES == 0:
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def as_pairs(cache: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return an FP8 cache as 16-bit elements of two values each, copied only if its layout needs it."""
+    *strides, last = cache.stride()
+    if last == 1 and not any(n % 2 for n in (*strides, cache.data_ptr())):
+        with suppress(RuntimeError):  # Its storage may itself start at an odd address.
+            return cache.view(dtype)
+    return cache.new_empty(cache.shape).copy_(cache).view(dtype)
 
 
 class AttentionOp(Op):
@@ -66,7 +82,14 @@ class AttentionOp(Op):
         return tensor_core_roof(self.last_call.indices["T"])
 
     def _prepare(
-        self, layout: str, q: Tensor, k: Tensor, v: Tensor | int, mask: Tensor | None = None, **others: Any
+        self,
+        layout: str,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor | int,
+        mask: Tensor | None = None,
+        deterministic: bool = True,
+        **others: Any,
     ) -> tuple[AttentionCall, Inputs]:
         """Return the call and its inputs. In MLA ``v`` is a number: how much of a key is its value."""
         q = as_heads(q)
@@ -96,6 +119,11 @@ class AttentionOp(Op):
             keys *= inputs.table.shape[1]
         keys_each = keys // batch if layout == "packed" else keys
         has_window = min(inputs.left, inputs.right) < UNBOUNDED
+        decode_rows = _decode_rows(layout, queries, batch, heads, group, latent)
+        if latent:
+            small_decode = queries * heads * keys <= _SMALL_LATENT_SCORES
+        else:
+            small_decode = layout == "paged" and _is_small_decode(inputs, keys)
         call = AttentionCall(
             layout=layout,
             dtype=q.dtype,
@@ -107,25 +135,29 @@ class AttentionOp(Op):
             mask_pairs=inputs.mask is not None and _has_pairs(inputs.mask),
             capped=self.softcap is not None,
             sinks_dtype=None if inputs.sinks is None else inputs.sinks.dtype,
-            decode_rows=_decode_rows(layout, queries, batch, group, latent),
+            decode_rows=decode_rows,
             narrow_band=has_window and min(inputs.left + inputs.right, keys_each) <= _NARROW_BAND,
             empty=not (q.numel() and k.numel() and keys),
             page_rows=_page_rows(inputs) if layout == "paged" else 0,
             fp8_cache=inputs.cache_scales is not None,
-            small_decode=layout == "paged" and _is_small_decode(inputs, keys),
+            small_decode=small_decode,
+            short_queries=layout == "dense" and not decode_rows and queries <= _SHORT_QUERIES,
+            many_latent_rows=latent and queries // batch * group > 32,
+            padded=inputs.out is not None and inputs.q_offsets is not None,
+            deterministic=deterministic,
             device=q.device,
         )
         return call, inputs
 
 
-def _decode_rows(layout: str, queries: int, batch: int, group: int, latent: bool) -> int:
+def _decode_rows(layout: str, queries: int, batch: int, heads: int, group: int, latent: bool) -> int:
     """Return `AttentionCall.decode_rows`. MLA has no prefill kernel, so it always counts as decode."""
-    queries_each = queries
-    if layout != "dense":  # The host knows no lengths, so decode is a batch of at most a token a sequence.
-        queries_each = 1 if queries <= batch else UNBOUNDED
-    if queries_each == 1 or queries_each * group <= _DECODE_ROWS:
-        return _tile_rows(queries_each * group)
-    return _tile_rows(group) if latent else 0
+    if layout == "dense":
+        is_decode = queries <= max_decode_queries(batch * queries, batch, heads, group)
+        return _tile_rows(queries * group) if is_decode else 0
+    if queries <= batch:  # The host knows no lengths, so decode is a batch of at most a token a sequence.
+        return _tile_rows(group)
+    return _tile_rows(queries // batch * group) if latent else 0
 
 
 def _is_small_decode(inputs: Inputs, max_keys: int) -> bool:
@@ -180,21 +212,36 @@ class ForwardOp(AttentionOp):
 
     def _attend(self, *given: Any, **named: Any) -> tuple[Tensor, Tensor]:
         call, inputs = self._prepare(*given, **named)
-        results: tuple[Tensor, Tensor] = self.kernel_for("attention", call)(inputs)
-        return results
+        out, lse = self.kernel_for("attention", call)(inputs)
+        if inputs.out is not None and out is not inputs.out:  # A backend's kernel may return a new one.
+            inputs.out.copy_(out)
+        return out, lse
 
 
-class BackwardOp(AttentionOp):
+class TrainableOp(AttentionOp):
+    """Attention that has gradients.
+
+    Args:
+        deterministic: Whether equal inputs must give gradients of equal bits. If not, the backward pass may
+            take five GEMMs in place of seven, and add up the gradient of the queries in any order.
+    """
+
+    _: KW_ONLY
+    deterministic: bool = True
+
+
+class BackwardOp(TrainableOp):
     """An op that is one call of the backward kernels."""
 
     kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {
+        "backward_fused": BackwardFusedKernel,
         "backward_wgmma": BackwardWgmmaKernel,
         "backward_mma": BackwardMmaKernel,
     }
     interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"attention": AttentionBwdInterface}
 
     def _differentiate(self, saved: tuple[Any, ...], *given: Any, **named: Any) -> tuple[Tensor | None, ...]:
-        call, inputs = self._prepare(*given, **named)
+        call, inputs = self._prepare(*given, deterministic=self.deterministic, **named)
         gradients: tuple[Tensor | None, ...] = self.kernel_for("attention", call)(inputs, *saved)
         return gradients
 

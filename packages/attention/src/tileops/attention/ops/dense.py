@@ -2,12 +2,12 @@
 
 from torch import Tensor
 
-from tileops.attention.ops.base import BackwardOp, ForwardOp, OutputOp
+from tileops.attention.ops.base import BackwardOp, ForwardOp, OutputOp, TrainableOp
 
 _STRIDED = ("q", "k", "v", "mask")
 
 
-class GQADenseLseFwdOp(ForwardOp):
+class GQADenseLseFwdOp(ForwardOp, TrainableOp):
     """`GQADenseFwdOp`, and the log-sum-exp of each query's scores as ``(batch, queries, heads)``."""
 
     strided_inputs = _STRIDED
@@ -18,8 +18,8 @@ class GQADenseLseFwdOp(ForwardOp):
         return self._attend("dense", q, k, v, mask, sinks=sinks)
 
 
-class GQADenseFwdOp(OutputOp):
-    """Grouped-query attention; `AttentionOp` has the params.
+class GQADenseFwdOp(OutputOp, TrainableOp):
+    """Grouped-query attention; `AttentionOp` and `TrainableOp` have the params.
 
     ``mask`` is ``(batch, heads, queries, keys)``, where each of the first three may be 1. A bool says whether
     the key is seen; a float is added to the score. ``sinks`` gives each head a further score with no value.

@@ -1,10 +1,8 @@
 """Attention over a paged cache, and copies into and out of one."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import ClassVar
 
-import torch
 from torch import Tensor
 
 from tileops.attention.kernels.cache.cache_gather import CacheGatherKernel
@@ -18,7 +16,7 @@ from tileops.attention.kernels.call_spec import (
 )
 from tileops.attention.kernels.decode.cluster import ClusterDecodeKernel
 from tileops.attention.kernels.decode.launcher import LatentWgmmaKernel, SplitKVKernel
-from tileops.attention.ops.base import ForwardOp, OutputOp, as_heads
+from tileops.attention.ops.base import ForwardOp, OutputOp, as_heads, as_pairs
 from tileops.core import Kernel, KernelInterface, Op
 from tileops.tiles.host import check_count
 
@@ -88,29 +86,38 @@ class GQAPagedFP8FwdOp(ForwardOp):
         sinks: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         paging = {"q_offsets": cu_seqlens_q, "k_offsets": cache_seqlens, "table": block_table}
-        pairs = (_as_pairs(cache, q.dtype) for cache in (k_cache, v_cache))
+        pairs = (as_pairs(cache, q.dtype) for cache in (k_cache, v_cache))
         return self._attend("paged", q, *pairs, sinks=sinks, cache_scales=cache_scales, **paging)
 
 
-def _as_pairs(cache: Tensor, dtype: torch.dtype) -> Tensor:
-    """Return an FP8 cache as 16-bit elements of two values each, copied only if its layout needs it."""
-    *strides, last = cache.stride()
-    if last == 1 and not any(n % 2 for n in (*strides, cache.data_ptr())):
-        with suppress(RuntimeError):  # Its storage may itself start at an odd address.
-            return cache.view(dtype)
-    return cache.new_empty(cache.shape).copy_(cache).view(dtype)
+class GQAPagedOutFwdOp(ForwardOp):
+    """`GQAPagedLseFwdOp`, or with ``cache_scales`` `GQAPagedFP8FwdOp`, that writes its output to ``out``.
 
-
-class MLAPagedFwdOp(ForwardOp):
-    """DeepSeek's latent attention: causal, with one key a token for all heads, whose start is its value.
-
-    The cache is ``(pages, page size, key size)``; the rest is as in `GQAPagedFwdOp`. Without
-    ``cu_seqlens_q``, each sequence has one query.
-
-    Args:
-        sm_scale: The factor of the scores. By default one over the root of the key size, unlike DeepSeek's.
-        latent_size: The size of a value.
+    It returns the log-sum-exp. The batch may be padded: tokens past the last offset get zeros, and -inf.
     """
+
+    kernel_types: ClassVar[Mapping[str, type[Kernel]]] = GQAPagedLseFwdOp.kernel_types
+    strided_inputs = _STRIDED
+
+    def forward(
+        self,
+        q: Tensor,
+        k_cache: Tensor,
+        v_cache: Tensor,
+        block_table: Tensor,
+        cache_seqlens: Tensor,
+        cu_seqlens_q: Tensor,
+        out: Tensor,
+        cache_scales: Tensor | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        paging = {"q_offsets": cu_seqlens_q, "k_offsets": cache_seqlens, "table": block_table}
+        caches = (one if cache_scales is None else as_pairs(one, q.dtype) for one in (k_cache, v_cache))
+        return self._attend("paged", q, *caches, sinks=sinks, cache_scales=cache_scales, out=out, **paging)[1]
+
+
+class _LatentOp(ForwardOp):
+    """The params and the kernels of MLA."""
 
     kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {
         "latent_wgmma": LatentWgmmaKernel,
@@ -126,6 +133,18 @@ class MLAPagedFwdOp(ForwardOp):
         self.latent_size = latent_size
         super().__init__(target=target)
 
+
+class MLAPagedFwdOp(_LatentOp):
+    """DeepSeek's latent attention: causal, with one key a token for all heads, whose start is its value.
+
+    The cache is ``(pages, page size, key size)``; the rest is as in `GQAPagedFwdOp`. Without
+    ``cu_seqlens_q``, each sequence has one query.
+
+    Args:
+        sm_scale: The factor of the scores. By default one over the root of the key size, unlike DeepSeek's.
+        latent_size: The size of a value.
+    """
+
     def forward(
         self,
         q: Tensor,
@@ -136,6 +155,31 @@ class MLAPagedFwdOp(ForwardOp):
     ) -> Tensor:
         paging = {"q_offsets": cu_seqlens_q, "k_offsets": cache_seqlens, "table": block_table}
         return self._attend("paged", q, kv_cache.unsqueeze(2), self.latent_size, **paging)[0]
+
+
+class MLAPagedOutFwdOp(_LatentOp):
+    """`MLAPagedFwdOp` that writes its output to ``out``, and returns the log-sum-exp as ``(tokens, heads)``.
+
+    With ``cache_scale`` the cache is FP8 (e4m3), and stands for its values times that. The batch may be
+    padded: tokens past the last offset get zeros, and -inf.
+    """
+
+    def forward(
+        self,
+        q: Tensor,
+        kv_cache: Tensor,
+        block_table: Tensor,
+        cache_seqlens: Tensor,
+        out: Tensor,
+        cu_seqlens_q: Tensor | None = None,
+        cache_scale: Tensor | None = None,
+    ) -> Tensor:
+        paging = {"q_offsets": cu_seqlens_q, "k_offsets": cache_seqlens, "table": block_table}
+        keys = kv_cache.unsqueeze(2)
+        stored = (keys, self.latent_size)
+        if cache_scale is not None:
+            stored = (as_pairs(keys, q.dtype), self.latent_size // 2)
+        return self._attend("paged", q, *stored, cache_scales=cache_scale, out=out, **paging)[1]
 
 
 class PagedKVCacheWriteFwdOp(Op):
@@ -192,15 +236,34 @@ class MLAKVCacheWriteFwdOp(Op):
     strided_inputs = ("latent", "k_rope", "kv_cache")
 
     def forward(self, latent: Tensor, k_rope: Tensor, kv_cache: Tensor, slot_mapping: Tensor) -> None:
+        self._write(latent, k_rope, kv_cache, slot_mapping)
+
+    def _write(self, latent: Tensor, k_rope: Tensor, kv_cache: Tensor, slots: Tensor, *scale: Tensor) -> None:
         check_count(f"the cache of {self.spec.name}", "slots", kv_cache.shape[:2].numel())
-        call = CacheWriteCall(slot_dtype=slot_mapping.dtype, device=latent.device)
+        call = CacheWriteCall(
+            slot_dtype=slots.dtype,
+            quantize_from=latent.dtype if scale else None,
+            one_scale=bool(scale),
+            device=latent.device,
+        )
         written = as_heads(kv_cache)
         # To the kernel, the two parts are the key and the value of a single head.
         parts = [as_heads(part).unsqueeze(1) for part in (latent, k_rope)]
         caches = written[:, :, None, : latent.shape[1]], written[:, :, None, latent.shape[1] :]
-        self.kernel_for("write", call)(*parts, *caches, slot_mapping)
+        self.kernel_for("write", call)(*parts, *caches, slots, *scale)
         if written is not kv_cache:
             kv_cache.copy_(written)
+
+
+class MLAKVCacheWriteFP8FwdOp(MLAKVCacheWriteFwdOp):
+    """`MLAKVCacheWriteFwdOp` that quantizes both parts to FP8 (e4m3), divided by ``cache_scale``."""
+
+    interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"write": FP8CacheWriteFwdInterface}
+
+    def forward(  # type: ignore[override]
+        self, latent: Tensor, k_rope: Tensor, kv_cache: Tensor, slot_mapping: Tensor, cache_scale: Tensor
+    ) -> None:
+        self._write(latent, k_rope, kv_cache, slot_mapping, cache_scale)
 
 
 class PagedKVCacheGatherFwdOp(Op):

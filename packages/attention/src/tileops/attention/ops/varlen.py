@@ -2,12 +2,12 @@
 
 from torch import Tensor
 
-from tileops.attention.ops.base import BackwardOp, ForwardOp, OutputOp
+from tileops.attention.ops.base import BackwardOp, ForwardOp, OutputOp, TrainableOp
 
 _STRIDED = ("q", "k", "v")
 
 
-class GQAVarlenLseFwdOp(ForwardOp):
+class GQAVarlenLseFwdOp(ForwardOp, TrainableOp):
     """`GQAVarlenFwdOp`, and the log-sum-exp of each query's scores as ``(tokens, heads)``."""
 
     strided_inputs = _STRIDED
@@ -24,7 +24,7 @@ class GQAVarlenLseFwdOp(ForwardOp):
         return self._attend("packed", q, k, v, sinks=sinks, q_offsets=cu_seqlens_q, k_offsets=cu_seqlens_k)
 
 
-class GQAVarlenFwdOp(OutputOp):
+class GQAVarlenFwdOp(OutputOp, TrainableOp):
     """`GQADenseFwdOp` of each sequence. Number ``i`` goes from ``cu_seqlens[i]`` to ``cu_seqlens[i + 1]``."""
 
     stage = GQAVarlenLseFwdOp

@@ -5,7 +5,7 @@ streams the other side through a pipeline. Each of two consumer warpgroups has 6
 run while the other does its elementwise work. `base` describes the passes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -40,9 +40,9 @@ from tileops.tiles.ptxas import once_if, warp_index
 from tileops.tiles.tile import SWIZZLE_ELEMENTS, OperandTile, tile_bytes
 from tileops.tiles.warp import lane_id
 
-_CONSUMER_WARPS = 8
-_TILE_ROWS = 16 * _CONSUMER_WARPS
-_RESIDENT_WARP = _CONSUMER_WARPS  # The producer's next warp loads the streamed side.
+CONSUMER_WARPS = 8
+TILE_ROWS = 16 * CONSUMER_WARPS
+_RESIDENT_WARP = CONSUMER_WARPS  # The producer's next warp loads the streamed side.
 _PRODUCER_REGISTERS = 24
 _CONSUMER_REGISTERS = 240
 _ACCUMULATOR_REGISTERS = 192  # Of a consumer's.
@@ -58,9 +58,9 @@ class _SmemLayout:
     end: int
 
 
-def _smem_layout(variant: AttentionVariant, config: BackwardPass) -> _SmemLayout:
+def smem_layout(variant: AttentionVariant, config: BackwardPass) -> _SmemLayout:
     store_buffers = config.resident_bytes(variant) + config.stages * config.stage_bytes(variant)
-    stats = store_buffers + _CONSUMER_WARPS * tma_copy.STORE_BUFFER_BYTES
+    stats = store_buffers + CONSUMER_WARPS * tma_copy.STORE_BUFFER_BYTES
     queue = stats + config.stages * config.block_columns * STATS_BYTES
     return _SmemLayout(store_buffers, stats, queue, queue + QUEUE_BYTES)
 
@@ -73,13 +73,13 @@ def _largest_pass(call: AttentionCall, grads: str) -> BackwardPass:
     if call.capped or call.mask_dtype is not None:
         block_arrays += 1
     options = (
-        BackwardPass(grads, _TILE_ROWS, columns, stages)
+        BackwardPass(grads, TILE_ROWS, columns, stages)
         for columns in (128, 96, 64, 48, 32)
         if gradient_registers + block_arrays * columns // 2 <= _ACCUMULATOR_REGISTERS
         for stages in (4, 3, 2)
     )
     variant = variant_of(call)
-    return next(one for one in options if _smem_layout(variant, one).end <= usable_smem(call.smem_budget))
+    return next(one for one in options if smem_layout(variant, one).end <= usable_smem(call.smem_budget))
 
 
 class BackwardWgmmaKernel(BackwardKernel):
@@ -108,13 +108,16 @@ class BackwardWgmmaKernel(BackwardKernel):
 @program(EXPLICIT_PASSES, by_address=True)
 def backward_wgmma(variant: AttentionVariant, config: BackwardPass) -> Any:
     def body(args: BackwardArguments) -> None:
-        _kernel(make_backward_problem(variant, config, args), args.scheduler, config)
+        problem = make_backward_problem(variant, config, args)
+        kernel(
+            problem, args.scheduler, config, _process_tile, smem_layout(variant, config).end, "backward_wgmma"
+        )
 
     return prim_func(BackwardArguments, body)
 
 
 @dataclass(frozen=True)
-class _Cta:
+class Cta:
     """What both roles work with. A stage of either pipeline holds the `QK` tile, then the `OV` one."""
 
     problem: BackwardProblem
@@ -141,29 +144,38 @@ class _Cta:
 
 
 @macro
-def _kernel(problem: BackwardProblem, scheduler: SchedulerArguments, config: BackwardPass) -> None:
+def kernel(
+    problem: BackwardProblem,
+    scheduler: SchedulerArguments,
+    config: BackwardPass,
+    process_tile: Callable[[Cta, WorkTile], None],
+    smem_bytes: int,
+    name: str,
+    prelude: str = "",
+) -> None:
+    """The roles of a CTA, whose consumers call ``process_tile`` on each tile that the producer has loaded."""
     variant = problem.variant
-    layout = _smem_layout(variant, config)
-    threads = 32 * _CONSUMER_WARPS + 128
-    with T.Kernel(scheduler.ctas, threads=threads, name="backward_wgmma", prelude=fp8.prelude()) as cta_index:
-        smem = T.alloc_shared((layout.end,), "uint8")
-        resident = make_pipeline(0, config.resident_bytes(variant), 1, _CONSUMER_WARPS)
-        streamed = make_pipeline(resident.end, config.stage_bytes(variant), config.stages, _CONSUMER_WARPS)
-        cta = _Cta(problem, config, smem, layout, warp_index(), resident, streamed)
+    layout = smem_layout(variant, config)
+    threads = 32 * CONSUMER_WARPS + 128
+    with T.Kernel(scheduler.ctas, threads=threads, name=name, prelude=fp8.prelude() + prelude) as cta_index:
+        smem = T.alloc_shared((smem_bytes,), "uint8")
+        resident = make_pipeline(0, config.resident_bytes(variant), 1, CONSUMER_WARPS)
+        streamed = make_pipeline(resident.end, config.stage_bytes(variant), config.stages, CONSUMER_WARPS)
+        cta = Cta(problem, config, smem, layout, warp_index(), resident, streamed)
         wait_for_previous(True)  # PDL: wait for the stream's previous kernel.
-        if cta.warp >= _CONSUMER_WARPS:
+        if cta.warp >= CONSUMER_WARPS:
             T.set_max_nreg(_PRODUCER_REGISTERS, 0)
-            if variant.layout == "packed" and cta.warp == _CONSUMER_WARPS + 2:  # It has no loads to issue.
+            if variant.layout == "packed" and cta.warp == CONSUMER_WARPS + 2:  # It has no loads to issue.
                 clear_padding(problem, config, cta_index * 32 + lane_id(), scheduler.ctas * 32)
-            if cta.warp < _CONSUMER_WARPS + 2 and T.shuffle_elect(32):
+            if cta.warp < CONSUMER_WARPS + 2 and T.shuffle_elect(32):
                 _produce(cta, scheduler, cta_index)
         else:
             T.set_max_nreg(_CONSUMER_REGISTERS, 1)
-            _consume(cta)
+            _consume(cta, process_tile)
 
 
 @macro
-def _produce(cta: _Cta, scheduler: SchedulerArguments, cta_index: Expr) -> None:
+def _produce(cta: Cta, scheduler: SchedulerArguments, cta_index: Expr) -> None:
     config = cta.config
     visit = partial(_load_tile, cta)
     for_each_tile(cta.problem, scheduler, cta_index, config.tile_rows, visit, config.rows_are_keys)
@@ -174,7 +186,7 @@ def _produce(cta: _Cta, scheduler: SchedulerArguments, cta_index: Expr) -> None:
 
 
 @macro
-def _load_tile(cta: _Cta, queries: SeqInfo, keys: SeqInfo, head: Expr, first_row: Expr) -> None:
+def _load_tile(cta: Cta, queries: SeqInfo, keys: SeqInfo, head: Expr, first_row: Expr) -> None:
     """Issue this warp's loads for one tile: the resident rows, or all streamed blocks."""
     problem = cta.problem
     config = cta.config
@@ -212,14 +224,14 @@ def _load_tile(cta: _Cta, queries: SeqInfo, keys: SeqInfo, head: Expr, first_row
 
 
 def _load_pair(
-    cta: _Cta, pipeline: Pipeline, tensors: list[HeadTensor], coords: tma_copy.Coords, rows: int
+    cta: Cta, pipeline: Pipeline, tensors: list[HeadTensor], coords: tma_copy.Coords, rows: int
 ) -> None:
     for which, tensor in enumerate(tensors):
         offset = pipeline.offset + which * tile_bytes(rows, cta.problem.variant.head_dim)
         tma_copy.load_tile(cta.problem, tensor, [coords], rows, cta.smem, pipeline, offset)
 
 
-def _load_stats(cta: _Cta, coords: tma_copy.Coords) -> None:
+def _load_stats(cta: Cta, coords: tma_copy.Coords) -> None:
     rows = cta.config.block_columns
     tma_copy.load_tile(
         cta.problem, cta.problem.stats, [coords], rows, cta.smem, cta.streamed, cta.stats_offset
@@ -227,12 +239,12 @@ def _load_stats(cta: _Cta, coords: tma_copy.Coords) -> None:
 
 
 @macro
-def _consume(cta: _Cta) -> None:
+def _consume(cta: Cta, process_tile: Callable[[Cta, WorkTile], None]) -> None:
     has_more = T.alloc_local((1,), "bool")
     cta.resident.consumer_wait()  # Wait for the producer's resident rows, and the tile's queue entry.
     has_more[0] = cta.queue.get(cta.resident.count).blocks > 0
     while has_more[0]:
-        _process_tile(cta, cta.queue.get(cta.resident.count))
+        process_tile(cta, cta.queue.get(cta.resident.count))
         cta.resident.consumer_wait()  # The same for the next tile.
         has_more[0] = cta.queue.get(cta.resident.count).blocks > 0
     T.tma_store_wait(0)  # Shared memory must outlive the last store.
@@ -252,7 +264,7 @@ class _Operands:
     streamed_transposed: wgmma.Operand
 
 
-def _operands(cta: _Cta, which: int) -> _Operands:
+def operands_of(cta: Cta, which: int) -> _Operands:
     variant = cta.problem.variant
     rows = cta.config.tile_rows
     columns = cta.config.block_columns
@@ -272,13 +284,13 @@ def _operands(cta: _Cta, which: int) -> _Operands:
 
 
 @macro
-def _process_tile(cta: _Cta, work: WorkTile) -> None:
+def _process_tile(cta: Cta, work: WorkTile) -> None:
     problem = cta.problem
     config = cta.config
     dtype = problem.variant.dtype
     rows_are_keys = config.rows_are_keys
     warp_row = work.first_row + cta.warp * 16
-    operands = [_operands(cta, which) for which in (QK, OV)]
+    operands = [operands_of(cta, which) for which in (QK, OV)]
     acc_grads = [T.alloc_local((one.streamed_transposed.tile.mn // 2,), "float32") for one in operands]
     acc_s = T.alloc_local((config.block_columns // 2,), "float32")
     acc_dp = T.alloc_local((config.block_columns // 2,), "float32")
@@ -331,6 +343,14 @@ def _process_tile(cta: _Cta, work: WorkTile) -> None:
             cta.streamed.advance()
 
     # Epilogue.
+    store_gradients(cta, work, warp_row, acc_grads)
+
+
+@macro
+def store_gradients(cta: Cta, work: WorkTile, warp_row: Expr, acc_grads: list[Buffer]) -> None:
+    """Store the warp's rows of the gradients of the resident tensors."""
+    problem = cta.problem
+    config = cta.config
     offset = cta.layout.store_buffers + cta.warp * tma_copy.STORE_BUFFER_BYTES
     buffers = tma_copy.StoreBuffers(cta.smem, offset, count=1)
     for _ in once_if(warp_row < work.seq_rows):

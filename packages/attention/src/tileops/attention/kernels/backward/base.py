@@ -1,8 +1,8 @@
-"""What the two backward schedules share: their passes, their launch arguments, and the host side.
+"""What the backward schedules share: their passes, their launch arguments, and the host side.
 
 A pass keeps a tile of one side resident, queries or keys, and streams blocks of the other side past it. It
 recomputes P, and accumulates the gradients of its resident rows in registers. So there are no atomics, and
-equal inputs give equal bits.
+equal inputs give equal bits. Only `backward_fused` gives that up, to do without the pass for Q.
 
 Each side has two tensors, which the code indexes by `QK` and `OV`::
 
@@ -13,6 +13,7 @@ Each side has two tensors, which the code indexes by `QK` and `OV`::
 
 from abc import abstractmethod
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -80,7 +81,7 @@ def passes_of(call: AttentionCall) -> tuple[str, ...]:
 
 
 class BackwardArguments(NamedTuple):
-    """The launch arguments of a pass of either schedule. ``stats`` is the result of `row_stats`."""
+    """The launch arguments of a pass of any schedule. ``stats`` is the result of `row_stats`."""
 
     inputs: InputArguments
     scheduler: SchedulerArguments
@@ -158,15 +159,8 @@ class BackwardKernel(AttentionKernel, AttentionBwdInterface):
         stats = q.new_empty(rows, 4, dtype=torch.float32)
         if rows:
             self._row_stats.on(q)(stats, grad_out, grad_lse, out, lse, rows, int(grad_lse is not None))
-        shared = input_arguments(inputs)
-        for one, kernel in self._passes:
-            resident = inputs.k if one.rows_are_keys else q
-            if resident.numel():
-                scheduler = scheduler_arguments(
-                    inputs, resident, one.tile_rows, self.sm_count * self.ctas_per_sm
-                )
-                arguments = BackwardArguments(shared, scheduler, grad_out, stats, grad_q, grad_k, grad_v)
-                kernel.on(q)(*flatten(arguments))
+        grads = {"grad_out": grad_out, "grad_q": grad_q, "grad_k": grad_k, "grad_v": grad_v}
+        self.launch_passes(inputs, partial(BackwardArguments, input_arguments(inputs), stats=stats, **grads))
         grad_sinks = None
         if inputs.sinks is not None:
             grad_sinks = torch.empty_like(inputs.sinks)
@@ -174,6 +168,15 @@ class BackwardKernel(AttentionKernel, AttentionBwdInterface):
                 kernel = sink_gradient(str(self.variant.sinks_dtype))
                 kernel.on(q)(grad_sinks, inputs.sinks, stats, rows // heads, heads)
         return grad_q, grad_k, grad_v, grad_sinks
+
+    def launch_passes(self, inputs: Inputs, arguments: partial[BackwardArguments]) -> None:
+        """Write the gradients of Q, K and V. ``arguments`` lacks only the scheduler's."""
+        for one, kernel in self._passes:
+            resident = inputs.k if one.rows_are_keys else inputs.q
+            if resident.numel():
+                max_ctas = self.sm_count * self.ctas_per_sm
+                scheduler = scheduler_arguments(inputs, resident, one.tile_rows, max_ctas)
+                kernel.on(inputs.q)(*flatten(arguments(scheduler=scheduler)))
 
 
 def _variant_of_pass(variant: AttentionVariant, one: BackwardPass) -> AttentionVariant:

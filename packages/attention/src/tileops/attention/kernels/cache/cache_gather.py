@@ -11,8 +11,9 @@ from torch import Tensor
 from tileops.attention.kernels.call_spec import CacheGatherFwdInterface
 from tileops.attention.kernels.common.arguments import VECTOR, Strides, strides_of
 from tileops.attention.kernels.common.problem import HeadTensor, head_vectors
+from tileops.attention.kernels.common.sequences import sequence_of_token
 from tileops.core import Kernel, program
-from tileops.tiles import Buffer, Expr, T, ceil_div, macro, pin
+from tileops.tiles import Buffer, T, ceil_div, macro, pin
 from tileops.tiles.arguments import Int32, Int64, Pointer, flatten, prim_func
 from tileops.tiles.language import EXPLICIT_PASSES, vectors_at, wait_for_previous
 from tileops.tiles.maths import fast_divide, fast_divisor
@@ -96,7 +97,7 @@ def _kernel(
         wait_for_previous(pdl)
 
         # Find the token in the cache, unless it lies past the last sequence.
-        sequence = _sequence_of(offsets, args.batch, token)
+        sequence = sequence_of_token(offsets, args.batch, token)
         in_sequence = pin(T.And(sequence < args.batch, token < args.tokens))
         start[0] = 0
         if in_sequence:
@@ -124,20 +125,3 @@ def _kernel(
                 if T.And(token < args.tokens, index < row_vectors):
                     for i in T.vectorized(4):
                         out[target, i] = words[j, i]
-
-
-@macro
-def _sequence_of(offsets: Buffer, batch: Expr, token: Expr) -> Expr:
-    """Have a warp count the sequences that end at or before a token. The count lies in a shrinking range."""
-    low = T.alloc_local((1,), "int32")
-    span = T.alloc_local((1,), "int32")
-    low[0] = 0
-    span[0] = batch
-    while span[0] > 0:
-        step = pin(ceil_div(span[0], WARP_SIZE))
-        ahead = pin((lane_id() + 1) * step)
-        end = pin(offsets[low[0] + T.min(ahead, span[0]), 0])
-        passed = pin(T.cast(T.popcount(T.ballot(T.And(ahead <= span[0], end <= token))), "int32") * step)
-        low[0] += passed
-        span[0] = T.min(span[0] - passed, step - 1)
-    return pin(low[0])

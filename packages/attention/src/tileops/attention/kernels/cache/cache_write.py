@@ -45,9 +45,11 @@ class CacheWriteKernel(Kernel, FP8CacheWriteFwdInterface):
     general = True
     replayable = True
 
-    def __init__(self, slot_dtype: torch.dtype, quantize_from: torch.dtype | None, arch: int) -> None:
+    def __init__(
+        self, slot_dtype: torch.dtype, quantize_from: torch.dtype | None, one_scale: bool, arch: int
+    ) -> None:
         source_dtype = None if quantize_from is None else dtype_name(quantize_from)
-        self.kernel = cache_write(dtype_name(slot_dtype), source_dtype, pdl=arch >= 90)
+        self.kernel = cache_write(dtype_name(slot_dtype), source_dtype, pdl=arch >= 90, one_scale=one_scale)
 
     def forward(
         self,
@@ -75,7 +77,7 @@ class CacheWriteKernel(Kernel, FP8CacheWriteFwdInterface):
 
 
 @program(EXPLICIT_PASSES, by_address=True)
-def cache_write(slot_dtype: str, quantize_from: str | None, pdl: bool) -> Any:
+def cache_write(slot_dtype: str, quantize_from: str | None, pdl: bool, one_scale: bool) -> Any:
     cache_words = 4 if quantize_from is None else 2  # The words that eight values take in the cache.
 
     def body(args: CacheWriteArguments) -> None:
@@ -85,7 +87,8 @@ def cache_write(slot_dtype: str, quantize_from: str | None, pdl: bool) -> Any:
         sources = [tensor(one.new, one.new_strides, 4) for one in (args.k, args.v)]
         caches = [tensor(one.cache, one.cache_strides, cache_words) for one in (args.k, args.v)]
         slots = vectors_at(args.slots, 1, slot_dtype)
-        _kernel(args, sources, caches, slots, vectors_at(args.scales, 1, "float32"), quantize_from, pdl)
+        scales = vectors_at(args.scales, 1, "float32")
+        _kernel(args, sources, caches, slots, scales, quantize_from, pdl, one_scale)
 
     return prim_func(CacheWriteArguments, body)
 
@@ -99,6 +102,7 @@ def _kernel(
     scales: Buffer,
     quantize_from: str | None,
     pdl: bool,
+    one_scale: bool,
 ) -> None:
     """The vectors of a token are numbered head by head, in each the key's and then the value's."""
     prelude = fp8.prelude(quantize_from is not None)
@@ -124,13 +128,13 @@ def _kernel(
                         page = pin(T.truncdiv(T.cast(slot, "int32"), args.page_size))
                         target = cache.index(page, T.cast(slot, "int32") - page * args.page_size, head)
                         if quantize_from is not None:
-                            _quantize(quantize_from, words, scales, is_value)
+                            _quantize(quantize_from, words, scales, 0 if one_scale else is_value)
                         for i in T.vectorized(cache.vectors.shape[1]):
                             cache.vectors[target + vector, i] = words[i]
 
 
 @macro
-def _quantize(dtype: str, words: Buffer, scales: Buffer, is_value: int) -> None:
+def _quantize(dtype: str, words: Buffer, scales: Buffer, which: int) -> None:
     """Turn four words of 16-bit values into two of FP8, in place."""
     for i in (0, 1):
-        words[i] = fp8.quantize(dtype, words[2 * i], words[2 * i + 1], scales[is_value, 0])
+        words[i] = fp8.quantize(dtype, words[2 * i], words[2 * i + 1], scales[which, 0])

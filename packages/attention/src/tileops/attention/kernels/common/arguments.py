@@ -129,7 +129,7 @@ def input_arguments(inputs: Inputs) -> InputArguments:
 
 
 def forward_arguments(inputs: Inputs) -> ForwardArguments:
-    """Allocate the output and the LSE, and return them among the arguments."""
+    """Allocate the LSE and, unless it is given, the output, and return them among the arguments."""
     pages = PageArguments()
     if inputs.table is not None:
         _, multiplier, shift = fast_divisor(inputs.k.shape[-3])
@@ -140,6 +140,6 @@ def forward_arguments(inputs: Inputs) -> ForwardArguments:
         pages=pages,
         sinks=inputs.sinks,
         cache_scales=inputs.cache_scales,
-        out=inputs.q.new_empty(*rows, inputs.value_width),
+        out=inputs.q.new_empty(*rows, inputs.value_width) if inputs.out is None else inputs.out,
         lse=inputs.q.new_empty(rows, dtype=torch.float32),
     )

@@ -188,6 +188,16 @@ def store_output(
     for i in T.vectorized(4):
         problem.out.vectors[at, i] = words[i]
     if vector == 0:
+        store_lse(problem, row, normalizer)
+
+
+@macro
+def store_lse(problem: ForwardProblem, row: Expr, normalizer: Normalizer) -> None:
+    """Store a row's LSE; or if the row is one of several parts, the normalizer itself."""
+    if problem.variant.split_keys:
+        problem.lse.vectors[row, 0] = normalizer.max
+        problem.lse.vectors[row, 1] = normalizer.sum
+    else:
         problem.lse.vectors[row, 0] = normalizer.lse
 
 

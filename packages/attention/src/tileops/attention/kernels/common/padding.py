@@ -1,4 +1,4 @@
-"""The padding of a packed batch: its tokens past the last offset, for which no tile stores anything."""
+"""The padding of a batch: its tokens past the last offset, for which no tile stores anything."""
 
 from tileops.attention.kernels.common.problem import ForwardProblem, HeadTensor, Problem
 from tileops.tiles import Expr, T, macro, pin

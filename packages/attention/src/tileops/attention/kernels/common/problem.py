@@ -11,7 +11,7 @@ from tileops.attention.kernels.common.arguments import (
     Strides,
 )
 from tileops.attention.kernels.common.variant import AttentionVariant
-from tileops.tiles import Buffer, Expr, T, pin
+from tileops.tiles import Buffer, Expr, T, ceil_div, pin
 from tileops.tiles.language import vectors_at
 from tileops.tiles.tile import SWIZZLE_ELEMENTS
 
@@ -75,6 +75,11 @@ class Problem:
             return None
         return self.softcap if self.variant.softcap else self.scale
 
+    @property
+    def query_heads(self) -> Expr:
+        """The heads for which there are tiles of queries."""
+        return self.q.heads
+
     def contiguous(self, vectors: Buffer, like: HeadTensor, dim: int) -> HeadTensor:
         """Return a contiguous tensor with the tokens and heads of ``like``, and heads of ``dim``."""
         head = T.int64(dim // VECTOR)
@@ -85,13 +90,33 @@ class Problem:
 
 @dataclass(frozen=True)
 class ForwardProblem(Problem):
-    """What a forward kernel reads and writes; see `ForwardArguments`. A row of ``lse`` is one float."""
+    """What a forward kernel reads and writes; see `ForwardArguments`. A row of ``lse`` is one float.
+
+    With ``key_splits``, each head of Q has that many in ``out``, and a row of ``lse`` is a `Normalizer`.
+    """
 
     pages: PageTable
     sinks: Buffer
     cache_scales: Buffer
     out: HeadTensor
     lse: HeadTensor
+    key_splits: Expr = None
+
+    @property
+    def query_heads(self) -> Expr:
+        return self.out.heads
+
+    def q_head(self, head: Expr) -> Expr:
+        """Return the head of Q that a head of the output belongs to."""
+        return head if self.key_splits is None else pin(T.truncdiv(head, self.key_splits))
+
+    def share_of_blocks(self, head: Expr, first: Expr, blocks: Expr) -> tuple[Expr, Expr]:
+        """Return the first and the number of those of a tile's KV blocks that a head of the output takes."""
+        if self.key_splits is None:
+            return first, blocks
+        each = pin(ceil_div(blocks, self.key_splits))
+        before = pin(T.truncmod(head, self.key_splits) * each)
+        return pin(first + before), pin(T.max(T.min(blocks - before, each), 0))
 
     def with_k_scale(self) -> Self:
         """Return the problem with the scale of an FP8 cache's keys folded into that of the scores."""
@@ -101,7 +126,9 @@ class ForwardProblem(Problem):
 
     def times_v_scale(self, factor: Expr) -> Expr:
         """Return a factor of the output, times the scale of an FP8 cache's values."""
-        return factor * self.cache_scales[1, 0] if self.variant.fp8_cache else factor
+        if not self.variant.fp8_cache:
+            return factor
+        return factor * self.cache_scales[0 if self.variant.latent else 1, 0]
 
 
 def head_vectors(address: Expr) -> Buffer:

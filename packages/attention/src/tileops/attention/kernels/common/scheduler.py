@@ -59,7 +59,7 @@ def for_each_tile(
     """Call ``visit(queries, keys, head, first_row)`` for each of this CTA's tiles."""
     dense = problem.variant.layout == "dense"
     paired = scheduler.paired
-    heads = problem.k.heads if rows_are_keys else problem.q.heads
+    heads = problem.k.heads if rows_are_keys else problem.query_heads
     # Dense sequences are all alike, so the batch counts as one sequence with the heads of all.
     all_heads = heads * problem.batch if dense else heads
     unit = T.alloc_local((1,), "int32")  # This CTA's next unit, counted from the current sequence's first.

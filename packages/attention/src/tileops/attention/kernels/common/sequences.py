@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from tileops.attention.kernels.common.problem import ForwardProblem, HeadTensor, PageTable, Problem
-from tileops.tiles import Expr, T, ceil_div, pin
+from tileops.tiles import Buffer, Expr, T, ceil_div, macro, pin
 from tileops.tiles.maths import fast_divide
+from tileops.tiles.warp import WARP_SIZE, lane_id
 
 
 @dataclass(frozen=True)
@@ -77,3 +78,20 @@ def sequence_at(problem: Problem, index: Expr) -> tuple[SeqInfo, SeqInfo]:
         return queries, SeqInfo(index, 0, pin(problem.k_offsets[index, 0]), problem.pages)
     k_start = pin(problem.k_offsets[index, 0])
     return queries, SeqInfo(index, k_start, pin(problem.k_offsets[index + 1, 0] - k_start))
+
+
+@macro
+def sequence_of_token(offsets: Buffer, batch: Expr, token: Expr) -> Expr:
+    """Have a warp count the sequences that end at or before a token. The count lies in a shrinking range."""
+    low = T.alloc_local((1,), "int32")
+    span = T.alloc_local((1,), "int32")
+    low[0] = 0
+    span[0] = batch
+    while span[0] > 0:
+        step = pin(ceil_div(span[0], WARP_SIZE))
+        ahead = pin((lane_id() + 1) * step)
+        end = pin(offsets[low[0] + T.min(ahead, span[0]), 0])
+        passed = pin(T.cast(T.popcount(T.ballot(T.And(ahead <= span[0], end <= token))), "int32") * step)
+        low[0] += passed
+        span[0] = T.min(span[0] - passed, step - 1)
+    return pin(low[0])

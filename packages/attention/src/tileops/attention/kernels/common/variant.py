@@ -13,6 +13,8 @@ class AttentionVariant(NamedTuple):
     Attributes:
         head_dim, value_dim: The size of a query or key, and of a value.
         pdl: Whether the kernel uses programmatic dependent launch.
+        padded: Whether the kernel gives zeros to the tokens past the last offset.
+        split_keys: Whether a prefill kernel leaves partial results; see `key_splits`.
     """
 
     dtype: str
@@ -26,6 +28,8 @@ class AttentionVariant(NamedTuple):
     sinks_dtype: str | None
     pdl: bool
     fp8_cache: bool
+    padded: bool = False
+    split_keys: bool = False
 
     def stored_dim(self, dim: int) -> int:
         """Return the 16-bit elements that a key or value of this size takes in the cache."""
@@ -50,6 +54,7 @@ def variant_of(call: AttentionCall) -> AttentionVariant:
         sinks_dtype=None if call.sinks_dtype is None else dtype_name(call.sinks_dtype),
         pdl=call.arch >= 90,
         fp8_cache=call.fp8_cache,
+        padded=call.padded or call.layout == "packed",
     )
 
 

@@ -62,8 +62,8 @@ class ClusterDecodeKernel(AttentionKernel, AttentionFwdInterface):
     def refusal(cls, call: AttentionCall) -> str | None:
         if call.empty or call.group > _ROWS:
             return f"needs a key, and at most {_ROWS} query heads for a KV head"
-        if max(call.width, call.value_width) > 256:
-            return "takes heads of up to 256"
+        if max(call.width, call.value_width) > 256 or call.fp8_cache:
+            return "takes heads of up to 256, in 16 bits"
         return None if call.small_decode else "takes only a small decode step"
 
     @classmethod
@@ -140,7 +140,10 @@ def _kernel(problem: ForwardProblem, config: MmaConfig) -> None:
         window = window_of(problem, queries.length, keys.length)
         first_block, blocks = _share(window, row, config, rank)
         tile = QueryTile(queries, keys, window, kv_head, row, 1, first_head, problem.group)
-        attend(problem, config, smem, tile, first_block, blocks, rank == 0, partial(_send, inbox, rank))
+        # A token past the last offset has no keys, and no sink.
+        own_blocks = pin(T.Select(row < queries.length, blocks, 0)) if variant.padded else blocks
+        with_sinks = T.And(rank == 0, row < queries.length) if variant.padded else rank == 0
+        attend(problem, config, smem, tile, first_block, own_blocks, with_sinks, partial(_send, inbox, rank))
 
         # Epilogue.
         T.mbarrier_wait_parity(barrier[0], 0)  # Wait for all parts of this CTA's rows.

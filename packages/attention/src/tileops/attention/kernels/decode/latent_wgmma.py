@@ -8,16 +8,19 @@ first then hands over P through shared memory, and both multiply it by their hal
     softmax warpgroup    Q K^T, softmax of block i    |  P V[:, 256:]  |
     load warpgroup       loads of block i + 1         |  P V[:, :256]  |
 
+From an FP8 cache the load warpgroup reads into registers instead, and stores the block upcast to 16 bits.
+
 Shared memory holds two stages of K, then Q, then the exchange. There is no room for a third stage, and
 prefetching into L2 in its place loses 8% on an H100.
 """
 
 from dataclasses import dataclass
 
+from tileops.attention.kernels.common import fp8
 from tileops.attention.kernels.common.arguments import VECTOR
 from tileops.attention.kernels.common.mma_attention import Emit, MmaConfig, QueryTile
 from tileops.attention.kernels.common.problem import ForwardProblem, HeadTensor
-from tileops.attention.kernels.common.scores import ScoreCoords, apply_softcap_and_mask
+from tileops.attention.kernels.common.scores import ScoreCoords, add_sink, apply_softcap_and_mask
 from tileops.attention.kernels.common.variant import AttentionVariant
 from tileops.tiles import Buffer, Expr, T, ceil_div, macro, mma, pin, round_up, wgmma
 from tileops.tiles.online_softmax import Normalizer, OnlineSoftmax, make_softmax
@@ -26,7 +29,7 @@ from tileops.tiles.tile import OperandTile, SwizzledTile, tile_bytes
 from tileops.tiles.warp import lane_id
 
 VALUE_DIM = 2 * wgmma.MAX_N
-PRELUDE = r"""
+_PRELUDE = r"""
 __device__ __forceinline__ void copy_vector(const void* target, const void* source, bool in_bounds) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
                :: "r"((unsigned)__cvta_generic_to_shared(target)), "l"(source), "r"(in_bounds ? 16 : 0));
@@ -48,6 +51,21 @@ class LatentConfig(MmaConfig):
     warp_keys: int = 64
     stages: int = 2
 
+    @property
+    def prelude(self) -> str:
+        return _PRELUDE
+
+    def load_block(self, problem: ForwardProblem, k: SwizzledTile, tile: QueryTile, first_key: Expr) -> None:
+        """Have the load warpgroup fill a stage, or start to, in a group of ``cp.async``."""
+        (_upcast_block if problem.variant.fp8_cache else _load_block)(problem, k, tile, first_key)
+
+    def mask_keys(self, problem: ForwardProblem, scores: Buffer, tile: QueryTile, first_key: Expr) -> None:
+        """Hide the keys of a block that no row of the tile sees, if the window does not say it all."""
+
+    def stage_bytes(self, variant: AttentionVariant) -> int:
+        """A stage has 16 bits a value, whatever the cache has."""
+        return tile_bytes(self.block_keys, variant.head_dim)
+
     def q_offset(self, variant: AttentionVariant) -> int:
         return self.stages * self.stage_bytes(variant)
 
@@ -61,7 +79,7 @@ class LatentConfig(MmaConfig):
 
 @macro
 def attend(
-    problem: ForwardProblem,
+    unscaled: ForwardProblem,
     config: LatentConfig,
     smem: Buffer,
     tile: QueryTile,
@@ -70,7 +88,8 @@ def attend(
     with_sinks: Expr,
     emit: Emit,
 ) -> None:
-    """`mma_attention.attend`. MLA has no sinks."""
+    """`mma_attention.attend`."""
+    problem = unscaled.with_k_scale()
     variant = problem.variant
     warp = warp_index()
     row = warp % 4 * 16 + lane_id() // 4  # The first of this thread's two.
@@ -88,7 +107,9 @@ def attend(
     # Prologue: start the loads of Q and of the first block.
     if blocks > 0:
         if loads:
-            _load_block(problem, config, smem, tile, pin(first_block * config.block_keys), 0)
+            config.load_block(
+                problem, SwizzledTile(smem, 0, config.block_keys), tile, pin(first_block * config.block_keys)
+            )
         else:
             _load_q(problem, SwizzledTile(smem, config.q_offset(variant), config.tile_rows), tile)
     tokens, heads = zip(tile.token_and_head(row), tile.token_and_head(row + 8), strict=True)
@@ -106,7 +127,8 @@ def attend(
         T.sync_threads()  # Wait for all the others' too, and until both P V have left the other stage.
         if loads:
             if step + 1 < blocks:
-                _load_block(problem, config, smem, tile, column + config.block_keys, stage_bytes - stage)
+                other_stage = SwizzledTile(smem, stage_bytes - stage, config.block_keys)
+                config.load_block(problem, other_stage, tile, column + config.block_keys)
         else:
             k = wgmma.make_operand(OperandTile(None, True, config.block_keys, depth, stage), smem)
             wgmma.issue(acc_s, variant.dtype, q, k, accumulate=False)
@@ -114,6 +136,7 @@ def attend(
             T.warpgroup_fence_operand(acc_s)
             coords = ScoreCoords(tile.window, tile.queries.index, tokens, heads, tile_tokens, column)
             apply_softcap_and_mask(problem, acc_s, coords)
+            config.mask_keys(problem, acc_s, tile, column)
             softmax.update(acc_s)
             mma.pack_fragment(variant.dtype, p, acc_s)
             for half in (0, 1):
@@ -146,19 +169,27 @@ def attend(
     for half in (0, 1):
         softmax.row_max[half] = state[half]
         softmax.row_sum[half] = state[2 + half]
-    _write_output(smem, softmax, acc_o, row, warp // 4 * wgmma.MAX_N)
+    _write_output(problem, smem, softmax, acc_o, row, warp // 4 * wgmma.MAX_N)
     T.sync_threads()  # Wait for all of O.
-    _emit_rows(smem, tile, warp, config.threads // 32, emit)
+    _emit_rows(problem, smem, tile, warp, config.threads // 32, with_sinks, emit)
     T.sync_threads()  # Wait until it has been read, before the next tile loads.
 
 
 @macro
-def _write_output(smem: Buffer, softmax: OnlineSoftmax, acc_o: Buffer, row: Expr, first_column: Expr) -> None:
+def _write_output(
+    problem: ForwardProblem,
+    smem: Buffer,
+    softmax: OnlineSoftmax,
+    acc_o: Buffer,
+    row: Expr,
+    first_column: Expr,
+) -> None:
     """Write the normalized O to the start of shared memory, with each row's normalizer after it."""
     pairs = T.view(smem, (smem.shape[0] // 8, 2), "float32")
     pair = T.alloc_local((2,), "float32")
     for half in (0, 1):
-        normalizer, factor = softmax.finalize(half)
+        normalizer, inverse = softmax.finalize(half)
+        factor = problem.times_v_scale(inverse)
         start = pin((row + 8 * half) * (_PITCH // 2))
         if T.And(first_column == 0, lane_id() % 4 == 0):
             pairs[start + VALUE_DIM // 2, 0] = normalizer.max
@@ -171,18 +202,30 @@ def _write_output(smem: Buffer, softmax: OnlineSoftmax, acc_o: Buffer, row: Expr
 
 
 @macro
-def _emit_rows(smem: Buffer, tile: QueryTile, warp: Expr, warps: int, emit: Emit) -> None:
+def _emit_rows(
+    problem: ForwardProblem,
+    smem: Buffer,
+    tile: QueryTile,
+    warp: Expr,
+    warps: int,
+    with_sinks: Expr,
+    emit: Emit,
+) -> None:
     """Have each warp ``emit`` whole rows."""
     float4s = T.view(smem, (smem.shape[0] // 16, 4), "float32")
     values = T.alloc_local((VECTOR,), "float32")
     for iteration in T.unroll(ceil_div(tile.tokens * tile.heads - warp, warps), unroll_factor=2):
         row = pin(iteration * warps + warp)
         start = pin(row * (_PITCH // 4))
-        normalizer = Normalizer(*[pin(float4s[start + VALUE_DIM // 4, i]) for i in (0, 1)])
+        of_keys = Normalizer(*[pin(float4s[start + VALUE_DIM // 4, i]) for i in (0, 1)])
+        normalizer, keys_weight = add_sink(problem, of_keys, tile.token_and_head(row)[1], with_sinks)
         for first_vector in tuple(range(0, VALUE_DIM // VECTOR, 32)):
             for half in (0, 1):
                 for i in T.vectorized(4):
                     values[4 * half + i] = float4s[start + 2 * (first_vector + lane_id()) + half, i]
+            if problem.variant.sinks_dtype is not None:
+                for i in T.unroll(VECTOR):
+                    values[i] *= keys_weight
             emit(row, first_vector + lane_id(), values, normalizer)
 
 
@@ -216,40 +259,74 @@ class _Exchange:
 def _load_q(problem: ForwardProblem, q: SwizzledTile, tile: QueryTile) -> None:
     for iteration in T.unroll(q.rows // _ROWS_AT_ONCE, unroll_factor=1):
         row = _own_row(iteration)
-        _load_row(q, row, problem.q, tile.queries.index_in(problem.q, *tile.token_and_head(row)), True)
+        load_row(q, row, problem.q, tile.queries.index_in(problem.q, *tile.token_and_head(row)), True)
     T.ptx_commit_group()
 
 
 @macro
-def _load_block(
-    problem: ForwardProblem, config: LatentConfig, smem: Buffer, tile: QueryTile, first_key: Expr, stage: Expr
-) -> None:
+def _load_block(problem: ForwardProblem, k: SwizzledTile, tile: QueryTile, first_key: Expr) -> None:
     """Start to copy a block of K, with zeros past the sequence's end."""
-    k = SwizzledTile(smem, stage, config.block_keys)
     keys = tile.keys
-    iterations = tuple(range(k.rows // _ROWS_AT_ONCE))
     # All pages are looked up before the first copy, so that their latencies overlap.
-    rows = [_own_row(iteration) for iteration in iterations]
+    rows = own_rows(k.rows)
     starts = [keys.index_in(problem.k, pin(T.min(first_key + row, keys.length - 1)), 0) for row in rows]
-    for iteration in iterations:
-        _load_row(k, rows[iteration], problem.k, starts[iteration], first_key + rows[iteration] < keys.length)
+    for j in tuple(range(len(rows))):
+        load_row(k, rows[j], problem.k, starts[j], first_key + rows[j] < keys.length)
     T.ptx_commit_group()
+
+
+@macro
+def _upcast_block(problem: ForwardProblem, k: SwizzledTile, tile: QueryTile, first_key: Expr) -> None:
+    """`_load_block` from an FP8 cache, which is complete on return. Four threads take a row."""
+    keys = tile.keys
+    thread = T.get_thread_binding()
+    row_vectors = problem.k.dim // VECTOR
+    panels = ceil_div(row_vectors, 4)
+    rows = [first + thread // 4 for first in range(0, k.rows, _WARPGROUP // 4)]
+    starts = [keys.index_in(problem.k, pin(T.min(first_key + row, keys.length - 1)), 0) for row in rows]
+    smem_vectors = T.view(k.smem, (k.smem.shape[0] // 16, 4), "uint32")
+    quantized = T.alloc_local((len(rows), panels, 4), "uint32")
+    values = T.alloc_local((4,), "uint32")
+    # Issue all loads before the first use. Out of bounds, one repeats the last key or vector: that key is
+    # masked, and that vector is never multiplied.
+    for j in tuple(range(len(rows))):
+        for panel in T.unroll(panels):
+            source = pin(starts[j] + T.cast(T.min(4 * panel + thread % 4, row_vectors - 1), "int64"))
+            for i in T.vectorized(4):
+                quantized[j, panel, i] = problem.k.vectors[source, i]
+    for j in tuple(range(len(rows))):
+        for panel in T.unroll(panels):
+            for half in (0, 1):  # A vector of FP8 becomes two of 16 bits.
+                for i in (0, 1, 2, 3):
+                    word = quantized[j, panel, 2 * half + i // 2]
+                    values[i] = fp8.upcast_adjacent(problem.variant.dtype, word, i % 2)
+                target = pin(k.byte(rows[j], 8 * panel + thread % 4 * 2 + half, thread // 4 % 8) // 16)
+                for i in T.vectorized(4):
+                    smem_vectors[target, i] = values[i]
+    T.fence_proxy_async()  # Or TileLang adds one before P V, for both warpgroups.
 
 
 def _own_row(iteration: Expr) -> Expr:
     return iteration * _ROWS_AT_ONCE + T.get_thread_binding() % _WARPGROUP // 8
 
 
-def _load_row(tile: SwizzledTile, row: Expr, tensor: HeadTensor, start: Expr, in_bounds: Expr) -> None:
-    """Have eight threads start to copy a row, one vector each of every panel.
+def own_rows(rows: int) -> list[Expr]:
+    """Return the rows of a tile in whose `load_row` this thread takes part."""
+    return [_own_row(iteration) for iteration in range(rows // _ROWS_AT_ONCE)]
 
-    TileLang would put a proxy fence between a ``cp.async`` of its own and the next P V, which must not wait
-    for the copies.
-    """
+
+def load_row(tile: SwizzledTile, row: Expr, tensor: HeadTensor, start: Expr, in_bounds: Expr) -> None:
+    """Have eight threads start to copy a row, one vector each of every panel."""
     thread = T.get_thread_binding()
     vectors = tensor.dim // VECTOR
     for panel in range(ceil_div(vectors, 8)):
         vector = panel * 8 + thread % 8
-        target = T.access_ptr(tile.smem[pin(tile.byte(row, vector, thread // 8 % 8))], "r")
-        source = T.access_ptr(tensor.vectors[start + T.cast(T.min(vector, vectors - 1), "int64"), 0], "r")
-        T.evaluate(T.call_extern("handle", "copy_vector", target, source, T.And(in_bounds, vector < vectors)))
+        source = start + T.cast(T.min(vector, vectors - 1), "int64")
+        byte = tile.byte(row, vector, thread // 8 % 8)
+        copy_vector(tile.smem, byte, tensor, source, T.And(in_bounds, vector < vectors))
+
+
+def copy_vector(smem: Buffer, byte: Expr, tensor: HeadTensor, vector: Expr, in_bounds: Expr) -> None:
+    """`cp_async.load_vector`, after which TileLang puts no proxy fence. The next P V must not wait for it."""
+    pointers = T.access_ptr(smem[pin(byte)], "r"), T.access_ptr(tensor.vectors[vector, 0], "r")
+    T.evaluate(T.call_extern("handle", "copy_vector", *pointers, in_bounds))

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from tileops.attention.kernels.call_spec import MAX_TOKENS, AttentionCall, AttentionFwdInterface, Inputs
-from tileops.attention.kernels.common.arguments import ForwardArguments, forward_arguments
+from tileops.attention.kernels.common.arguments import ForwardArguments, InputArguments, forward_arguments
 from tileops.attention.kernels.common.mma_attention import MmaConfig
 from tileops.attention.kernels.common.variant import AttentionKernel, AttentionVariant, variant_of
 from tileops.attention.kernels.decode.combine import CombineLauncher
@@ -19,6 +19,7 @@ from tileops.attention.kernels.decode.split_kv import (
     SplitConfig,
     split_kv,
 )
+from tileops.core import Program
 from tileops.tiles import ceil_div
 from tileops.tiles.arguments import flatten
 
@@ -55,42 +56,53 @@ class _Splits(NamedTuple):
 
 
 class SplitLauncher:
-    """Both launches, for the decode kernel and for the short sequences of a mixed batch."""
+    """Both launches, for the decode kernel and for the short sequences of a mixed batch.
 
-    def __init__(self, variant: AttentionVariant, config: SplitConfig, sm_count: int) -> None:
-        self._program = split_kv(variant, config)
+    Args:
+        program: Another than `split_kv` around the same kernel, which may take ``more`` arguments.
+    """
+
+    def __init__(
+        self, variant: AttentionVariant, config: SplitConfig, sm_count: int, program: Program | None = None
+    ) -> None:
+        self._program = program or split_kv(variant, config)
+        self._is_dense = variant.layout == "dense"
         self._combine = CombineLauncher(variant, config.mma.tile_rows, sm_count)
         self._config = config
         self._sm_count = sm_count
 
-    def launch(self, inputs: Inputs, forward: ForwardArguments, max_queries: int = MAX_TOKENS) -> None:
+    def launch(
+        self, q: Tensor, forward: ForwardArguments, max_queries: int = MAX_TOKENS, more: tuple[Any, ...] = ()
+    ) -> None:
         """Write the results of the sequences that have at most ``max_queries``."""
         sizes = forward.inputs
         ctas_per_split = sizes.kv_heads * ceil_div(sizes.group, self._config.mma.tile_rows)
         max_splits = max(self._sm_count * self._config.ctas_per_sm // ctas_per_split, 1)
         max_splits = self._combine.limit_splits(max_splits, ctas_per_split)
-        if inputs.k_offsets is None:
-            splits = _dense_splits(inputs, self._config.mma, max_splits, self._sm_count / ctas_per_split)
+        if self._is_dense:
+            splits = _dense_splits(sizes, self._config.mma, max_splits, self._sm_count / ctas_per_split)
         else:
             # Batch sizes tend to be powers of two, and such a number of splits then cuts fewer tiles.
             power_of_two = 1 << (max_splits.bit_length() - 1)
             splits = _Splits(power_of_two if power_of_two >= 0.9 * max_splits else max_splits)
         ctas = splits.number * ctas_per_split
-        scratch = self._combine.new_scratch(inputs.q, ctas, ctas_per_split) if splits.cuts_tiles else None
+        scratch = self._combine.new_scratch(q, ctas, ctas_per_split) if splits.cuts_tiles else None
         arguments = SplitArguments(forward, scratch, ctas, max_queries, dense_split_cost=splits.cost)
-        self._program.on(inputs.q)(*flatten(arguments))
+        self._program.on(q)(*flatten(arguments), *more)
         if scratch is not None:
             likely_parts = ceil_div(splits.number, sizes.batch)
             self._combine.launch(forward, scratch, ctas, ctas_per_split, likely_parts)
 
 
-def _dense_splits(inputs: Inputs, config: MmaConfig, max_splits: int, splits_for_all_sms: float) -> _Splits:
+def _dense_splits(
+    sizes: InputArguments, config: MmaConfig, max_splits: int, splits_for_all_sms: float
+) -> _Splits:
     """Return the splits of a dense batch, whose lengths the host knows."""
-    batch, queries, heads, _ = inputs.q.shape
-    _, keys, kv_heads, _ = inputs.k.shape
-    tile_tokens = config.tile_rows // min(heads // kv_heads, config.tile_rows)
-    tiles = batch * ceil_div(queries, tile_tokens)
-    first_block = max(keys - queries - inputs.left, 0) // config.block_keys
+    queries = sizes.q_tokens
+    keys = sizes.k_tokens
+    tile_tokens = config.tile_rows // min(sizes.group, config.tile_rows)
+    tiles = sizes.batch * ceil_div(queries, tile_tokens)
+    first_block = max(keys - queries - sizes.window_left, 0) // config.block_keys
     blocks = ceil_div(keys, config.block_keys) - first_block
     tile_cost = blocks + TILE_OVERHEAD
     tiles_per_split = ceil_div(tiles, max_splits)
@@ -122,7 +134,7 @@ class SplitKVKernel(AttentionKernel, AttentionFwdInterface):
 
     def forward(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
         forward = forward_arguments(inputs)
-        self._launcher.launch(inputs, forward)
+        self._launcher.launch(inputs.q, forward)
         return forward.out, forward.lse
 
 
@@ -136,7 +148,9 @@ class LatentWgmmaKernel(SplitKVKernel):
     def refusal(cls, call: AttentionCall) -> str | None:
         if not call.latent or call.value_width != VALUE_DIM:
             return f"takes only latents of {VALUE_DIM}"
-        return None if call.group > 32 else "needs more than 32 heads"
+        if call.group <= 32 and not call.many_latent_rows:
+            return "needs more than 32 heads times queries a sequence"
+        return "has too few keys to make up for its large partial results" if call.small_decode else None
 
     @classmethod
     def candidates(cls, call: AttentionCall) -> Sequence[SplitConfig]:

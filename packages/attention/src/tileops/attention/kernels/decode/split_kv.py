@@ -58,7 +58,7 @@ class SplitArguments(NamedTuple):
 def split_kv(variant: AttentionVariant, config: SplitConfig) -> Any:
     def body(args: SplitArguments) -> None:
         scratch = vectors_at(args.scratch, 4, "float32")
-        _kernel(make_forward_problem(variant, args.forward), scratch, args, config)
+        kernel(make_forward_problem(variant, args.forward), scratch, args, config)
 
     return prim_func(SplitArguments, body)
 
@@ -96,9 +96,9 @@ def _sequence_work(
 
 
 @macro
-def _kernel(problem: ForwardProblem, scratch: Buffer, args: SplitArguments, config: SplitConfig) -> None:
+def kernel(problem: ForwardProblem, scratch: Buffer, args: SplitArguments, config: SplitConfig) -> None:
     tile_rows = config.mma.tile_rows
-    own_prelude = latent_wgmma.PRELUDE if isinstance(config.mma, latent_wgmma.LatentConfig) else ""
+    own_prelude = config.mma.prelude if isinstance(config.mma, latent_wgmma.LatentConfig) else ""
     prelude = fp8.prelude(problem.variant.fp8_cache) + own_prelude
     with T.Kernel(args.ctas, threads=config.mma.threads, name="split_kv", prelude=prelude) as cta_index:
         T.annotate_min_blocks_per_sm(config.ctas_per_sm)
@@ -151,7 +151,7 @@ def _kernel(problem: ForwardProblem, scratch: Buffer, args: SplitArguments, conf
             seq_begin[0] += work.cost
             seq_index[0] += 1
 
-        if problem.variant.layout == "packed":
+        if problem.variant.padded:
             threads = config.mma.threads
             padding.clear_output(problem, cta_index * threads + T.get_thread_binding(), args.ctas * threads)
 

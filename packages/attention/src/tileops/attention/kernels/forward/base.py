@@ -5,22 +5,32 @@ from typing import Any
 
 from torch import Tensor
 
-from tileops.attention.kernels.call_spec import AttentionCall, AttentionFwdInterface, Inputs
+from tileops.attention.kernels.call_spec import (
+    AttentionCall,
+    AttentionFwdInterface,
+    Inputs,
+    max_decode_queries,
+)
 from tileops.attention.kernels.common.arguments import ForwardArguments, forward_arguments
 from tileops.attention.kernels.common.scheduler import SchedulerArguments, scheduler_arguments
 from tileops.attention.kernels.common.variant import AttentionKernel, AttentionVariant
 from tileops.attention.kernels.decode.launcher import SplitLauncher, split_config
 from tileops.attention.kernels.decode.split_kv import SplitConfig
+from tileops.attention.kernels.forward.key_splits import (
+    MergeSplitsArguments,
+    count_splits,
+    merge_splits,
+    new_parts,
+)
 from tileops.core import Program
 from tileops.tiles.arguments import flatten
-
-_DECODE_ROWS = 64  # The most queries times query heads, for one KV head, of a sequence that counts as decode.
 
 
 class PrefillKernel(AttentionKernel, AttentionFwdInterface):
     """A schedule that takes a tile of one head's queries over all their keys. Its config has ``tile_rows``.
 
     A paged batch may mix prefill with decode. The decode kernel is launched first, for its short sequences.
+    Where the tiles would leave half of the SMs idle, `key_splits` shares out the keys of each.
     """
 
     ctas_per_sm = 1
@@ -29,7 +39,13 @@ class PrefillKernel(AttentionKernel, AttentionFwdInterface):
         self, variant: AttentionVariant, config: Any, sm_count: int, decode_config: SplitConfig | None
     ) -> None:
         super().__init__(variant, config, sm_count)
-        self.kernel = self.program(variant, config)
+        # In a paged batch the padding is left to the decode kernel.
+        own = variant._replace(padded=variant.layout == "packed")
+        self.kernel = self.program(own, config)
+        self.split = self.program(own._replace(padded=False, split_keys=True, sinks_dtype=None), config)
+        self.merge = merge_splits(
+            own._replace(mask_dtype=None, mask_pairs=False, softcap=False, fp8_cache=False)
+        )
         self.decode = None if decode_config is None else SplitLauncher(variant, decode_config, sm_count)
 
     @classmethod
@@ -47,11 +63,27 @@ class PrefillKernel(AttentionKernel, AttentionFwdInterface):
 
     def forward(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
         forward = forward_arguments(inputs)
+        q = inputs.q
         decode_queries = 0
         if self.decode is not None:
-            decode_queries = max(_DECODE_ROWS // forward.inputs.group, 1)
-            self.decode.launch(inputs, forward, decode_queries)
-        max_ctas = self.sm_count * self.ctas_per_sm
-        scheduler = scheduler_arguments(inputs, inputs.q, self.config.tile_rows, max_ctas, decode_queries)
-        self.kernel.on(inputs.q)(*flatten(self.arguments(forward, scheduler)))
+            tokens, heads, _ = q.shape
+            decode_queries = max_decode_queries(tokens, forward.inputs.batch, heads, forward.inputs.group)
+            self.decode.launch(q, forward, decode_queries)
+            if 2 * heads <= self.sm_count:  # A server must not compile at its first prefix-cache hit.
+                for program in (self.kernel, self.split, self.merge):
+                    program.on(q)
+        splits = count_splits(inputs, self.config.tile_rows, self.sm_count, decode_queries)
+        if splits == 1:
+            max_ctas = self.sm_count * self.ctas_per_sm
+            scheduler = scheduler_arguments(inputs, q, self.config.tile_rows, max_ctas, decode_queries)
+            self.kernel.on(q)(*flatten(self.arguments(forward, scheduler)))
+        else:
+            parts, normalizers = new_parts(forward.out, splits)
+            scheduler = SchedulerArguments(self.sm_count, paired=0, skip_up_to=decode_queries)
+            arguments = self.arguments(forward._replace(out=parts, lse=normalizers), scheduler)
+            self.split.on(q)(*flatten(arguments), splits)
+            rows = forward.lse.numel()
+            self.merge.on(q)(
+                *flatten(MergeSplitsArguments(forward, parts, normalizers, splits, rows, decode_queries))
+            )
         return forward.out, forward.lse

@@ -11,14 +11,14 @@ from tileops.attention.kernels.call_spec import MAX_NARROW_HEAD, AttentionCall
 from tileops.attention.kernels.common import fp8, padding
 from tileops.attention.kernels.common.arguments import ForwardArguments
 from tileops.attention.kernels.common.mma_attention import MmaConfig, QueryTile, attend, store_output
-from tileops.attention.kernels.common.problem import ForwardProblem, make_forward_problem
+from tileops.attention.kernels.common.problem import ForwardProblem
 from tileops.attention.kernels.common.scheduler import SchedulerArguments, for_each_tile
 from tileops.attention.kernels.common.sequences import SeqInfo, window_of
 from tileops.attention.kernels.common.variant import AttentionVariant, variant_of
 from tileops.attention.kernels.forward.base import PrefillKernel
+from tileops.attention.kernels.forward.key_splits import prefill_func
 from tileops.core import Program, program
 from tileops.tiles import Buffer, Expr, T, macro, pin
-from tileops.tiles.arguments import prim_func
 from tileops.tiles.language import EXPLICIT_PASSES, wait_for_previous
 from tileops.tiles.online_softmax import Normalizer
 
@@ -54,10 +54,10 @@ class ForwardMmaKernel(PrefillKernel):
 
 @program(EXPLICIT_PASSES, by_address=True)
 def forward_mma(variant: AttentionVariant, config: MmaConfig) -> Any:
-    def body(args: ForwardMmaArguments) -> None:
-        _kernel(make_forward_problem(variant, args.forward), args.scheduler, config)
+    def body(problem: ForwardProblem, args: ForwardMmaArguments) -> None:
+        _kernel(problem, args.scheduler, config)
 
-    return prim_func(ForwardMmaArguments, body)
+    return prefill_func(ForwardMmaArguments, variant, body)
 
 
 @macro
@@ -68,7 +68,7 @@ def _kernel(problem: ForwardProblem, scheduler: SchedulerArguments, config: MmaC
         wait_for_previous(problem.variant.pdl)
         visit = partial(_process_tile, problem, config, smem)
         for_each_tile(problem, scheduler, cta_index, config.tile_rows, visit)
-        if problem.variant.layout == "packed":
+        if problem.variant.padded:
             thread = cta_index * config.threads + T.get_thread_binding()
             padding.clear_output(problem, thread, scheduler.ctas * config.threads)
 
@@ -84,9 +84,11 @@ def _process_tile(
 ) -> None:
     window = window_of(problem, queries.length, keys.length)
     tokens = pin(T.min(queries.length - first_row, config.tile_rows))
-    kv_head = pin(T.truncdiv(head, problem.group))
-    tile = QueryTile(queries, keys, window, kv_head, first_row, tokens, first_head=head, heads=1)
-    first_block, blocks = window.blocks(first_row, first_row + tokens - 1, config.block_keys)
+    q_head = problem.q_head(head)
+    kv_head = pin(T.truncdiv(q_head, problem.group))
+    tile = QueryTile(queries, keys, window, kv_head, first_row, tokens, first_head=q_head, heads=1)
+    visible = window.blocks(first_row, first_row + tokens - 1, config.block_keys)
+    first_block, blocks = problem.share_of_blocks(head, *visible)
 
     def emit(row: Expr, vector: Expr, values: Buffer, normalizer: Normalizer) -> None:
         store_output(problem, queries, (first_row + row, head), vector, values, normalizer)

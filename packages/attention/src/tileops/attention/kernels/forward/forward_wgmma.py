@@ -23,6 +23,7 @@ which gained nothing on an H100: one's GEMMs fill the tensor cores during the ot
 Read `_kernel` for the roles, then `_consume` for the loop. The rest is next door:
 
 - `wgmma_cta`: the tile sizes, the register budgets, and the layout of shared memory.
+- `key_splits`: how the keys are split over CTAs where the tiles are too few to fill the GPU.
 - `common.work_queue`: how the producer tells the consumers which tile comes next.
 - `common.scores`: softcap and masks. `tileops.tiles.online_softmax`: the softmax, with conditional rescaling.
 - `tileops.tiles.pipeline`: the full and empty barriers behind each ``consumer_wait`` and release.
@@ -38,7 +39,8 @@ from typing import Any, NamedTuple
 from tileops.attention.kernels.call_spec import MAX_NARROW_HEAD, MAX_TOKENS, AttentionCall
 from tileops.attention.kernels.common import fp8, padding, tma_copy
 from tileops.attention.kernels.common.arguments import ForwardArguments
-from tileops.attention.kernels.common.problem import ForwardProblem, make_forward_problem
+from tileops.attention.kernels.common.mma_attention import store_lse
+from tileops.attention.kernels.common.problem import ForwardProblem
 from tileops.attention.kernels.common.scheduler import SchedulerArguments
 from tileops.attention.kernels.common.scores import ScoreCoords, add_sink, apply_softcap_and_mask
 from tileops.attention.kernels.common.sequences import window_of
@@ -46,6 +48,7 @@ from tileops.attention.kernels.common.variant import AttentionVariant
 from tileops.attention.kernels.common.work_queue import WorkTile
 from tileops.attention.kernels.forward import fp8_upcast
 from tileops.attention.kernels.forward.base import PrefillKernel
+from tileops.attention.kernels.forward.key_splits import prefill_func
 from tileops.attention.kernels.forward.wgmma_cta import (
     MIN_PAGE_BOX_ROWS,
     PRODUCER_WARPS,
@@ -56,7 +59,7 @@ from tileops.attention.kernels.forward.wgmma_cta import (
 from tileops.attention.kernels.forward.wgmma_producer import TMA_WARPS, produce_by_tma, produce_from_fp8
 from tileops.core import Program, program
 from tileops.tiles import Buffer, Expr, T, macro, mma, pin, round_up, wgmma
-from tileops.tiles.arguments import Int32, prim_func
+from tileops.tiles.arguments import Int32
 from tileops.tiles.language import EXPLICIT_PASSES, wait_for_previous
 from tileops.tiles.online_softmax import OnlineSoftmax, make_softmax
 from tileops.tiles.pipeline import make_pipeline
@@ -107,10 +110,10 @@ class ForwardWgmmaKernel(PrefillKernel):
 
 @program(EXPLICIT_PASSES, by_address=True)
 def forward_wgmma(variant: AttentionVariant, config: ForwardWgmmaConfig) -> Any:
-    def body(args: ForwardWgmmaArguments) -> None:
-        _kernel(make_forward_problem(variant, args.forward), args.scheduler, args.page_pitch, config)
+    def body(problem: ForwardProblem, args: ForwardWgmmaArguments) -> None:
+        _kernel(problem, args.scheduler, args.page_pitch, config)
 
-    return prim_func(ForwardWgmmaArguments, body)
+    return prefill_func(ForwardWgmmaArguments, variant, body)
 
 
 @macro
@@ -139,7 +142,7 @@ def _kernel(
             # The producer warpgroup, which gives up registers (setmaxnreg.dec).
             T.set_max_nreg(budget.producer, 0)
             producer_warp = cta.warp - consumer_warps
-            if variant.layout == "packed" and producer_warp == TMA_WARPS:  # This warp has no loads to issue.
+            if variant.padded and producer_warp == TMA_WARPS:  # This warp has no loads to issue.
                 padding.clear_output(problem, cta_index * WARP_SIZE + lane_id(), scheduler.ctas * WARP_SIZE)
             if variant.fp8_cache:
                 produce_from_fp8(cta, scheduler, cta_index, producer_warp)
@@ -320,7 +323,7 @@ def _finalize_softmax(cta: Cta, regs: _Registers, work: WorkTile) -> None:
         regs.o_scale[half] = problem.times_v_scale(inverse_sum * keys_weight)
         row = _warp_row(cta, work) + lane_id() // 4 + 8 * half
         if T.And(lane_id() % 4 == 0, row < cta.config.end_row(work)):  # Four lanes share a row.
-            problem.lse.vectors[work.seq.index_in(problem.lse, row, work.head), 0] = normalizer.lse
+            store_lse(problem, work.seq.index_in(problem.lse, row, work.head), normalizer)
     regs.softmax.reset()
 
 
@@ -352,7 +355,7 @@ def _score_coords(cta: Cta, work: WorkTile, block: Expr) -> ScoreCoords:
         window=window_of(cta.problem, work.seq_rows, work.seq_columns),
         seq_index=work.seq_index,
         rows=rows,
-        heads=(work.head, work.head),
+        heads=(cta.problem.q_head(work.head),) * 2,
         warp_rows=(first_row, first_row + 15),
         first_column=pin((work.first_block + block) * cta.config.block_keys),
     )

@@ -153,8 +153,10 @@ def configs_for(call: AttentionCall) -> list[ForwardWgmmaConfig]:
     else:
         configs = [ForwardWgmmaConfig(2, 128, q_in_registers) for q_in_registers in (True, False)]
     if widest <= 64 and not call.mask_dtype:
-        # A third warpgroup hides more of the softmax, but its taller tile fits a narrow window less well.
-        configs.insert(1 if call.narrow_band else 0, ForwardWgmmaConfig(3, 128, q_in_registers=False))
+        # A third warpgroup hides more of the softmax, but its taller tile fits a narrow window less well,
+        # and a short sequence has no rows for it.
+        place = 1 if call.narrow_band or call.short_queries else 0
+        configs.insert(place, ForwardWgmmaConfig(3, 128, q_in_registers=False))
     return [_fit(call, config) for config in configs]
 
 

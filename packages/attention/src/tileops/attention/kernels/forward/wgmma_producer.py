@@ -15,7 +15,7 @@ from tileops.attention.kernels.common.sequences import SeqInfo, window_of
 from tileops.attention.kernels.common.work_queue import EMPTY_TILE, WorkTile
 from tileops.attention.kernels.forward import fp8_upcast
 from tileops.attention.kernels.forward.wgmma_cta import Cta
-from tileops.tiles import Expr, T, macro, pin
+from tileops.tiles import Expr, T, ceil_div, macro, pin
 from tileops.tiles.ptxas import once_if
 
 # Each pipeline has a warp of its own, so that a wait for one stage never holds up a load into another.
@@ -77,6 +77,9 @@ def _work_tile(cta: Cta, queries: SeqInfo, keys: SeqInfo, head: Expr, scheduled_
     end_row = pin(scheduled_row + config.first_tile_rows(queries.length))
     first_row = pin(T.max(end_row - config.tile_rows, 0))
     first_block, visible = window.blocks(first_row, T.min(end_row, queries.length) - 1, config.block_keys)
+    if cta.problem.variant.split_keys:  # A part without blocks is moved past the last key.
+        first_block, visible = cta.problem.share_of_blocks(head, first_block, visible)
+        first_block = pin(T.Select(visible > 0, first_block, ceil_div(keys.length, config.block_keys)))
     blocks = pin(T.max(visible, 1))  # A tile that sees no key takes one masked block, and so stores zeros.
     return WorkTile(
         queries.index, queries.start, queries.length, keys.length, head, first_row, first_block, blocks
@@ -88,7 +91,7 @@ def _load_q(cta: Cta, work: WorkTile) -> None:
     """Load a Q tile, and publish ``work`` with it."""
     problem = cta.problem
     pipeline = cta.q_pipeline
-    coords = tma_copy.coords_of(problem, work.seq, work.head, work.first_row)
+    coords = tma_copy.coords_of(problem, work.seq, problem.q_head(work.head), work.first_row)
     pipeline.producer_acquire()  # Wait for the consumers to be done with an earlier tile's Q.
     cta.queue.put(pipeline.count, work)
     pipeline.producer_expect(pipeline.stage_bytes)
@@ -110,7 +113,7 @@ def _load_tile(
     problem = cta.problem
     block_keys = cta.config.block_keys
     work = _work_tile(cta, queries, keys, head, scheduled_row)
-    kv_head = pin(T.truncdiv(head, problem.group))
+    kv_head = pin(T.truncdiv(problem.q_head(head), problem.group))
     if warp == _Q_WARP:
         _load_q(cta, work)
         cta.q_pipeline.advance()
@@ -151,7 +154,7 @@ def _upcast_tile(
     """
     work = _work_tile(cta, queries, keys, head, scheduled_row)
     k, v = fp8_upcast.make_upcasters(cta)
-    kv_head = pin(T.truncdiv(head, cta.problem.group))
+    kv_head = pin(T.truncdiv(cta.problem.q_head(head), cta.problem.group))
     k.prefetch(k.locate(keys, work.first_block), kv_head)
     T.ptx_commit_group()  # An empty group, in the place of V's.
     for step in T.unroll(work.blocks + 1, unroll_factor=1):

@@ -12,6 +12,7 @@ _shared:
     window_size_right: {type: int, default: -1}
     sm_scale: {type: float | None, default: null}
     softcap: {type: float | None, default: null}
+  training_params: &training_params {<<: *params, deterministic: {type: bool, default: true, kw_only: true}}
   rules:
     - &heads G > 0
     - &key_size D % 8 == 0 and 0 < D <= 512
@@ -31,7 +32,7 @@ _dense:
   signature: &dense
     splits: &by_item_or_head [[B, MB], [G, MH]]
     forall: {<<: *sizes, N: Dim, MB: Dim, MH: Dim, MS: Dim, M: &mask_dtype "DType[bool | float16 | bfloat16 | float32]"}
-    params: *params
+    params: *training_params
     let:
       pairs: >-
         B * G * R * S * (min(N, window_size_left + 1) if is_causal and window_size_left >= 0
@@ -139,7 +140,7 @@ _varlen:
   signature: &varlen
     splits: [G]
     forall: {<<: *sizes, N: Dim}
-    params: *params
+    params: *training_params
     let:
       # A call does not know the lengths, so this is for equal ones.
       pairs: "G * R * S * (N - min(S, N) / 2 if is_causal else N) / B"
@@ -282,10 +283,44 @@ GQAPagedFP8FwdOp:
     - {<<: *decode, B: 1, S: 2048, W: 512, P: 512, is_causal: false, label: chunk-2048-of-8192}
     - {<<: *decode, B: 32, S: 32, W: 256, P: 8192, label: qwen3-8b-decode-32x4096}
 
-MLAPagedFwdOp:
+GQAPagedOutFwdOp:
   <<: *op
   signature:
-    forall: {<<: *pages, B: Dim, S: Dim, R: Dim, D: Dim, T: *half}
+    <<: *paged
+    forall: {<<: [*sizes, *pages], C: &stored "DType[float16 | bfloat16 | float8_e4m3fn]"}
+    shape_rules:
+      - B > 0
+      - Z > 0
+      - *heads
+      - *key_size
+      - *value_size
+      - *window
+      - *scale
+      - *cap
+      - C == (float8_e4m3fn if present(cache_scales) else T)
+      - not present(cache_scales) or (D % 16 == 0 and E % 16 == 0)
+    inputs:
+      q: *packed_q
+      k_cache: {<<: *k_cache, dtype: C}
+      v_cache: {<<: *v_cache, dtype: C}
+      block_table: *table
+      cache_seqlens: *seqlens
+      cu_seqlens_q: &padded_tokens
+        <<: *new_tokens
+        requires: ["entry == 0 if at[0] == 0 else entry >= cu_seqlens_q[at[0] - 1]", entry <= S]
+      out: {<<: *packed_out, mutated: true}
+      cache_scales: {<<: *cache_scales, optional: true}
+      sinks: *sinks
+    outputs: {lse: *packed_lse}
+  roofline: {<<: *paged_roofline, bytes: "(itemsize(C) * slots + 2 * S * R) * G * (D + E)"}
+  workloads:
+    - {<<: *decode, B: 32, S: 32, W: 256, P: 8192, C: bfloat16, is_causal: false, label: qwen3-8b-decode-32x4096}
+    - {<<: *decode, B: 1, S: 1, W: 64, P: 64, C: bfloat16, label: qwen3-8b-decode-1x1024}
+
+MLAPagedFwdOp:
+  <<: *op
+  signature: &latent
+    forall: &latent_sizes {<<: *pages, B: Dim, S: Dim, R: Dim, D: Dim, T: *half}
     splits: [R]
     params:
       sm_scale: {type: float | None, default: null}
@@ -294,9 +329,9 @@ MLAPagedFwdOp:
     shape_rules:
       - B > 0
       - Z > 0
-      - D % 8 == 0 and D <= 576
-      - latent_size % 8 == 0 and 0 < latent_size <= min(D, 512)
-      - present(cu_seqlens_q) or S == B
+      - &latent_key D % 8 == 0 and D <= 576
+      - &latent_value latent_size % 8 == 0 and 0 < latent_size <= min(D, 512)
+      - &one_each present(cu_seqlens_q) or S == B
       - *scale
     inputs:
       q: {dtype: T, shape: "[S, R, D]"}
@@ -306,11 +341,42 @@ MLAPagedFwdOp:
       cu_seqlens_q: {<<: *new_tokens, optional: true}
     outputs:
       out: {dtype: T, shape: "[S, R, latent_size]"}
-  roofline: {flops: "2 * S * R * (D + latent_size) * slots / B", bytes: "2 * (slots * D + S * R * (D + latent_size))"}
+  roofline: &latent_roofline {flops: "2 * S * R * (D + latent_size) * slots / B", bytes: "2 * (slots * D + S * R * (D + latent_size))"}
   workloads:
     - {B: 64, S: 64, R: 16, D: 576, Z: 64, W: 1024, P: 4889, K: 1, T: bfloat16, label: 16-heads-unequal-64-to-65536}
     - {B: 64, S: 64, R: 16, D: 576, Z: 64, W: 64, P: 4096, K: 0, T: bfloat16, label: 16-heads-64x4096}
     - {B: 64, S: 64, R: 128, D: 576, Z: 64, W: 64, P: 4096, K: 0, T: bfloat16, label: 128-heads-64x4096}
+    - {B: 32, S: 32, R: 128, D: 576, Z: 64, W: 4, P: 128, K: 0, T: bfloat16, label: 128-heads-32x256}
+
+MLAPagedOutFwdOp:
+  <<: *op
+  signature:
+    <<: *latent
+    forall: {<<: *latent_sizes, C: *stored}
+    shape_rules:
+      - B > 0
+      - Z > 0
+      - *latent_key
+      - *latent_value
+      - *one_each
+      - *scale
+      - C == (float8_e4m3fn if present(cache_scale) else T)
+      - not present(cache_scale) or (D % 16 == 0 and latent_size % 16 == 0)
+    inputs:
+      q: {dtype: T, shape: "[S, R, D]"}
+      kv_cache: {dtype: C, shape: "[P, Z, D]"}
+      block_table: *table
+      cache_seqlens: *seqlens
+      out: {dtype: T, shape: "[S, R, latent_size]", mutated: true}
+      cu_seqlens_q: {<<: *padded_tokens, optional: true}
+      cache_scale: {<<: *cache_scales, shape: "[1]", optional: true}
+    outputs:
+      lse: {dtype: float32, shape: "[S, R]"}
+  roofline: {<<: *latent_roofline, bytes: "itemsize(C) * slots * D + 2 * S * R * (D + latent_size)"}
+  workloads:
+    - &fp8_latents
+      {B: 64, S: 64, R: 16, D: 576, Z: 64, W: 64, P: 4096, K: 0, T: bfloat16, C: float8_e4m3fn, some: [cache_scale], label: 16-heads-64x4096}
+    - {<<: *fp8_latents, R: 128, label: 128-heads-64x4096}
 
 PagedKVCacheWriteFwdOp:
   <<: *op
@@ -347,7 +413,7 @@ PagedKVCacheWriteFP8FwdOp:
 
 MLAKVCacheWriteFwdOp:
   <<: *op
-  signature:
+  signature: &latent_write
     forall: {S: Dim, C: Dim, R: Dim, P: Dim, Z: Dim, T: *half, I: "DType[int64 | int32]"}
     shape_rules: [C % 8 == 0 and C > 0, R % 8 == 0 and R > 0]
     inputs:
@@ -360,6 +426,20 @@ MLAKVCacheWriteFwdOp:
   workloads:
     - {S: 8192, C: 512, R: 64, P: 256, Z: 64, T: bfloat16, I: int64, label: deepseek-v3-8192}
     - {S: 32, C: 512, R: 64, P: 256, Z: 64, T: bfloat16, I: int64, label: deepseek-v3-32}
+
+MLAKVCacheWriteFP8FwdOp:
+  <<: *op
+  signature:
+    <<: *latent_write
+    inputs:
+      latent: {dtype: T, shape: "[S, C]"}
+      k_rope: {dtype: T, shape: "[S, R]"}
+      kv_cache: {dtype: float8_e4m3fn, shape: "[P, Z, C + R]", mutated: true}
+      slot_mapping: *slot_mapping
+      cache_scale: {<<: *cache_scales, shape: "[1]"}
+  roofline: {flops: "0", bytes: "3 * S * (C + R)"}
+  workloads:
+    - {S: 8192, C: 512, R: 64, P: 256, Z: 64, T: bfloat16, I: int64, label: deepseek-v3-8192}
 
 PagedKVCacheGatherFwdOp:
   <<: *op

@@ -1,0 +1,109 @@
+"""Sparse attention against torch, and in a survey against FlashMLA and DeepGEMM."""
+
+import math
+
+import pytest
+import torch
+
+from tileops import attention, bench
+from tileops.bench.peers import installed, specialist
+
+
+def compare(case, peers, **options):
+    bench.Runner(case.op_type(**case.arguments), case).compare(peers, **options)
+
+
+def indexer(q, k, weights, starts, ends, k_scale):
+    """For one key head. FP8 values are exact in bfloat16, which gives torch the tensor cores."""
+    scores = torch.einsum("bshd,bnd->bshn", q.bfloat16(), k[:, :, 0].bfloat16()).relu()
+    logits = (scores * weights[..., None]).sum(2) * k_scale.mT
+    positions = torch.arange(k.shape[1], device=k.device)
+    return logits.masked_fill((positions < starts[..., None]) | (positions >= ends[..., None]), -math.inf)[
+        ..., None
+    ]
+
+
+def gathered(q, keys, seen, sinks):
+    """Attention over each query's own ``keys``, of which those that are ``seen`` count."""
+    scores = ((q @ keys.mT).float() * q.shape[-1] ** -0.5).masked_fill(~seen, -math.inf)
+    lse = scores.logsumexp(-1)
+    lse = lse if sinks is None else torch.logaddexp(lse, sinks)
+    return (scores - lse[..., None]).exp().to(q.dtype) @ keys[..., :512], lse
+
+
+def over_dense(q, kv, indices, sinks):
+    sequences = torch.arange(len(q), device=q.device)[:, None, None]
+    keys = kv[sequences, indices[:, :, 0].clamp(0, kv.shape[1] - 1), 0]
+    return gathered(q, keys, (indices >= 0) & (indices < kv.shape[1]), sinks)
+
+
+def over_pages(q, cache, table, lengths, indices, sinks):
+    sequences, size = torch.arange(len(q), device=q.device)[:, None, None], cache.shape[1]
+    positions = indices[:, :, 0].clamp(0, table.shape[1] * size - 1)
+    keys = cache[table[sequences, positions // size], positions % size]
+    return gathered(q, keys, (indices >= 0) & (indices < lengths[:, None, None, None]), sinks)
+
+
+@pytest.mark.parametrize("case", bench.cases(attention.FP8LightningIndexerFwdOp), ids=str)
+def test_indexer(case):
+    compare(case, {"torch.compile": case.compiled(indexer)})
+
+
+@pytest.mark.parametrize("case", bench.cases(attention.TopKSelectFwdOp), ids=str)
+def test_top_k(case):
+    """Torch gets logits that are already -inf outside their ranges, as the indexer leaves them."""
+    logits, _, ends = case.inputs()
+    positions = torch.arange(logits.shape[2], device=logits.device)
+    rows = logits[..., 0].masked_fill(positions >= ends[..., None], -math.inf)
+
+    def same_logits(theirs, ours):
+        chosen = [rows.gather(-1, indices.long()).sort().values for indices in (theirs, ours[:, :, 0])]
+        assert torch.equal(*chosen)
+
+    peer = {"torch": lambda *_: rows.topk(case.arguments["top_k"], sorted=False).indices}
+    compare(case, peer, check_peer=same_logits)
+
+
+@pytest.mark.parametrize(
+    "case", [*bench.cases(attention.DSADenseFwdOp), *bench.cases(attention.DSAPagedFwdOp)], ids=str
+)
+def test_sparse_attention(case):
+    peer = over_dense if case.op_type is attention.DSADenseFwdOp else over_pages
+    compare(case, {"torch": peer, "torch.compile": case.compiled(peer)})
+
+
+@specialist("flashmla", "flash_mla", "vllm.third_party.flashmla.flash_mla_interface")
+def flashmla(library, case):
+    def peer(q, kv, indices, sinks):
+        return library.flash_mla_sparse_fwd(q[0], kv[0], indices[0], q.shape[-1] ** -0.5, attn_sink=sinks)[0]
+
+    return peer
+
+
+@pytest.mark.survey(cases=lambda: bench.cases(attention.DSADenseFwdOp))
+def test_sparse_attention_against_specialists(case):
+    def same_output(theirs, ours):
+        """FlashMLA's log-sum-exp leaves out the sinks."""
+        assert (theirs - ours[0][0]).float().norm() < 0.02 * theirs.float().norm()
+
+    compare(case, installed(case, [flashmla]), check_peer=same_output)
+
+
+@specialist("deepgemm", "deep_gemm", "vllm.third_party.deep_gemm")
+def deepgemm(library, case):
+    def peer(q, k, weights, starts, ends, k_scale):
+        keys = k[0, :, 0], k_scale[0, :, 0]
+        return library.fp8_mqa_logits(q[0], keys, weights[0], starts[0], ends[0])[None, :, :, None]
+
+    return peer
+
+
+def indexer_prefills():
+    return [
+        case for case in bench.cases(attention.FP8LightningIndexerFwdOp) if case.binding.indices["B"] == 1
+    ]
+
+
+@pytest.mark.survey(cases=indexer_prefills)
+def test_indexer_against_specialists(case):
+    compare(case, installed(case, [deepgemm]))

@@ -1,0 +1,1 @@
+"""DeepSeek's sparse attention: scoring the keys, selecting the best, and attending to those."""

@@ -1,0 +1,147 @@
+"""DeepSeek's sparse attention (DSA): an indexer scores the keys, and each query attends to its best."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from tileops.attention.kernels.call_spec import (
+    UNBOUNDED,
+    IndexerCall,
+    IndexerFwdInterface,
+    Inputs,
+    SparseAttentionCall,
+    SparseAttentionFwdInterface,
+    TopKSelectCall,
+    TopKSelectFwdInterface,
+)
+from tileops.attention.kernels.decode.latent_wgmma import VALUE_DIM
+from tileops.attention.kernels.sparse.indexer import IndexerKernel
+from tileops.attention.kernels.sparse.listed_latents import ListedLatentsKernel
+from tileops.attention.kernels.sparse.top_k import TopKSelectKernel
+from tileops.attention.ops.base import as_heads, as_pairs
+from tileops.core import Kernel, KernelInterface, Op, tensor_core_roof
+from tileops.tiles.host import check_count
+
+
+class FP8LightningIndexerFwdOp(Op):
+    """Score key ``n`` for query ``s`` as the sum over heads of ``weights[s, h] * relu(q[s, h] . k[n])``.
+
+    Each key head has an equal, consecutive group of query heads, and scores of its own. Those are multiplied
+    by any ``index_k_scale``; fold a scale of the queries into ``weights``. Keys before ``starts[s]``, and
+    from ``ends[s]`` on, get -inf.
+    """
+
+    kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {"indexer_wgmma": IndexerKernel}
+    interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"indexer": IndexerFwdInterface}
+    strided_inputs = ("index_k",)
+
+    def roof_key(self) -> str:
+        return tensor_core_roof(torch.float8_e4m3fn)
+
+    def forward(
+        self,
+        index_q: Tensor,
+        index_k: Tensor,
+        weights: Tensor,
+        starts: Tensor,
+        ends: Tensor,
+        index_k_scale: Tensor | None = None,
+    ) -> Tensor:
+        check_count(f"an input of {self.spec.name}", "heads in all", weights.numel())
+        k = as_heads(as_pairs(index_k, torch.float16))
+        call = IndexerCall(group=index_q.shape[2] // k.shape[2], device=k.device)
+        logits: Tensor = self.kernel_for("indexer", call)(index_q, k, weights, starts, ends, index_k_scale)
+        return logits
+
+
+class TopKSelectFwdOp(Op):
+    """The positions of the ``top_k`` largest logits from ``starts`` up to ``ends``, ascending.
+
+    A shorter range gives all its positions, then -1. Of equal logits the earliest win. NaN is largest.
+    """
+
+    kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {"top_k_select": TopKSelectKernel}
+    interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"select": TopKSelectFwdInterface}
+
+    top_k: int
+
+    def forward(self, logits: Tensor, starts: Tensor, ends: Tensor) -> Tensor:
+        check_count(f"the logits of {self.spec.name}", "rows", starts.numel() * logits.shape[3])
+        kernel = self.kernel_for("select", TopKSelectCall(device=logits.device))
+        indices: Tensor = kernel(logits, starts, ends, self.top_k)
+        return indices
+
+
+class _SparseOp(Op):
+    """The params and the kernel of attention over listed keys."""
+
+    kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {"listed_latents": ListedLatentsKernel}
+    interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"attention": SparseAttentionFwdInterface}
+
+    sm_scale: float | None = None
+
+    def roof_key(self) -> str:
+        return tensor_core_roof(self.last_call.indices["T"])
+
+    def _attend(
+        self, q: Tensor, keys: Tensor, indices: Tensor, sinks: Tensor | None, **paging: Any
+    ) -> tuple[Tensor, Tensor]:
+        check_count(f"an input of {self.spec.name}", "heads in all", q.shape[:-1].numel())
+        quantized = keys.dtype == torch.uint8
+        k = as_heads(as_pairs(keys, q.dtype) if quantized else keys)
+        call = SparseAttentionCall(
+            dtype=q.dtype,
+            width=q.shape[-1],
+            paged=bool(paging),
+            quantized=quantized,
+            sinks_dtype=None if sinks is None else sinks.dtype,
+            device=q.device,
+        )
+        scale = self.sm_scale or q.shape[-1] ** -0.5
+        inputs = Inputs(q, k, q[..., :VALUE_DIM], scale, 0.0, UNBOUNDED, UNBOUNDED, sinks=sinks, **paging)
+        results: tuple[Tensor, Tensor] = self.kernel_for("attention", call)(inputs, indices)
+        return results
+
+
+class DSADenseFwdOp(_SparseOp):
+    """Latent attention of each query over the keys that its list of ``indices`` names, and its log-sum-exp.
+
+    All heads share the keys, whose first 512 elements are the values. An entry of -1, or of the number of
+    keys, is skipped, and one that is listed twice counts twice. There is no other mask. ``sinks`` are as in
+    `GQADenseFwdOp`. A query without keys gives zeros.
+
+    Args:
+        sm_scale: The factor of the scores. By default one over the root of the key size, unlike DeepSeek's.
+    """
+
+    strided_inputs = ("kv",)
+
+    def forward(
+        self, q: Tensor, kv: Tensor, indices: Tensor, sinks: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        return self._attend(q, kv, indices, sinks)
+
+
+class DSAPagedFwdOp(_SparseOp):
+    """`DSADenseFwdOp` on the cache of `MLAPagedFwdOp`. Entries are positions in a sequence, and not slots.
+
+    Those from ``cache_seqlens`` on are skipped too. A cache of uint8 has FlashMLA's rows of 656 bytes: 512
+    FP8 (e4m3) values, a float32 scale for each 128 of them, and 64 bfloat16 values.
+    """
+
+    strided_inputs = ("kv_cache",)
+
+    def forward(
+        self,
+        q: Tensor,
+        kv_cache: Tensor,
+        block_table: Tensor,
+        cache_seqlens: Tensor,
+        indices: Tensor,
+        sinks: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        return self._attend(
+            q, kv_cache.unsqueeze(2), indices, sinks, table=block_table, k_offsets=cache_seqlens
+        )
