@@ -122,6 +122,21 @@ def newest_transformers(session: nox.Session) -> None:
 
 
 @nox.session
+def vllm(session: nox.Session) -> None:
+    """Install the plugin beside the current vLLM, 9 GB in all, and run its tests. It needs no GPU."""
+    with tempfile.TemporaryDirectory(prefix="tileops-vllm-") as folder:
+        python, uv = f"{folder}/bin/python", ("tools/uv", "--directory", folder)
+        install = *uv, "pip", "install", "-q", "--python", python, "--no-sources"
+        editable = [f"--editable={ROOT / path}" for path in PACKAGES.values()]
+        session.run(*uv, "venv", "-q", "--python", sys.executable, ".", external=True)
+        # With a bound, since the resolver would rather go back to an older vLLM than report a conflict.
+        session.run(*install, "vllm>=0.36", "peft", *editable, external=True)
+        session.run(python, "-m", "tileops.cli", "setup-compiler", external=True)
+        tests = session.posargs or [str(PACKAGES["vllm"] / "tests")]
+        session.run(python, "-m", "pytest", "-q", *tests, external=True)
+
+
+@nox.session
 @nox.parametrize("package", each(FAMILIES))
 def bench(session: nox.Session, package: str) -> None:
     """Time a family against its peers, and write its result file. Without a GPU, say what is skipped."""

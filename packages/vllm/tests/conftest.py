@@ -12,6 +12,7 @@ import torch
 os.environ |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 ENVIRON = dict(os.environ)
 NO_VLLM = "no vLLM; `nox -s vllm` installs it"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 SIZES = {
     "vocab_size": 256,
@@ -93,7 +94,7 @@ def log():
 
 @pytest.fixture
 def tiny(tmp_path_factory):
-    """Makes a random model in float32, none of whose weights is 0 or 1. Its ``folder`` is where it is saved."""
+    """Makes a random model in float32, with no weight of 0 or 1. It is saved in its ``folder``."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
     def make(kind="qwen3", seed=0, sizes=SIZES, **changes):
@@ -162,24 +163,43 @@ def complete(vllm):
 
 
 @pytest.fixture
-def error():
-    """Returns how far the outputs' log-probabilities are from a model's. With ``of``, how far that one's are."""
+def differences():
+    """Returns the outputs' log-probabilities less a model's. With ``of``, that model's take their place."""
 
     @torch.no_grad()
     def logprobs(model, output):
         ids = torch.tensor([[*output.prompt_token_ids, *output.outputs[0].token_ids[:-1]]])
-        return (
-            model(ids, use_cache=False).logits[0, len(output.prompt_token_ids) - 1 :].float().log_softmax(-1)
-        )
+        logits = model(ids, use_cache=False).logits[0, len(output.prompt_token_ids) - 1 :]
+        return logits.float().log_softmax(-1)
 
     def measure(outputs, model, of=None):
-        differences = []
+        found = []
         for output in outputs:
             truth = logprobs(model, output)
             other = None if of is None else logprobs(of, output)
             for at, likeliest in enumerate(output.outputs[0].logprobs):
                 for token, entry in likeliest.items():
-                    differences.append((entry.logprob if of is None else other[at, token]) - truth[at, token])
-        return torch.stack(differences).abs().max().item()
+                    found.append((entry.logprob if of is None else other[at, token]) - truth[at, token])
+        return torch.stack(found)
 
     return measure
+
+
+@pytest.fixture
+def error(differences):
+    return lambda *given, **named: differences(*given, **named).abs().max().item()
+
+
+@pytest.fixture
+def smollm(environ):
+    """A model with real weights, in float32."""
+    from huggingface_hub import snapshot_download
+    from transformers import AutoModelForCausalLM
+
+    try:
+        folder = snapshot_download(SMOLLM, allow_patterns=["config.json", "tokenizer*", "model.safetensors"])
+    except OSError as error:
+        pytest.skip(f"{SMOLLM} cannot be fetched: {error}")
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model.folder = folder
+    return model

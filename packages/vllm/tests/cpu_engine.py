@@ -13,7 +13,6 @@ os.environ |= {
     "CUDA_VISIBLE_DEVICES": "",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "VLLM_WORKER_MULTIPROC_METHOD": "fork",
-    "VLLM_ALLOW_INSECURE_SERIALIZATION": "1",  # The tests send functions to their own workers.
 }
 
 import torch
@@ -39,6 +38,9 @@ from vllm.v1.worker.cpu_worker import CPUWorker  # noqa: E402, I001
 from vllm.model_executor.models import registry  # noqa: E402
 
 CPUWorker._maybe_get_memory_pool_context = lambda self, tag: nullcontext()
+CPUWorker.count_fused_layers = lambda self: sum(
+    getattr(module, "fused", None) is not None for module in self.get_model().modules()
+)
 registry._run_in_subprocess = lambda function: function()
 
 # What vLLM's own kernels and quantization methods ask of the GPU.

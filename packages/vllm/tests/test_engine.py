@@ -114,6 +114,19 @@ def test_speculative_decoding(form, tiny, engine, prompts, complete, error, step
     assert error(outputs, model) < EXACT
 
 
+def test_real_weights(smollm, engine, complete, error, log):
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(smollm.folder)
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    prompt = tokenizer.apply_chat_template(question, add_generation_prompt=True)["input_ids"]
+    with engine(smollm.folder, kv_cache_memory_bytes=2**24, max_num_seqs=1) as llm:
+        outputs = complete(llm, [prompt], tokens=7)
+    assert "30 fused decoder layers" in log[0]
+    assert "Paris" in tokenizer.decode(outputs[0].outputs[0].token_ids)
+    assert error(outputs, smollm) < 10 * EXACT
+
+
 def test_bfloat16(form, tiny, engine, prompts, complete, error):
     model = tiny()
     with engine(model.folder, dtype="bfloat16") as llm:
@@ -127,7 +140,7 @@ def test_tensor_parallelism(kind, tiny, engine, prompts, complete, error):
     model = tiny(kind, num_key_value_heads=1 if kind == "qwen3" else 2)
     with engine(model.folder, tensor_parallel_size=2) as llm:
         outputs = complete(llm, prompts(40, 3))
-        assert fused_layers(llm) == [2, 2]
+        assert llm.collective_rpc("count_fused_layers") == [2, 2]
     assert error(outputs, model) < EXACT
 
 
@@ -136,11 +149,5 @@ def test_pipeline_parallelism(kind, tiny, engine, prompts, complete, error):
     model = tiny(kind, num_hidden_layers=4)
     with engine(model.folder, pipeline_parallel_size=2) as llm:
         outputs = complete(llm, prompts(40, 3))
-        assert fused_layers(llm) == [2, 2]
+        assert llm.collective_rpc("count_fused_layers") == [2, 2]
     assert error(outputs, model) < EXACT
-
-
-def fused_layers(llm):
-    return llm.apply_model(
-        lambda model: sum(getattr(one, "fused", None) is not None for one in model.modules())
-    )

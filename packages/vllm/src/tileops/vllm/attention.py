@@ -58,8 +58,8 @@ class Settings(NamedTuple):
     sinks: Tensor | None
 
     def attend(self, query: Tensor, pages: Pages, step: Metadata, output: Tensor) -> None:
-        # Without the padding of a piecewise CUDA graph, a decode step has one query for each sequence, which is
-        # how the op knows it for one.
+        # Without the padding of a piecewise CUDA graph, a decode step has one query for each sequence,
+        # which is how the op knows it for one.
         attention.paged_attention(
             query[: step.tokens],
             pages.keys,

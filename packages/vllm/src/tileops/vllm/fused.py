@@ -1,7 +1,7 @@
 """A fused decoder layer in the place of one of vLLM's.
 
-It is two operators, with vLLM's attention operator between them. They are opaque to torch.compile, so they may
-branch on the count of tokens, and vLLM splits its piecewise CUDA graphs at attention as it does for any model.
+It is two operators, with vLLM's attention operator between them. They are opaque to torch.compile, so they
+may branch on the count of tokens, and vLLM splits its piecewise CUDA graphs at attention as for any model.
 """
 
 import inspect
@@ -145,7 +145,7 @@ class _AsInTransformers(_Forward):
 
 @cache
 def _fused_class(original: Any) -> type[nn.Module]:
-    """Return a subclass of a layer's class, by a name in this module, so that a compiled graph can be stored."""
+    """Return a subclass of a layer's class. It has a name here, so that a compiled graph can be stored."""
     first, second = list(inspect.signature(original.forward).parameters)[1:3]
     base = _PositionsFirst if first == "positions" else _AsInTransformers
     bases = _PositionsSecond if second == "positions" else base, original

@@ -154,7 +154,7 @@ class TileopsInt4Kernel(kernels.MPLinearKernel):
 
 @contextmanager
 def kernels_first() -> Iterator[None]:
-    """Have quantized layers take our kernels where those can serve. `register_linear_kernel` adds one last."""
+    """Have quantized layers take our kernels where they can. ``register_linear_kernel`` adds one last."""
     tables = [
         (kernels._POSSIBLE_FP8_KERNELS, TileopsFP8Kernel),
         (kernels._POSSIBLE_FP8_BLOCK_KERNELS, TileopsFP8Kernel),

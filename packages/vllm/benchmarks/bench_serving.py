@@ -1,0 +1,151 @@
+"""vLLM with the plugin against vLLM's default, with random weights and by the host's clock.
+
+Each engine has the GPU to itself, in a process of its own: this file, run with the folder of a config. A decode
+step is the difference between two runs of the same shape, one of them `STEPS` tokens longer.
+"""
+
+import importlib.util
+import json
+import os
+import random
+import statistics
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+from transformers import AutoConfig
+
+from tileops.bench import plugin
+from tileops.bench.results import Measured, Row
+from tileops.core import roofline
+
+STEPS = 128
+REPEATS = 5
+SHARED = {"vocab_size": 151936, "num_attention_heads": 32, "head_dim": 128, "max_position_embeddings": 40960}
+QWEN3_8B = SHARED | {
+    "architectures": ["Qwen3ForCausalLM"],
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_hidden_layers": 36,
+    "num_key_value_heads": 8,
+}
+QWEN3_30B = SHARED | {
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "hidden_size": 2048,
+    "moe_intermediate_size": 768,
+    "num_hidden_layers": 48,
+    "num_key_value_heads": 4,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "norm_topk_prob": True,
+}
+FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+MODELS = {
+    "Qwen3-8B": ("qwen3", QWEN3_8B),
+    "Qwen3-8B, FP8": ("qwen3", QWEN3_8B | {"quantization_config": FP8}),
+    "Qwen3-30B-A3B": ("qwen3_moe", QWEN3_30B),
+    "Qwen3.5-9B": ("qwen3_5_text", {"architectures": ["Qwen3_5ForCausalLM"]}),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_serving(name, tmp_path):
+    if importlib.util.find_spec("vllm") is None:
+        pytest.skip("no vLLM; `nox -s vllm` installs it")
+    kind, sizes = MODELS[name]
+    AutoConfig.for_model(kind, dtype="bfloat16", **sizes).save_pretrained(tmp_path)
+    ours, stock = (run_engine(tmp_path, is_on) for is_on in (True, False))
+    roof = roofline.tensor_core_roof(torch.bfloat16)
+    for case, (seconds, flops, nbytes, remark) in ours.items():
+        own = measured(seconds)
+        share = round(roofline.roofline_share(flops, nbytes, roof, own.device_us, torch.device("cuda")), 4)
+        peers = {"vllm": measured(stock[case][0])}
+        plugin.report(Row("vllm", f"{name}: {case}", "model", (), own, peers, share, remark))
+
+
+def run_engine(folder, is_on):
+    variables = {"TILEOPS_VLLM": str(int(is_on)), "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+    command = [sys.executable, __file__, folder]
+    done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, check=False)
+    log = done.stdout + done.stderr
+    assert done.returncode == 0, log
+    assert ("tileops runs" in log) == is_on, log
+    return json.loads((folder / "times.json").read_text())
+
+
+def measured(seconds):
+    low, median, high = statistics.quantiles(seconds, n=4, method="inclusive")
+    return Measured(round(1e6 * median, 1), round((high - low) / median, 4), 0.0)
+
+
+class RandomWeights:
+    def draw_weights(self):
+        """vLLM's dummy weights are nearly 0, which takes less power. Return what one token multiplies."""
+        config = self.model_config.hf_config
+        chosen = getattr(config, "num_experts_per_tok", 1) / getattr(config, "num_local_experts", 1)
+        count = nbytes = 0
+        for name, weight in self.get_model().named_parameters():
+            if weight.dim() <= 1 or "scale" in name:
+                weight.data.fill_(0.02 if "scale" in name else 1)
+                continue
+            spread = 1 if weight.element_size() == 1 else 0.02
+            weight.data.copy_(torch.empty_like(weight, dtype=torch.bfloat16).normal_(std=spread))
+            share = 0 if "embed_tokens" in name else chosen if ".experts." in name else 1
+            count += 0 if "lm_head" in name else share * weight.numel()
+            nbytes += share * weight.nbytes
+        return count, nbytes
+
+
+def main(folder):
+    import vllm
+
+    engine = vllm.LLM(
+        folder,
+        load_format="dummy",
+        skip_tokenizer_init=True,
+        max_model_len=8192,
+        max_num_seqs=128,
+        worker_extension_cls="bench_serving.RandomWeights",
+    )
+    ((weights, nbytes),) = engine.collective_rpc("draw_weights")
+    draw = random.Random(0)
+
+    def timed(lengths, counts):
+        """The prompts are new each time, since vLLM caches prefixes."""
+        prompts = [{"prompt_token_ids": draw.choices(range(10_000), k=length)} for length in lengths]
+        settings = [
+            vllm.SamplingParams(temperature=0.6, max_tokens=count, ignore_eos=True, detokenize=False)
+            for count in counts
+        ]
+        start = time.perf_counter()
+        results = engine.generate(prompts, settings, use_tqdm=False)
+        seconds = time.perf_counter() - start
+        assert [len(result.outputs[0].token_ids) for result in results] == counts
+        return seconds
+
+    def step(batch, length):
+        short, long = (timed([length] * batch, [count] * batch) for count in (16, 16 + STEPS))
+        return (long - short) / STEPS
+
+    def repeated(run, *arguments):
+        return [run(*arguments) for _ in range(1 + REPEATS)][1:]
+
+    lengths = [draw.randint(100, 1024) for _ in range(128)]
+    counts = [draw.randint(100, 512) for _ in range(128)]
+    offline = repeated(timed, lengths, counts)
+    rate = f"{sum(counts) / statistics.median(offline):.0f} tokens/s; vLLM {vllm.__version__}"
+    # The FLOPs and the bytes are those of the weights alone.
+    cases = {
+        "decode 1 x 128": (repeated(step, 1, 128), 2 * weights, nbytes, ""),
+        "decode 32 x 2048": (repeated(step, 32, 2048), 64 * weights, nbytes, ""),
+        "prefill 4000": (repeated(timed, [4000], [1]), 8000 * weights, nbytes, ""),
+        "128 unequal prompts": (offline, 2 * weights * (sum(lengths) + sum(counts)), nbytes, rate),
+    }
+    with open(os.path.join(folder, "times.json"), "w") as file:
+        json.dump(cases, file)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,249 @@
+"""``vllm serve`` on a GPU, with its defaults of torch.compile and CUDA graphs, over HTTP on loopback."""
+
+import json
+import random
+import re
+import socket
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager, suppress
+from http.client import HTTPConnection
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+pytestmark = pytest.mark.gpu
+
+HOST = "127.0.0.1"
+START_SECONDS = 1200
+LENGTHS = (1, 2, 15, 16, 17, 63, 129, 200, 300, 450, 450, 7)
+NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3, "prompt_lookup_min": 1}
+FEATURES = {
+    "default": ("qwen3", ()),
+    "eager": ("qwen3", ("--enforce-eager",)),
+    "full graphs": ("qwen3", ("--compilation-config", '{"cudagraph_mode": "FULL"}')),
+    "chunked prefill": ("llama", ("--max-num-batched-tokens", "64")),
+    "speculative": ("qwen3", ("--speculative-config", json.dumps(NGRAM))),
+    "fp8 cache": ("qwen3", ("--kv-cache-dtype", "fp8")),
+    "fp8 weights": ("qwen3", ("--quantization", "fp8")),
+    "window and softcap": ("gemma2", ()),
+    "sinks": ("gpt_oss", ()),
+    "experts": ("qwen3_moe", ()),
+    "unfused": ("phi3", ()),
+    "tensor parallel": ("qwen3", ("--tensor-parallel-size", "2")),
+    "pipeline parallel": ("qwen3", ("--pipeline-parallel-size", "2")),
+}
+
+
+class Server:
+    def __init__(self, process, port):
+        self.process = process
+        self._port = port
+
+    def connect(self):
+        return closing(HTTPConnection(HOST, self._port, timeout=300))
+
+    def get(self, path):
+        with self.connect() as connection:
+            connection.request("GET", path)
+            response = connection.getresponse()
+            assert response.status == 200
+            return response.read().decode()
+
+    def is_up(self):
+        with suppress(ConnectionError):
+            return self.get("/health") is not None
+        return False
+
+    def counter(self, name):
+        return sum(map(float, re.findall(rf"^vllm:{name}\S* (\S+)$", self.get("/metrics"), re.MULTILINE)))
+
+    def stream(self, prompt, tokens=16, cancel_after=None, model="model"):
+        """Return what `vllm.LLM.generate` would; or None, having hung up after so many events."""
+        options = {"temperature": 0, "logprobs": 4, "ignore_eos": True, "return_tokens_as_token_ids": True}
+        body = {"model": model, "prompt": prompt, "max_tokens": tokens, "stream": True, **options}
+        ids, logprobs = [], []
+        with self.connect() as connection:
+            connection.request(
+                "POST", "/v1/completions", json.dumps(body), {"Content-Type": "application/json"}
+            )
+            with connection.getresponse() as response:
+                assert response.status == 200, response.read()
+                for at, line in enumerate(line for line in response if line.startswith(b"data: {")):
+                    if at == cancel_after:
+                        return None
+                    event = json.loads(line.removeprefix(b"data: "))["choices"][0]["logprobs"]
+                    ids += map(token_id, event["tokens"])
+                    for likeliest in event["top_logprobs"]:
+                        logprobs.append(
+                            {token_id(k): SimpleNamespace(logprob=v) for k, v in likeliest.items()}
+                        )
+        assert len(ids) == tokens
+        return SimpleNamespace(
+            prompt_token_ids=prompt, outputs=[SimpleNamespace(token_ids=ids, logprobs=logprobs)]
+        )
+
+    def streams(self, prompts, **options):
+        with ThreadPoolExecutor(len(prompts)) as pool:
+            return list(pool.map(lambda prompt: self.stream(prompt, **options), prompts))
+
+
+def token_id(text):
+    return int(text.removeprefix("token_id:"))
+
+
+@pytest.fixture(scope="module")
+def caches(tmp_path_factory):
+    """Empty at first, so that a kernel that start-up has missed is compiled, and shows."""
+    return tmp_path_factory.mktemp("caches")
+
+
+@pytest.fixture
+def serve(environ, caches, tmp_path):
+    """Starts a server for a ``with`` block, and checks that it compiles no kernel and logs no error there."""
+
+    @contextmanager
+    def start(folder, *flags, is_on=True):
+        with socket.socket() as probe:
+            probe.bind((HOST, 0))
+            port = probe.getsockname()[1]
+        command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(folder), "--host", HOST]
+        command += ["--port", str(port), "--served-model-name", "model", "--dtype", "bfloat16"]
+        command += [
+            "--max-model-len",
+            "512",
+            "--max-num-seqs",
+            "32",
+            "--gpu-memory-utilization",
+            "0.2",
+            *flags,
+        ]
+        variables = {
+            "TILEOPS_VLLM": str(int(is_on)),
+            "TILEOPS_CACHE_DIR": str(caches / "tileops"),
+            "VLLM_CACHE_ROOT": str(caches / "vllm"),  # The same with the plugin and without.
+        }
+        log = tmp_path / f"{port}.log"
+        with log.open("w") as file:
+            process = subprocess.Popen(
+                command, env=environ | variables, stdout=file, stderr=subprocess.STDOUT
+            )
+        try:
+            server, deadline = Server(process, port), time.monotonic() + START_SECONDS
+            while not server.is_up():
+                assert process.poll() is None, log.read_text()
+                assert time.monotonic() < deadline, log.read_text()
+                time.sleep(1)
+            started, kernels = log.read_text(), set(caches.glob("tileops/**/*"))
+            assert ("tileops runs" in started) == is_on, started
+            yield server
+            assert set(caches.glob("tileops/**/*")) == kernels
+            assert "ERROR" not in log.read_text().removeprefix(started)
+        finally:
+            process.terminate()
+            process.wait()
+
+    return start
+
+
+@pytest.fixture
+def servable(tiny):
+    """A tiny model with a tokenizer. Each token takes every expert, so that rounding cannot pick another."""
+    from tokenizers import Tokenizer, models
+    from transformers import PreTrainedTokenizerFast
+
+    def make(kind):
+        changes = {"head_dim": 32} if kind == "phi3" else {}
+        model = tiny(
+            kind, **changes, **{"num_experts_per_tok": 4} if kind in ("gpt_oss", "qwen3_moe") else {}
+        )
+        words = Tokenizer(models.WordLevel({f"w{token}": token for token in range(256)}, "w0"))
+        PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(model.folder)
+        return model
+
+    return make
+
+
+@pytest.fixture
+def compare(serve, prompts, differences):
+    """Checks that the plugin is as near to a float32 model as stock vLLM is, also on cached prefixes."""
+
+    def check(folder, truth, *flags, **options):
+        errors = []
+        for is_on in True, False:
+            with serve(folder, *flags, is_on=is_on) as server:
+                outputs = server.streams(prompts(*LENGTHS), **options) + server.streams(
+                    prompts(*LENGTHS), **options
+                )
+                outputs.append(server.stream(*prompts(5), **options))
+                assert server.counter("prefix_cache_hits_total") > 0
+                assert (
+                    "--speculative-config" not in flags or server.counter("spec_decode_num_drafts_total") > 0
+                )
+            errors.append(differences(outputs, truth).square().mean().sqrt())
+        ours, stock = errors
+        assert ours < 1.25 * stock
+
+    return check
+
+
+@pytest.mark.parametrize("feature", FEATURES)
+def test_feature(feature, servable, compare, environ):
+    kind, flags = FEATURES[feature]
+    if feature.endswith("parallel") and len(gpu_memory(environ)) < 2:
+        pytest.skip("needs two GPUs")
+    model = servable(kind)
+    compare(model.folder, model, *flags)
+
+
+def test_lora(servable, compare, tmp_path):
+    import peft
+
+    model = servable("qwen3")
+    torch.manual_seed(0)
+    adapter = peft.LoraConfig(r=8, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    adapted = peft.get_peft_model(model, adapter)
+    adapted.save_pretrained(tmp_path)
+    compare(model.folder, adapted, "--enable-lora", "--lora-modules", f"adapter={tmp_path}", model="adapter")
+
+
+def test_real_weights(compare, smollm):
+    compare(smollm.folder, smollm)
+
+
+def gpu_memory(environ):
+    """Return the MiB in use on each GPU."""
+    query = "nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"
+    return list(map(int, subprocess.run(query, env=environ, capture_output=True, check=True).stdout.split()))
+
+
+def test_many_requests(serve, servable, environ):
+    """A fifth are cancelled, and the cache is too small for those that run together."""
+    import psutil
+
+    def request(seed):
+        draw = random.Random(seed)
+        prompt = draw.choices(range(256), k=draw.randint(1, 300))
+        return server.stream(prompt, draw.randint(16, 200), cancel_after=1 if seed % 5 == 0 else None)
+
+    def memory():
+        family = psutil.Process(server.process.pid)
+        resident = sum(one.memory_info().rss for one in (family, *family.children(recursive=True)))
+        return sum(gpu_memory(environ)), resident / 2**20
+
+    with (
+        serve(servable("qwen3").folder, "--num-gpu-blocks-override", "128") as server,
+        ThreadPoolExecutor(48) as pool,
+    ):
+        outputs = list(pool.map(request, range(500)))
+        device, host = memory()
+        outputs += pool.map(request, range(500, 2000))
+        later_device, later_host = memory()
+        assert server.counter("num_preemptions_total") > 0
+        assert server.is_up()
+    assert 1600 <= sum(output is not None for output in outputs) < 2000
+    assert later_device - device < 64
+    assert later_host - host < 128
