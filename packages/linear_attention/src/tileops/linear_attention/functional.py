@@ -256,7 +256,7 @@ def gated_delta_rule_decode(
     dt_bias: Tensor | None = None,
     **params: Any,
 ) -> Tensor:
-    """One token of each sequence, on a pool of states. The other keywords are the params of `GDNDecodeFwdOp`."""
+    """One token of each sequence, on a pool of states. Other keywords are params of `GDNDecodeFwdOp`."""
     o: Tensor = shared_op(GDNDecodeFwdOp, **params)(q, k, v, g, beta, state, slots, A_log, dt_bias)
     return o
 
@@ -274,6 +274,6 @@ def kda_decode(
     dt_bias: Tensor | None = None,
     **params: Any,
 ) -> Tensor:
-    """One token of each sequence, on a pool of states. The other keywords are the params of `KDADecodeFwdOp`."""
+    """One token of each sequence, on a pool of states. Other keywords are params of `KDADecodeFwdOp`."""
     o: Tensor = shared_op(KDADecodeFwdOp, **params)(q, k, v, g, beta, state, slots, A_log, dt_bias)
     return o
