@@ -7,16 +7,23 @@ import torch
 
 from tileops import bench
 from tileops.bench import host_time
+from tileops.core import accuracy
 from tileops.gemm import (
     BmmBwdOp,
     BmmFwdOp,
+    GateBwdOp,
+    GatedLinearBwdOp,
     GatedLinearFwdOp,
     GemmBwdOp,
     GemmFwdOp,
     LinearActBwdOp,
     LinearBwdOp,
     LinearFwdOp,
+    LoRALinearBwdOp,
+    LoRALinearFwdOp,
+    QKVLinearBwdOp,
     QKVLinearFwdOp,
+    ScaledLinearFwdOp,
     mm,
 )
 
@@ -39,7 +46,7 @@ def at_random_lengths(count=20):
 
 def unaligned():
     """Sizes whose rows TMA cannot read."""
-    sizes = [(2048, 3420, 3420), (2048, 2049, 2049)]
+    sizes = [(2048, 3420, 3420), (2048, 2049, 2049), (2048, 768, 50257), (4096, 768, 50257)]
     return [
         bench.Case(
             GemmFwdOp, {"M": m, "N": n, "K": k, "T": torch.bfloat16}, id=f"{m}x{n}x{k}", group="unaligned K"
@@ -76,6 +83,52 @@ def residual_as_addend(x, weight, bias, residual):
 )
 def test_gemm(case):
     bench.Runner(case.op_type(**case.arguments), case).compare({"torch-cublas": case.reference})
+
+
+class InTF32(bench.Case):
+    """A float32 case on values that TF32 holds, and checked to its precision."""
+
+    def __init__(self, case):
+        values = {index.name: case.binding.indices[index.name] for index in case.op_type.spec.forall}
+        super().__init__(case.op_type, values | case.arguments, id=f"{case.id}-tf32", group="TF32")
+        self.reference = lambda *inputs: accuracy.no_finer_than(torch.float16, case.reference(*inputs))
+
+    def inputs(self, device="cuda"):
+        return [tensor.half().float() for tensor in super().inputs(device)]
+
+
+FLOAT32 = [
+    case
+    for case in (*bench.cases(GemmFwdOp), *bench.cases(BmmFwdOp))
+    if case.binding.indices["T"] == torch.float32
+]
+
+
+@pytest.mark.parametrize("case", [InTF32(case) for case in FLOAT32], ids=by_id)
+def test_tf32(case):
+    torch.set_float32_matmul_precision("high")
+    try:
+        bench.Runner(case.op_type(**case.arguments), case).compare({"torch-cublas": case.reference})
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        *bench.cases(GateBwdOp),
+        *bench.cases(GatedLinearBwdOp),
+        *bench.cases(QKVLinearBwdOp),
+        *bench.cases(ScaledLinearFwdOp),
+        *bench.cases(LoRALinearFwdOp),
+        *bench.cases(LoRALinearBwdOp),
+    ],
+    ids=by_id,
+)
+def test_gates_and_adapters(case):
+    """Compiled, the peer leaves out the gradients that are not needed, and fuses the pointwise work."""
+    peers = {"torch-cublas": case.reference, "torch.compile": case.compiled()}
+    bench.Runner(case.op_type(**case.arguments), case).compare(peers)
 
 
 @pytest.mark.parametrize("case", bench.cases(LinearFwdOp), ids=by_id)

@@ -7,25 +7,14 @@ import pytest
 import torch
 
 from tileops import bench, gemm
+from tileops.bench.peers import Filled, per_inputs
 from tileops.gemm.reference import dequantize_mxfp4, dequantize_repacked
-
-
-def prepared(prepare):
-    """``prepare`` once for each set of inputs, so that a peer finds no more of its own in L2 than the op."""
-    kept = {}
-
-    def of(*tensors):
-        if tensors[0].data_ptr() not in kept:
-            kept[tensors[0].data_ptr()] = prepare(*tensors)
-        return kept[tensors[0].data_ptr()]
-
-    return of
 
 
 def fp8_peers(case):
     per = case.arguments["per"]
 
-    @prepared
+    @per_inputs
     def scales(weight, x_scale, weight_scale):
         if per in ("row", "tensor"):
             return x_scale, weight_scale.T if per == "row" else weight_scale
@@ -61,8 +50,8 @@ def int4_peers(case):
     scales, zeros = factors.unbind(2)
     shifted = torch.stack([scales, (8 - zeros) * scales], 2)
     own, dense = (
-        prepared(lambda _: (theirs.clone(), shifted.clone())),
-        prepared(lambda _: weight.clone(memory_format=torch.contiguous_format)),
+        per_inputs(lambda _: (theirs.clone(), shifted.clone())),
+        per_inputs(lambda _: weight.clone(memory_format=torch.contiguous_format)),
     )
 
     def peer(x, packed, *_):
@@ -76,19 +65,53 @@ def grouped_backward(grad, x, weight, offsets):
     return torch._grouped_mm(grad, weight, offsets), torch._grouped_mm(grad.T, x, offsets)
 
 
-def grouped_fp8_peers(case):
-    """Torch has no scales by blocks here, so it gets the same FP8 values with a scale for each row."""
-    ones = [torch.ones(tensor.shape[:-1], device="cuda") for tensor in case.inputs("meta")[:2]]
+def with_scales_by_row(case):
+    """Return the case with scales that do not change along K, since torch's grouped GEMM takes no others.
 
-    def peer(x, weight, offsets, *_):
-        return torch._scaled_grouped_mm(x, weight.mT, *ones, offsets, out_dtype=torch.bfloat16)
+    The op reads and applies them by blocks all the same.
+    """
+    shapes = {name: case.binding.inputs[name].shape for name in ("x_scale", "weight_scale")}
+    values = {index.name: case.binding.indices[index.name] for index in case.op_type.spec.forall}
 
-    return {"scaled_grouped_mm": peer}
+    def contents():
+        return {name: 0.01 + 0.09 * torch.rand(*shape[:-1], 1) for name, shape in shapes.items()}
+
+    return Filled(case.op_type, values | case.arguments, contents, id=case.id, group=case.group)
+
+
+def scaled_grouped_mm():
+    @per_inputs
+    def by_row(weight, x_scale, weight_scale):
+        repeats = weight.shape[1] // weight_scale.shape[1]
+        return x_scale[:, 0].clone(), weight_scale[..., 0].repeat_interleave(repeats, 1)
+
+    def peer(x, weight, offsets, x_scale, weight_scale, bias=None):
+        scales = by_row(weight, x_scale, weight_scale)
+        return torch._scaled_grouped_mm(x, weight.mT, *scales, offsets, out_dtype=torch.bfloat16)
+
+    return peer
+
+
+def gated_fp8_peers(case):
+    def gate_and_quantize(both):
+        gate, up = both.float().unflatten(1, (2, -1, 128)).unbind(1)
+        groups = torch.nn.functional.silu(gate) * up
+        scale = groups.abs().amax(2).clamp(min=2.0**-100) / 448
+        return (groups / scale[..., None]).flatten(1).to(torch.float8_e4m3fn), scale
+
+    grouped, gate_and_quantize = scaled_grouped_mm(), case.compiled(gate_and_quantize)
+    return {"scaled_grouped_mm": lambda *inputs: gate_and_quantize(grouped(*inputs))}
+
+
+def same_when_dequantized(result, ours):
+    """Each side rounds to FP8 by itself, which moves a value by 2.6% on average."""
+    theirs, ours = (y.float().unflatten(1, (-1, 128)) * scale[..., None] for y, scale in (result, ours))
+    assert (theirs - ours).norm() <= 0.04 * ours.norm()
 
 
 def biased_grouped_peers(case, matrices):
     """Torch's grouped GEMM on the ``[E, K, N]`` bfloat16 ``matrices`` of the weights, and then any bias."""
-    dense = prepared(matrices)
+    dense = per_inputs(matrices)
 
     def add(y, bias, offsets):
         return y + bias[(offsets[:-1] <= torch.arange(len(y), device=y.device)[:, None]).sum(1)]
@@ -113,11 +136,6 @@ def mxfp4_matrices(blocks, scales):
     return dequantize_mxfp4(blocks, scales, torch.bfloat16).mT
 
 
-def alike(result, ours):
-    """Other scales leave the signs of most results as they are."""
-    assert (result.sign() == ours.sign()).float().mean() > 0.7
-
-
 PEERS = {
     gemm.GemmFP8FwdOp: fp8_peers,
     gemm.GemmINT8FwdOp: int8_peers,
@@ -130,7 +148,8 @@ PEERS = {
     gemm.GroupedWeightBwdOp: lambda _: {
         "grouped_mm": lambda grad, x, offsets: torch._grouped_mm(grad.T, x, offsets)
     },
-    gemm.GroupedGemmFP8FwdOp: grouped_fp8_peers,
+    gemm.GroupedGemmFP8FwdOp: lambda _: {"scaled_grouped_mm": scaled_grouped_mm()},
+    gemm.GroupedGatedLinearFP8FwdOp: gated_fp8_peers,
     gemm.GroupedLinearFwdOp: lambda case: biased_grouped_peers(case, lambda weight: weight),
     gemm.GroupedGemmW4A16FwdOp: lambda case: biased_grouped_peers(case, int4_matrices),
     gemm.GroupedGemmMXFP4FwdOp: lambda case: biased_grouped_peers(case, mxfp4_matrices),
@@ -143,7 +162,8 @@ CASES = [
     *bench.cases(gemm.GroupedGemmFwdOp),
     *bench.cases(gemm.GroupedGemmBwdOp),
     *bench.cases(gemm.GroupedWeightBwdOp),
-    *bench.cases(gemm.GroupedGemmFP8FwdOp),
+    *map(with_scales_by_row, bench.cases(gemm.GroupedGemmFP8FwdOp)),
+    *map(with_scales_by_row, bench.cases(gemm.GroupedGatedLinearFP8FwdOp)),
     *bench.cases(gemm.GroupedLinearFwdOp),
     *bench.cases(gemm.GroupedGemmW4A16FwdOp),
     *bench.cases(gemm.GroupedGemmMXFP4FwdOp),
@@ -152,5 +172,5 @@ CASES = [
 
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_quantized_or_grouped(case):
-    check = alike if case.op_type is gemm.GroupedGemmFP8FwdOp else None
+    check = same_when_dequantized if case.op_type is gemm.GroupedGatedLinearFP8FwdOp else None
     bench.Runner(case.op_type(**case.arguments), case).compare(PEERS[case.op_type](case), check_peer=check)

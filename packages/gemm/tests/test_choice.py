@@ -3,15 +3,24 @@
 import pytest
 import torch
 
-from tileops.core import DeviceFacts, building_for, dispatch, stated_facts
+from tileops.core import DeviceFacts, building_for, dispatch, plan, stated_facts
+from tileops.core.check import check
 from tileops.core.program import programs_for
-from tileops.gemm import BmmFwdOp, GatedLinearFwdOp, GemmFwdOp, LinearFwdOp
+from tileops.gemm import (
+    BmmFwdOp,
+    GatedLinearFwdOp,
+    GemmFP8FwdOp,
+    GemmFwdOp,
+    GemmW4A16FwdOp,
+    GroupedGemmFP8FwdOp,
+    LinearFwdOp,
+)
 from tileops.gemm.kernels.common import cost_model
 from tileops.testing.memory import Watch
 
 
-def meta(*shape):
-    return torch.empty(shape, dtype=torch.bfloat16, device="meta")
+def meta(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
 
 
 def choice(m, n, k, arch=90):
@@ -31,7 +40,12 @@ def choice(m, n, k, arch=90):
         (1, 4096, 64, 90, "gemm_split_k"),
         (4096, 4096, 4095, 90, "gemm_padded"),
         (4096, 4096, 27, 90, "gemm_cp_async"),
-        (32768, 4096, 4095, 90, "gemm_cp_async"),
+        (32768, 4096, 4095, 90, "gemm_padded"),
+        (4096, 768, 50257, 90, "gemm_padded"),
+        (128, 128, 2**20 + 1, 90, "gemm_cp_async"),
+        (1024, 16, 16384, 90, "gemm_long_k"),
+        (256, 256, 16384, 90, "gemm_long_k"),
+        (1, 16, 16384, 90, "gemv"),
         (4096, 4096, 4095, 80, "gemm_cp_async"),
         (8, 8, 0, 90, "gemm_cp_async"),
         (4096, 4096, 4096, 120, "gemm_cp_async"),
@@ -50,7 +64,18 @@ def test_block_n_fills_the_last_wave_of_any_gpu(sm_count):
 
 @pytest.mark.parametrize("sm_count", [78, 132])
 @pytest.mark.parametrize(
-    ("n", "k"), [(128, 8192), (1024, 4096), (2112, 7168), (6144, 4096), (21843, 1024), (864, 8191)]
+    ("n", "k"),
+    [
+        (128, 8192),
+        (1024, 4096),
+        (2112, 7168),
+        (6144, 4096),
+        (21843, 1024),
+        (864, 8191),
+        (768, 50257),
+        (256, 16384),
+        (16, 16384),
+    ],
 )
 def test_every_length_together_takes_at_most_twelve_programs(n, k, sm_count):
     facts = DeviceFacts(90, sm_count, stated_facts(90).smem_budget)
@@ -98,6 +123,63 @@ def test_only_an_operand_of_unaligned_rows_is_padded():
     assert allocated_beyond_the_output(GemmFwdOp(trans_b=False), meta(100, 255), meta(255, 64)) == 100 * 512
     shared = meta(256, 33).expand(8, 256, 33)
     assert allocated_beyond_the_output(BmmFwdOp(), meta(8, 100, 256), shared) == 256 * 128
+
+
+@pytest.mark.parametrize(("trans_a", "trans_b"), [(False, True), (False, False), (True, False)])
+@pytest.mark.parametrize(("m", "n", "k"), [(4096, 768, 50257), (50257, 4096, 8191), (8191, 50257, 4096)])
+def test_padded_copies_stay_within_256_mib(m, n, k, trans_a, trans_b):
+    a, b = meta(*((k, m) if trans_a else (m, k))), meta(*((n, k) if trans_b else (k, n)))
+    op = GemmFwdOp(trans_a, trans_b)
+    assert allocated_beyond_the_output(op, a, b) <= 256 * 2**20
+    assert op.last_call.kernels != ("gemm_cp_async",)
+
+
+@pytest.mark.parametrize(
+    ("batch", "side", "is_small"), [(2048, 72, True), (16, 72, False), (2048, 128, False)]
+)
+def test_many_small_matrices_have_a_kernel_of_their_own(batch, side, is_small):
+    (only,) = dispatch.explain(BmmFwdOp(), meta(batch, side, 64), meta(batch, 64, side))
+    assert (only.key == "gemm_small") == is_small
+
+
+def config_of(op, *inputs):
+    (only,) = dispatch.explain(op, *inputs)
+    return only.kernel.config
+
+
+def block_fp8(*shape, rows_share_a_scale=1):
+    *leading, rows, k = shape
+    scales = meta(*leading, rows // rows_share_a_scale, k // 128, dtype=torch.float32)
+    return meta(*shape, dtype=torch.float8_e4m3fn), scales
+
+
+@pytest.mark.parametrize(("m", "splits"), [(1, 1), (32, 2), (64, 2), (128, 2), (4096, 1)])
+def test_block_fp8_splits_k_where_it_has_too_few_tiles(m, splits):
+    (x, x_scale), (weight, weight_scale) = block_fp8(m, 7168), block_fp8(4096, 7168, rows_share_a_scale=128)
+    assert config_of(GemmFP8FwdOp("block"), x, weight, x_scale, weight_scale).splits == splits
+
+
+@pytest.mark.parametrize(
+    ("m", "scatters"), [(16, False), (64, True), (128, True), (256, True), (2048, False)]
+)
+def test_w4a16_splits_k_on_large_tiles(m, scatters):
+    inputs = meta(m, 12288), meta(64, 192, 512, dtype=torch.int32), meta(96, 4096, 2)
+    assert config_of(GemmW4A16FwdOp(), *inputs).scatters == scatters
+
+
+@pytest.mark.parametrize(("rows", "unswapped"), [(8, False), (128, False), (256, True)])
+def test_long_fp8_groups_are_unswapped(rows, unswapped):
+    x, x_scale = block_fp8(32 * rows, 7168)
+    weight, weight_scale = block_fp8(32, 4096, 7168, rows_share_a_scale=128)
+    inputs = x, weight, meta(32, dtype=torch.int32), x_scale, weight_scale
+    assert config_of(GroupedGemmFP8FwdOp(), *inputs).unswapped == unswapped
+
+
+@pytest.mark.parametrize("shapes", [[(4096, 50257), (768, 50257)], [(8191, 8191), (50257, 8191)]], ids=str)
+def test_a_call_in_chunks_has_a_plan(shapes):
+    op, inputs = GemmFwdOp(), [meta(*shape) for shape in shapes]
+    with building_for(stated_facts(90), compile=False):
+        assert plan.trace(op, check(op, inputs), inputs).static
 
 
 def test_a_size_past_32_bits_is_refused():

@@ -1,12 +1,20 @@
 """The tests that follow from the specs."""
 
+from tileops import gemm
 from tileops.testing import contract_tests
 
-DENSE = ("GemmFwdOp", "LinearFwdOp", "LinearActBwdOp", "GatedLinearFwdOp", "QKVLinearFwdOp")
+WORKSPACE = 132 * 256 * 128 * 4  # A float32 tile for each SM, where K is cut into slices.
+PADDED = 2**20  # The copies of an unaligned case.
+# These only call the kernels that other ops test.
+BRIEF = {"GatedLinearBwdOp", "QKVLinearBwdOp", "ScaledLinearFwdOp", "LoRALinearFwdOp", "LoRALinearBwdOp"}
 
 TestContracts = contract_tests(
     "gemm",
     lengths=("M", "L", "B", "W"),
     at_most={"E": 9, "S": 6, "G": 3},
-    scratch={**dict.fromkeys(DENSE, 2**20), "BmmFwdOp": 2**23},  # The padded copies of an unaligned case.
+    in_full=[name for name in gemm.__all__ if name.endswith("Op") and name not in BRIEF],
+    scratch={
+        **dict.fromkeys(("GemmFwdOp", "BmmFwdOp", "LinearFwdOp", "LinearActBwdOp"), WORKSPACE),
+        **dict.fromkeys(("GatedLinearFwdOp", "QKVLinearFwdOp"), PADDED),
+    },
 )

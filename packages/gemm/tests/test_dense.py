@@ -6,8 +6,9 @@ from typing import ClassVar
 import pytest
 import torch
 
-from tileops.core import accuracy, dispatch
+from tileops.core import accuracy, dispatch, memo
 from tileops.gemm import BmmFwdOp, GatedLinearFwdOp, GemmFwdOp, LinearActBwdOp, LinearFwdOp, QKVLinearFwdOp
+from tileops.gemm.kernels.dense import padded
 from tileops.testing import TestBase
 
 BF16, FP16 = torch.bfloat16, torch.float16
@@ -53,6 +54,10 @@ class TestGemm(TestBase):
         gemm("gemm_padded", 40, 203, 136, trans_b=False),
         gemm("gemm_padded", 267, 203, 136, trans_a=True, trans_b=False),
         gemm("gemm_padded", 2203, 4352, 136, trans_a=True, trans_b=False),
+        pytest.param(gemm("gemm_long_k", 136, 72, 8200), marks=pytest.mark.smoke),
+        gemm("gemm_long_k", 72, 13, 36000),
+        gemm("gemm_long_k", 264, 136, 4103, trans_a=True, trans_b=False),
+        gemm("gemm_padded", 267, 13, 4103, trans_a=True, trans_b=False),
     ]
 
     def ref_program(self, a, b, *, trans_a, trans_b):
@@ -64,6 +69,9 @@ class TestBmm(TestBase):
     PARAMS: ClassVar = [
         {"kernel": "gemm_tma", "B": 150, "M": 40, "N": 72, "K": 24, "T": BF16},
         {"kernel": "gemm_split_k", "B": 70000, "M": 1, "N": 8, "K": 8, "T": BF16},
+        {"kernel": "gemm_small", "B": 270, "M": 37, "N": 72, "K": 40, "T": BF16},
+        {"kernel": "gemm_small", "B": 270, "M": 100, "N": 8, "K": 136, "T": FP16},
+        {"kernel": "gemm_long_k", "B": 2, "M": 100, "N": 72, "K": 16392, "T": BF16},
         {"kernel": "gemm_cp_async", "B": 3, "M": 5, "N": 7, "K": 9, "T": BF16},
         {"kernel": "gemm_padded", "B": 3, "M": 5, "N": 7, "K": 131, "T": BF16},
     ]
@@ -86,6 +94,15 @@ class TestLinear(TestBase):
             "K": 16,
             "T": BF16,
             "activation": "gelu_tanh",
+            "some": ["bias", "residual"],
+        },
+        {
+            "kernel": "gemm_long_k",
+            "L": (136,),
+            "N": 72,
+            "K": 8200,
+            "T": BF16,
+            "activation": "silu",
             "some": ["bias", "residual"],
         },
     ]
@@ -120,7 +137,12 @@ class TestQKV(TestBase):
 @pytest.mark.full
 @pytest.mark.parametrize(
     ("key", "m", "n", "k"),
-    [("gemm_tma", 400, 1000, 840), ("gemm_split_k", 250, 200, 4104), ("gemm_split_k", 50, 200, 4104)],
+    [
+        ("gemm_tma", 400, 1000, 840),
+        ("gemm_split_k", 250, 200, 4104),
+        ("gemm_split_k", 50, 200, 4104),
+        ("gemm_long_k", 200, 72, 8200),
+    ],
 )
 def test_every_tile_size_that_a_call_may_get(key, m, n, k, monkeypatch):
     """One side of a tile is a run-time value, so the cases above reach only what the cost model picks."""
@@ -133,7 +155,7 @@ def test_every_tile_size_that_a_call_may_get(key, m, n, k, monkeypatch):
     expected = accuracy.expect(op.reference, [a, b])
     for config in choice.kernel_type.candidates(choice.call):
         kernel = choice.kernel_type.entry_for(choice.call, config)[1]()
-        if key == "gemm_tma":  # Its candidates fix each block N.
+        if key != "gemm_split_k":  # The candidates fix each size.
             expected.check(kernel(a, b))
             continue
         for block_m in config.block_ms:
@@ -149,6 +171,50 @@ def test_padding_a_slice_of_wider_rows_and_a_matrix_that_the_batch_shares():
     inputs, op = [a[..., :131], torch.randn(131, 21, dtype=BF16, device="cuda").expand(3, -1, -1)], BmmFwdOp()
     accuracy.expect(op.reference, inputs).check(op(*inputs))
     assert op.last_call.kernels == ("gemm_padded",)
+
+
+@pytest.mark.gpu
+@pytest.mark.full
+@pytest.mark.parametrize(("trans_a", "trans_b"), [(False, True), (True, False), (True, True)])
+def test_small_matrices_in_the_layouts_of_their_gradients(trans_a, trans_b):
+    a, b = (torch.randn(600, *shape, dtype=BF16, device="cuda") for shape in ((24, 40), (40, 56)))
+    inputs = [x.mT.contiguous().mT if flipped else x for x, flipped in ((a, trans_a), (b, trans_b))]
+    op = BmmFwdOp()
+    accuracy.expect(naive_matmul, inputs).check(op(*inputs))
+    assert op.last_call.kernels == ("gemm_small",)
+
+
+@pytest.fixture
+def little_scratch(monkeypatch):
+    monkeypatch.setattr(padded, "MAX_SCRATCH_BYTES", 2**20)
+    memo.forget()
+    yield
+    memo.forget()
+
+
+@pytest.mark.gpu
+@pytest.mark.full
+@pytest.mark.usefixtures("little_scratch")
+@pytest.mark.parametrize(
+    ("op", "shapes"),
+    [
+        (GemmFwdOp(), [(1100, 1001), (72, 1001)]),
+        (GemmFwdOp(trans_b=False), [(72, 1000), (1000, 1101)]),
+        (GemmFwdOp(trans_a=True, trans_b=False), [(1000, 1101), (1000, 72)]),
+        (LinearFwdOp("silu"), [(600, 1001), (600, 1001), (600,), (600, 600)]),
+        (GatedLinearFwdOp(), [(40, 1001), (600, 1001), (600, 1001)]),
+        (BmmFwdOp(), [(35, 40, 1001), (35, 1001, 24)]),
+        (BmmFwdOp(), [(3, 300, 1001), (3, 1001, 24)]),
+    ],
+    ids=["rows", "columns", "stored-rows", "both", "gated", "batch", "batch-and-rows"],
+)
+def test_copies_that_pass_the_limit_are_made_in_chunks(op, shapes):
+    inputs = [torch.randn(shape, dtype=BF16, device="cuda") for shape in shapes]
+    expected = accuracy.expect(op.reference, inputs)
+    for _ in range(4):  # The later calls go by a plan.
+        expected.check(op(*inputs))
+    assert op.last_call.kernels == ("gemm_padded",)
+    assert sum(operand.nbytes for operand in inputs if operand.shape[-1] % 8) > padded.MAX_SCRATCH_BYTES
 
 
 @pytest.mark.gpu

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from tileops.gemm import bmm, linear, mm
+from tileops.gemm import bmm, linear, lora_linear, matmul, mm
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -113,9 +113,60 @@ def test_an_unknown_activation_is_refused_by_name(activation):
         linear(whole(2, 8, device="cpu"), whole(8, 8, device="cpu"), activation=activation)
 
 
-def test_float32_is_refused_by_name():
-    with pytest.raises(TypeError, match="'x' must have dtype float16 or bfloat16, got float32"):
-        linear(torch.ones(2, 8), torch.ones(8, 8))
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_lora_layer_is_the_layer_of_the_merged_weight(device, compiled):
+    def ours(x, weight, a, b, bias):
+        return lora_linear(x, weight, a, b, bias, scale=0.5)
+
+    def merged(x, weight, a, b, bias):
+        return torch.nn.functional.linear(x, weight + 0.5 * b @ a, bias)
+
+    shapes = (2, 5, 16), (24, 16), (8, 16), (24, 8), (24,)
+    leaves = [whole(*shape, device=device, dtype=torch.float16).requires_grad_() for shape in shapes]
+    grad = whole(2, 5, 24, device=device, dtype=torch.float16)
+    layers = torch.compile(ours, fullgraph=True, backend="aot_eager") if compiled else ours, merged
+    results = [[y := layer(*leaves), *torch.autograd.grad(y, leaves, grad)] for layer in layers]
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def test_float64_is_refused_by_name():
+    with pytest.raises(TypeError, match=r"'x' must have dtype .*float32, got float64"):
+        linear(torch.ones(2, 8).double(), torch.ones(8, 8).double())
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [
+        ((8,), (8,)),
+        ((5, 8), (8,)),
+        ((8,), (8, 3)),
+        ((2, 5, 8), (8,)),
+        ((8,), (2, 8, 3)),
+        ((2, 4, 5, 8), (8, 3)),
+        ((5, 8), (2, 8, 3)),
+        ((2, 1, 5, 8), (4, 8, 3)),
+        ((0, 5, 8), (1, 8, 3)),
+        ((2, 5, 0), (2, 0, 3)),
+    ],
+    ids=str,
+)
+def test_matmul_broadcasts_as_torch_does(device, left, right):
+    leaves = [whole(*shape, device=device, dtype=torch.float32).requires_grad_() for shape in (left, right)]
+    ours, theirs = (
+        [y, *torch.autograd.grad(y.sum(), leaves)] for y in (matmul(*leaves), torch.matmul(*leaves))
+    )
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "message"),
+    [((), (8,), "at least one axis"), ((2, 5, 8), (3, 8, 4), "must broadcast"), ((5, 8), (7,), "K")],
+)
+def test_matmul_names_shapes_that_do_not_fit(left, right, message):
+    with pytest.raises(ValueError, match=message):
+        matmul(torch.ones(left), torch.ones(right))
 
 
 def test_importing_the_family_does_not_import_tilelang():

@@ -9,6 +9,8 @@ import torch
 from tileops import gemm
 from tileops.core import accuracy
 
+FP8 = torch.float8_e4m3fn
+
 # The sizes of the groups, and then of the rows that are in none.
 SIZES = {
     "empty-groups": [0, 0, 70, 0, 1, 300, 0, 0],
@@ -67,16 +69,50 @@ def test_results_and_gradients(device, sizes, transposed):
     accuracy.expect(theirs, [grad, x, weight]).check(with_gradients(ours, grad, x, weight))
 
 
-def test_fp8(device, sizes):
-    x, weight = (
-        normal(device, *s).to(torch.float8_e4m3fn) for s in ((sum(sizes), 256), (len(sizes) - 1, 136, 256))
-    )
-    x_scale, weight_scale = normal(device, len(x), 2).exp(), normal(device, len(weight), 2, 2).exp()
+def fp8_case(device, sizes, n):
+    """Return the inputs of a GEMM on FP8 blocks, and its result."""
+    x, weight = (normal(device, *s).to(FP8) for s in ((sum(sizes), 256), (len(sizes) - 1, n, 256)))
+    x_scale = normal(device, len(x), 2).exp()
+    weight_scale = normal(device, len(weight), math.ceil(n / 128), 2).exp()
     values = x.float() * x_scale[:, torch.arange(256) // 128]
-    weights = weight.float() * weight_scale[:, torch.arange(136) // 128][..., torch.arange(256) // 128]
-    y = gemm.grouped_fp8_linear(x, weight, offsets_of(sizes, device), x_scale, weight_scale)
+    weights = weight.float() * weight_scale[:, torch.arange(n) // 128][..., torch.arange(256) // 128]
     truth = row_by_row(sizes, values, weights)
-    assert ((y - truth).norm(dim=1) <= 2**-8 * truth.norm(dim=1)).all()
+    x[len(x) - sizes[-1] :] = math.nan
+    return (x, weight, offsets_of(sizes, device), x_scale, weight_scale), truth
+
+
+def is_close(y, truth):
+    return ((y - truth).norm(dim=1) <= 2**-8 * truth.norm(dim=1)).all()
+
+
+def test_fp8(device, sizes):
+    inputs, truth = fp8_case(device, sizes, 136)
+    assert is_close(gemm.grouped_fp8_linear(*inputs), truth)
+
+
+@pytest.mark.gpu
+@pytest.mark.full
+@pytest.mark.parametrize("n", [72, 392])
+def test_fp8_in_every_config(sizes, n):
+    inputs, truth = fp8_case("cuda", sizes, n)
+    op = gemm.GroupedGemmFP8FwdOp()
+    op(*inputs)
+    (choice,) = op.last_call.choices
+    configs = choice.kernel_type.candidates(choice.call)
+    assert any(config.unswapped for config in configs)
+    for config in configs:
+        assert is_close(choice.kernel_type.entry_for(choice.call, config)[1]()(*inputs, None), truth), config
+
+
+def test_gated_fp8(device, sizes):
+    inputs, both = fp8_case(device, sizes, 512 if device == "cuda" else 256)
+    gate, up = both.chunk(2, 1)
+    truth = (gate / (1 + torch.exp(-gate)) * up).unflatten(1, (-1, 128))
+    y, scale = gemm.grouped_gated_fp8_linear(*inputs)
+    torch.testing.assert_close(scale, truth.abs().amax(2).clamp(min=2.0**-100) / 448, rtol=2**-8, atol=0)
+    # Half a step of FP8, and the tensor cores' error at the scale of the group.
+    error = (y.float().unflatten(1, (-1, 128)) * scale[..., None] - truth).abs()
+    assert (error <= 2**-4 * truth.abs() + scale[..., None]).all()
 
 
 @pytest.mark.gpu

@@ -33,19 +33,35 @@ for key, m, n in ("gemv", 1, 7), ("gemm_split_k", 19, 67), ("gemm_tma", 265, 200
     assert all(part.cpu().eq(torch.tensor(521.0).bfloat16()).all() for part in parts)
 """
 
+FLOAT32_AND_SMALL = """
+import torch
+from tileops import gemm
+ones = lambda *shape: torch.ones(shape, device="cuda")
+for precision in "highest", "high":
+    torch.set_float32_matmul_precision(precision)
+    for m, n, k in (37, 67, 69), (36, 72, 1028), (2050, 333, 44):
+        a, b = ones(m, k).requires_grad_(), ones(k, n).requires_grad_()
+        y = gemm.mm(a, b)
+        y.backward(ones(m, n))
+        assert y.eq(k).all() and a.grad.eq(n).all() and b.grad.eq(m).all()
+assert gemm.bmm(ones(600, 37, 40).half(), ones(600, 40, 72).half()).eq(40).all()
+"""
+
 QUANTIZED_AND_GROUPED = """
 import torch
 from tileops import gemm
 new = lambda *shape, dtype=torch.float8_e4m3fn: torch.ones(shape).to(dtype).cuda()
 scales = lambda *shape: new(*shape, dtype=torch.float32)
 words = lambda *shape: new(*shape, dtype=torch.int32)
-for m, k in (3, 2176), (137, 256):
+for m, k in (3, 2176), (137, 256), (100, 4224), (601, 256):
     x, weight, steps = new(m, k), new(200, k), k // 128
     gemm.fp8_linear(x, weight, scales(m, 1), scales(200, 1), new(200, dtype=torch.bfloat16))
     gemm.fp8_linear(x, weight, scales(m, steps), scales(200, steps), per="group")
     gemm.fp8_linear(new(m, k), new(20008, k), scales(m, steps), scales(157, steps), per="block")
     offsets = torch.tensor([0, 1, m - 1]).int().cuda()
     gemm.grouped_fp8_linear(x, new(3, 200, k), offsets, scales(m, steps), scales(3, 2, steps))
+    gemm.fp8_linear(x, new(4104, k), scales(m, steps), scales(33, steps), per="block")
+    gemm.grouped_gated_fp8_linear(x, new(3, 256, k), offsets, scales(m, steps), scales(3, 2, steps))
     x, weight = (new(*shape, dtype=torch.bfloat16).requires_grad_() for shape in ((m, k), (3, k, 200)))
     gemm.grouped_mm(x, weight, offs=offsets).backward(new(m, 200, dtype=torch.bfloat16))
     stored = words(k // 8, 200), new(steps, 200, dtype=torch.float16), words(steps, 25)
@@ -62,6 +78,7 @@ torch.cuda.synchronize()
         "gemm_tma 137 200 72",
         "gemm_split_k 19 67 1032",
         "gemm_split_k 300 67 72",
+        "gemm_long_k 137 67 8200",
         "gemv 1 7 520",
         "gemm_cp_async 65 67 70",
         "gemm_padded 65 67 139",
@@ -75,6 +92,12 @@ def test_no_access_is_out_of_bounds(case):
 @pytest.mark.full
 def test_nor_with_several_weights():
     memcheck(PROJECTIONS)
+
+
+@pytest.mark.gpu
+@pytest.mark.full
+def test_nor_in_float32_or_with_small_matrices():
+    memcheck(FLOAT32_AND_SMALL)
 
 
 @pytest.mark.gpu

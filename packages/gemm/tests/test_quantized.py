@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tileops import gemm
+from tileops import bench, gemm
 from tileops.core import accuracy
 from tileops.testing import TestBase
 
@@ -64,6 +64,35 @@ def test_a_long_positive_fp8_accumulation_does_not_drift(tokens):
     scale = torch.tensor(1e-3, device="cuda")
     ratio = gemm.fp8_linear(x, weight, scale, scale, per="tensor") / (x.double() @ weight.double().T * 1e-6)
     assert abs(ratio.mean() - 1) < 2**-9  # Without promotion, it loses several percent.
+
+
+@pytest.mark.gpu
+@FULL
+@pytest.mark.parametrize(
+    ("op_type", "values"),
+    [
+        *((gemm.GemmFP8FwdOp, {"L": (m,), "N": 200, "K": 2176, "per": "block"}) for m in (17, 100, 128)),
+        (gemm.GemmFP8FwdOp, {"L": (128,), "N": 4104, "K": 1664, "per": "block"}),
+        *(
+            (gemm.GemmW4A16FwdOp, {"L": (m,), "N": 200, "S": 18, "G": 9, "T": torch.bfloat16})
+            for m in (33, 500)
+        ),
+        (gemm.GemmW4A16FwdOp, {"L": (250,), "N": 3208, "S": 16, "G": 8, "T": torch.bfloat16}),
+    ],
+    ids=lambda value: "-".join(map(str, value.values())) if isinstance(value, dict) else value.__name__,
+)
+def test_every_split_of_k(op_type, values):
+    case = bench.Case(op_type, values, some=["bias"])
+    op, inputs = op_type(**case.arguments), case.inputs("cuda")
+    expected = accuracy.expect(op.reference, inputs)
+    expected.check(op(*inputs))
+    (choice,) = op.last_call.choices
+    x, weight, *scales, bias = inputs
+    configs = [config for config in choice.kernel_type.candidates(choice.call) if config.scatters]
+    assert len(configs) >= 2
+    for config in configs:
+        kernel = choice.kernel_type.entry_for(choice.call, config)[1]()
+        expected.check(kernel(x, weight, None, *[None, *scales][-2:], bias))
 
 
 def checkpoint(layout, q, zeros):

@@ -1,4 +1,4 @@
-"""GEMMs, dense and grouped: in float16 and bfloat16, and on quantized operands."""
+"""GEMMs, dense and grouped: in float16, bfloat16 and float32, and on quantized operands."""
 
 from tileops.gemm.functional import (
     bmm,
@@ -8,6 +8,7 @@ from tileops.gemm.functional import (
     fused_gemv_int4,
     gated_linear,
     grouped_fp8_linear,
+    grouped_gated_fp8_linear,
     grouped_int4_linear,
     grouped_linear,
     grouped_mm,
@@ -15,6 +16,8 @@ from tileops.gemm.functional import (
     int4_linear,
     int8_linear,
     linear,
+    lora_linear,
+    matmul,
     mm,
     qkv_linear,
     repack_int4,
@@ -24,6 +27,7 @@ from tileops.gemm.ops.coded import GemmFP8FwdOp, GemmINT8FwdOp
 from tileops.gemm.ops.fused_gemv import FusedGemvFP8FwdOp, FusedGemvFwdOp, FusedGemvW4A16FwdOp
 from tileops.gemm.ops.gemm import GemmBwdOp, GemmFwdOp
 from tileops.gemm.ops.grouped import (
+    GroupedGatedLinearFP8FwdOp,
     GroupedGemmBwdOp,
     GroupedGemmFP8FwdOp,
     GroupedGemmFwdOp,
@@ -34,7 +38,14 @@ from tileops.gemm.ops.grouped import (
 )
 from tileops.gemm.ops.int4 import GemmW4A16FwdOp, RepackInt4FwdOp
 from tileops.gemm.ops.linear import LinearActBwdOp, LinearBwdOp, LinearFwdOp
-from tileops.gemm.ops.projections import GatedLinearFwdOp, QKVLinearFwdOp
+from tileops.gemm.ops.lora import LoRALinearBwdOp, LoRALinearFwdOp, ScaledLinearFwdOp
+from tileops.gemm.ops.projections import (
+    GateBwdOp,
+    GatedLinearBwdOp,
+    GatedLinearFwdOp,
+    QKVLinearBwdOp,
+    QKVLinearFwdOp,
+)
 
 __all__ = [
     "BmmBwdOp",
@@ -42,12 +53,15 @@ __all__ = [
     "FusedGemvFP8FwdOp",
     "FusedGemvFwdOp",
     "FusedGemvW4A16FwdOp",
+    "GateBwdOp",
+    "GatedLinearBwdOp",
     "GatedLinearFwdOp",
     "GemmBwdOp",
     "GemmFP8FwdOp",
     "GemmFwdOp",
     "GemmINT8FwdOp",
     "GemmW4A16FwdOp",
+    "GroupedGatedLinearFP8FwdOp",
     "GroupedGemmBwdOp",
     "GroupedGemmFP8FwdOp",
     "GroupedGemmFwdOp",
@@ -58,8 +72,12 @@ __all__ = [
     "LinearActBwdOp",
     "LinearBwdOp",
     "LinearFwdOp",
+    "LoRALinearBwdOp",
+    "LoRALinearFwdOp",
+    "QKVLinearBwdOp",
     "QKVLinearFwdOp",
     "RepackInt4FwdOp",
+    "ScaledLinearFwdOp",
     "bmm",
     "fp8_linear",
     "fused_gemv",
@@ -67,6 +85,7 @@ __all__ = [
     "fused_gemv_int4",
     "gated_linear",
     "grouped_fp8_linear",
+    "grouped_gated_fp8_linear",
     "grouped_int4_linear",
     "grouped_linear",
     "grouped_mm",
@@ -74,6 +93,8 @@ __all__ = [
     "int4_linear",
     "int8_linear",
     "linear",
+    "lora_linear",
+    "matmul",
     "mm",
     "qkv_linear",
     "repack_int4",

@@ -1,17 +1,21 @@
-"""The family as plain functions, with torch's names and arguments. The 16-bit ones follow autocast."""
+"""The family as plain functions, with torch's names and arguments. The unquantized ones follow autocast."""
 
 from itertools import chain
+from math import prod
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from tileops.core import shared_op
+from tileops.gemm.ops.base import as_matrix, with_axes_of
 from tileops.gemm.ops.bmm import BmmFwdOp
 from tileops.gemm.ops.coded import EpilogueGranularity, GemmFP8FwdOp, GemmINT8FwdOp, Granularity
 from tileops.gemm.ops.fused_gemv import Activation, FusedGemvFP8FwdOp, FusedGemvFwdOp, FusedGemvW4A16FwdOp
 from tileops.gemm.ops.gemm import GemmFwdOp
 from tileops.gemm.ops.grouped import (
+    GateActivation,
+    GroupedGatedLinearFP8FwdOp,
     GroupedGemmFP8FwdOp,
     GroupedGemmFwdOp,
     GroupedGemmMXFP4FwdOp,
@@ -21,6 +25,7 @@ from tileops.gemm.ops.grouped import (
 )
 from tileops.gemm.ops.int4 import GemmW4A16FwdOp, Layout, RepackInt4FwdOp
 from tileops.gemm.ops.linear import LinearFwdOp
+from tileops.gemm.ops.lora import LoRALinearFwdOp
 from tileops.gemm.ops.projections import GatedLinearFwdOp, QKVLinearFwdOp
 
 __all__ = [
@@ -31,6 +36,7 @@ __all__ = [
     "fused_gemv_int4",
     "gated_linear",
     "grouped_fp8_linear",
+    "grouped_gated_fp8_linear",
     "grouped_int4_linear",
     "grouped_linear",
     "grouped_mm",
@@ -38,6 +44,8 @@ __all__ = [
     "int4_linear",
     "int8_linear",
     "linear",
+    "lora_linear",
+    "matmul",
     "mm",
     "qkv_linear",
     "repack_int4",
@@ -58,6 +66,28 @@ def bmm(input: Tensor, mat2: Tensor) -> Tensor:
     return _call(_bmm, input, mat2)
 
 
+def matmul(input: Tensor, other: Tensor) -> Tensor:
+    """``torch.matmul``: `mm` or `bmm`, with a vector taken for a matrix and the leading axes broadcast."""
+    for name, operand in (("input", input), ("other", other)):
+        if not isinstance(operand, Tensor):
+            raise TypeError(f"matmul: {name} must be a tensor, got {type(operand).__name__}")
+        if operand.dim() == 0:
+            raise ValueError(f"matmul: {name} must have at least one axis, got none")
+    if other.dim() == 1:
+        return matmul(input, other[None].mT).squeeze(-1)
+    if other.dim() == 2:
+        return with_axes_of(input, mm(as_matrix(input), other))
+    if input.dim() == 1:
+        return matmul(input[None], other).squeeze(-2)
+    try:
+        batch = torch.broadcast_shapes(input.shape[:-2], other.shape[:-2])
+    except RuntimeError:
+        shapes = f"{tuple(input.shape)} and {tuple(other.shape)}"
+        raise ValueError(f"matmul: the leading axes must broadcast, got {shapes}") from None
+    a, b = (one.expand(*batch, -1, -1).reshape(prod(batch), *one.shape[-2:]) for one in (input, other))
+    return bmm(a, b).view(*batch, input.shape[-2], other.shape[-1])
+
+
 def linear(
     input: Tensor,
     weight: Tensor,
@@ -72,6 +102,19 @@ def linear(
         # The epilogue adds only in the GEMM's dtype, and a residual stream in float32 is to stay in that.
         return residual + _call(op, input, weight, bias)
     return _call(op, input, weight, bias, residual)
+
+
+def lora_linear(
+    input: Tensor,
+    weight: Tensor,
+    lora_a: Tensor,
+    lora_b: Tensor,
+    bias: Tensor | None = None,
+    *,
+    scale: float = 1.0,
+) -> Tensor:
+    """`linear` with the weight ``weight + scale * lora_b @ lora_a``; see `LoRALinearFwdOp`."""
+    return _call(shared_op(LoRALinearFwdOp, scale), input, weight, lora_a, lora_b, bias)
 
 
 def gated_linear(
@@ -169,6 +212,21 @@ def grouped_fp8_linear(
         x, weight, offsets, x_scale, weight_scale, bias
     )
     return y
+
+
+def grouped_gated_fp8_linear(
+    x: Tensor,
+    weight: Tensor,
+    offsets: Tensor,
+    x_scale: Tensor,
+    weight_scale: Tensor,
+    *,
+    activation: GateActivation = "silu",
+) -> tuple[Tensor, Tensor]:
+    """`grouped_fp8_linear`, its gate, and the result in FP8; see `GroupedGatedLinearFP8FwdOp`."""
+    op = shared_op(GroupedGatedLinearFP8FwdOp, activation)
+    results: tuple[Tensor, Tensor] = op(x, weight, offsets, x_scale, weight_scale)
+    return results
 
 
 def grouped_int4_linear(

@@ -1,8 +1,9 @@
 """Each op in plain torch, in the dtype of its inputs: the `torch` target, and the peer of the benchmarks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -108,6 +109,78 @@ def qkv_linear_fwd(
     return tuple(functional.linear(x, weight, bias) for weight, bias in pairs)
 
 
+def gate_bwd(grad_y: Tensor, gate: Tensor, up: Tensor, *, activation: str) -> tuple[Tensor, Tensor]:
+    return _BACKWARD[activation](grad_y * up, gate), grad_y * _ACTIVATIONS[activation](gate)
+
+
+def _projections_bwd(
+    grads: Sequence[Tensor], x: Tensor, weights: Mapping[str, Tensor], needs: Mapping[str, bool]
+) -> list[Tensor | None]:
+    """Return the gradients of ``x``, of each weight, and of each bias that ``needs`` names."""
+    wanted: dict[str, Any] = {
+        "needs_x": True,
+        "needs_weight": True,
+        "needs_bias": True,
+        "needs_residual": False,
+    }
+    layers: dict[str, Any] = {
+        name: linear_bwd(grad, x, weight, activation=None, **wanted)
+        for grad, (name, weight) in zip(grads, weights.items(), strict=True)
+    }
+    found: dict[str, Any] = {"needs_x": sum(layer[0] for layer in layers.values())}
+    found |= {f"needs_{name}_weight": layer[1] for name, layer in layers.items()}
+    found |= {f"needs_{name}_bias": layer[2] for name, layer in layers.items()}
+    return [grad if needs[name] else None for name, grad in found.items() if name in needs]
+
+
+def gated_linear_bwd(
+    grad_y: Tensor, x: Tensor, gate_weight: Tensor, up_weight: Tensor, *, activation: str, **needs: bool
+) -> tuple[Tensor | None, ...]:
+    gate, up = functional.linear(x, gate_weight), functional.linear(x, up_weight)
+    grads = gate_bwd(grad_y, gate, up, activation=activation)
+    return tuple(_projections_bwd(grads, x, {"gate": gate_weight, "up": up_weight}, needs))
+
+
+def qkv_linear_bwd(
+    grad_q: Tensor,
+    grad_k: Tensor,
+    grad_v: Tensor,
+    x: Tensor,
+    q_weight: Tensor,
+    k_weight: Tensor,
+    v_weight: Tensor,
+    **needs: bool,
+) -> tuple[Tensor | None, ...]:
+    weights = {"q": q_weight, "k": k_weight, "v": v_weight}
+    return tuple(_projections_bwd((grad_q, grad_k, grad_v), x, weights, needs))
+
+
+def scaled_linear_fwd(x: Tensor, weight: Tensor, *, scale: float) -> Tensor:
+    return functional.linear(x, weight) * scale
+
+
+def lora_linear_fwd(
+    x: Tensor, weight: Tensor, lora_a: Tensor, lora_b: Tensor, bias: Tensor | None = None, *, scale: float
+) -> Tensor:
+    return functional.linear(x, weight, bias) + functional.linear(
+        functional.linear(x, lora_a) * scale, lora_b
+    )
+
+
+def lora_linear_bwd(
+    grad_y: Tensor, x: Tensor, weight: Tensor, lora_a: Tensor, lora_b: Tensor, *, scale: float, **needs: bool
+) -> tuple[Tensor | None, ...]:
+    grad, rows = (torch.atleast_2d(tensor).flatten(0, -2) for tensor in (grad_y, x))
+    grad_low = grad @ lora_b * scale
+    return (
+        (grad @ weight + grad_low @ lora_a).view(x.shape) if needs["needs_x"] else None,
+        grad.T @ rows if needs["needs_weight"] else None,
+        grad_low.T @ rows if needs["needs_lora_a"] else None,
+        grad.T @ (rows @ lora_a.T * scale) if needs["needs_lora_b"] else None,
+        grad.sum(0) if needs["needs_bias"] else None,
+    )
+
+
 def _dequantize(q: Tensor, scale: Tensor, per: str) -> Tensor:
     """Return the values times their scales, in the dtype of the scales."""
     if per == "block":
@@ -186,6 +259,17 @@ def grouped_gemm_fp8_fwd(
     width = weight.shape[1]
     y = _by_group(values, offsets, width, lambda e: _dequantize(weight[e], weight_scale[e], per).T, bias)
     return accuracy.no_finer_than(torch.bfloat16, y.to(dtype))
+
+
+def grouped_gated_linear_fp8_fwd(
+    x: Tensor, weight: Tensor, offsets: Tensor, x_scale: Tensor, weight_scale: Tensor, *, activation: str
+) -> tuple[Tensor, Tensor]:
+    both = grouped_gemm_fp8_fwd(x, weight, offsets, x_scale, weight_scale, dtype=x_scale.dtype)
+    gate, up = both.unflatten(1, (2, weight.shape[1] // 256, 128)).unbind(1)
+    groups = _ACTIVATIONS[activation](gate) * up
+    scale = groups.abs().amax(2).clamp(min=2.0**-100) * (1 / 448)
+    y = (groups / scale[..., None]).clamp(-448, 448).flatten(1).to(x.dtype)
+    return y, accuracy.no_finer_than(torch.bfloat16, scale)
 
 
 def grouped_weight_bwd(grad_y: Tensor, x: Tensor, offsets: Tensor) -> Tensor:

@@ -34,6 +34,8 @@ class GemmCall(CallSpec):
 
     Attributes:
         further: The ``n`` of each further weight that ``a`` is multiplied by, as in a QKV projection.
+        tf32: Whether float32 operands may be rounded to TF32.
+        scale: A factor of the product; see `ScaledGemmFwdInterface`.
     """
 
     m: int
@@ -45,6 +47,33 @@ class GemmCall(CallSpec):
     batch: int = 1
     epilogue: Epilogue = Epilogue()  # noqa: RUF009  (immutable)
     further: tuple[int, ...] = ()
+    tf32: bool = False
+    scale: float = 1.0
+
+    @classmethod
+    def of(
+        cls,
+        a: torch.Tensor,
+        b: torch.Tensor,
+        trans_a: bool,
+        trans_b: bool,
+        epilogue: Epilogue,
+        tf32: bool = False,
+    ) -> "GemmCall":
+        """Return the call of two operands, as `GemmFwdInterface` has them."""
+        a_shape = a.shape
+        return cls(
+            batch=a_shape[0] if len(a_shape) == 3 else 1,
+            m=a_shape[-1 if trans_a else -2],
+            n=b.shape[-2 if trans_b else -1],
+            k=a_shape[-2 if trans_a else -1],
+            dtype=a.dtype,
+            trans_a=trans_a,
+            trans_b=trans_b,
+            epilogue=epilogue,
+            tf32=tf32,
+            device=a.device,
+        )
 
     @property
     def dynamic_fields(self) -> tuple[str, ...]:
@@ -74,8 +103,8 @@ class GemmFwdInterface(KernelInterface):
     def forward(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         """Return the result as a new contiguous ``(m, n)`` tensor. The operands are only read.
 
-        All three are on ``call.device`` in ``call.dtype`` (float16 or bfloat16), and either all or none
-        have a leading ``batch`` axis. An operand starts on a 16-byte boundary and has a last stride of 1.
+        All three are on ``call.device`` in ``call.dtype``, and either all or none have a leading
+        ``batch`` axis. An operand starts on a 16-byte boundary and has a last stride of 1.
         It is contiguous, or its other strides are multiples of 8. Or it repeats one such matrix, by stride 0.
 
         Args:
@@ -121,6 +150,31 @@ class JointGemmFwdInterface(FusedGemmFwdInterface):
             extra: If the epilogue is gated, the second ``b``.
             further: None, or two more matrices with their biases.
         """
+
+
+class ScaledGemmFwdInterface(JointGemmFwdInterface):
+    """The same, with the accumulator multiplied by ``call.scale`` before the epilogue."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class GateCall(CallSpec):
+    """A gate and an up projection, with rows of ``width`` values."""
+
+    width: int
+    activation: str
+    dtype: torch.dtype
+
+
+class GateBwdInterface(KernelInterface):
+    """The gradients of ``activation(gate) * up``."""
+
+    request = GateCall
+
+    @abstractmethod
+    def forward(
+        self, grad_y: torch.Tensor, gate: torch.Tensor, up: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return two new tensors. The inputs have one shape, and are contiguous and 16-byte aligned."""
 
 
 GROUP = 128
@@ -176,6 +230,30 @@ class QuantizedGemmFwdInterface(KernelInterface):
         The inputs are as the specs have them: contiguous, 16-byte aligned and only read. Rows past the last
         offset are zeros.
         """
+
+
+@dataclass(frozen=True, kw_only=True)
+class GatedFP8Call(QuantizedGemmCall):
+    """A grouped GEMM on FP8 blocks, whose ``n`` outputs are a gate and then an up projection."""
+
+    activation: str
+
+
+class GatedFP8FwdInterface(KernelInterface):
+    """A grouped FP8 GEMM, its gated activation, and the quantization of that in groups of `GROUP`."""
+
+    request = GatedFP8Call
+
+    @abstractmethod
+    def forward(
+        self,
+        x: torch.Tensor,
+        weight: torch.Tensor,
+        offsets: torch.Tensor,
+        x_scale: torch.Tensor,
+        weight_scale: torch.Tensor,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the FP8 values and their scales, from inputs as `QuantizedGemmFwdInterface` has them."""
 
 
 class GroupedWeightBwdInterface(KernelInterface):

@@ -8,9 +8,12 @@ import torch
 from torch import Tensor
 
 from tileops.core import Kernel, Op, tensor_core_roof
+from tileops.core.symbolic import at_launch
 from tileops.gemm.kernels.call_spec import Epilogue, GemmCall
 from tileops.gemm.kernels.dense.cp_async import GemmCpAsyncKernel
+from tileops.gemm.kernels.dense.float32 import GemmFloat32Kernel
 from tileops.gemm.kernels.dense.gemv import GemvKernel
+from tileops.gemm.kernels.dense.long_k import GemmLongKKernel
 from tileops.gemm.kernels.dense.padded import GemmPaddedKernel
 from tileops.gemm.kernels.dense.persistent import GemmTMAKernel
 from tileops.gemm.kernels.dense.split_k import GemmSplitKKernel
@@ -18,10 +21,11 @@ from tileops.tiles.host import check_count
 
 
 class TensorCoreOp(Op):
-    """An op whose FLOPs are priced on the tensor cores."""
+    """An op whose FLOPs are priced on the tensor cores, unless they are in full float32."""
 
     def roof_key(self) -> str:
-        return tensor_core_roof(self.last_call.indices["T"])
+        dtype = self.last_call.indices["T"]
+        return "fp32" if dtype == torch.float32 and not _allows_tf32() else tensor_core_roof(dtype)
 
 
 class DenseGemmOp(TensorCoreOp):
@@ -33,6 +37,8 @@ class DenseGemmOp(TensorCoreOp):
         "gemv": GemvKernel,
         "gemm_cp_async": GemmCpAsyncKernel,
         "gemm_padded": GemmPaddedKernel,
+        "gemm_long_k": GemmLongKKernel,
+        "gemm_float32": GemmFloat32Kernel,
     }
 
     def _gemm(
@@ -49,6 +55,11 @@ class DenseGemmOp(TensorCoreOp):
         return d
 
 
+def dense_kernels_without(*excluded: str) -> dict[str, type[Kernel]]:
+    """Return the kernels of an op that has no use for some of the usual ones."""
+    return {key: kernel for key, kernel in DenseGemmOp.kernel_types.items() if key not in excluded}
+
+
 def prepare_call(
     a: Tensor, b: Tensor, trans_a: bool, trans_b: bool, epilogue: Epilogue
 ) -> tuple[GemmCall, Tensor, Tensor]:
@@ -57,7 +68,17 @@ def prepare_call(
         a, trans_a = _readable(a, trans_a)
     if b.data_ptr() % 16 or not b.is_contiguous():
         b, trans_b = _readable(b, trans_b)
-    return _call(a.shape, b.shape, a.dtype, trans_a, trans_b, epilogue, a.device), a, b
+    for name, shape in (("first", a.shape), ("second", b.shape)):
+        longest = max(shape[-2:]) * (shape[0] if len(shape) == 3 else 1)
+        check_count(f"the {name} operand of a GEMM", "rows or columns, times any batch", longest)
+    # Given a size, `at_launch` has a plan read the setting at each call, and not only when it is traced.
+    tf32 = a.dtype == torch.float32 and bool(at_launch(lambda _: _allows_tf32(), a.shape[0]))
+    return GemmCall.of(a, b, trans_a, trans_b, epilogue, tf32), a, b
+
+
+def _allows_tf32() -> bool:
+    """``torch.set_float32_matmul_precision`` sets this too. Its own getter raises after a mix of both."""
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
 def as_matrix(x: Tensor) -> Tensor:
@@ -92,28 +113,3 @@ def _readable(operand: Tensor, transposed: bool) -> tuple[Tensor, bool]:
 def _has_aligned_rows(operand: Tensor) -> bool:
     *batch, row, column = operand.stride()
     return column == 1 and row >= operand.shape[-1] and row % 8 == 0 and not (batch and batch[0] % 8)
-
-
-def _call(
-    a: torch.Size,
-    b: torch.Size,
-    dtype: torch.dtype,
-    trans_a: bool,
-    trans_b: bool,
-    epilogue: Epilogue,
-    device: torch.device,
-) -> GemmCall:
-    for name, shape in (("first", a), ("second", b)):
-        longest = max(shape[-2:]) * (shape[0] if len(shape) == 3 else 1)
-        check_count(f"the {name} operand of a GEMM", "rows or columns, times any batch", longest)
-    return GemmCall(
-        batch=a[0] if len(a) == 3 else 1,
-        m=a[-1 if trans_a else -2],
-        n=b[-2 if trans_b else -1],
-        k=a[-2 if trans_a else -1],
-        dtype=dtype,
-        trans_a=trans_a,
-        trans_b=trans_b,
-        epilogue=epilogue,
-        device=device,
-    )

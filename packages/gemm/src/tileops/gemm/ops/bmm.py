@@ -8,14 +8,16 @@ from torch import Tensor
 
 from tileops.core import Kernel, KernelInterface
 from tileops.gemm.kernels.call_spec import GemmFwdInterface
-from tileops.gemm.ops.base import DenseGemmOp, TensorCoreOp
+from tileops.gemm.kernels.dense.small import GemmSmallKernel
+from tileops.gemm.ops.base import DenseGemmOp, TensorCoreOp, dense_kernels_without
 
 
 class BmmFwdOp(DenseGemmOp):
     """``torch.bmm(a, b)``, accumulated in float32. A transposed or expanded operand is read in place."""
 
     kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {
-        key: kernel for key, kernel in DenseGemmOp.kernel_types.items() if key != "gemv"
+        **dense_kernels_without("gemv"),
+        "gemm_small": GemmSmallKernel,
     }
     interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"gemm": GemmFwdInterface}
     strided_inputs = ("a", "b")

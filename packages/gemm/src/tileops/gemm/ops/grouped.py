@@ -7,14 +7,21 @@ from typing import ClassVar, Literal
 import torch
 from torch import Tensor
 
-from tileops.core import Kernel, KernelInterface
-from tileops.gemm.kernels.call_spec import GemmCall, GroupedWeightBwdInterface
+from tileops.core import Kernel, KernelInterface, Op, tensor_core_roof
+from tileops.gemm.kernels.call_spec import (
+    GatedFP8Call,
+    GatedFP8FwdInterface,
+    GemmCall,
+    GroupedWeightBwdInterface,
+)
 from tileops.gemm.kernels.grouped.weight_grad import GroupedWeightGradKernel
+from tileops.gemm.kernels.swap_ab.kernel import GatedFP8Kernel
 from tileops.gemm.ops.base import TensorCoreOp
 from tileops.gemm.ops.coded import SwapABOp
 from tileops.tiles.host import check_count
 
 GroupedGranularity = Literal["block", "row"]
+GateActivation = Literal["silu", "gelu", "gelu_tanh"]
 
 
 class GroupedGemmFwdOp(SwapABOp):
@@ -67,6 +74,42 @@ class GroupedGemmFP8FwdOp(SwapABOp):
         kernel = self._kernel(x, n, dtype=self.dtype, per=self.per, groups=groups, bias=bias is not None)
         y: Tensor = kernel(x, weight, offsets, x_scale, weight_scale, bias)
         return y
+
+
+class GroupedGatedLinearFP8FwdOp(Op):
+    """``activation(gate) * up``, where those are the halves of `GroupedGemmFP8FwdOp`'s outputs, by blocks.
+
+    It returns FP8 values, and a scale for each group of 128 of them: the input of the next such GEMM.
+    """
+
+    kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {"gated_fp8": GatedFP8Kernel}
+    interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"gated": GatedFP8FwdInterface}
+
+    activation: GateActivation = "silu"
+
+    def roof_key(self) -> str:
+        return tensor_core_roof(torch.float8_e4m3fn)
+
+    def forward(
+        self, x: Tensor, weight: Tensor, offsets: Tensor, x_scale: Tensor, weight_scale: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        groups, n, k = weight.shape
+        check_count(self.spec.name, "tokens, inputs or outputs", max(x.shape[0], groups * n, k))
+        call = GatedFP8Call(
+            m=x.shape[0],
+            n=n,
+            k=k,
+            dtype=x.dtype,
+            operands=x.dtype,
+            per="block",
+            groups=groups,
+            activation=self.activation,
+            device=x.device,
+        )
+        results: tuple[Tensor, Tensor] = self.kernel_for("gated", call)(
+            x, weight, offsets, x_scale, weight_scale
+        )
+        return results
 
 
 class GroupedGemmW4A16FwdOp(SwapABOp):

@@ -44,6 +44,13 @@ class LinearActBwdOp(DenseGemmOp):
         return with_axes_of(x, self._gemm(as_matrix(x), weight, False, True, epilogue, bias, grad_y))
 
 
+def bias_gradient(over_tokens: GemmFwdOp, grad: Tensor) -> Tensor:
+    """Return the sum of the rows of ``grad``, by a GEMM whose operands both have the tokens first."""
+    # Eight columns of ones keep the rows aligned, whatever the number of tokens.
+    total: Tensor = over_tokens(grad.new_ones(grad.shape[0], 8), grad)[0]
+    return total
+
+
 class LinearBwdOp(TensorCoreOp):
     """The gradients of `LinearFwdOp`; None for one that is not needed. The residual's is ``grad_y``."""
 
@@ -71,7 +78,6 @@ class LinearBwdOp(TensorCoreOp):
         return (
             with_axes_of(x, self._over_features(grad_z, weight)) if self.needs_x else None,
             self._over_tokens(grad_z, as_matrix(x)) if self.needs_weight else None,
-            # Eight columns of ones keep the rows aligned, whatever the number of tokens.
-            self._over_tokens(grad_z.new_ones(grad_z.shape[0], 8), grad_z)[0] if self.needs_bias else None,
+            bias_gradient(self._over_tokens, grad_z) if self.needs_bias else None,
             grad_y if self.needs_residual else None,
         )

@@ -1,17 +1,28 @@
 """Linear layers that share their input, in one kernel. The weights stay separate tensors."""
 
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, replace
 from typing import ClassVar
 
 from torch import Tensor
 
-from tileops.core import KernelInterface
-from tileops.gemm.kernels.call_spec import Epilogue, JointGemmFwdInterface
-from tileops.gemm.ops.base import DenseGemmOp, as_matrix, prepare_call, with_axes_of
+from tileops.core import Kernel, KernelInterface, Op
+from tileops.gemm.kernels.call_spec import Epilogue, GateBwdInterface, GateCall, JointGemmFwdInterface
+from tileops.gemm.kernels.dense.gate_grad import GateGradKernel
+from tileops.gemm.ops.base import (
+    DenseGemmOp,
+    TensorCoreOp,
+    as_matrix,
+    dense_kernels_without,
+    prepare_call,
+    with_axes_of,
+)
+from tileops.gemm.ops.gemm import GemmFwdOp
+from tileops.gemm.ops.linear import LinearFwdOp, bias_gradient
 from tileops.tiles.host import check_count
 
 _MAX_JOINT_ROWS = 256  # With more, each GEMM keeps the GPU busy by itself.
+_KERNELS = dense_kernels_without("gemm_long_k", "gemm_float32")
 
 
 class GatedLinearFwdOp(DenseGemmOp):
@@ -21,6 +32,7 @@ class GatedLinearFwdOp(DenseGemmOp):
         activation: ``"silu"``, ``"gelu"``, ``"gelu_tanh"`` or ``"relu"``.
     """
 
+    kernel_types: ClassVar[Mapping[str, type[Kernel]]] = _KERNELS
     interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"gemm": JointGemmFwdInterface}
     strided_inputs = ("x",)
 
@@ -34,6 +46,7 @@ class GatedLinearFwdOp(DenseGemmOp):
 class QKVLinearFwdOp(DenseGemmOp):
     """The three projections of an attention layer, each ``x @ weight.T + bias``. All have a bias, or none."""
 
+    kernel_types: ClassVar[Mapping[str, type[Kernel]]] = _KERNELS
     interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"gemm": JointGemmFwdInterface}
     strided_inputs = ("x",)
 
@@ -58,3 +71,103 @@ class QKVLinearFwdOp(DenseGemmOp):
             kernel = self.kernel_for("gemm", replace(call, further=(len(k_weight),) * 2))
             results = kernel(a, q_weight, q_bias, None, further)
         return tuple(with_axes_of(x, result) for result in results)
+
+
+class GateBwdOp(Op):
+    """The gradients of ``gate`` and ``up``, given that of ``activation(gate) * up``."""
+
+    kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {"gate_grad": GateGradKernel}
+    interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"gate": GateBwdInterface}
+
+    activation: str = "silu"
+
+    def forward(self, grad_y: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+        call = GateCall(
+            width=gate.shape[-1], activation=self.activation, dtype=gate.dtype, device=gate.device
+        )
+        grads: tuple[Tensor, Tensor] = self.kernel_for("gate", call)(grad_y, gate, up)
+        return grads
+
+
+class _ProjectionsBwdOp(TensorCoreOp):
+    """The gradients of linear layers that share their input."""
+
+    strided_inputs = ("x",)
+
+    def __post_init__(self) -> None:
+        self._linear = LinearFwdOp(target=self.target)
+        self._over_tokens = GemmFwdOp(trans_a=True, trans_b=False, target=self.target)
+
+    def _input_gradient(self, grads: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor | None:
+        """Each GEMM adds the sum so far in its epilogue."""
+        total = None
+        for grad, weight in zip(grads, weights, strict=True):
+            total = self._linear(grad, weight.T, None, total)
+        return total
+
+    def _weight_gradients(
+        self, grads: Sequence[Tensor], x: Tensor, needs: Sequence[bool]
+    ) -> list[Tensor | None]:
+        pairs = zip(grads, needs, strict=True)
+        return [
+            self._over_tokens(as_matrix(grad), as_matrix(x)) if needed else None for grad, needed in pairs
+        ]
+
+
+class GatedLinearBwdOp(_ProjectionsBwdOp):
+    """The gradients of `GatedLinearFwdOp`; None for one that is not needed. It recomputes both GEMMs."""
+
+    activation: str = "silu"
+    _: KW_ONLY
+    needs_x: bool = True
+    needs_gate_weight: bool = True
+    needs_up_weight: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._through_gate = GateBwdOp(self.activation, target=self.target)
+
+    def forward(
+        self, grad_y: Tensor, x: Tensor, gate_weight: Tensor, up_weight: Tensor
+    ) -> tuple[Tensor | None, ...]:
+        grads = self._through_gate(grad_y, self._linear(x, gate_weight), self._linear(x, up_weight))
+        return (
+            self._input_gradient(grads, (gate_weight, up_weight)) if self.needs_x else None,
+            *self._weight_gradients(grads, x, (self.needs_gate_weight, self.needs_up_weight)),
+        )
+
+
+class QKVLinearBwdOp(_ProjectionsBwdOp):
+    """The gradients of `QKVLinearFwdOp`; None for one that is not needed."""
+
+    _: KW_ONLY
+    needs_x: bool = True
+    needs_q_weight: bool = True
+    needs_k_weight: bool = True
+    needs_v_weight: bool = True
+    needs_q_bias: bool = False
+    needs_k_bias: bool = False
+    needs_v_bias: bool = False
+
+    def forward(
+        self,
+        grad_q: Tensor,
+        grad_k: Tensor,
+        grad_v: Tensor,
+        x: Tensor,
+        q_weight: Tensor,
+        k_weight: Tensor,
+        v_weight: Tensor,
+    ) -> tuple[Tensor | None, ...]:
+        grads = grad_q, grad_k, grad_v
+        biases = zip(grads, (self.needs_q_bias, self.needs_k_bias, self.needs_v_bias), strict=True)
+        return (
+            self._input_gradient(grads, (q_weight, k_weight, v_weight)) if self.needs_x else None,
+            *self._weight_gradients(
+                grads, x, (self.needs_q_weight, self.needs_k_weight, self.needs_v_weight)
+            ),
+            *(
+                bias_gradient(self._over_tokens, as_matrix(grad)) if needed else None
+                for grad, needed in biases
+            ),
+        )

@@ -3,6 +3,7 @@ format: 1
 _shared:
   op: &op {family: gemm, status: implemented}
   half: &half "DType[float16 | bfloat16]"
+  float: &float "DType[float16 | bfloat16 | float32]"
   both: &both [{T: float16}, {T: bfloat16}]
   gemm: &gemm
     types:
@@ -12,11 +13,11 @@ _shared:
         cases:
           - {when: true, is: "[Columns, Rows]"}
           - {when: false, is: "[Rows, Columns]"}
-    forall: {M: Dim, N: Dim, K: Dim, T: *half}
+    forall: {M: Dim, N: Dim, K: Dim, T: *float}
   bmm: &bmm
-    forall: {B: Dim, M: Dim, N: Dim, K: Dim, T: *half}
+    forall: {B: Dim, M: Dim, N: Dim, K: Dim, T: *float}
   linear: &linear
-    forall: {L: Shape, N: Dim, K: Dim, T: *half}
+    forall: {L: Shape, N: Dim, K: Dim, T: *float}
   activation: &activation {type: "Literal['relu', 'gelu', 'gelu_tanh', 'silu'] | None", default: null}
   wanted: &wanted {type: bool, default: true, kw_only: true}
   unwanted: &unwanted {type: bool, default: false, kw_only: true}
@@ -77,6 +78,12 @@ GemmFwdOp:
     - {M: 4096, N: 4096, K: 12288, trans_b: false, T: bfloat16, label: input-gradient-nn}
     - {M: 6144, N: 4096, K: 4096, trans_a: true, trans_b: false, T: bfloat16, label: weight-gradient-tn}
     - {M: 4096, N: 4096, K: 4096, trans_a: true, T: bfloat16, label: square-4k-tt}
+    - {M: 1024, N: 16, K: 16384, trans_a: true, trans_b: false, T: bfloat16, label: lora-weight-gradient}
+    - {M: 256, N: 256, K: 16384, T: bfloat16, label: small-result-long-k}
+    - {M: 4096, N: 4096, K: 4096, T: float32, label: square-4k}
+    - {M: 12288, N: 768, K: 3072, trans_b: false, T: float32, label: gpt2-input-gradient}
+    - {M: 768, N: 768, K: 12288, trans_a: true, trans_b: false, T: float32, label: gpt2-weight-gradient}
+    - {M: 1, N: 50257, K: 768, T: float32, label: gpt2-head-1}
 
 GemmBwdOp:
   <<: *op
@@ -118,6 +125,9 @@ BmmFwdOp:
     - {B: 8, M: 512, N: 4096, K: 2048, dtype_cases: *both, label: equal-experts}
     - {B: 32, M: 1024, N: 128, K: 1024, T: bfloat16, label: attention-values}
     - {B: 128, M: 32, N: 512, K: 128, T: bfloat16, label: ds-v3-decode-absorb-keys}
+    - {B: 2048, M: 72, N: 72, K: 64, T: bfloat16, label: many-small-matrices}
+    - {B: 2, M: 128, N: 128, K: 16384, T: bfloat16, label: small-results-long-k}
+    - {B: 48, M: 1024, N: 64, K: 1024, T: float32, label: gpt2-attention-values}
 
 BmmBwdOp:
   <<: *op
@@ -160,6 +170,8 @@ LinearFwdOp:
     - {L: [1, 1], N: 4608, K: 3584, some: [bias], T: bfloat16, label: qwen2-7b-qkv-decode}
     - {L: [8, 1024], N: 6400, K: 1600, activation: gelu_tanh, some: [bias], T: float16, label: gpt2-xl-mlp-up}
     - {L: [32, 257], N: 4096, K: 1024, activation: gelu, some: [bias], T: bfloat16, label: vit-l-mlp-up}
+    - {L: [12, 1024], N: 3072, K: 768, activation: gelu, some: [bias], T: float32, label: gpt2-mlp-up}
+    - {L: [256], N: 256, K: 25088, activation: relu, some: [bias], T: bfloat16, label: flattened-features}
 
 LinearBwdOp:
   <<: *op
@@ -214,13 +226,14 @@ LinearActBwdOp:
   roofline: {flops: "2 * prod(L) * N * K"}
   workloads:
     - {L: [8, 1024], N: 6400, K: 1600, activation: gelu_tanh, some: [bias], T: float16, label: gpt2-xl-mlp-up}
+    - {L: [256], N: 256, K: 25088, activation: relu, some: [bias], T: bfloat16, label: flattened-features}
 
 GatedLinearFwdOp:
   <<: *op
   signature:
-    <<: *linear
+    forall: &gated {L: Shape, N: Dim, K: Dim, T: *half}
     params:
-      activation: {type: "Literal['silu', 'gelu', 'gelu_tanh', 'relu']", default: silu}
+      activation: &gate {type: "Literal['silu', 'gelu', 'gelu_tanh', 'relu']", default: silu}
     splits: [L, N]
     inputs:
       x: {dtype: T, shape: "[*L, K]"}
@@ -228,12 +241,52 @@ GatedLinearFwdOp:
       up_weight: {dtype: T, shape: "[N, K]"}
     outputs:
       y: {dtype: T, shape: "[*L, N]"}
+  backward: {op: GatedLinearBwdOp, saves: [x, gate_weight, up_weight]}
   roofline: {flops: "4 * prod(L) * N * K"}
   workloads:
     - {L: [4096], N: 12288, K: 4096, T: bfloat16, label: qwen3-8b-4096}
     - {L: [1], N: 12288, K: 4096, T: bfloat16, label: qwen3-8b-1}
     - {L: [32], N: 12288, K: 4096, T: bfloat16, label: qwen3-8b-32}
     - {L: [300], N: 12288, K: 4096, T: bfloat16, label: qwen3-8b-300}
+
+GateBwdOp:
+  <<: *op
+  signature:
+    forall: {L: Shape, N: Dim, T: *half}
+    params: {activation: *gate}
+    splits: [L, N]
+    inputs:
+      grad_y: &outputs {dtype: T, shape: "[*L, N]"}
+      gate: *outputs
+      up: *outputs
+    outputs: {grad_gate: *outputs, grad_up: *outputs}
+  roofline: {flops: "0"}
+  workloads:
+    - {L: [4096], N: 12288, T: bfloat16, label: qwen3-8b-4096}
+
+GatedLinearBwdOp:
+  <<: *op
+  signature:
+    forall: *gated
+    params: {activation: *gate, needs_x: *wanted, needs_gate_weight: *wanted, needs_up_weight: *wanted}
+    inputs:
+      grad_y: *outputs
+      x: &x {dtype: T, shape: "[*L, K]"}
+      gate_weight: &weight {dtype: T, shape: "[N, K]"}
+      up_weight: *weight
+    outputs:
+      grad_x: {<<: *x, nullable: not needs_x}
+      grad_gate_weight: {<<: *weight, nullable: not needs_gate_weight}
+      grad_up_weight: {<<: *weight, nullable: not needs_up_weight}
+  composition:
+    - {name: gate, op: LinearFwdOp}
+    - {name: up, op: LinearFwdOp}
+    - {name: through_gate, op: GateBwdOp}
+    - {name: grad_x, op: LinearFwdOp}
+    - {name: grad_weights, op: GemmFwdOp}
+  roofline: {flops: "2 * prod(L) * N * K * (2 + 2 * needs_x + needs_gate_weight + needs_up_weight)"}
+  workloads:
+    - {L: [2048], N: 6144, K: 2048, T: bfloat16, label: qwen3-1.7b-2048}
 
 QKVLinearFwdOp:
   <<: *op
@@ -253,9 +306,47 @@ QKVLinearFwdOp:
       q: {dtype: T, shape: "[*L, Q]"}
       k: {dtype: T, shape: "[*L, N]"}
       v: {dtype: T, shape: "[*L, N]"}
+  backward: {op: QKVLinearBwdOp, saves: [x, q_weight, k_weight, v_weight]}
   roofline: {flops: "2 * prod(L) * (Q + 2 * N) * K"}
   workloads:
     - {L: [4096], Q: 4096, N: 1024, K: 4096, T: bfloat16, label: qwen3-8b-4096}
     - {L: [1], Q: 4096, N: 1024, K: 4096, T: bfloat16, label: qwen3-8b-1}
     - {L: [32], Q: 4096, N: 1024, K: 4096, T: bfloat16, label: qwen3-8b-32}
     - {L: [8], Q: 3584, N: 512, K: 3584, some: [q_bias, k_bias, v_bias], T: bfloat16, label: qwen2-7b-8}
+
+QKVLinearBwdOp:
+  <<: *op
+  signature:
+    forall: {L: Shape, Q: Dim, N: Dim, K: Dim, T: *half}
+    params:
+      needs_x: *wanted
+      needs_q_weight: *wanted
+      needs_k_weight: *wanted
+      needs_v_weight: *wanted
+      needs_q_bias: *unwanted
+      needs_k_bias: *unwanted
+      needs_v_bias: *unwanted
+    inputs:
+      grad_q: {dtype: T, shape: "[*L, Q]"}
+      grad_k: *outputs
+      grad_v: *outputs
+      x: *x
+      q_weight: &q_weight {dtype: T, shape: "[Q, K]"}
+      k_weight: *weight
+      v_weight: *weight
+    outputs:
+      grad_x: {<<: *x, nullable: not needs_x}
+      grad_q_weight: {<<: *q_weight, nullable: not needs_q_weight}
+      grad_k_weight: {<<: *weight, nullable: not needs_k_weight}
+      grad_v_weight: {<<: *weight, nullable: not needs_v_weight}
+      grad_q_bias: {dtype: T, shape: "[Q]", nullable: not needs_q_bias}
+      grad_k_bias: {dtype: T, shape: "[N]", nullable: not needs_k_bias}
+      grad_v_bias: {dtype: T, shape: "[N]", nullable: not needs_v_bias}
+  composition:
+    - {name: grad_x, op: LinearFwdOp}
+    - {name: grad_weights, op: GemmFwdOp}
+    - {name: grad_biases, op: GemmFwdOp}
+  roofline:
+    flops: 2 * prod(L) * K * (Q * (needs_x + needs_q_weight) + N * (2 * needs_x + needs_k_weight + needs_v_weight))
+  workloads:
+    - {L: [4096], Q: 4096, N: 1024, K: 4096, T: bfloat16, label: qwen3-8b-4096}

@@ -108,6 +108,27 @@ GroupedGemmFP8FwdOp:
     - {<<: *up, M: 256, label: qwen3-30b-up-32}
     - {<<: *up, M: 256, per: row, label: qwen3-30b-up-32-by-row}
 
+GroupedGatedLinearFP8FwdOp:
+  <<: *op
+  signature:
+    forall: {M: Dim, E: Dim, S: Dim, G: Dim}  # A row has S groups of 128 inputs, and G of outputs.
+    params:
+      activation: {type: "Literal['silu', 'gelu', 'gelu_tanh']", default: silu}
+    shape_rules: [E > 0, 0 < S < 2**22]
+    inputs:
+      x: {dtype: float8_e4m3fn, shape: "[M, 128 * S]"}
+      weight: {dtype: float8_e4m3fn, shape: "[E, 256 * G, 128 * S]"}
+      offsets: *offsets
+      x_scale: {<<: *scales, values: "uniform(0.1, 1)"}
+      weight_scale: {<<: *scales, shape: "[E, 2 * G, S]", values: "uniform(0.1, 0.3)"}
+    outputs:
+      y: {dtype: float8_e4m3fn, shape: "[M, 128 * G]"}
+      y_scale: {dtype: float32, shape: "[M, G]"}
+  roofline: {flops: "2 * M * 256 * G * 128 * S"}
+  workloads:
+    - {M: 32768, E: 128, S: 16, G: 6, label: qwen3-30b-4096}
+    - {M: 8192, E: 32, S: 56, G: 16, label: ds-v3-32-of-256}
+
 GroupedGemmW4A16FwdOp:
   <<: *op
   signature:

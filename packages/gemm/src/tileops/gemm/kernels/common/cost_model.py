@@ -23,6 +23,11 @@ _CLUSTER_LAUNCH_US = 0.8
 _POWER_US = 2.1e-7  # For each multiply-add, on one SM.
 _MEMORY_US = 7e-7  # For each element of the operands and the result.
 
+# These two are estimates, and not fitted.
+_SECOND_LAUNCH_US = 2.0
+_PARTIAL_US = 1e-6  # For each float32 that the second launch reads from L2.
+_MIN_SLICE_K = 256
+
 
 class Sizes(NamedTuple):
     """All that a tiling depends on."""
@@ -63,7 +68,7 @@ def best_split_k_block_m(sizes: Sizes, block_ms: range, block_n: int, splits: in
     sm_count, batch, m, n, k = sizes
     n_tiles = ceil_div(n, block_n)
     tiles_across = batch * n_tiles
-    wave = _resident_clusters(sm_count, splits)
+    wave = resident_clusters(sm_count, splits)
     store_us = _STORE_US + _TRANSPOSE_US + (_REDUCE_US if splits > 1 else 0)
     launch_us = _CLUSTER_LAUNCH_US if splits > 1 else 0
 
@@ -81,7 +86,30 @@ def best_split_k_block_m(sizes: Sizes, block_ms: range, block_n: int, splits: in
     return min((time(block_m), block_m) for block_m in choices)
 
 
-def _resident_clusters(sm_count: int, cluster_size: int) -> int:
+def count_slices(sizes: Sizes, block_m: int, block_n: int) -> int:
+    """Return into how many slices the long-K schedule cuts K: as many as give each SM one CTA."""
+    sm_count, batch, m, n, k = sizes
+    tiles = batch * ceil_div(m, block_m) * ceil_div(n, block_n)
+    return max(min(sm_count // tiles, k // _MIN_SLICE_K), 1)
+
+
+def best_long_k_block_m(sizes: Sizes, block_ms: Iterable[int], block_n: int) -> tuple[float, int]:
+    """Return the least time of the long-K schedule, and the block M that gives it."""
+    sm_count, batch, m, n, k = sizes
+    n_tiles = ceil_div(n, block_n)
+
+    def time(block_m: int) -> float:
+        m_tiles = ceil_div(m, block_m)
+        slices = count_slices(sizes, block_m, block_n)
+        tile_us = _tile_us(block_m * block_n, block_m + block_n, ceil_div(k, slices), _STORE_US)
+        waves = ceil_div(batch * m_tiles * n_tiles, sm_count)
+        gemm_us = _call_us(sizes, waves * tile_us, padded_area=m_tiles * block_m * n_tiles * block_n)
+        return gemm_us + _SECOND_LAUNCH_US + slices * batch * m * n * _PARTIAL_US
+
+    return min((time(block_m), block_m) for block_m in block_ms)
+
+
+def resident_clusters(sm_count: int, cluster_size: int) -> int:
     """Return how many clusters the GPU runs at once. A cluster cannot span two GPCs, so some SMs idle."""
     usable_sms = sm_count if cluster_size <= 2 else sm_count * 4 // 5
     return max(1, usable_sms // cluster_size)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from tileops.gemm.kernels.call_spec import Epilogue
 from tileops.tiles import Buffer, Expr, T, pin
+from tileops.tiles.arguments import Int32, Int64, Pointer, prim_func
 
 
 class GemmVariant(NamedTuple):
@@ -17,6 +18,8 @@ class GemmVariant(NamedTuple):
         load_alignment: A number of elements that divides the operands' row lengths and strides.
         store_alignment: One that divides ``n``.
         joint: Whether ``a`` is multiplied by three matrices, as in a QKV projection, with a result for each.
+        strided_result: Whether the result and ``extra`` are blocks of larger tensors, and not contiguous.
+        scale: A factor of the accumulator.
     """
 
     dtype: str
@@ -26,6 +29,8 @@ class GemmVariant(NamedTuple):
     load_alignment: int
     store_alignment: int
     joint: bool
+    strided_result: bool = False
+    scale: float = 1.0
 
 
 class GemmArgs(NamedTuple):
@@ -68,53 +73,61 @@ class GemmArgs(NamedTuple):
         return self.n if self.variant.trans_b else self.b.shape[2]
 
 
+class Strides(NamedTuple):
+    """In elements. An operand that the whole batch shares has a ``batch`` stride of 0."""
+
+    batch: Int64
+    row: Int64
+
+
+class Columns(NamedTuple):
+    """What each GEMM of a joint launch has for itself."""
+
+    b: Pointer
+    d: Pointer
+    bias: Pointer
+    n: Int32
+
+
+class GemmLaunch(NamedTuple):
+    """The parameters of a program. ``d_strides`` count only for a strided result."""
+
+    a: Pointer
+    extra: Pointer
+    columns: Columns
+    batch: Int32
+    m: Int32
+    k: Int32
+    a_strides: Strides
+    b_strides: Strides
+    d_strides: Strides
+    sm_count: Int32
+    dynamic_block: Int32
+
+
+class _JointLaunch(NamedTuple):
+    first: GemmLaunch
+    second: Columns
+    third: Columns
+
+
 Schedule = Callable[[GemmArgs, Any], None]
 
 
 def gemm_function(schedule: Schedule, variant: GemmVariant, config: Any) -> Any:
     """Return the ``T.prim_func`` that runs the macro ``schedule(args, config)``."""
-    if variant.joint:
-        return _joint_function(schedule, variant, config)
+    if not variant.joint:
+        return prim_func(GemmLaunch, lambda launch: schedule(make_args(variant, launch), config))
 
-    # fmt: off
-    @T.prim_func  # type: ignore[untyped-decorator]
-    def gemm(  # type: ignore[no-untyped-def]
-        a: T.ptr, b: T.ptr, d: T.ptr, bias: T.ptr, extra: T.ptr,
-        batch: T.int32, m: T.int32, n: T.int32, k: T.int32,
-        a_batch_stride: T.int64, a_row_stride: T.int64, b_batch_stride: T.int64, b_row_stride: T.int64,
-        sm_count: T.int32, dynamic_block: T.int32,
-    ):
-        scalars = _Scalars(
-            batch, m, k, (a_batch_stride, a_row_stride), (b_batch_stride, b_row_stride),
-            sm_count, dynamic_block,
+    def joint(launch: _JointLaunch) -> None:
+        first = make_args(variant, launch.first)
+        further = tuple(
+            make_args(variant, launch.first._replace(a=None, extra=None, columns=columns))
+            for columns in (launch.second, launch.third)
         )
-        schedule(_make_args(variant, scalars, n, a=a, b=b, d=d, bias=bias, extra=extra), config)
-    # fmt: on
+        schedule(first._replace(further=further), config)
 
-    return gemm
-
-
-def _joint_function(schedule: Schedule, variant: GemmVariant, config: Any) -> Any:
-    # fmt: off
-    @T.prim_func  # type: ignore[untyped-decorator]
-    def gemm(  # type: ignore[no-untyped-def]
-        a: T.ptr, b: T.ptr, d: T.ptr, bias: T.ptr, extra: T.ptr,
-        batch: T.int32, m: T.int32, n: T.int32, k: T.int32,
-        a_batch_stride: T.int64, a_row_stride: T.int64, b_batch_stride: T.int64, b_row_stride: T.int64,
-        sm_count: T.int32, dynamic_block: T.int32,
-        b2: T.ptr, d2: T.ptr, bias2: T.ptr, n2: T.int32, b3: T.ptr, d3: T.ptr, bias3: T.ptr, n3: T.int32,
-    ):
-        scalars = _Scalars(
-            batch, m, k, (a_batch_stride, a_row_stride), (b_batch_stride, b_row_stride),
-            sm_count, dynamic_block,
-        )
-        first = _make_args(variant, scalars, n, a=a, b=b, d=d, bias=bias, extra=extra)
-        second = _make_args(variant, scalars, n2, b=b2, d=d2, bias=bias2)
-        third = _make_args(variant, scalars, n3, b=b3, d=d3, bias=bias3)
-        schedule(first._replace(further=(second, third)), config)
-    # fmt: on
-
-    return gemm
+    return prim_func(_JointLaunch, joint)
 
 
 def batch_index(operand: Buffer, batch: Expr) -> Expr:
@@ -122,59 +135,41 @@ def batch_index(operand: Buffer, batch: Expr) -> Expr:
     return pin(T.min(batch, operand.shape[0] - 1))
 
 
-class _Scalars(NamedTuple):
-    """The arguments that the GEMMs of a joint launch share. Strides are those of the batch and of a row."""
-
-    batch: Expr
-    m: Expr
-    k: Expr
-    a_strides: tuple[Expr, Expr]
-    b_strides: tuple[Expr, Expr]
-    sm_count: Expr
-    dynamic_block: Expr
-
-
-def _make_args(
-    variant: GemmVariant,
-    scalars: _Scalars,
-    n: Expr,
-    *,
-    a: Expr = None,
-    b: Expr,
-    d: Expr,
-    bias: Expr,
-    extra: Expr = None,
-) -> GemmArgs:
+def make_args(variant: GemmVariant, launch: GemmLaunch) -> GemmArgs:
     """Make tensors of the addresses."""
-    batch, m, k, a_strides, b_strides, sm_count, dynamic_block = scalars
+    batch, m, k = launch.batch, launch.m, launch.k
+    b, d, bias, n = launch.columns
     epilogue = variant.epilogue
     a_shape = (k, m) if variant.trans_a else (m, k)
     b_shape = (n, k) if variant.trans_b else (k, n)
     aligned_n = _as_multiple(n, variant.store_alignment)
 
     def result(address: Expr) -> Buffer:
-        row_stride = T.cast(aligned_n, "int64")
-        return T.make_tensor(address, (batch, m, aligned_n), variant.dtype, (row_stride * m, row_stride, 1))
+        if variant.strided_result:
+            strides = [_as_multiple(stride, variant.store_alignment) for stride in launch.d_strides]
+        else:
+            strides = [T.cast(aligned_n, "int64") * m, T.cast(aligned_n, "int64")]
+        return T.make_tensor(address, (batch, m, aligned_n), variant.dtype, (*strides, 1))
 
     return GemmArgs(
         variant,
-        a=None if a is None else _operand(variant, a, batch, a_shape, a_strides),
-        b=_operand(variant, b, batch, b_shape, b_strides),
-        up=_operand(variant, extra, batch, (n, k), b_strides) if epilogue.gated else None,
+        a=None if launch.a is None else _operand(variant, launch.a, batch, a_shape, launch.a_strides),
+        b=_operand(variant, b, batch, b_shape, launch.b_strides),
+        up=_operand(variant, launch.extra, batch, (n, k), launch.b_strides) if epilogue.gated else None,
         d=result(d),
         bias=T.make_tensor(bias, (aligned_n,), variant.dtype) if epilogue.bias else None,
-        extra=result(extra) if epilogue.extra else None,
+        extra=result(launch.extra) if epilogue.extra else None,
         batch=batch,
         m=m,
         n=aligned_n,
         k=k,
-        sm_count=sm_count,
-        dynamic_block=dynamic_block,
+        sm_count=launch.sm_count,
+        dynamic_block=launch.dynamic_block,
     )
 
 
 def _operand(
-    variant: GemmVariant, address: Expr, batch: Expr, shape: tuple[Expr, Expr], strides: tuple[Expr, Expr]
+    variant: GemmVariant, address: Expr, batch: Expr, shape: tuple[Expr, Expr], strides: Strides
 ) -> Buffer:
     alignment = variant.load_alignment
     rows, columns = shape

@@ -7,13 +7,17 @@ from typing import Any, ClassVar
 import torch
 
 from tileops.core import Kernel, Program, per_bucket
-from tileops.gemm.kernels.call_spec import GemmCall, JointGemmFwdInterface
+from tileops.gemm.kernels.call_spec import GemmCall, ScaledGemmFwdInterface
 from tileops.gemm.kernels.common.cost_model import Sizes
-from tileops.gemm.kernels.dense.arguments import GemmVariant
+from tileops.gemm.kernels.dense.arguments import Columns, GemmLaunch, GemmVariant, Strides
+from tileops.tiles.arguments import flatten
 from tileops.tiles.host import dtype_name
 
+MAX_SCRATCH_BYTES = 256 * 2**20
+"""The most that a kernel's copies of its operands may take."""
 
-class GemmKernel(Kernel, JointGemmFwdInterface):
+
+class GemmKernel(Kernel, ScaledGemmFwdInterface):
     """A schedule at one variant and config. No size is compiled in.
 
     Attributes:
@@ -27,7 +31,7 @@ class GemmKernel(Kernel, JointGemmFwdInterface):
     def __init__(self, variant: GemmVariant, config: Any, sm_count: int) -> None:
         self.init_config(config)
         self.kernel = self.program(variant, config)
-        self._variant = variant
+        self.variant = variant
         self._sm_count = sm_count
 
     @staticmethod
@@ -50,6 +54,7 @@ class GemmKernel(Kernel, JointGemmFwdInterface):
             load_alignment=call.alignment,
             store_alignment=1 if any(n % 8 for n in (call.n, *call.further)) else 8,
             joint=cls.supports_joint and bool(call.further),
+            scale=call.scale,
         )
 
     def dynamic_block(self, sizes: Sizes) -> int:
@@ -66,39 +71,69 @@ class GemmKernel(Kernel, JointGemmFwdInterface):
     ) -> Any:
         if further and not self.supports_joint:
             return tuple(self.forward(a, *pair) for pair in ((b, bias), *further))
-        variant = self._variant
-        *batch_shape, a_rows, a_columns = a.shape
-        *_, b_rows, b_columns = b.shape
+        d = self.new_result(a, b)
+        others = [
+            Columns(weight, a.new_empty(a.shape[0], len(weight)), its_bias, len(weight))
+            for weight, its_bias in further
+        ]
+        self.run(a, b, d, bias, extra, others)
+        return (d, *(other.d for other in others)) if further else d
+
+    def new_result(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        """Allocate the result of two operands."""
+        m = a.shape[-1 if self.variant.trans_a else -2]
+        n = b.shape[-2 if self.variant.trans_b else -1]
+        return a.new_empty(*a.shape[:-2], m, n)
+
+    def run(
+        self,
+        a: torch.Tensor,
+        b: torch.Tensor,
+        d: torch.Tensor,
+        bias: torch.Tensor | None,
+        extra: torch.Tensor | None,
+        further: Sequence[Columns] = (),
+    ) -> None:
+        """`forward`, into the result ``d``."""
+        variant = self.variant
+        *batch_shape, m, n = d.shape
         batch = batch_shape[0] if batch_shape else 1
-        m, k = (a_columns, a_rows) if variant.trans_a else (a_rows, a_columns)
-        n = b_rows if variant.trans_b else b_columns
-        a_strides = a.stride()
-        b_strides = b.stride()
-        d = a.new_empty(*batch_shape, m, n)
-        results = [d]
-        further_arguments = []
-        total_n = 2 * n if variant.epilogue.gated else n
-        for weight, weight_bias in further:
-            results.append(a.new_empty(m, len(weight)))
-            further_arguments += [weight, results[-1], weight_bias, len(weight)]
-            total_n += len(weight)
-            if len(weight) > 1:  # All have one row stride, which a first one of a single row would not show.
-                b_rows = len(weight)
-                b_strides = weight.stride()
+        k = a.shape[-2 if variant.trans_a else -1]
+        total_n = (2 * n if variant.epilogue.gated else n) + sum(other.n for other in further)
+        # All weights have one row stride, which one of a single row would not show.
+        weight = next((other.b for other in further if other.n > 1), b)
         if variant.trans_a:
             block = _block_by_k(k, self, batch, m, total_n)
         else:
             block = _block_by_m(m, self, batch, total_n, k)
-        # The stride of an axis of one element may be anything.
-        self.kernel.on(a)(
-            *(a, b, d, bias, extra),
-            *(batch, m, n, k),
-            *(a_strides[0] if batch > 1 else 0, a_strides[-2] if a_rows > 1 else a_columns),
-            *(b_strides[0] if batch > 1 else 0, b_strides[-2] if b_rows > 1 else b_columns),
-            *(self._sm_count, block),
-            *further_arguments,
+        launch = GemmLaunch(
+            a=a,
+            extra=extra,
+            columns=Columns(b, d, bias, n),
+            batch=batch,
+            m=m,
+            k=k,
+            a_strides=_operand_strides(a, batch),
+            b_strides=_operand_strides(weight, batch),
+            d_strides=Strides(d.stride(0), d.stride(-2)) if variant.strided_result else Strides(0, 0),
+            sm_count=self._sm_count,
+            dynamic_block=block,
         )
-        return tuple(results) if further else d
+        self.launch(launch, further)
+
+    def sizes_of(self, launch: GemmLaunch) -> Sizes:
+        """Return the sizes of a launch that has one weight."""
+        return Sizes(self._sm_count, launch.batch, launch.m, launch.columns.n, launch.k)
+
+    def launch(self, launch: GemmLaunch, further: Sequence[Columns]) -> None:
+        """Launch the schedule's program."""
+        self.kernel.on(launch.a)(*flatten((launch, *further)))
+
+
+def _operand_strides(operand: torch.Tensor, batch: int) -> Strides:
+    """The stride of an axis of one element may be anything."""
+    *_, rows, columns = operand.shape
+    return Strides(operand.stride(0) if batch > 1 else 0, operand.stride(-2) if rows > 1 else columns)
 
 
 @per_bucket
@@ -111,8 +146,15 @@ def _block_by_k(k: int, kernel: GemmKernel, batch: int, m: int, n: int) -> int:
     return kernel.dynamic_block(Sizes(kernel._sm_count, batch, m, n, k))
 
 
+def dtype_refusal(call: GemmCall) -> str | None:
+    """Return why a kernel for 16-bit operands does not take the call, if it does not."""
+    return "takes float16 and bfloat16, got float32" if call.dtype == torch.float32 else None
+
+
 def alignment_refusal(call: GemmCall) -> str | None:
-    """Return why the operands cannot be read 16 bytes at a time, if they cannot."""
+    """Return why the operands cannot be read eight 16-bit elements at a time, if they cannot."""
+    if reason := dtype_refusal(call):
+        return reason
     if call.k == 0:
         return "needs K of at least 1"
     if call.alignment < 8:

@@ -1,4 +1,4 @@
-"""The general GEMM: any size and alignment, on Ampere and every later GPU.
+"""The general 16-bit GEMM: any size and alignment, on Ampere and every later GPU.
 
 A CTA owns one tile. All its threads fill a multistage pipeline, by ``cp.async`` as wide as the rows'
 alignment allows (rows of odd length need plain loads), and all run ``mma.sync``. The epilogue passes through
@@ -13,7 +13,7 @@ from tileops.core import Program, program
 from tileops.gemm.kernels.call_spec import GemmCall
 from tileops.gemm.kernels.common.tile_order import rasterize
 from tileops.gemm.kernels.dense.arguments import GemmArgs, GemmVariant, batch_index, gemm_function
-from tileops.gemm.kernels.dense.base import GemmKernel
+from tileops.gemm.kernels.dense.base import GemmKernel, dtype_refusal
 from tileops.gemm.kernels.dense.epilogue import apply_epilogue_at
 from tileops.tiles import Buffer, Expr, T, ceil_div, macro
 
@@ -37,10 +37,14 @@ _LARGE = {8: CpAsyncConfig(128, 128, 32, 4, 128), 1: CpAsyncConfig(128, 128, 32,
 
 
 class GemmCpAsyncKernel(GemmKernel):
-    """The schedule that takes every call."""
+    """The schedule that takes every call in 16 bits."""
 
     general = True
     tuning_name = "tileops.gemm.kernels.cp_async.GemmCpAsyncKernel"
+
+    @classmethod
+    def refusal(cls, call: GemmCall) -> str | None:
+        return dtype_refusal(call)
 
     @classmethod
     def config_for(cls, call: GemmCall) -> CpAsyncConfig:

@@ -3,6 +3,7 @@
 from tileops.gemm.kernels.dense.arguments import GemmArgs, GemmVariant
 from tileops.tiles import Expr, T
 from tileops.tiles.activations import activate, backpropagate
+from tileops.tiles.maths import maths_for
 
 _TANH_SATURATES = -5.157855  # Below this input of tanh GELU, CUDA's float32 tanh gives exactly -1.
 
@@ -14,13 +15,16 @@ def apply_epilogue(variant: GemmVariant, acc: Expr, bias: Expr, extra: Expr) -> 
     """
     epilogue = variant.epilogue
     activation = epilogue.activation
+    maths = maths_for(variant.dtype)
+    if variant.scale != 1:
+        acc = acc * T.float32(variant.scale)
     value = acc + T.cast(bias, "float32") if epilogue.bias else acc
     if activation and epilogue.gated:
-        value = activate(activation, _saturate(activation, value)) * extra
+        value = activate(activation, saturate(activation, value), maths) * extra
     elif activation and epilogue.derivative:
-        value = backpropagate(activation, _saturate(activation, value), T.cast(extra, "float32"))
+        value = backpropagate(activation, saturate(activation, value), T.cast(extra, "float32"), maths)
     else:
-        value = activate(activation, value) if activation else value
+        value = activate(activation, value, maths) if activation else value
         value = value + T.cast(extra, "float32") if epilogue.extra else value
     return T.cast(value, variant.dtype)
 
@@ -34,7 +38,7 @@ def apply_epilogue_at(
     return apply_epilogue(args.variant, acc, bias, extra)
 
 
-def _saturate(activation: str, value: Expr) -> Expr:
+def saturate(activation: str, value: Expr) -> Expr:
     """Where torch's tanh GELU and its slope are 0, return an input at which ours are 0 too.
 
     An infinite factor then makes NaN, as in torch.

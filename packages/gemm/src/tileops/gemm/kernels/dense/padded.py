@@ -2,28 +2,32 @@
 
 Each such operand is copied into rows that are padded with zeros, and one of the TMA kernels runs on the
 copies. They cost far less than narrow loads in the mainloop would.
+
+Where the copies would be too large, the result is computed in chunks of the batch, the rows or the columns.
+Each chunk pads its own part of the operands, into the same scratch memory.
 """
 
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from tileops.core import Kernel, program
-from tileops.gemm.kernels.call_spec import GemmCall, JointGemmFwdInterface
-from tileops.gemm.kernels.dense.base import GemmKernel
+from tileops.core import Kernel
+from tileops.gemm.kernels.call_spec import GemmCall, ScaledGemmFwdInterface
+from tileops.gemm.kernels.dense.base import MAX_SCRATCH_BYTES, GemmKernel, dtype_refusal
+from tileops.gemm.kernels.dense.long_k import GemmLongKKernel
+from tileops.gemm.kernels.dense.pad_rows import padded_copy, pitch_of
 from tileops.gemm.kernels.dense.persistent import GemmTMAKernel
 from tileops.gemm.kernels.dense.split_k import GemmSplitKKernel
-from tileops.tiles import Buffer, Expr, T, ceil_div, macro, pin
-from tileops.tiles.language import EXPLICIT_PASSES, vectors_at, wait_for_previous
+from tileops.tiles import ceil_div
+from tileops.tiles.language import round_up
 
-_MAX_SCRATCH_BYTES = 256 * 2**20
 _VECTOR = 8
-_LINE_ELEMENTS = 64  # Each padded row starts a cache line.
 _MIN_K = {1: 64, 2: 256, 4: 256}  # By alignment. Below this, the general kernel's one launch is as good.
-_THREADS = 256
+# A chunk has a multiple of these, so that it starts on a 16-byte boundary and fills its tiles.
+_CHUNK_STEPS = {"batch": 8, "m": 128, "n": 128}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,24 +37,58 @@ class _PaddedCall(GemmCall):
         return _VECTOR
 
 
+class _Chunk(NamedTuple):
+    """The largest part of the result that one launch computes."""
+
+    batch: int
+    m: int
+    n: int
+
+
+def _copy_bytes(call: GemmCall, chunk: _Chunk) -> tuple[int, int]:
+    """Return upper bounds of the sizes of a chunk's copies of ``a``, and of all weights."""
+
+    def size(whole: int, part: int, k_major: bool) -> int:
+        rows, columns = (part, call.k) if k_major else (call.k, part)
+        is_aligned = (call.k if k_major else whole) % _VECTOR == 0
+        return 0 if is_aligned else 2 * chunk.batch * rows * pitch_of(columns)
+
+    total_n = replace(call, n=chunk.n).sizes.n
+    return size(call.m, chunk.m, not call.trans_a), size(call.n, total_n, call.trans_b)
+
+
+def _chunk_for(call: GemmCall) -> _Chunk | None:
+    """Return the whole result if its copies fit, else the largest even chunks whose do, or else None.
+
+    The batch is cut first, since nothing is then copied twice. The weights are cut before the rows only while
+    they take over half of the memory, so fewer tokens never make a call cut them.
+    """
+    chunk = _Chunk(call.batch, call.m, call.n)
+    while sum(sizes := _copy_bytes(call, chunk)) > MAX_SCRATCH_BYTES:
+        gains = {"batch": sum(sizes), "m": sizes[0], "n": sizes[1]}
+        order = ("batch", "n", "m") if 2 * sizes[1] > MAX_SCRATCH_BYTES else ("batch", "m", "n")
+        axes = [axis for axis in order if gains[axis] and getattr(chunk, axis) > _CHUNK_STEPS[axis]]
+        if call.further or not axes:
+            return None
+        axis = axes[0]
+        whole, step = getattr(call, axis), _CHUNK_STEPS[axis]
+        count = ceil_div(whole, round_up(getattr(chunk, axis), step) - step)
+        chunk = chunk._replace(**{axis: round_up(ceil_div(whole, count), step)})
+    return chunk
+
+
 def _after_padding(call: GemmCall) -> tuple[type[GemmKernel], GemmCall]:
-    """Return the kernel that runs on the copies, and its call."""
-    padded = _PaddedCall(**vars(call))
-    return GemmTMAKernel if GemmSplitKKernel.refusal(padded) else GemmSplitKKernel, padded
+    """Return the kernel that runs on a chunk's copies, and its call."""
+    chunk = _chunk_for(call)
+    assert chunk is not None
+    # The rows of a chunk of the result are only as aligned as those of the whole.
+    n = chunk.n - (chunk.n - call.n) % _VECTOR
+    padded = _PaddedCall(**{**vars(call), "batch": chunk.batch, "m": chunk.m, "n": n})
+    kernel_types = GemmLongKKernel, GemmSplitKKernel, GemmTMAKernel
+    return next(kernel for kernel in kernel_types if not kernel.refusal(padded)), padded
 
 
-def _pitch(columns: int) -> int:
-    return ceil_div(columns, _LINE_ELEMENTS) * _LINE_ELEMENTS
-
-
-def _scratch_bytes(call: GemmCall) -> int:
-    """Return an upper bound of the size of the copies."""
-    a = (call.k, call.m) if call.trans_a else (call.m, call.k)
-    b = (call.sizes.n, call.k) if call.trans_b else (call.k, call.n)
-    return 2 * call.batch * sum(rows * _pitch(columns) for rows, columns in (a, b) if columns % _VECTOR)
-
-
-class GemmPaddedKernel(Kernel, JointGemmFwdInterface):
+class GemmPaddedKernel(Kernel, ScaledGemmFwdInterface):
     """Padded copies, and then whichever TMA kernel suits their sizes."""
 
     supported_archs = (90,)
@@ -58,20 +96,20 @@ class GemmPaddedKernel(Kernel, JointGemmFwdInterface):
     by_bucket = True
     tuning_name = "tileops.gemm.kernels.padded.GemmPaddedKernel"
 
-    def __init__(self, build_gemm: Callable[[], Kernel], gated: bool) -> None:
+    def __init__(self, build_gemm: Callable[[], GemmKernel]) -> None:
         self._gemm = build_gemm()
-        self._pad_rows = pad_rows()
-        self._gated = gated
         self.init_config(self._gemm.config)
 
     @classmethod
     def refusal(cls, call: GemmCall) -> str | None:
+        if reason := dtype_refusal(call):
+            return reason
         if call.alignment == _VECTOR:
             return "has nothing to pad"
         if call.k < _MIN_K[call.alignment]:
             return f"gains nothing with K under {_MIN_K[call.alignment]}"
-        if (scratch := _scratch_bytes(call)) > _MAX_SCRATCH_BYTES:
-            return f"would copy {scratch} bytes, and may take {_MAX_SCRATCH_BYTES}"
+        if _chunk_for(call) is None:
+            return f"cannot cut the call into chunks whose copies fit into {MAX_SCRATCH_BYTES} bytes"
         return None
 
     @classmethod
@@ -82,8 +120,10 @@ class GemmPaddedKernel(Kernel, JointGemmFwdInterface):
     @classmethod
     def entry_for(cls, call: GemmCall, config: Any = None) -> tuple[Hashable, Callable[[], Kernel]]:
         kernel_type, padded = _after_padding(call)
-        identity, build_gemm = kernel_type.entry_for(padded, config)
-        return identity, partial(cls, build_gemm, call.epilogue.gated)
+        is_strided = padded.n < call.n or (padded.m < call.m and call.batch > 1)
+        variant = kernel_type.variant_for(padded)._replace(strided_result=is_strided)
+        arguments = variant, config or kernel_type.config_for(padded), call.sm_count
+        return arguments, partial(cls, partial(kernel_type, *arguments))
 
     def forward(
         self,
@@ -93,105 +133,66 @@ class GemmPaddedKernel(Kernel, JointGemmFwdInterface):
         extra: Tensor | None = None,
         further: Sequence[tuple[Tensor, Tensor | None]] = (),
     ) -> Any:
-        if extra is not None and self._gated:
-            extra = self._padded(extra)
-        further = [(self._padded(weight), weight_bias) for weight, weight_bias in further]
-        return self._gemm(self._padded(a), self._padded(b), bias, extra, further)
+        # The chunks follow from the tensors, so that one kernel serves every token count.
+        variant = self._gemm.variant
+        call = GemmCall.of(a, b, variant.trans_a, variant.trans_b, variant.epilogue)
+        chunk = _chunk_for(call)
+        if chunk is not None and chunk != (call.batch, call.m, call.n):
+            return self._in_chunks(chunk, a, b, bias, extra)
+        if extra is not None and variant.epilogue.gated:
+            extra = _aligned(extra)
+        further = [(_aligned(weight), weight_bias) for weight, weight_bias in further]
+        return self._gemm(_aligned(a), _aligned(b), bias, extra, further)
 
-    def _padded(self, operand: Tensor) -> Tensor:
-        """Return the operand if it is aligned, and else a view of the same shape into a padded copy."""
-        *batch_shape, rows, columns = operand.shape
-        if columns % _VECTOR == 0:
-            return operand
-        *batch_strides, row_stride, _ = operand.stride()
-        batch_stride = batch_strides[0] if batch_shape else 0
-        matrices = batch_shape[0] if batch_stride else 1  # One that the batch shares is copied once.
-        pitch = _pitch(columns)
-        copy = operand.new_empty(matrices, rows, pitch)
-        sizes = matrices * rows, rows, columns, pitch // _VECTOR
-        self._pad_rows.on(operand)(operand, operand, copy, *sizes, batch_stride, row_stride)
-        copy_batch_strides = [rows * pitch if stride else 0 for stride in batch_strides]
-        return copy.as_strided(operand.shape, (*copy_batch_strides, pitch, 1))
-
-
-@program(EXPLICIT_PASSES, by_address=True)
-def pad_rows() -> Any:
-    """The operand is passed twice, to be read as ``vectors`` and as ``elements``."""
-
-    # fmt: off
-    @T.prim_func  # type: ignore[untyped-decorator]
-    def main(  # type: ignore[no-untyped-def]
-        vectors: T.ptr, elements: T.ptr, copy: T.ptr,
-        total_rows: T.int32, rows: T.int32, columns: T.int32, pitch_vectors: T.int32,
-        batch_stride: T.int64, row_stride: T.int64,
-    ):
-        _schedule(
-            vectors_at(vectors, 4, "uint32"),
-            vectors_at(elements, 1, "uint16"),
-            vectors_at(copy, 4, "uint32"),
-            total_rows, rows, columns, pitch_vectors, batch_stride, row_stride,
-        )
-    # fmt: on
-
-    return main
+    def _in_chunks(
+        self, chunk: _Chunk, a: Tensor, b: Tensor, bias: Tensor | None, extra: Tensor | None
+    ) -> Tensor:
+        variant = self._gemm.variant
+        d = self._gemm.new_result(a, b)
+        m, n = d.shape[-2:]
+        a_parts = _OperandParts(a, not variant.trans_a)
+        b_parts = _OperandParts(b, variant.trans_b)
+        up_parts = _OperandParts(extra, True) if extra is not None and variant.epilogue.gated else None
+        batches = [(part,) for part in _spans(d.shape[0], chunk.batch)] if d.dim() == 3 else [()]
+        for batch in batches:
+            for columns in _spans(n, chunk.n):
+                its_b = b_parts.take(batch, columns)
+                its_bias = None if bias is None else bias[columns]
+                its_extra = None if up_parts is None else up_parts.take(batch, columns)
+                for rows in _spans(m, chunk.m):
+                    place = (*batch, rows, columns)
+                    if extra is not None and up_parts is None:
+                        its_extra = extra.view(d.shape)[place]
+                    self._gemm.run(a_parts.take(batch, rows), its_b, d[place], its_bias, its_extra)
+        return d
 
 
-@macro
-def _schedule(
-    vectors: Buffer,
-    elements: Buffer,
-    copy: Buffer,
-    total_rows: Expr,
-    rows: Expr,
-    columns: Expr,
-    pitch_vectors: Expr,
-    batch_stride: Expr,
-    row_stride: Expr,
-) -> None:
-    """A thread writes one vector, which it cuts from the two aligned vectors that it lies in."""
-    with T.Kernel(T.ceildiv(total_rows * pitch_vectors, _THREADS), threads=_THREADS, name="pad_rows") as cta:
-        loaded = T.alloc_local((8,), "uint32")
-        result = T.alloc_local((4,), "uint32")
-        target = pin(cta * _THREADS + T.get_thread_binding())
-        row = pin(T.truncdiv(target, pitch_vectors))
-        batch = pin(T.truncdiv(row, rows))
-        column = pin((target - row * pitch_vectors) * _VECTOR)
-        source = pin(
-            T.cast(batch, "int64") * batch_stride + T.cast(row - batch * rows, "int64") * row_stride + column
-        )
-        wait_for_previous(True)
-        if row < total_rows:
-            if column + 2 * _VECTOR <= columns:
-                # Two aligned loads, and a shift.
-                for half in (0, 1):
-                    vector = pin((source >> 3) + half)
-                    for v in T.vectorized(4):
-                        loaded[4 * half + v] = vectors[vector, v]
-                shifted = _shift_words([loaded[i] for i in range(8)], pin(T.cast(source & 7, "uint32")))
-                for i in (0, 1, 2, 3):
-                    result[i] = shifted[i]
-            else:
-                # Near the end of a row the second vector might lie past the tensor, so load each element.
-                for i in T.unroll(_VECTOR):
-                    loaded[i] = T.if_then_else(
-                        column + i < columns, T.cast(elements[source + i, 0], "uint32"), 0
-                    )
-                for i in T.unroll(4):
-                    result[i] = loaded[2 * i] | loaded[2 * i + 1] << 16
-            for v in T.vectorized(4):
-                copy[target, v] = result[v]
+def _aligned(operand: Tensor) -> Tensor:
+    return padded_copy(operand) if operand.shape[-1] % _VECTOR else operand
 
 
-def _shift_words(words: list[Expr], elements: Expr) -> list[Expr]:
-    """Return the four words that begin so many 16-bit ``elements`` into eight words.
+def _spans(size: int, step: int) -> Iterator[slice]:
+    start = 0
+    while start < size:  # A `range` would hold a plan to this one size.
+        yield slice(start, start + step)
+        start += step
 
-    Registers cannot be indexed at run time, so it shifts by two words, by one, and by half of one.
-    """
-    for distance in (2, 1):
-        shifts = (elements & (2 * distance)) != 0
-        pairs = zip(words, words[distance:], strict=False)
-        words = [pin(T.Select(shifts, later, word)) for word, later in pairs]
-    return [
-        T.call_pure_extern("uint32", "__funnelshift_r", words[i], words[i + 1], elements << 4)
-        for i in range(4)
-    ]
+
+class _OperandParts:
+    """An operand's part of each chunk. The first is the largest, and later copies overwrite its copy."""
+
+    def __init__(self, operand: Tensor, k_major: bool) -> None:
+        self._operand = operand
+        self._k_major = k_major
+        self._place: tuple[slice, ...] = ()
+        self._copy: Tensor | None = None
+
+    def take(self, batch: tuple[slice, ...], span: slice) -> Tensor:
+        """Return that ``span`` of M or N, in rows that TMA can read."""
+        place = (*batch, span) if self._k_major else (*batch, slice(None), span)
+        if self._operand.shape[-1] % _VECTOR == 0:
+            return self._operand[place]
+        if self._copy is None or place != self._place:
+            self._place = place
+            self._copy = padded_copy(self._operand[place], self._copy)
+        return self._copy

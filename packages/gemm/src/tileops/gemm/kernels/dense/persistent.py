@@ -30,10 +30,10 @@ from tileops.tiles.warp import lane_id
 BLOCK_M = cost_model.PERSISTENT_BLOCK_M
 BLOCK_K = 64
 _RASTER_SWIZZLE = 16
-_CONSUMER_WARPS = 8
-_THREADS = 32 * _CONSUMER_WARPS + 128  # The producer is a whole warpgroup, so that it can give up registers.
-_PRODUCER_REGISTERS = 40
-_CONSUMER_REGISTERS = 232
+CONSUMER_WARPS = 8
+THREADS = 32 * CONSUMER_WARPS + 128  # The producer is a whole warpgroup, so that it can give up registers.
+PRODUCER_REGISTERS = 40
+CONSUMER_REGISTERS = 232
 
 # The epilogue takes a tile in panels of 64 columns, each of which passes through a store buffer.
 _PANEL = SWIZZLE_ELEMENTS
@@ -108,7 +108,7 @@ def gemm_tma(variant: GemmVariant, config: PersistentConfig) -> Any:
 
 
 @dataclass(frozen=True)
-class _OutputTile:
+class OutputTile:
     """Where a tile starts, and how many of its first rows the tile before it has too; see `tile_start`."""
 
     batch: Expr
@@ -117,17 +117,22 @@ class _OutputTile:
     repeated_rows: Expr
 
 
-def _count_tiles(args: GemmArgs) -> Expr:
+def count_tiles(args: GemmArgs) -> Expr:
     return args.batch * ceil_div(args.m, BLOCK_M) * count_n_tiles(args, args.dynamic_block)
 
 
-def _locate_tile(args: GemmArgs, index: Expr) -> _OutputTile:
+def count_ctas(args: GemmArgs) -> Expr:
+    """Return the fewest CTAs that need no more waves than all SMs would."""
+    return ceil_div(count_tiles(args), ceil_div(count_tiles(args), args.sm_count))
+
+
+def locate_tile(args: GemmArgs, index: Expr) -> OutputTile:
     m_tiles = pin(ceil_div(args.m, BLOCK_M))
     n_tiles = pin(count_n_tiles(args, args.dynamic_block))
     batch, m_tile, n_tile = rasterize(pin(index), m_tiles, n_tiles, _RASTER_SWIZZLE)
     row = tile_start(m_tile, BLOCK_M, args.padded_m)
     column = tile_start(n_tile, args.output_columns(args.dynamic_block), args.n)
-    return _OutputTile(batch, row, column, repeated_rows=pin(m_tile * BLOCK_M - row))
+    return OutputTile(batch, row, column, repeated_rows=pin(m_tile * BLOCK_M - row))
 
 
 @macro
@@ -135,9 +140,8 @@ def schedule(args: GemmArgs, config: PersistentConfig, variable_k: VariableK | N
     variant = args.variant
     block_ns = tuple(config.block_ns)
     block_n = block_ns[0] if variant.epilogue.gated else args.dynamic_block
-    # The fewest CTAs that need no more waves than all SMs would.
-    grid = ceil_div(_count_tiles(args), ceil_div(_count_tiles(args), args.sm_count))
-    with T.Kernel(grid, threads=_THREADS, name="gemm_tma") as cta:
+    grid = count_ctas(args)
+    with T.Kernel(grid, threads=THREADS, name="gemm_tma") as cta:
         smem = T.alloc_shared((config.smem_bytes,), "uint8")
         acc = T.alloc_local((ceil_div(block_ns[-1], _PANEL) * _PANEL_REGISTERS,), "float32")
 
@@ -151,22 +155,20 @@ def schedule(args: GemmArgs, config: PersistentConfig, variable_k: VariableK | N
         warp = mainloop.warp
         ctas = pin(grid)
         k_steps = pin(ceil_div(args.k, BLOCK_K))
-        cta_tiles = pin(ceil_div(_count_tiles(args) - cta, ctas))
+        cta_tiles = pin(ceil_div(count_tiles(args) - cta, ctas))
 
-        if warp >= _CONSUMER_WARPS:
+        if warp >= CONSUMER_WARPS:
             # Producer: one thread loads every K step of every tile.
-            T.dec_max_nreg(_PRODUCER_REGISTERS)
-            if warp == _CONSUMER_WARPS and T.shuffle_elect(32):
+            T.dec_max_nreg(PRODUCER_REGISTERS)
+            if warp == CONSUMER_WARPS and T.shuffle_elect(32):
                 for iteration in T.serial(cta_tiles):
-                    _load_tile(
-                        args, mainloop, _locate_tile(args, cta + iteration * ctas), k_steps, variable_k
-                    )
+                    _load_tile(args, mainloop, locate_tile(args, cta + iteration * ctas), k_steps, variable_k)
                 T.pdl_trigger()
         else:
             # Consumers: the mainloop and then the epilogue of each tile.
-            T.inc_max_nreg(_CONSUMER_REGISTERS)
+            T.inc_max_nreg(CONSUMER_REGISTERS)
             for iteration in T.serial(cta_tiles):
-                tile = _locate_tile(args, cta + iteration * ctas)
+                tile = locate_tile(args, cta + iteration * ctas)
                 T.pdl_sync()  # Wait for the previous kernel, which may still read where this one stores.
                 tile_k_steps = k_steps if variable_k is None else variable_k.k_steps(tile.batch)
                 # The GPU runs at its power limit, so a warpgroup that skips needless rows speeds up the rest.
@@ -183,7 +185,7 @@ def schedule(args: GemmArgs, config: PersistentConfig, variable_k: VariableK | N
 
 @macro
 def _load_tile(
-    args: GemmArgs, mainloop: Mainloop, tile: _OutputTile, k_steps: Expr, variable_k: VariableK | None
+    args: GemmArgs, mainloop: Mainloop, tile: OutputTile, k_steps: Expr, variable_k: VariableK | None
 ) -> None:
     a_batch = batch_index(args.a, tile.batch)
     b_batch = batch_index(args.b, tile.batch)
@@ -200,7 +202,7 @@ def _load_tile(
 
 
 @macro
-def _prefetch_extra(args: GemmArgs, tile: _OutputTile) -> None:
+def _prefetch_extra(args: GemmArgs, tile: OutputTile) -> None:
     """Prefetch the tile of ``extra`` into L2, with two threads to a row, so that it lands in the mainloop."""
     thread = T.get_thread_binding()
     extra: Buffer = args.extra
@@ -212,7 +214,7 @@ def _prefetch_extra(args: GemmArgs, tile: _OutputTile) -> None:
 
 @macro
 def _store_tile(
-    args: GemmArgs, tile: _OutputTile, acc: Buffer, smem: Buffer, store_buffers: Expr, warp: Expr
+    args: GemmArgs, tile: OutputTile, acc: Buffer, smem: Buffer, store_buffers: Expr, warp: Expr
 ) -> None:
     """The epilogue of this warp's 16 rows, a panel at a time.
 
@@ -258,7 +260,7 @@ def _store_tile(
 
 @macro
 def _panel_epilogue(
-    args: GemmArgs, tile: _OutputTile, acc: Buffer, first: Expr, results: Buffer, warp: Expr
+    args: GemmArgs, tile: OutputTile, acc: Buffer, first: Expr, results: Buffer, warp: Expr
 ) -> None:
     """Set ``results`` to the panel whose accumulator starts at register ``first``."""
     variant = args.variant

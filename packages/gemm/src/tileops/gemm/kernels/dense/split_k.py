@@ -125,14 +125,18 @@ class GemmSplitKKernel(GemmKernel):
             return reason
         if _has_small_m(call) or call.n % 8 or call.further:
             return None
-        split_k_us, _ = _best_block_m(call.sizes, cls.config_for(call))
         block_ns = chain(*cost_model.persistent_block_ns(call.trans_b, call.epilogue.gated))
         persistent_us, block_n = cost_model.best_persistent_block_n(call.sizes, block_ns)
-        if split_k_us >= persistent_us:
+        if cls.estimate_us(call) >= persistent_us:
             return (
                 f"gains nothing where tiles of {cost_model.PERSISTENT_BLOCK_M} by {block_n} keep the SMs busy"
             )
         return None
+
+    @classmethod
+    def estimate_us(cls, call: GemmCall) -> float:
+        """Return the cost model's time for the default config."""
+        return _best_block_m(call.sizes, cls.config_for(call))[0]
 
     @classmethod
     def config_for(cls, call: GemmCall) -> SplitKConfig:

@@ -11,7 +11,10 @@ from tileops.tiles.language import vectors_at
 class SwapABArgs(NamedTuple):
     """A program's view of the call ``y = x @ weight.T``, for ``m`` tokens and ``n`` outputs.
 
+    If it is unswapped, ``x`` and ``m`` are the weight's, and ``weight`` and ``n`` the tokens'.
+
     Attributes:
+        y_scale: Under a gate, the scales of the result, which is then in FP8.
         k: The length of a token in 16-bit elements. Two 8-bit values count as one element of an operand.
         groups: How many weights there are; or for a single int4 weight, how many scales a row has.
         block_m: The most tokens in a tile.
@@ -30,6 +33,7 @@ class SwapABArgs(NamedTuple):
     offsets: Buffer
     x_scale: Buffer
     bias: Buffer
+    y_scale: Buffer
     groups: Expr
     m: Expr
     n: Expr
@@ -65,24 +69,26 @@ def swap_ab_function(
         if variant.int4:
             return matrices(weight, ceil_div(n, 64), k // 16, 256), matrices(scales, 1, groups, 2 * n)
         shape = (n, k) if variant.trans_b else (k, n)
-        return matrices(weight, groups, *shape), vectors_at(scales, 1, "float32")
+        count = 1 if variant.grouped and variant.unswapped else groups
+        return matrices(weight, count, *shape), vectors_at(scales, 1, "float32")
 
     # fmt: off
     @T.prim_func  # type: ignore[untyped-decorator]
     def gemm(  # type: ignore[no-untyped-def]
         x: T.ptr, weight: T.ptr, y: T.ptr, offsets: T.ptr, x_scale: T.ptr, weight_scale: T.ptr, bias: T.ptr,
-        groups: T.int32, m: T.int32, n: T.int32, k: T.int32,
+        y_scale: T.ptr, groups: T.int32, m: T.int32, n: T.int32, k: T.int32,
         block_m: T.int32, box_m: T.int32, clusters: T.int32, scale_stride: T.int32,
     ):
         schedule(SwapABArgs(
             variant,
             config,
-            matrices(x, 1, m, k),
+            matrices(x, groups if variant.grouped and variant.unswapped else 1, m, k),
             *weight_and_scales(weight, weight_scale, groups, n, k, scale_stride),
             vectors_at(y, 8, variant.dtype),
             vectors_at(offsets, 1, "int32"),
             vectors_at(x_scale, 1, "float32"),
             vectors_at(bias, 1, variant.dtype),
+            vectors_at(y_scale, 1, "float32") if variant.gated else None,
             groups, m, n, k, block_m, box_m, clusters, scale_stride,
         ))
     # fmt: on

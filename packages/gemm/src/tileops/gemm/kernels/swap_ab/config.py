@@ -3,26 +3,38 @@
 M counts tokens and N the weight's rows, as in the result, although WGMMA has them the other way round.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import hypot
 from typing import Literal, NamedTuple
 
 from tileops.core import per_bucket
-from tileops.gemm.kernels.call_spec import QuantizedGemmCall
+from tileops.gemm.kernels.call_spec import GROUP, QuantizedGemmCall
+from tileops.gemm.kernels.common.cost_model import resident_clusters
 from tileops.tiles import ceil_div
 from tileops.tiles.pipeline import usable_smem
 from tileops.tiles.tile import SWIZZLE_BYTES
 
 LONG_GROUP = 256
 """Int4 weights with groups from this size on share a program."""
-UNSWAPPED_BLOCK_MS = range(128, 257, 128)
-"""The values of block M that mark a config as unswapped: whole blocks of the weight's scales."""
 
+_UNSWAPPED_BLOCK_MS = range(GROUP, 2 * GROUP + 1, GROUP)
 _SMALL_BLOCK_MS = range(16, 65, 16)
+_LARGE_BLOCK_N = 128
 _LARGE_BLOCK_MS = range(32, 257, 32)
 _SMALL_GROUP_TOKENS = 40  # On average; some groups then have more than a small tile's 64.
 _DECODE_GROUP_TOKENS = 10  # Likewise, for a tile of 16.
+_UNSWAPPED_GROUP_TOKENS = 192  # With fewer, padding each group to 64 tokens costs what its scales save.
 _RESERVED_SMEM_BYTES = 1024  # What CUDA keeps for each CTA.
+
+# The token counts at which a call looks for a split of K, with an int4 weight and with FP8 blocks.
+_INT4_SPLIT_TOKENS = range(33, 513)
+_FP8_SPLIT_TOKENS = range(17, 129)
+_FP8_SPLIT_BLOCK_MS = range(32, 129, 32)
+_LARGE_SPLITS = (2, 3, 4)
+# These two are estimates. A split has to promise `_MIN_SPEED_UP`, since less would be within their error.
+_REDUCE_CYCLES = 2500
+_MEMORY_BYTES_PER_CYCLE = 18  # Of each SM, when all of them load.
+_MIN_SPEED_UP = 1.2
 
 Scaling = Literal["none", "epilogue", "group", "block", "unswapped_block", "mxfp4"]
 
@@ -38,6 +50,7 @@ class SwapABVariant(NamedTuple):
             step, and not one for each column of its accumulator. ``mxfp4`` is a weight in that format, and
             tokens in 16 bits.
         int4_group_size: For an int4 weight, how many inputs share a scale, up to `LONG_GROUP`; else 0.
+        activation: That of a gate, which is the first half of an unswapped weight's rows; see `gated`.
     """
 
     dtype: str
@@ -47,6 +60,7 @@ class SwapABVariant(NamedTuple):
     trans_b: bool
     has_bias: bool
     int4_group_size: int
+    activation: str | None = None
 
     @property
     def int4(self) -> bool:
@@ -59,6 +73,10 @@ class SwapABVariant(NamedTuple):
     @property
     def unswapped(self) -> bool:
         return self.scaling == "unswapped_block"
+
+    @property
+    def gated(self) -> bool:
+        return self.activation is not None
 
     @property
     def scales_each_step(self) -> bool:
@@ -86,16 +104,89 @@ class SwapABConfig:
     def consumer_warpgroups(self) -> int:
         return self.block_n // 64
 
+    @property
+    def unswapped(self) -> bool:
+        """Whether block M counts whole blocks of the weight; see `SwapABVariant`."""
+        return self.block_ms.step == GROUP
+
+    @property
+    def scatters(self) -> bool:
+        """Whether each CTA of a cluster reduces and stores a share of the tile, and not the first all."""
+        return self.splits > 1 and self.consumer_warpgroups > 1
+
 
 def candidates(call: QuantizedGemmCall) -> list[SwapABConfig]:
     """Return the configs for a call, the default first."""
+    configs = _basic_candidates(call)
+    if call.groups and _can_unswap(call):
+        unswapped = replace(_large_config(call), block_ms=_UNSWAPPED_BLOCK_MS)
+        has_long_groups = call.m >= _UNSWAPPED_GROUP_TOKENS * call.groups
+        return [unswapped, *configs] if has_long_groups else [*configs, unswapped]
+    best = configs[0]
+    splitting = _splitting_candidates(call)
+    for config in splitting:
+        if _call_cycles(call, config) * _MIN_SPEED_UP < _call_cycles(call, best):
+            best = config
+    return list(dict.fromkeys([best, *configs, *splitting]))
+
+
+def gated_config(call: QuantizedGemmCall) -> SwapABConfig:
+    """An unswapped tile, with a block of the gate and the same block of the up projection."""
+    return replace(_large_config(call), block_ms=_UNSWAPPED_BLOCK_MS[-1:])
+
+
+def _can_unswap(call: QuantizedGemmCall) -> bool:
+    return call.per == "block" and not call.bias
+
+
+def _count_k_steps(call: QuantizedGemmCall) -> int:
+    return ceil_div(call.k * call.operands.itemsize, SWIZZLE_BYTES)
+
+
+def _splitting_candidates(call: QuantizedGemmCall) -> list[SwapABConfig]:
+    """Return the ways to spread a few tiles over the SMs, in one wave and with an SM for each CTA.
+
+    In these two mainloops a warpgroup waits for its own WGMMAs at each K step. So a narrow tile takes almost
+    as long as a wide one, and it is a split of K that makes a call faster.
+    """
+    tokens = _INT4_SPLIT_TOKENS if call.group_size else _FP8_SPLIT_TOKENS if call.per == "block" else ()
+    if call.groups or call.m not in tokens:
+        return []
+    large = replace(_large_config(call), block_ms=_LARGE_BLOCK_MS)
+    block_ms = _LARGE_BLOCK_MS if call.group_size else _FP8_SPLIT_BLOCK_MS
+    configs = [_small_config(call, splits) for splits in (2, 4)]
+    if _basic_candidates(call)[0].unswapped:  # With tokens on WGMMA's N axis, there are more tiles.
+        configs.append(large)
+    configs += [replace(large, block_ms=block_ms, splits=splits) for splits in _LARGE_SPLITS]
+    return [
+        config
+        for config in configs
+        if _count_k_steps(call) >= 4 * config.splits
+        and ceil_div(call.m, config.block_ms[-1]) * ceil_div(call.n, config.block_n)
+        <= resident_clusters(call.sm_count, config.splits)
+    ]
+
+
+def _call_cycles(call: QuantizedGemmCall, config: SwapABConfig) -> float:
+    """Estimate a call that is not grouped. A small tile's K step takes as long as a large one's."""
+    m, n = (call.n, call.m) if config.unswapped else (call.m, call.n)
+    block_m = tiling_for(config, call.sm_count, 0, m, n).block_m
+    waves = ceil_div(ceil_div(m, block_m) * ceil_div(n, config.block_n), _wave(config, call.sm_count))
+    mainloop = waves * ceil_div(_count_k_steps(call), config.splits) * _step_cycles(block_m)
+    weight_bytes = call.n * call.k / (2 if call.group_size else 1)
+    memory = weight_bytes / (_MEMORY_BYTES_PER_CYCLE * call.sm_count)
+    return max(mainloop, memory) + (_REDUCE_CYCLES if config.splits > 1 else 0)
+
+
+def _basic_candidates(call: QuantizedGemmCall) -> list[SwapABConfig]:
+    """Return those that every format has, the best first."""
     large = _large_config(call)
     n_tiles = ceil_div(call.n, 64)
     if call.m > max(_SMALL_GROUP_TOKENS * call.groups, _SMALL_BLOCK_MS[-1]):
         small = _small_config(call, splits=1)
         one_small_wave = not call.groups and ceil_div(call.m, _SMALL_BLOCK_MS[-1]) * n_tiles <= call.sm_count
         return [small, large] if one_small_wave else [large, small]
-    k_steps = ceil_div(call.k * call.operands.itemsize, SWIZZLE_BYTES)
+    k_steps = _count_k_steps(call)
     possible_splits = [splits for splits in (4, 2) if not call.groups and k_steps >= 4 * splits]
     # Half of the SMs can draw all of the bandwidth, but cannot dequantize int4 at that rate.
     max_ctas = (1.5 if call.group_size else 0.7) * call.sm_count
@@ -106,9 +197,10 @@ def candidates(call: QuantizedGemmCall) -> list[SwapABConfig]:
 
 def _large_config(call: QuantizedGemmCall) -> SwapABConfig:
     """One CTA on each SM, with two consumer warpgroups."""
-    unswapped = call.per == "block" and not (call.groups or call.bias)
-    block_ms = UNSWAPPED_BLOCK_MS if unswapped else _LARGE_BLOCK_MS
-    return SwapABConfig(128, block_ms, splits=1, ctas_per_sm=1, smem_bytes=usable_smem(call.smem_budget))
+    block_ms = _UNSWAPPED_BLOCK_MS if _can_unswap(call) and not call.groups else _LARGE_BLOCK_MS
+    return SwapABConfig(
+        _LARGE_BLOCK_N, block_ms, splits=1, ctas_per_sm=1, smem_bytes=usable_smem(call.smem_budget)
+    )
 
 
 def _small_config(call: QuantizedGemmCall, splits: int) -> SwapABConfig:
@@ -141,8 +233,11 @@ def tiling_for(config: SwapABConfig, sm_count: int, groups: int, m: int, n: int)
     """``groups`` is 0 for a GEMM that is not grouped."""
     step = config.block_ms.step
     n_tiles = ceil_div(n, config.block_n)
-    wave = sm_count * config.ctas_per_sm
+    wave = _wave(config, sm_count)
     block_m = min(ceil_div(m, step) * step, config.block_ms[-1])
+    if groups and config.unswapped:  # The tokens are along N.
+        max_n_tiles = n // config.block_n + min(groups, n) + 1
+        return Tiling(block_m, box_m=min(block_m, m), clusters=min(wave, ceil_div(m, block_m) * max_n_tiles))
     if groups:
         # A smaller tile leaves room for more stages, so it has at most four times an average group.
         block_m = min(block_m, max(ceil_div(4 * m, groups * step) * step, 32))
@@ -150,7 +245,7 @@ def tiling_for(config: SwapABConfig, sm_count: int, groups: int, m: int, n: int)
             block_m = min(block_m, 192)
         max_m_tiles = m // block_m + min(groups, m) + 1
         return Tiling(block_m, box_m=step, clusters=min(wave, max_m_tiles * n_tiles))
-    if config.block_ms == UNSWAPPED_BLOCK_MS:  # The tokens are then along N.
+    if config.unswapped:  # The tokens are then along N.
         block_m = _block_m_by_n(n, config, wave, m)
     elif config.consumer_warpgroups > 1:
         block_m = _block_m_by_m(m, config, wave, n)
@@ -160,13 +255,22 @@ def tiling_for(config: SwapABConfig, sm_count: int, groups: int, m: int, n: int)
     return Tiling(block_m, box_m=min(block_m, m), clusters=clusters)
 
 
+def _wave(config: SwapABConfig, sm_count: int) -> int:
+    """Return how many tiles the GPU has under way at once."""
+    return resident_clusters(sm_count, config.splits) if config.scatters else sm_count * config.ctas_per_sm
+
+
+def _step_cycles(block_m: int) -> float:
+    """For one K step of a large tile: a smooth maximum of the WGMMAs and the loads from L2."""
+    return hypot(4 * block_m, 2.2 * (_LARGE_BLOCK_N + block_m))
+
+
 def _best_block_m(m: int, config: SwapABConfig, wave: int, n: int) -> int:
     step = config.block_ms.step
 
     def cycles(block_m: int) -> float:
-        """For one K step of each wave: a smooth maximum of the WGMMAs and the loads from L2."""
         waves = ceil_div(ceil_div(m, block_m) * ceil_div(n, config.block_n), wave)
-        return waves * hypot(4 * block_m, 2.2 * (config.block_n + block_m))
+        return waves * _step_cycles(block_m)
 
     return min(range(min(ceil_div(m, step) * step, config.block_ms[-1]), 0, -step), key=cycles)
 

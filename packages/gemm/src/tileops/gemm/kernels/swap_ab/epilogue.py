@@ -18,7 +18,7 @@ _WARPGROUP_THREADS = 128
 _CHUNK_TOKENS = 64
 _TRANSPOSE_BYTES = _CHUNK_TOKENS * SWIZZLE_BYTES
 _WARPGROUP_BYTES = _TRANSPOSE_BYTES + 256 * 4  # The transpose buffer, and then the scales of a tile's tokens.
-_PARTIAL_TILE_BYTES = _CHUNK_TOKENS * wgmma.M * 4  # For split-K, which has tiles of one chunk.
+_PARTIAL_TILE_BYTES = _CHUNK_TOKENS * wgmma.M * 4  # For split-K on small tiles, which have one chunk.
 
 # The rows of what `load_inputs` returns.
 _TOKEN_SCALE, _WEIGHT_SCALE, _BIAS = range(3)
@@ -26,7 +26,8 @@ _TOKEN_SCALE, _WEIGHT_SCALE, _BIAS = range(3)
 
 def smem_bytes(config: SwapABConfig) -> int:
     """Return the shared memory that the epilogue takes."""
-    return config.consumer_warpgroups * _WARPGROUP_BYTES + (_PARTIAL_TILE_BYTES if config.splits > 1 else 0)
+    partial_bytes = _PARTIAL_TILE_BYTES if config.splits > 1 and not config.scatters else 0
+    return config.consumer_warpgroups * _WARPGROUP_BYTES + partial_bytes
 
 
 @macro
@@ -73,7 +74,7 @@ def store(
 ) -> None:
     """Scale, round and store this warpgroup's part of a tile. The epilogue's memory begins at ``start``."""
     variant = args.variant
-    max_block_m = args.config.block_ms[-1]
+    max_block_m = 2 * int(acc.shape[0])
     fragments = min(max_block_m, _CHUNK_TOKENS) // 16
     thread = T.get_thread_binding() % _WARPGROUP_THREADS
     lane = lane_id()
@@ -133,8 +134,12 @@ def store_zeros(args: SwapABArgs, tile: WorkTile) -> None:
     zeros = T.alloc_local((1, 8), args.variant.dtype)
     for v in T.unroll(8):
         zeros[0, v] = 0
-    for step in T.serial(tile.padded_tokens // 16):
-        _store_rows(args, tile, 0, step, zeros, 0)
+    if args.variant.unswapped:
+        for step in T.serial(tile.padded_tokens // 16):
+            _store_rows(args, tile, step // 4 * _CHUNK_TOKENS, step % 4, zeros, 0)
+    else:
+        for step in T.serial(tile.padded_tokens // 16):
+            _store_rows(args, tile, 0, step, zeros, 0)
 
 
 @macro
@@ -148,7 +153,7 @@ def _store_rows(
     token_end = tile.first_token + tile.tokens
     if args.variant.unswapped:  # What the program takes for tokens are the columns of the result.
         y_row, y_column = first_column, first_token
-        row_end, column_end = args.n, token_end
+        row_end, column_end = tile.column_end, token_end
         row_length = args.m
     else:
         y_row, y_column = first_token, first_column

@@ -86,9 +86,7 @@ def _load_step_scales(args: SwapABArgs, tile: WorkTile, k_step: Expr) -> list[_L
         # The tile spans up to two blocks of `x`, and each has its own copy of the weight's scales.
         rows = _load_row_scales(args, args.weight_scale, tile.first_column, args.n - 1, block_n, k_step)
         blocks = {
-            offset: pin(
-                args.x_scale[T.min(tile.first_token + offset, last_token) // GROUP * row_stride + k_step, 0]
-            )
+            offset: pin(args.x_scale[_block_row(args, tile, offset) * row_stride + k_step, 0])
             for offset in (0, GROUP)
         }
         return [(offset + start, scale * block) for offset, block in blocks.items() for start, scale in rows]
@@ -102,6 +100,15 @@ def _load_step_scales(args: SwapABArgs, tile: WorkTile, k_step: Expr) -> list[_L
     block_row = pin(tile.group * ceil_div(args.n, GROUP) + tile.first_column // GROUP)
     block = pin(args.weight_scale[block_row * row_stride + k_step, 0])
     return [(block_n + start, scale * block) for start, scale in tokens]
+
+
+def _block_row(args: SwapABArgs, tile: WorkTile, offset: int) -> Expr:
+    """Return the row of the blocks' scales for what lies ``offset`` rows into an unswapped tile."""
+    if args.variant.gated:
+        row = tile.first_token + offset // GROUP * (args.m // 2)
+    else:
+        row = T.min(tile.first_token + offset, tile.first_token + tile.tokens - 1)
+    return tile.group * ceil_div(args.m, GROUP) + row // GROUP if args.variant.grouped else row // GROUP
 
 
 def _load_row_scales(

@@ -4,11 +4,12 @@ It swaps A and B: a consumer warpgroup has 64 rows of the weight on WGMMA's M ax
 tokens on its N axis. So each tile is only as wide as its group needs. A producer thread loads by TMA. With
 scales for each K step, three more warps load those.
 
-Many tokens get one CTA on each SM, with two consumer warpgroups. Few get several CTAs with one, and if that
-leaves SMs idle the CTAs of a cluster split K.
+Many tokens get one CTA on each SM, with two consumer warpgroups. Few get several CTAs with one. If either
+leaves SMs idle, the CTAs of a cluster split K.
 
 Shared memory holds the pipeline's stages, then the scales of each stage, and then the epilogue's buffers.
 `scheduler` hands out the tiles, `fp8`, `int4` and `mxfp4` have those types' mainloops, and `epilogue` stores.
+Under a gate, `gated` does.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,21 +21,27 @@ import torch
 from torch import Tensor
 
 from tileops.core import Kernel, program
-from tileops.gemm.kernels.call_spec import QuantizedGemmCall, QuantizedGemmFwdInterface
+from tileops.gemm.kernels.call_spec import (
+    GROUP,
+    GatedFP8Call,
+    GatedFP8FwdInterface,
+    QuantizedGemmCall,
+    QuantizedGemmFwdInterface,
+)
 from tileops.gemm.kernels.common.mxfp4 import PRELUDE as MXFP4_PRELUDE
-from tileops.gemm.kernels.swap_ab import epilogue, fp8, int4, mxfp4
+from tileops.gemm.kernels.swap_ab import epilogue, fp8, gated, int4, mxfp4, split_k
 from tileops.gemm.kernels.swap_ab.arguments import SwapABArgs, swap_ab_function
 from tileops.gemm.kernels.swap_ab.config import (
     LONG_GROUP,
-    UNSWAPPED_BLOCK_MS,
     Scaling,
     SwapABConfig,
     SwapABVariant,
     candidates,
+    gated_config,
     tiling_for,
 )
 from tileops.gemm.kernels.swap_ab.scheduler import KRange, WorkTile, for_each_tile
-from tileops.tiles import Expr, T, ceil_div, cluster, macro, pin, tma
+from tileops.tiles import Expr, T, ceil_div, cluster, macro, pin, tma, wgmma
 from tileops.tiles.host import dtype_name
 from tileops.tiles.language import EXPLICIT_PASSES
 from tileops.tiles.mainloop import Mainloop, make_mainloop
@@ -67,7 +74,7 @@ class SwapABKernel(Kernel, QuantizedGemmFwdInterface):
 
     def __init__(self, variant: SwapABVariant, config: SwapABConfig, sm_count: int) -> None:
         self.init_config(config)
-        if config.block_ms == UNSWAPPED_BLOCK_MS:
+        if config.unswapped:
             variant = variant._replace(scaling="unswapped_block")
         self.kernel = gemm_swap_ab(variant, config)
         self._variant = variant
@@ -116,8 +123,49 @@ class SwapABKernel(Kernel, QuantizedGemmFwdInterface):
             m, n = n, m
         tiling = tiling_for(self.config, self._sm_count, groups if variant.grouped else 0, m, n)
         launch = self.kernel.on(x)
-        launch(x, weight, y, offsets, x_scale, weight_scale, bias, groups, m, n, k, *tiling, scale_stride)
+        launch(
+            x, weight, y, offsets, x_scale, weight_scale, bias, None, groups, m, n, k, *tiling, scale_stride
+        )
         return y
+
+
+class GatedFP8Kernel(Kernel, GatedFP8FwdInterface):
+    """The same schedule, unswapped, with the epilogue of `gated`."""
+
+    supported_archs = (90,)
+    replayable = True
+    by_bucket = True
+
+    def __init__(self, activation: str, config: SwapABConfig, sm_count: int) -> None:
+        self.init_config(config)
+        variant = SwapABVariant(
+            dtype="bfloat16",  # TMA takes two FP8 values for one of these.
+            quant_dtype="float8_e4m3fn",
+            scaling="unswapped_block",
+            grouped=True,
+            trans_b=True,
+            has_bias=False,
+            int4_group_size=0,
+            activation=activation,
+        )
+        self.kernel = gemm_swap_ab(variant, config)
+        self._sm_count = sm_count
+
+    @classmethod
+    def config_for(cls, call: GatedFP8Call) -> SwapABConfig:
+        return gated_config(call)
+
+    def forward(
+        self, x: Tensor, weight: Tensor, offsets: Tensor, x_scale: Tensor, weight_scale: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        tokens = x.shape[0]
+        groups, rows, k = weight.shape
+        y = x.new_empty(tokens, rows // 2)
+        y_scale = x_scale.new_empty(tokens, rows // (2 * GROUP))
+        tiling = tiling_for(self.config, self._sm_count, groups, rows, tokens)._replace(box_m=GROUP)
+        tensors = weight, x, y, offsets, weight_scale, x_scale, None, y_scale
+        self.kernel.on(x)(*tensors, groups, rows, tokens, k // 2, *tiling, 0)
+        return y, y_scale
 
 
 @program(EXPLICIT_PASSES, by_address=True)
@@ -146,7 +194,7 @@ def _schedule(args: SwapABArgs) -> None:
         args.clusters * splits,
         threads=32 * (consumer_warps + producer_warps),
         cluster_dims=splits if splits > 1 else None,
-        prelude=cluster.PRELUDE + (MXFP4_PRELUDE if variant.mxfp4 else int4.PRELUDE),
+        prelude=cluster.PRELUDE + _prelude(variant),
         name="gemm_by_tokens",
     ) as cta:
         T.annotate_min_blocks_per_sm(config.ctas_per_sm)
@@ -190,6 +238,12 @@ def _schedule(args: SwapABArgs) -> None:
             mma_loop = partial(_mma_loop, args, scales, scales_start)
             consume = partial(_consume_tile, args, mainloop, mma_loop, k_range.steps, epilogue_start, rank)
             for_each_tile(args, cluster_index, consume)
+
+
+def _prelude(variant: SwapABVariant) -> str:
+    if variant.gated:
+        return gated.PRELUDE
+    return MXFP4_PRELUDE if variant.mxfp4 else int4.PRELUDE
 
 
 def _operand_tiles(args: SwapABArgs) -> tuple[OperandTile, OperandTile]:
@@ -261,7 +315,10 @@ def _load_tile(
     pipeline = mainloop.pipeline
     panels = args.config.panels
     k_steps = k_range.steps_of(args, tile)
-    boxes = pin(T.truncdiv(tile.padded_tokens, args.box_m)) if args.variant.grouped else 1
+    boxes = _count_boxes(args, tile)
+    box_stride = args.m // 2 if args.variant.gated else args.box_m
+    # The operand that has a matrix for each group.
+    a_matrix, b_matrix = (0, tile.group) if args.variant.unswapped else (tile.group, 0)
     nbytes = mainloop.a.end + int4.stage_factor_bytes(args) + boxes * panels * args.box_m * SWIZZLE_BYTES
     token_panel = replace(mainloop.b, k=SWIZZLE_ELEMENTS)
     if args.variant.mxfp4:
@@ -276,14 +333,23 @@ def _load_tile(
             elif args.variant.mxfp4:
                 mxfp4.load_weights(args, mainloop, tile, k_range.first + step)
             else:
-                _load_box(mainloop, mainloop.a, tile.group, tile.first_column, k, 0)
+                _load_box(mainloop, mainloop.a, a_matrix, tile.first_column, k, 0)
             for box in T.unroll(boxes, unroll_factor=1):
                 for panel in tuple(range(panels)):
-                    token = tile.first_token + box * args.box_m
+                    token = tile.first_token + box * box_stride
                     offset = (panel * args.block_m + box * args.box_m) * SWIZZLE_BYTES
-                    _load_box(mainloop, token_panel, 0, token, k + panel * SWIZZLE_ELEMENTS, offset)
+                    _load_box(mainloop, token_panel, b_matrix, token, k + panel * SWIZZLE_ELEMENTS, offset)
             pipeline.advance()
     T.sync_warp()
+
+
+def _count_boxes(args: SwapABArgs, tile: WorkTile) -> Expr:
+    """Return how many TMA loads the tokens of a stage take."""
+    if args.variant.gated:
+        return 2
+    if args.variant.grouped and not args.variant.unswapped:
+        return pin(T.truncdiv(tile.padded_tokens, args.box_m))
+    return 1
 
 
 def _load_box(mainloop: Mainloop, box: OperandTile, matrix: Expr, row: Expr, k: Expr, offset: Expr) -> None:
@@ -302,23 +368,53 @@ def _consume_tile(
     rank: Expr,
     tile: WorkTile,
 ) -> None:
-    block_ms = tuple(args.config.block_ms)
-    has_weight = tile.group < args.groups if args.variant.grouped else True
+    variant = args.variant
+    has_weight = tile.group < args.groups if variant.grouped else True
+    # A group's last tile may have no rows for the second warpgroup.
+    is_idle = False
+    if variant.grouped and variant.unswapped:
+        is_idle = tile.first_column + mainloop.warp // 4 * wgmma.M >= tile.column_end
     if has_weight:
-        # Mainloop.
-        acc = T.alloc_local(
-            (block_ms[-1] // 2,), "int32" if args.variant.quant_dtype == "int8" else "float32"
-        )
-        inputs = epilogue.load_inputs(args, tile, mainloop.warp)
-        narrowed = replace(mainloop, b=replace(mainloop.b, mn=tile.padded_tokens))
-        narrowed.mma(k_steps, acc, block_ms, mma_loop(tile))
-
-        # Epilogue. Under split-K, the cluster's first CTA has the sum.
-        if args.config.splits > 1:
-            total = epilogue.reduce_splits(args, mainloop.smem, epilogue_start, acc, rank)
-            if rank == 0:
-                epilogue.store(args, mainloop.smem, epilogue_start, tile, mainloop.warp, total, inputs)
+        if is_idle:
+            mainloop.skip(k_steps)
         else:
-            epilogue.store(args, mainloop.smem, epilogue_start, tile, mainloop.warp, acc, inputs)
+            _multiply_tile(args, mainloop, mma_loop(tile), k_steps, epilogue_start, rank, tile)
+    elif variant.gated:
+        gated.store_zeros(args, tile, mainloop.warp)
     else:
         epilogue.store_zeros(args, tile)
+
+
+@macro
+def _multiply_tile(
+    args: SwapABArgs,
+    mainloop: Mainloop,
+    mma_loop: Callable[..., None] | None,
+    k_steps: Expr,
+    epilogue_start: int,
+    rank: Expr,
+    tile: WorkTile,
+) -> None:
+    config = args.config
+    smem = mainloop.smem
+    block_ms = tuple(config.block_ms)
+
+    # Mainloop.
+    acc = T.alloc_local((block_ms[-1] // 2,), "int32" if args.variant.quant_dtype == "int8" else "float32")
+    stored = split_k.share_of(args, tile, rank) if config.scatters else tile
+    inputs = epilogue.load_inputs(args, stored, mainloop.warp)
+    narrowed = replace(mainloop, b=replace(mainloop.b, mn=tile.padded_tokens))
+    narrowed.mma(k_steps, acc, block_ms, mma_loop)
+
+    # Epilogue.
+    if args.variant.gated:
+        gated.store(args, smem, epilogue_start, tile, mainloop.warp, acc)
+    elif config.scatters:
+        total = split_k.reduce_scatter(args, smem, tile, stored, acc)
+        epilogue.store(args, smem, epilogue_start, stored, mainloop.warp, total, inputs)
+    elif config.splits > 1:  # The cluster's first CTA has the sum.
+        total = epilogue.reduce_splits(args, smem, epilogue_start, acc, rank)
+        if rank == 0:
+            epilogue.store(args, smem, epilogue_start, tile, mainloop.warp, total, inputs)
+    else:
+        epilogue.store(args, smem, epilogue_start, tile, mainloop.warp, acc, inputs)

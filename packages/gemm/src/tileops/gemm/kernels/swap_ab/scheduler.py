@@ -7,6 +7,7 @@ The sizes of groups stay on the GPU. A warp finds its CTA's next tile by a prefi
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from tileops.gemm.kernels.call_spec import GROUP
 from tileops.gemm.kernels.common.tile_order import rasterize, tile_start
 from tileops.gemm.kernels.grouped.offsets import group_end
 from tileops.gemm.kernels.swap_ab.arguments import SwapABArgs
@@ -22,7 +23,8 @@ _RASTER_SWIZZLE = 8
 class WorkTile:
     """``tokens`` tokens from ``first_token`` on, times a group's weight from output ``first_column`` on.
 
-    ``padded_tokens`` is the N of its WGMMAs, and one of the config's values of block M.
+    ``padded_tokens`` is the N of its WGMMAs, and one of the config's values of block M. ``column_end`` is
+    where the outputs end; if the GEMM is unswapped, that is the end of the group's tokens.
     """
 
     group: Expr
@@ -30,6 +32,7 @@ class WorkTile:
     tokens: Expr
     padded_tokens: Expr
     first_column: Expr
+    column_end: Expr
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,10 @@ class KRange:
 
 def for_each_tile(args: SwapABArgs, cluster: Expr, process: Callable[[WorkTile], None]) -> None:
     """Have a whole warp ``process`` each tile of cluster number ``cluster``."""
-    n_tiles = pin(ceil_div(args.n, args.config.block_n))
+    if args.variant.grouped and args.variant.unswapped:
+        n_tiles = pin(ceil_div(args.m, args.block_m))
+    else:
+        n_tiles = pin(ceil_div(args.n, args.config.block_n))
     if args.variant.grouped:
         _for_each_grouped_tile(args, cluster, n_tiles, process)
     else:
@@ -67,13 +73,15 @@ def _for_each_dense_tile(
         # An unswapped tile is not shifted back from the edge, since it must start with a block of scales.
         first_token = pin(m_tile * block_m) if args.variant.unswapped else tile_start(m_tile, block_m, args.m)
         tokens = pin(T.min(args.m - first_token, block_m))
-        process(WorkTile(0, first_token, tokens, block_m, pin(n_tile * args.config.block_n)))
+        process(WorkTile(0, first_token, tokens, block_m, pin(n_tile * args.config.block_n), args.n))
 
 
 @macro
 def _for_each_grouped_tile(
     args: SwapABArgs, cluster: Expr, n_tiles: Expr, process: Callable[[WorkTile], None]
 ) -> None:
+    """``n_tiles`` cover a weight."""
+    tile_in_group = _unswapped_tile_in_group if args.variant.unswapped else _tile_in_group
     index = T.alloc_local((1,), "int32")
     group = T.alloc_local((1,), "int32")
     tiles_before = T.alloc_local((1,), "int32")
@@ -85,7 +93,7 @@ def _for_each_grouped_tile(
     while running[0] != 0:
         start, tokens = _find_group(args, n_tiles, index[0], group, tiles_before)
         if group[0] <= args.groups:
-            process(_tile_in_group(args, n_tiles, pin(index[0] - tiles_before[0]), group[0], start, tokens))
+            process(tile_in_group(args, n_tiles, pin(index[0] - tiles_before[0]), group[0], start, tokens))
             index[0] += args.clusters
         else:
             running[0] = 0
@@ -96,6 +104,8 @@ def _find_group(
     args: SwapABArgs, n_tiles: Expr, index: Expr, group: Buffer, tiles_before: Buffer
 ) -> tuple[Expr, Expr]:
     """Advance ``group`` and ``tiles_before`` to the group of tile ``index``; return its start and size."""
+    all_tokens = args.n if args.variant.unswapped else args.m
+    tile_tokens = args.config.block_n if args.variant.unswapped else args.block_m
     skipped = T.alloc_local((1,), "int32")
     start = T.alloc_local((1,), "int32")
     tokens = T.alloc_local((1,), "int32")
@@ -103,9 +113,9 @@ def _find_group(
     while T.And(skipped[0] == WARP_SIZE, group[0] <= args.groups):
         # Each lane takes a group, and finds the index after its last tile.
         lane_group = pin(group[0] + lane_id())
-        start[0] = group_end(args.offsets, lane_group - 1, args.groups, args.m)
-        tokens[0] = T.max(group_end(args.offsets, lane_group, args.groups, args.m) - start[0], 0)
-        tiles_end = pin(tiles_before[0] + warp_prefix_sum(ceil_div(tokens[0], args.block_m) * n_tiles))
+        start[0] = group_end(args.offsets, lane_group - 1, args.groups, all_tokens)
+        tokens[0] = T.max(group_end(args.offsets, lane_group, args.groups, all_tokens) - start[0], 0)
+        tiles_end = pin(tiles_before[0] + warp_prefix_sum(ceil_div(tokens[0], tile_tokens) * n_tiles))
 
         # Skip the groups that end before the tile.
         skipped[0] = T.cast(T.popcount(T.ballot(tiles_end <= index)), "int32")
@@ -135,4 +145,25 @@ def _tile_in_group(
         tokens=warp_uniform(T.min(tokens - offset, padded_tokens)),
         padded_tokens=warp_uniform(padded_tokens),
         first_column=warp_uniform(n_tile * args.config.block_n),
+        column_end=args.n,
+    )
+
+
+def _unswapped_tile_in_group(
+    args: SwapABArgs, weight_tiles: Expr, index: Expr, group: Expr, start: Expr, tokens: Expr
+) -> WorkTile:
+    """Under a gate, the tile's ``first_token`` is a row of the gate, which fills half of it."""
+    block_n = args.config.block_n
+    _, token_tile, weight_tile = rasterize(
+        index, pin(ceil_div(tokens, block_n)), weight_tiles, _RASTER_SWIZZLE
+    )
+    rows = GROUP if args.variant.gated else args.block_m
+    first_row = warp_uniform(weight_tile * rows)
+    return WorkTile(
+        group=warp_uniform(group),
+        first_token=first_row,
+        tokens=rows if args.variant.gated else T.min(args.m - first_row, rows),
+        padded_tokens=args.block_m,
+        first_column=warp_uniform(start + token_tile * block_n),
+        column_end=warp_uniform(start + tokens),
     )
