@@ -11,7 +11,7 @@ import torch
 
 from tileops import bench, moe
 from tileops.gemm.reference import dequantize_mxfp4, dequantize_repacked
-from tileops.moe.reference import moe_activation_fwd, moe_combine_fwd, moe_permute_fwd
+from tileops.moe.reference import moe_activation_bwd, moe_activation_fwd, moe_combine_fwd, moe_permute_fwd
 from tileops.quantization import dequantize
 
 BF16 = {"T": torch.bfloat16, "W": torch.bfloat16, "L": torch.float32, "top_k": 8}
@@ -170,6 +170,34 @@ def test_layer(case):
     bench.Runner(case.op_type(**case.arguments), case).compare({"torch.compile": peer}, check_peer=check)
 
 
+def training_forward(x, weights, ids, gate_up, down, residual):
+    rows, offsets, places, _ = moe_permute_fwd(x, ids, experts=gate_up.shape[0], first_expert=0)
+    projected = torch._grouped_mm(rows, gate_up.mT, offsets)
+    rows = torch._grouped_mm(moe_activation_fwd(projected, activation="silu"), down.mT, offsets)
+    return moe_combine_fwd(rows, weights, places, residual), projected
+
+
+def training_backward(grad_y, x, weights, ids, gate_up, down, projected):
+    permute = partial(moe_permute_fwd, experts=gate_up.shape[0], first_expert=0)
+    gate = {"activation": "silu", "scales_output": True}
+    grad_rows, offsets, places, _ = permute(grad_y, ids)
+    scales = permute(weights.reshape(-1, 1), ids.reshape(-1, 1))[0]
+    grad_down = torch._grouped_mm(grad_rows.T, moe_activation_fwd(projected, scales, **gate), offsets)
+    grad_rows = torch._grouped_mm(grad_rows, down, offsets)
+    grad_rows, grad_scales = moe_activation_bwd(grad_rows, projected, scales, **gate)
+    grad_gate_up = torch._grouped_mm(grad_rows.T, permute(x, ids)[0], offsets)
+    grad_x = moe_combine_fwd(torch._grouped_mm(grad_rows, gate_up, offsets), weights, places, weighted=False)
+    return grad_x, grad_scales[places, 0], grad_gate_up, grad_down, None
+
+
+@pytest.mark.parametrize(
+    "case", [*bench.cases(moe.MoEExpertsFwdOp), *bench.cases(moe.MoEExpertsBwdOp)], ids=str
+)
+def test_training(case):
+    peer = training_forward if case.op_type is moe.MoEExpertsFwdOp else training_backward
+    bench.Runner(case.op_type(**case.arguments), case).compare({"torch.compile": case.compiled(peer)})
+
+
 @pytest.mark.parametrize("case", bench.cases(moe.FusedTopKFwdOp), ids=str)
 def test_top_k(case):
     peers = {
@@ -185,6 +213,8 @@ def test_top_k(case):
         *bench.cases(moe.MoEPermuteFwdOp),
         *bench.cases(moe.MoECombineFwdOp),
         *bench.cases(moe.MoEActivationFwdOp),
+        *bench.cases(moe.MoEActivationBwdOp),
+        *bench.cases(moe.FusedTopKBwdOp),
         *bench.cases(moe.MoEReorderFwdOp),
     ],
     ids=str,

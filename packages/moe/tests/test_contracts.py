@@ -8,9 +8,11 @@ TestContracts = contract_tests(
     at_most={"K": 6, "E": 5, "P": 5, "Q": 5, "G": 2, "D": 2},
     in_full=(
         "FusedTopKFwdOp",
+        "FusedTopKBwdOp",
         "MoEPermuteFwdOp",
         "MoECombineFwdOp",
         "MoEActivationFwdOp",
+        "MoEActivationBwdOp",
         "MoEReorderFwdOp",
         "MoEGemvFwdOp",
     ),

@@ -61,6 +61,7 @@ class TestSizes(Experts):
         {**PLAIN, "M": 0, "K": 4},
         {**PLAIN, "M": 33, "K": 3, "E": 1, "H": 72, "I": 40, "T": torch.float16, "W": torch.float16},
         {**SCALED, "M": 131, "K": 4, "T": torch.float16},
+        {**SCALED, "M": 131, "K": 4, "E": 2, "kernel": "gated_fp8"},
     )
 
 

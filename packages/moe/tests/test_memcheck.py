@@ -15,6 +15,8 @@ for tokens, width in ((0, 24), (5, 24), (131, 24), (5, 7)):
     rows, _, places, _ = f.moe_permute(x, ids, scale, experts=9, first_expert=7)
     f.moe_combine(rows[:3].clone(), weights, places)
 f.fused_moe(new(131, 384), new(131, 16), new(8, 512, 384), new(8, 384, 256), top_k=4, first_expert=8)
+leaves = [new(*shape).requires_grad_() for shape in ((37, 72), (37, 37), (3, 80, 72), (3, 72, 40))]
+f.fused_moe(*leaves, top_k=5, first_expert=8).sum().backward()
 ints = lambda dtype, high, *shape: torch.randint(high, shape).to("cuda", dtype)
 for tokens in (1, 9, 37):
     x, weights = new(tokens, 320), new(tokens, 3).float()

@@ -9,23 +9,34 @@ from tileops.moe.functional import (
     moe_combine,
     moe_permute,
 )
-from tileops.moe.ops.experts import MoEActivationFwdOp, MoEGemvFwdOp, MoEGemvMXFP4FwdOp, MoEReorderFwdOp
+from tileops.moe.ops.experts import (
+    MoEActivationBwdOp,
+    MoEActivationFwdOp,
+    MoEGemvFwdOp,
+    MoEGemvMXFP4FwdOp,
+    MoEReorderFwdOp,
+)
 from tileops.moe.ops.layers import (
     FusedMoEExpertsFwdOp,
     FusedMoEExpertsInt4FwdOp,
     FusedMoEExpertsMXFP4FwdOp,
     FusedMoEFwdOp,
 )
-from tileops.moe.ops.routing import FusedTopKFwdOp, MoECombineFwdOp, MoEPermuteFwdOp
+from tileops.moe.ops.routing import FusedTopKBwdOp, FusedTopKFwdOp, MoECombineFwdOp, MoEPermuteFwdOp
+from tileops.moe.ops.training import MoEExpertsBwdOp, MoEExpertsFwdOp
 
 __all__ = [
     "FusedMoEExpertsFwdOp",
     "FusedMoEExpertsInt4FwdOp",
     "FusedMoEExpertsMXFP4FwdOp",
     "FusedMoEFwdOp",
+    "FusedTopKBwdOp",
     "FusedTopKFwdOp",
+    "MoEActivationBwdOp",
     "MoEActivationFwdOp",
     "MoECombineFwdOp",
+    "MoEExpertsBwdOp",
+    "MoEExpertsFwdOp",
     "MoEGemvFwdOp",
     "MoEGemvMXFP4FwdOp",
     "MoEPermuteFwdOp",

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, linear, silu
 
-from tileops.gemm.reference import dequantize_mxfp4, dequantize_repacked
+from tileops.gemm.reference import dequantize_mxfp4, dequantize_repacked, grouped_gemm_bwd, grouped_gemm_fwd
 from tileops.quantization.reference import dequantize_fwd, quantize_fwd
 
 _Projection = Callable[[int, Tensor], Tensor]  # From an expert and its rows to their outputs.
@@ -17,6 +17,11 @@ _GATES: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": silu,
     "gelu": gelu,
     "gelu_tanh": partial(gelu, approximate="tanh"),
+}
+_SLOPES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "silu": torch.ops.aten.silu_backward,
+    "gelu": torch.ops.aten.gelu_backward,
+    "gelu_tanh": partial(torch.ops.aten.gelu_backward, approximate="tanh"),
 }
 
 
@@ -67,6 +72,23 @@ def fused_top_k_fwd(
     return weights * scale, ids.int().contiguous()
 
 
+def fused_top_k_bwd(
+    grad_weights: Tensor, logits: Tensor, ids: Tensor, *, scoring: str, renormalize: bool, scale: float
+) -> Tensor:
+    scores = _scores(logits.to(grad_weights.dtype), scoring)
+    index = ids.long().clamp(0, logits.shape[1] - 1)
+    chosen = scores.gather(1, index)
+    grad = grad_weights * scale
+    if renormalize:
+        total = chosen.sum(1, keepdim=True) + 1e-20
+        grad = (grad - (grad * (chosen / total)).sum(1, keepdim=True)) / total
+    spread = torch.zeros_like(scores).scatter_add(1, index, grad)
+    if scoring == "sigmoid":
+        return (spread * scores * (1 - scores)).to(logits.dtype)
+    through_sum = (grad * chosen).sum(1, keepdim=True)  # It cancels in renormalized weights.
+    return (scores * (spread - through_sum * (not renormalize))).to(logits.dtype)
+
+
 def _sort_pairs(ids: Tensor, experts: int, first_expert: int) -> tuple[Tensor, Tensor, Tensor]:
     """Return the pair in each row, where each expert's rows end, and each pair's place."""
     local = ids.flatten().long() - first_expert
@@ -106,7 +128,11 @@ def moe_combine_fwd(
     return (y if residual is None else y + residual).to(rows.dtype).contiguous()
 
 
-def moe_activation_fwd(rows: Tensor, scales: Tensor | None = None, *, activation: str) -> Tensor:
+def moe_activation_fwd(
+    rows: Tensor, scales: Tensor | None = None, *, activation: str, scales_output: bool = False
+) -> Tensor:
+    if scales is not None and scales_output:
+        return (moe_activation_fwd(rows, activation=activation) * scales).to(rows.dtype)
     values = rows if scales is None else (rows * scales).to(rows.dtype)
     if activation == "relu2":
         return values.relu().square().contiguous()
@@ -116,6 +142,32 @@ def moe_activation_fwd(rows: Tensor, scales: Tensor | None = None, *, activation
         return ((up + 1) * (gate * (1.702 * gate).sigmoid())).contiguous()
     gate, up = values.unflatten(1, (2, values.shape[1] // 2)).unbind(1)
     return torch.mul(_GATES[activation](gate), up).contiguous()
+
+
+def moe_activation_bwd(
+    grad_y: Tensor, rows: Tensor, scales: Tensor | None = None, *, activation: str, scales_output: bool
+) -> tuple[Tensor, Tensor | None]:
+    if scales is None:
+        return _through_activation(grad_y, rows, activation), None
+    if scales_output:
+        terms = grad_y.to(scales.dtype) * moe_activation_fwd(rows, activation=activation)
+        grad = _through_activation((grad_y * scales).to(rows.dtype), rows, activation)
+        return grad, terms.sum(1, keepdim=True)
+    grad = _through_activation(grad_y, (rows * scales).to(rows.dtype), activation)
+    return (grad * scales).to(rows.dtype), (grad.to(scales.dtype) * rows).sum(1, keepdim=True)
+
+
+def _through_activation(grad: Tensor, values: Tensor, activation: str) -> Tensor:
+    if activation == "relu2":
+        return torch.where(values <= 0, 0, 2 * values * grad).contiguous()
+    if activation == "clamped_swiglu":
+        gate, up = values[:, 0::2], values[:, 1::2]
+        clamped = gate.clamp(max=7)
+        grad_gate = _SLOPES["silu"](grad * (up.clamp(-7, 7) + 1), 1.702 * clamped)
+        grad_up = grad * clamped * (1.702 * clamped).sigmoid()
+        return torch.stack([grad_gate.where(gate <= 7, 0), grad_up.where(up.abs() <= 7, 0)], 2).flatten(1)
+    gate, up = values.unflatten(1, (2, values.shape[1] // 2)).unbind(1)
+    return torch.cat([_SLOPES[activation](grad * up, gate), grad * _GATES[activation](gate)], 1)
 
 
 def moe_reorder_fwd(rows: Tensor, offsets: Tensor, order: Tensor) -> Tensor:
@@ -181,6 +233,55 @@ def _experts(
             e, moe_activation_fwd(both.float() if widen else both, scales, activation=activation)
         )
     return moe_combine_fwd(rows, weights, places, residual, weighted=not weights_on_input)
+
+
+def moe_experts_fwd(
+    x: Tensor,
+    weights: Tensor,
+    ids: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    residual: Tensor | None = None,
+    **params: Any,
+) -> tuple[Tensor, Tensor]:
+    y = fused_moe_experts_fwd(x, weights, ids, gate_up, down, residual=residual, **params)
+    rows, offsets, _, _ = moe_permute_fwd(x, ids, experts=len(gate_up), first_expert=params["first_expert"])
+    return y, grouped_gemm_fwd(rows, gate_up, offsets, trans_b=not params["transposed"])
+
+
+def moe_experts_bwd(
+    grad_y: Tensor,
+    x: Tensor,
+    weights: Tensor,
+    ids: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    projected: Tensor,
+    *,
+    first_expert: int,
+    activation: str,
+    weights_on_input: bool,
+    transposed: bool,
+    **needs: bool,
+) -> tuple[Tensor | None, ...]:
+    permute = partial(moe_permute_fwd, experts=len(gate_up), first_expert=first_expert)
+    through_gemm: Any = partial(grouped_gemm_bwd, trans_b=not transposed, needs_x=True, needs_weight=True)
+    scaling: dict[str, Any] = {"activation": activation, "scales_output": not weights_on_input}
+    grad_rows, offsets, places, _ = permute(grad_y, ids)
+    scales = permute(weights.reshape(-1, 1), ids.reshape(-1, 1))[0]
+    activated = moe_activation_fwd(projected, scales, **scaling)
+    grad_rows, grad_down = through_gemm(grad_rows, activated, down, offsets)
+    grad_rows, grad_scales = moe_activation_bwd(grad_rows, projected, scales, **scaling)
+    grad_rows, grad_gate_up = through_gemm(grad_rows, permute(x, ids)[0], gate_up, offsets)
+    assert grad_scales is not None
+    grads = {
+        "x": moe_combine_fwd(grad_rows, weights, places, weighted=False),
+        "weights": grad_scales[places.clamp(min=0), 0].where(places >= 0, 0),
+        "gate_up": grad_gate_up,
+        "down": grad_down,
+        "residual": grad_y,
+    }
+    return tuple(grad if needs[f"needs_{name}"] else None for name, grad in grads.items())
 
 
 def fused_moe_experts_fwd(

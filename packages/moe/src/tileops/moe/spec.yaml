@@ -9,9 +9,9 @@ _shared:
   stored: &stored "DType[bfloat16 | float16 | float8_e4m3fn]"
   routing: &routing
     top_k: {type: int}
-    scoring: {type: "Literal['softmax', 'sigmoid']", default: softmax, kw_only: true}
-    renormalize: {type: bool, default: true, kw_only: true}
-    scale: {type: float, default: 1.0, kw_only: true}
+    scoring: &scoring {type: "Literal['softmax', 'sigmoid']", default: softmax, kw_only: true}
+    renormalize: &on {type: bool, default: true, kw_only: true}
+    scale: &scale {type: float, default: 1.0, kw_only: true}
     groups: {type: int, default: 1, kw_only: true}
     top_groups: {type: int, default: 1, kw_only: true}
   first: &first {type: int, default: 0, kw_only: true}
@@ -19,10 +19,10 @@ _shared:
     first_expert: *first
     activation: &activation
       {type: "Literal['silu', 'gelu', 'gelu_tanh', 'relu2', 'clamped_swiglu']", default: silu, kw_only: true}
-    weights_on_input: {type: bool, default: false, kw_only: true}
+    weights_on_input: &off {type: bool, default: false, kw_only: true}
   stored_experts: &stored_experts
     <<: *experts
-    transposed: {type: bool, default: false, kw_only: true}
+    transposed: *off
     per: {type: "Literal['block', 'row']", default: block, kw_only: true}
   projections: &projections {F: "1 if activation == 'relu2' else 2"}
   panels: &panels {<<: *projections, H: 64 * P, I: 64 * Q}
@@ -91,12 +91,30 @@ FusedTopKFwdOp:
     splits: [M]
     inputs: {logits: *logits, bias: *bias}
     outputs: {weights: {dtype: float32, shape: "[M, top_k]"}, ids: {dtype: int32, shape: "[M, top_k]"}}
+  backward: {op: FusedTopKBwdOp, saves: [logits, ids]}
   roofline: {flops: "0"}
   workloads:
     - {M: 4096, N: 128, top_k: 8, L: bfloat16, label: qwen3-4096}
     - {M: 32, N: 128, top_k: 8, L: bfloat16, label: qwen3-32}
     - {<<: *deepseek, M: 4096, some: [bias], label: ds-v3-4096}
     - {<<: *deepseek, M: 32, some: [bias], label: ds-v3-32}
+
+FusedTopKBwdOp:
+  <<: *op
+  signature:
+    forall: {M: Dim, N: Dim, K: Dim, L: *float}
+    params: {scoring: *scoring, renormalize: *on, scale: *scale}
+    shape_rules: [*routed, *paired, K <= N]
+    splits: [M]
+    inputs:
+      grad_weights: {dtype: float32, shape: "[M, K]"}
+      logits: *logits
+      ids: {dtype: int32, shape: "[M, K]", values: "randint(0, N)", requires: [0 <= entry < N]}
+    outputs: {grad_logits: *logits}
+  roofline: {flops: "0"}
+  workloads:
+    - {M: 4096, N: 128, K: 8, L: bfloat16, label: qwen3-4096}
+    - {M: 4096, N: 256, K: 8, scoring: sigmoid, scale: 2.5, L: float32, label: ds-v3-4096}
 
 MoEPermuteFwdOp:
   <<: *op
@@ -138,20 +156,33 @@ MoECombineFwdOp:
 
 MoEActivationFwdOp:
   <<: *op
-  signature:
+  signature: &activating
     forall: {R: Dim, N: Dim, T: *half}
-    params: {activation: {<<: *activation, kw_only: false}}
+    params: {activation: {<<: *activation, kw_only: false}, scales_output: *off}
     let: *projections
     shape_rules: ["N % 8 == 0", "activation == 'relu2' or N % 16 == 0"]
     splits: [R]
     inputs:
-      rows: {dtype: T, shape: "[R, N]"}
-      scales: {dtype: float32, shape: "[R, 1]", optional: true, values: "uniform(0, 1)"}
-    outputs: {y: {dtype: T, shape: "[R, N // F]"}}
+      rows: &rows {dtype: T, shape: "[R, N]"}
+      scales: &scales {dtype: float32, shape: "[R, 1]", optional: true, values: "uniform(0, 1)"}
+    outputs: {y: &activated {dtype: T, shape: "[R, N // F]"}}
+  backward: {op: MoEActivationBwdOp, saves: [rows, scales]}
   roofline: {flops: "0"}
-  workloads:
+  workloads: &activations
     - {R: 16384, N: 5760, activation: clamped_swiglu, T: bfloat16, label: gpt-oss-4096}
     - {R: 4096, N: 16384, some: [scales], T: bfloat16, label: llama4-4096}
+    - {R: 32768, N: 1536, scales_output: true, some: [scales], T: bfloat16, label: qwen3-30b-4096}
+
+MoEActivationBwdOp:
+  <<: *op
+  signature:
+    <<: *activating
+    inputs: {grad_y: *activated, rows: *rows, scales: *scales}
+    outputs:
+      grad_rows: *rows
+      grad_scales: {dtype: float32, shape: "[R, 1]", nullable: not present(scales)}
+  roofline: {flops: "0"}
+  workloads: *activations
 
 MoEReorderFwdOp:
   <<: *op
@@ -224,6 +255,73 @@ MoEGemvMXFP4FwdOp:
       some: [gate_up_bias, down_bias, residual]
       label: gpt-oss-8-experts-1
 
+MoEExpertsFwdOp:
+  <<: *op
+  signature: &trained
+    types: *matrices
+    forall: {M: Dim, K: Dim, E: Dim, H: Dim, I: Dim, T: *half}
+    params: {<<: *experts, transposed: *off}
+    let: *projections
+    shape_rules: [*paired, *numbered, *held, *sized]
+    inputs:
+      x: *x
+      weights: *weights
+      ids: *ids
+      gate_up: &trained_gate_up {<<: *gate_up, dtype: T, values: "uniform(-0.05, 0.05)"}
+      down: &trained_down {<<: *down, dtype: T, values: "uniform(-0.05, 0.05)"}
+      residual: *residual
+    outputs: {y: *x, projected: &projected {dtype: T, shape: "[M * K, F * I]"}}
+  backward: {op: MoEExpertsBwdOp, saves: [x, weights, ids, gate_up, down, projected]}
+  composition:
+    - {name: permute, op: MoEPermuteFwdOp}
+    - {name: gate_up, op: GroupedGemmFwdOp}
+    - {name: gate, op: SiLUAndMulFwdOp}
+    - {name: activation, op: MoEActivationFwdOp}
+    - {name: down, op: GroupedGemmFwdOp}
+    - {name: combine, op: MoECombineFwdOp}
+  roofline: {flops: 2 * M * K * H * I * (F + 1)}
+  workloads: &training
+    - {M: 512, K: 8, H: 2048, I: 768, E: 16, T: bfloat16, label: qwen3-30b-16-experts-512}
+
+MoEExpertsBwdOp:
+  <<: *op
+  signature:
+    <<: *trained
+    params:
+      <<: *experts
+      transposed: *off
+      needs_x: *on
+      needs_weights: *on
+      needs_gate_up: *on
+      needs_down: *on
+      needs_residual: *off
+    inputs:
+      grad_y: *x
+      x: *x
+      weights: *weights
+      ids: *ids
+      gate_up: *trained_gate_up
+      down: *trained_down
+      projected: *projected
+    outputs:
+      grad_x: {<<: *x, nullable: not needs_x}
+      grad_weights: {dtype: float32, shape: "[M, K]", nullable: not needs_weights}
+      grad_gate_up: {dtype: T, shape: "Matrices[transposed, E, F * I, H]", nullable: not needs_gate_up}
+      grad_down: {dtype: T, shape: "Matrices[transposed, E, H, I]", nullable: not needs_down}
+      grad_residual: {<<: *x, nullable: not needs_residual}
+  composition:
+    - {name: permute, op: MoEPermuteFwdOp}
+    - {name: activation, op: MoEActivationFwdOp}
+    - {name: grad_down, op: GroupedWeightBwdOp}
+    - {name: grad_activation, op: GroupedGemmFwdOp}
+    - {name: through_activation, op: MoEActivationBwdOp}
+    - {name: grad_gate_up, op: GroupedWeightBwdOp}
+    - {name: grad_rows, op: GroupedGemmFwdOp}
+    - {name: combine, op: MoECombineFwdOp}
+  roofline:
+    flops: 2 * M * K * H * I * (needs_down + max(needs_x, needs_weights, needs_gate_up) + F * (needs_x + needs_gate_up))
+  workloads: *training
+
 FusedMoEExpertsFwdOp:
   <<: *op
   signature:
@@ -251,10 +349,12 @@ FusedMoEExpertsFwdOp:
   composition:
     - {name: shared, op: LinearFwdOp}
     - {name: gemv, op: MoEGemvFwdOp}
+    - {name: with_gradients, op: MoEExpertsFwdOp}
     - {name: quantize, op: QuantizeFwdOp}
     - {name: permute, op: MoEPermuteFwdOp}
     - {name: gate_up, op: GroupedLinearFwdOp}
     - {name: gate_up_fp8, op: GroupedGemmFP8FwdOp}
+    - {name: gated_fp8, op: GroupedGatedLinearFP8FwdOp}
     - {name: gate, op: SiLUAndMulFwdOp}
     - {name: gate_fp8, op: SiLUAndMulQuantizeFwdOp}
     - {name: activation, op: MoEActivationFwdOp}
@@ -267,6 +367,7 @@ FusedMoEExpertsFwdOp:
   workloads:
     - {<<: *qwen, M: 512, K: 8, label: qwen3-30b-16-experts-512}
     - &fp8 {<<: *qwen, M: 32, K: 8, W: float8_e4m3fn, some: [gate_up_scale, down_scale], label: qwen3-30b-fp8-16-experts-32}
+    - {<<: *fp8, M: 512, label: qwen3-30b-fp8-16-experts-512}
     - {<<: *fp8, per: row, label: qwen3-30b-fp8-by-row-16-experts-32}
 
 FusedMoEExpertsInt4FwdOp:

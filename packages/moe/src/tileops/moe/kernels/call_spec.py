@@ -49,11 +49,12 @@ class CombineCall(RowsCall):
 
 @dataclass(frozen=True, kw_only=True)
 class ActivationCall(CallSpec):
-    """Rows in ``dtype``, which are ``scaled`` if each has a factor."""
+    """Rows in ``dtype``, which are ``scaled`` if each has a factor: of its values, or of its results."""
 
     activation: str
     scaled: bool
     dtype: torch.dtype
+    scales_output: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,6 +99,18 @@ class TopKFwdInterface(KernelInterface):
         """Return their weights and ids, the best first. NaN ranks first, and ties go to the lower id."""
 
 
+class TopKBwdInterface(KernelInterface):
+    """The gradient of top-k routing's weights."""
+
+    request = TopKCall
+
+    @abstractmethod
+    def forward(
+        self, grad_weights: Tensor, logits: Tensor, ids: Tensor, renormalize: bool, scale: float
+    ) -> Tensor:
+        """Return the gradient of the logits, given the experts that were chosen."""
+
+
 class PermuteFwdInterface(KernelInterface):
     """The tokens' rows, sorted stably by expert."""
 
@@ -135,7 +148,17 @@ class ActivationFwdInterface(KernelInterface):
 
     @abstractmethod
     def forward(self, rows: Tensor, scales: Tensor | None) -> Tensor:
-        """Return the activation of ``rows * scales``. A row of the result has a multiple of 8 elements."""
+        """Return the activation, with any ``scales`` as the call says. A row has a multiple of 8 results."""
+
+
+class ActivationBwdInterface(KernelInterface):
+    """The gradients of that activation."""
+
+    request = ActivationCall
+
+    @abstractmethod
+    def forward(self, grad_y: Tensor, rows: Tensor, scales: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """Return those of ``rows``, and of ``scales`` if there are any. There may be no columns."""
 
 
 class ReorderFwdInterface(KernelInterface):

@@ -9,7 +9,9 @@ from torch import Tensor
 
 from tileops.core import Kernel, KernelInterface, Op
 from tileops.moe.kernels.activation import ActivationKernel, projections
+from tileops.moe.kernels.activation_grad import ActivationGradKernel
 from tileops.moe.kernels.call_spec import (
+    ActivationBwdInterface,
     ActivationCall,
     ActivationFwdInterface,
     GemvCall,
@@ -25,25 +27,50 @@ from tileops.tiles.host import check_count
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu2", "clamped_swiglu"]
 
 
-class MoEActivationFwdOp(Op):
+class _ActivationOp(Op):
+    activation: Activation = "silu"
+    _: KW_ONLY
+    scales_output: bool = False
+
+    def _kernel(self, rows: Tensor, scales: Tensor | None) -> Kernel:
+        check_count(self.spec.name, "rows or columns", max(rows.shape))
+        call = ActivationCall(
+            activation=self.activation,
+            scaled=scales is not None,
+            dtype=rows.dtype,
+            scales_output=self.scales_output,
+            device=rows.device,
+        )
+        return self.kernel_for("activation", call)
+
+
+class MoEActivationFwdOp(_ActivationOp):
     """Return the activation of ``rows * scales``, in float32 up to one rounding.
 
     Args:
         activation: As in `FusedMoEExpertsFwdOp`. All but ``"relu2"`` halve the width.
+        scales_output: Whether ``scales`` multiply the activation, and not ``rows``.
     """
 
     kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {"activation": ActivationKernel}
     interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"activation": ActivationFwdInterface}
 
-    activation: Activation = "silu"
-
     def forward(self, rows: Tensor, scales: Tensor | None = None) -> Tensor:
-        check_count(self.spec.name, "columns", rows.shape[1])
-        call = ActivationCall(
-            activation=self.activation, scaled=scales is not None, dtype=rows.dtype, device=rows.device
-        )
-        y: Tensor = self.kernel_for("activation", call)(rows, scales)
+        y: Tensor = self._kernel(rows, scales)(rows, scales)
         return y
+
+
+class MoEActivationBwdOp(_ActivationOp):
+    """The gradients of `MoEActivationFwdOp`."""
+
+    kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {"activation_grad": ActivationGradKernel}
+    interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"activation": ActivationBwdInterface}
+
+    def forward(
+        self, grad_y: Tensor, rows: Tensor, scales: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        grads: tuple[Tensor, Tensor | None] = self._kernel(rows, scales)(grad_y, rows, scales)
+        return grads
 
 
 class MoEReorderFwdOp(Op):

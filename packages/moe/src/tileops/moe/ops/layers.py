@@ -7,66 +7,25 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from tileops.core import Op, shared_op, tensor_core_roof
-from tileops.elementwise import SiLUAndMulFwdOp
 from tileops.gemm import (
+    GroupedGatedLinearFP8FwdOp,
     GroupedGemmFP8FwdOp,
     GroupedGemmMXFP4FwdOp,
     GroupedGemmW4A16FwdOp,
     GroupedLinearFwdOp,
     LinearFwdOp,
 )
-from tileops.moe.ops.experts import (
-    Activation,
-    MoEActivationFwdOp,
-    MoEGemvFwdOp,
-    MoEGemvMXFP4FwdOp,
-    MoEReorderFwdOp,
-)
-from tileops.moe.ops.routing import FusedTopKFwdOp, MoECombineFwdOp, MoEPermuteFwdOp, Permuted, Scoring
+from tileops.moe.ops.base import ExpertsOp, LayerOp
+from tileops.moe.ops.experts import Activation, MoEGemvFwdOp, MoEGemvMXFP4FwdOp, MoEReorderFwdOp
+from tileops.moe.ops.routing import FusedTopKFwdOp, Scoring
+from tileops.moe.ops.training import MoEExpertsFwdOp
 from tileops.quantization import QuantizeFwdOp, SiLUAndMulQuantizeFwdOp
 
 Granularity = Literal["block", "row"]
 
 _MIN_GEMV_TOKENS = 4
 _MAX_GEMV_TOKENS = 16
-
-
-class _LayerOp(Op):
-    def roof_key(self) -> str:
-        indices = self.last_call.indices
-        return tensor_core_roof(indices.get("W", indices["T"]))
-
-
-class _ExpertsOp(_LayerOp):
-    """The stages that do not depend on the weights' format."""
-
-    _: KW_ONLY
-    first_expert: int = 0
-    activation: Activation = "silu"
-    weights_on_input: bool = False
-
-    def __post_init__(self) -> None:
-        self._silu = SiLUAndMulFwdOp(target=self.target)
-        self._activation = MoEActivationFwdOp(self.activation, target=self.target)
-        self._combine = MoECombineFwdOp(weighted=not self.weights_on_input, target=self.target)
-
-    @property
-    def _is_plain_silu(self) -> bool:
-        return self.activation == "silu" and not self.weights_on_input
-
-    def _permute(self, experts: int, x: Tensor, ids: Tensor, x_scale: Tensor | None = None) -> Permuted:
-        permute = shared_op(MoEPermuteFwdOp, experts, first_expert=self.first_expert, target=self.target)
-        results: Permuted = permute(x, ids, x_scale)
-        return results
-
-    def _activate(self, experts: int, rows: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
-        """A routing weight on the input passes through ``gate_up``, which then has no bias."""
-        scales = None
-        if self.weights_on_input:
-            scales, *_ = self._permute(experts, weights.reshape(-1, 1), ids.reshape(-1, 1))
-        activated: Tensor = self._silu(rows) if self._is_plain_silu else self._activation(rows, scales)
-        return activated
+_MIN_GATED_ROWS = 192  # Of an average expert. The gated GEMM pads each one's to a multiple of 64.
 
 
 def _has_few_pairs(ids: Tensor, experts: int) -> bool:
@@ -75,15 +34,23 @@ def _has_few_pairs(ids: Tensor, experts: int) -> bool:
     A compiled graph for any count of tokens keeps to the GEMMs.
     """
     tokens, top_k = ids.shape
-    few = tokens <= min(max(experts // top_k, _MIN_GEMV_TOKENS), _MAX_GEMV_TOKENS)
-    return statically_known_true(few) if torch.compiler.is_compiling() else few
+    return _is_known(tokens <= min(max(experts // top_k, _MIN_GEMV_TOKENS), _MAX_GEMV_TOKENS))
 
 
-class FusedMoEExpertsFwdOp(_ExpertsOp):
+def _is_known(condition: bool) -> bool:
+    """Return whether a condition on sizes holds for every call that will take this way."""
+    return statically_known_true(condition) if torch.compiler.is_compiling() else condition
+
+
+def _needs_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+
+
+class FusedMoEExpertsFwdOp(ExpertsOp):
     """Return each token's weighted sum of ``down[e] @ activation(gate_up[e] @ x)`` over its ``ids``.
 
     Each GEMM adds its bias. ``residual`` is added to the sum, and so is the output of a shared expert, whose
-    weights are never transposed or quantized.
+    weights are never transposed or quantized. With 16-bit weights and no biases, it has gradients.
 
     Args:
         first_expert: The id of the first expert in ``gate_up`` and ``down``. Ids of others add nothing.
@@ -109,7 +76,21 @@ class FusedMoEExpertsFwdOp(_ExpertsOp):
         self._gemm = GroupedLinearFwdOp(not self.transposed, target=target)
         dtypes = torch.bfloat16, torch.float16
         self._gemm_fp8 = {dtype: GroupedGemmFP8FwdOp(dtype, per=self.per, target=target) for dtype in dtypes}
+        self._gated_fp8 = None
+        if (
+            self.per == "block"
+            and self.activation in ("silu", "gelu", "gelu_tanh")
+            and not self.weights_on_input
+        ):
+            self._gated_fp8 = GroupedGatedLinearFP8FwdOp(self.activation, target=target)
         self._shared = LinearFwdOp(target=target)
+        self._trained = MoEExpertsFwdOp(
+            first_expert=self.first_expert,
+            activation=self.activation,
+            weights_on_input=self.weights_on_input,
+            transposed=self.transposed,
+            target=target,
+        )
         self._gemv = MoEGemvFwdOp(
             first_expert=self.first_expert,
             activation=self.activation,
@@ -141,12 +122,23 @@ class FusedMoEExpertsFwdOp(_ExpertsOp):
             gemm = self._gemm_fp8[x.dtype]
             rows, scale = self._quantize(x)
             rows, offsets, places, scale = self._permute(experts, rows, ids, scale)
-            rows = gemm(rows, gate_up, offsets, scale, gate_up_scale, gate_up_bias)
-            if self._is_plain_silu:
-                rows, scale = self._silu_quantize(rows)
+            has_long_groups = _is_known(rows.shape[0] >= _MIN_GATED_ROWS * experts)
+            if self._gated_fp8 is not None and gate_up_bias is None and has_long_groups:
+                rows, scale = self._gated_fp8(rows, gate_up, offsets, scale, gate_up_scale)
             else:
-                rows, scale = self._quantize(self._activate(experts, rows, weights, ids))
+                rows = gemm(rows, gate_up, offsets, scale, gate_up_scale, gate_up_bias)
+                if self._is_plain_silu:
+                    rows, scale = self._silu_quantize(rows)
+                else:
+                    rows, scale = self._quantize(self._activate(experts, rows, weights, ids))
             rows = gemm(rows, down, offsets, scale, down_scale, down_bias)
+        elif (
+            gate_up_bias is None
+            and down_bias is None
+            and _needs_gradient(x, weights, gate_up, down, residual)
+        ):
+            trained: Tensor = self._trained(x, weights, ids, gate_up, down, residual)[0]
+            return trained
         elif not self.transposed and _has_few_pairs(ids, experts):
             y: Tensor = self._gemv(x, weights, ids, gate_up, down, gate_up_bias, down_bias, residual)
             return y
@@ -159,7 +151,7 @@ class FusedMoEExpertsFwdOp(_ExpertsOp):
         return combined
 
 
-class FusedMoEExpertsInt4FwdOp(_ExpertsOp):
+class FusedMoEExpertsInt4FwdOp(ExpertsOp):
     """`FusedMoEExpertsFwdOp` on int4 weights: stacks of what `RepackInt4FwdOp` gives for each expert.
 
     With an order, as for GPTQ's ``desc_act``, column ``j`` of expert ``e`` multiplies input ``order[e, j]``.
@@ -198,7 +190,7 @@ class FusedMoEExpertsInt4FwdOp(_ExpertsOp):
         return y
 
 
-class FusedMoEExpertsMXFP4FwdOp(_ExpertsOp):
+class FusedMoEExpertsMXFP4FwdOp(ExpertsOp):
     """`FusedMoEExpertsFwdOp` on MXFP4 weights, as a checkpoint of gpt-oss has them."""
 
     def __post_init__(self) -> None:
@@ -233,7 +225,7 @@ class FusedMoEExpertsMXFP4FwdOp(_ExpertsOp):
         return combined
 
 
-class FusedMoEFwdOp(_LayerOp):
+class FusedMoEFwdOp(LayerOp):
     """`FusedTopKFwdOp` and then `FusedMoEExpertsFwdOp`. ``logits`` covers the experts of all ranks."""
 
     top_k: int

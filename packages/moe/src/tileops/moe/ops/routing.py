@@ -12,12 +12,14 @@ from tileops.moe.kernels.call_spec import (
     CombineFwdInterface,
     PermuteFwdInterface,
     RowsCall,
+    TopKBwdInterface,
     TopKCall,
     TopKFwdInterface,
 )
 from tileops.moe.kernels.combine import CombineKernel
 from tileops.moe.kernels.permute import PermuteKernel
 from tileops.moe.kernels.top_k import TopKKernel
+from tileops.moe.kernels.top_k_grad import TopKGradKernel
 from tileops.tiles.host import check_count
 
 Scoring = Literal["softmax", "sigmoid"]
@@ -61,6 +63,31 @@ class FusedTopKFwdOp(Op):
             logits, bias, self.top_k, self.top_groups, self.renormalize, self.scale
         )
         return results
+
+
+class FusedTopKBwdOp(Op):
+    """The gradient of `FusedTopKFwdOp`'s logits. ``bias`` only chooses the experts, and so has none."""
+
+    kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {"top_k_grad": TopKGradKernel}
+    interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"top_k": TopKBwdInterface}
+
+    _: KW_ONLY
+    scoring: Scoring = "softmax"
+    renormalize: bool = True
+    scale: float = 1.0
+
+    def forward(self, grad_weights: Tensor, logits: Tensor, ids: Tensor) -> Tensor:
+        check_count(self.spec.name, "tokens", logits.shape[0])
+        call = TopKCall(
+            experts=logits.shape[1],
+            groups=1,
+            scoring=self.scoring,
+            biased=False,
+            dtype=logits.dtype,
+            device=logits.device,
+        )
+        grad: Tensor = self.kernel_for("top_k", call)(grad_weights, logits, ids, self.renormalize, self.scale)
+        return grad
 
 
 class MoEPermuteFwdOp(Op):
