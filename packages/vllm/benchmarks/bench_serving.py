@@ -1,7 +1,7 @@
 """vLLM with the plugin against vLLM's default, with random weights and by the host's clock.
 
-Each engine has the GPU to itself, in a process of its own: this file, run with the folder of a config. A decode
-step is the difference between two runs of the same shape, one of them `STEPS` tokens longer.
+Each engine has the GPU to itself, in a process of its own: this file, run with the folder of a config. A
+decode step is the difference between two runs of the same shape, one of them `STEPS` tokens longer.
 """
 
 import importlib.util

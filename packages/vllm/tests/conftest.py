@@ -40,6 +40,12 @@ OWN = {
     "qwen3_moe": EXPERTS | {"num_experts": 4, "norm_topk_prob": True, "mlp_only_layers": [0]},
     "qwen2_moe": EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 64},
     "glm4_moe": EXPERTS | {"n_routed_experts": 4, "routed_scaling_factor": 2.5, "use_qk_norm": True},
+    "deepseek_v3": {
+        "num_key_value_heads": 4,
+        "q_lora_rank": 64,
+        "kv_lora_rank": 256,
+        **dict.fromkeys(("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"), 64),
+    },
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
     "gpt_oss": WINDOW | {"num_local_experts": 4, "num_experts_per_tok": 2},
 }

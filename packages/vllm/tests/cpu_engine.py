@@ -4,6 +4,8 @@ Triton interprets vLLM's own kernels, and the ops run their references. The plat
 as out of tree, so that layers take their plain torch paths and not the C++ kernels that this wheel lacks.
 """
 
+# ruff: noqa: E402
+
 import os
 from contextlib import nullcontext
 
@@ -34,8 +36,8 @@ CpuPlatform.get_attn_backend_cls = staticmethod(lambda *_, **__: AttentionBacken
 CpuPlatform.get_device_communicator_cls = staticmethod(lambda: _COMMUNICATOR)
 torch.ops._C.init_cpu_memory_env = lambda nodes: None
 
-from vllm.v1.worker.cpu_worker import CPUWorker  # noqa: E402, I001
-from vllm.model_executor.models import registry  # noqa: E402
+from vllm.model_executor.models import registry
+from vllm.v1.worker.cpu_worker import CPUWorker
 
 CPUWorker._maybe_get_memory_pool_context = lambda self, tag: nullcontext()
 CPUWorker.count_fused_layers = lambda self: sum(
@@ -44,33 +46,46 @@ CPUWorker.count_fused_layers = lambda self: sum(
 registry._run_in_subprocess = lambda function: function()
 
 # What vLLM's own kernels and quantization methods ask of the GPU.
-from vllm.model_executor.layers.quantization import auto_awq, auto_gptq, fp8  # noqa: E402
+from vllm import _cpu_ops
+from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
+from vllm.model_executor.layers.attention import mla_attention
+from vllm.model_executor.layers.quantization import auto_awq, auto_gptq, fp8
+from vllm.v1.attention.backends.mla.prefill.cpu_sdpa import CPUSDPAMLAPrefillBackend
 
+
+def _gather_latents(src_cache, dst, block_table, cu_seq_lens, seq_starts, **_):
+    places = {"block_table": block_table, "starts": seq_starts, "cu_seq_lens": cu_seq_lens}
+    _cpu_ops.gather_mla_context_cache_cpu(src_cache=src_cache, dst=dst, **places)
+
+
+FixFunctionalizationPass.__call__ = lambda self, graph: None
+mla_attention.get_mla_prefill_backend = lambda config: CPUSDPAMLAPrefillBackend
+mla_attention.ops.gather_and_maybe_dequant_cache = _gather_latents
 torch.cuda.get_device_capability = lambda device=None: (9, 0)
 fp8.cutlass_fp8_supported = lambda: True
 fp8.select_fp8_moe_backend = lambda **_: (None, None)
 auto_gptq.verify_marlin_supported = auto_awq.verify_marlin_supported = lambda **_: None
 auto_awq.AutoAWQLinearMethod = auto_awq.AutoAWQMarlinLinearMethod
 
-from tileops import attention, gemm  # noqa: E402
-from tileops.core import stated_facts  # noqa: E402
-from tileops.vllm import support  # noqa: E402
+from tileops import attention
+from tileops.core import stated_facts
+from tileops.vllm import support
 
 support.gpu = lambda: stated_facts(90)
 support.DTYPES += (torch.float32,)
 
 
-def _take_float32(kind, at=0):
-    """Have an op of 16 bits run its reference if the input at this place is in float32."""
+def _take_float32(kind):
+    """Have an op of 16 bits run its reference if its first input is in float32."""
     call = kind.__call__
 
     def __call__(self, *inputs):
-        return self.reference(*inputs) if inputs[at].dtype == torch.float32 else call(self, *inputs)
+        return self.reference(*inputs) if inputs[0].dtype == torch.float32 else call(self, *inputs)
 
     kind.__call__ = __call__
 
 
 _take_float32(attention.GQAPagedOutFwdOp)
 _take_float32(attention.PagedKVCacheWriteFwdOp)
-_take_float32(gemm.GemmW4A16FwdOp)
-_take_float32(gemm.RepackInt4FwdOp, 1)
+_take_float32(attention.MLAPagedOutFwdOp)
+_take_float32(attention.MLAKVCacheWriteFwdOp)

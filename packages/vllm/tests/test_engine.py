@@ -114,6 +114,21 @@ def test_speculative_decoding(form, tiny, engine, prompts, complete, error, step
     assert error(outputs, model) < EXACT
 
 
+@pytest.mark.parametrize(
+    "drafts", [None, {"method": "ngram", "num_speculative_tokens": 3}], ids=["plain", "ngram"]
+)
+def test_latent_attention(drafts, tiny, engine, prompts, complete, error, log):
+    model = tiny("deepseek_v3")
+    every_token = list(range(256))  # So that the n-gram drafter always finds one.
+    speculative = drafts and drafts | {"prompt_lookup_min": 1, "prompt_lookup_max": 1}
+    settings = {"speculative_config": speculative, "max_model_len": 512, "max_num_batched_tokens": 128}
+    with engine(model.folder, **settings) as llm:
+        outputs = complete(llm, [*prompts(1, 9), every_token])
+        assert not drafts or counter(llm, "spec_decode_num_draft_tokens") > 0
+    assert "runs 2 MLA layers" in log[0]
+    assert error(outputs, model) < EXACT
+
+
 def test_real_weights(smollm, engine, complete, error, log):
     from transformers import AutoTokenizer
 

@@ -11,7 +11,7 @@ from tileops.core.program import programs_for
 
 COMPILED = {
     "enforce_eager": False,
-    "compilation_config": {"mode": 3, "backend": "inductor", "cudagraph_mode": "NONE"},
+    "compilation_config": {"mode": 3, "backend": "inductor", "cudagraph_mode": "NONE", "compile_sizes": []},
 }
 
 
@@ -27,6 +27,20 @@ def test_compiled(kind, is_fused, tiny, engine, prompts, complete, error, monkey
     with expected, engine(model.folder, dtype="bfloat16", **COMPILED) as llm:
         outputs = complete(llm, prompts(40, 3)) + complete(llm, prompts(1))
     assert error(outputs, model) < 2 * error(outputs, model, of=tiny(kind).bfloat16())
+
+
+def test_a_stored_graph(tiny, engine, prompts, complete, error):
+    from vllm import envs
+    from vllm.compilation.counter import compilation_counter
+
+    model = tiny()
+    for loaded in 0, 1:
+        envs.environment_variables.pop("TILEOPS_VLLM_LAYERS", None)  # As in a new process.
+        with (
+            compilation_counter.expect(num_aot_artifacts_loaded=loaded),
+            engine(model.folder, **COMPILED) as llm,
+        ):
+            assert error(complete(llm, prompts(9)), model) < 1e-4
 
 
 def test_the_compile_cache_knows_what_is_ours(tiny, engine, monkeypatch):
@@ -128,10 +142,8 @@ def test_no_kernel_compiles_after_start_up(kind, tiny, engine, monkeypatch):
             else:
                 fused.queries(x, slots, pages, slots)
                 fused.finish(x, x)
-            indices = [
-                warmup.blank(torch.int32, *shape) for shape in [(requests, 256), (requests,), (requests + 1,)]
-            ]
-            settings.attend(q, pages, attention.Metadata(tokens, *indices), torch.empty_like(q))
+            step = attention.Metadata(tokens, *warmup.blank_sequences(requests, 256))
+            settings.attend(q, pages, step, torch.empty_like(q))
             for one in weights:
                 linear.multiply(one, x.new_empty(tokens, one.weight.shape[1]))
     assert len(launched) > 10

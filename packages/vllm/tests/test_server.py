@@ -32,6 +32,7 @@ FEATURES = {
     "window and softcap": ("gemma2", ()),
     "sinks": ("gpt_oss", ()),
     "experts": ("qwen3_moe", ()),
+    "latent attention": ("deepseek_v3", ()),
     "unfused": ("phi3", ()),
     "tensor parallel": ("qwen3", ("--tensor-parallel-size", "2")),
     "pipeline parallel": ("qwen3", ("--pipeline-parallel-size", "2")),

@@ -148,18 +148,14 @@ class TileopsMetadataBuilder(AttentionMetadataBuilder):
 
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: Any) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
-        self._table_width: int | None = None
+        self._warm_up = warmup.ForCache(vllm_config, layer_names, TileopsAttention.calls)
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Metadata:
         common = common_attn_metadata
         if common.causal is not True:
             raise NotImplementedError("tileops' attention backend takes only causal steps")
         table = common.block_table_tensor[: common.num_reqs]
-        if self._table_width != table.shape[1]:  # vLLM's own warm-up is the first to show the cache.
-            self._table_width = table.shape[1]
-            layers = self.vllm_config.compilation_config.static_forward_context
-            calls = [call for name in self.layer_names for call in layers[name].calls(table.shape[1])]
-            warmup.compile_for(self.vllm_config, calls)
+        self._warm_up(table)
         return Metadata(common.num_actual_tokens, table, common.seq_lens, common.query_start_loc)
 
     def update_draft_decode_metadata(self, metadata: Metadata) -> None:
@@ -254,7 +250,5 @@ def _dry_run(config: Any, settings: Settings, pages: Pages, table_width: int, dt
     steps |= {step for step in product(counts, batches) if step[1] < step[0] <= _MIXED_BATCH_TOKENS}
     for tokens, batch in steps:
         query = warmup.blank(dtype, tokens, settings.heads, size)
-        indices = (
-            warmup.blank(torch.int32, *shape) for shape in [(batch, table_width), (batch,), (batch + 1,)]
-        )
-        settings.attend(query, pages, Metadata(tokens, *indices), torch.empty_like(query))
+        step = Metadata(tokens, *warmup.blank_sequences(batch, table_width))
+        settings.attend(query, pages, step, torch.empty_like(query))

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from tileops import gemm
-from tileops.vllm import attention, binding, fused, linear, shards, support, warmup
+from tileops.vllm import attention, binding, fused, linear, mla, shards, support, warmup
 from tileops.vllm.plugin import SWITCH, logger
 from vllm import envs
 from vllm.distributed.parallel_state import is_global_first_rank
@@ -59,7 +59,9 @@ class _Loading:
         linear_refusal = support.linear_refusal(self._config)
         with ExitStack() as stack:
             stack.enter_context(_replaced(Attention, "__init__", self._attention_constructor()))
-            if linear_refusal is None:
+            stack.enter_context(_replaced(MLAAttention, "__init__", self._mla_constructor()))
+            # MLA reads one quantized weight by itself, in the forms that vLLM's own kernels give it.
+            if linear_refusal is None and not self._model_config.use_mla:
                 stack.enter_context(linear.kernels_first())
             model = create(**arguments)
         unbounded = _of_unbounded_inputs(model)
@@ -99,26 +101,40 @@ class _Loading:
     def _attention_constructor(self) -> Callable[..., None]:
         """vLLM's choice of a backend does not see all that a layer asks for, such as ALiBi. This does."""
         construct = Attention.__init__
-        signature = inspect.signature(construct)
         refusal = support.attention_refusal(self._config, self._model_config)
 
         def __init__(layer: Any, *given: Any, **named: Any) -> None:
             construct(layer, *given, **named)
-            bound = signature.bind(layer, *given, **named)
-            bound.apply_defaults()
-            if reason := refusal or attention.refusal(layer, bound.arguments, self._config):
+            arguments = _arguments(construct, layer, *given, **named)
+            if reason := refusal or attention.refusal(layer, arguments, self._config):
                 self._reasons[layer] = reason
             else:
-                attention.adopt(layer, bound.arguments)
+                attention.adopt(layer, arguments)
+
+        return __init__
+
+    def _mla_constructor(self) -> Callable[..., None]:
+        construct = MLAAttention.__init__
+        refusal = support.attention_refusal(self._config, self._model_config)
+
+        def __init__(layer: Any, *given: Any, **named: Any) -> None:
+            arguments = _arguments(construct, layer, *given, **named)
+            if reason := refusal or mla.refusal(layer, arguments, self._config):
+                self._reasons[layer] = reason
+            else:
+                named["attn_backend"] = mla.TileopsMLABackend
+            construct(layer, *given, **named)
 
         return __init__
 
     def _summary(self, unfused: set[Any], linears: set[Any]) -> str:
-        ours = Counter({"fused decoder": len(self._matches), "attention": 0, "linear": 0})
+        ours = Counter({"fused decoder": len(self._matches), "attention": 0, "MLA": 0, "linear": 0})
         theirs: Counter[tuple[str, str]] = Counter()
         for layer in unfused:
             if isinstance(layer, attention.TileopsAttention):
                 ours["attention"] += 1
+            elif isinstance(getattr(layer, "impl", None), mla.TileopsMLAImpl):
+                ours["MLA"] += 1
             elif isinstance(layer, AttentionLayerBase):
                 kind = "attention" if isinstance(layer, Attention) else type(layer).__name__
                 theirs[kind, self._reasons.get(layer, "no backend for it")] += 1
@@ -136,6 +152,12 @@ class _Loading:
         if kept := [f"{_layers(count, kind)} ({why})" for (kind, why), count in sorted(theirs.items())]:
             sentences.append(f"vLLM keeps {', '.join(kept)}.")
         return " ".join([*sentences, f"{SWITCH}=0 turns it off."])
+
+
+def _arguments(function: Callable[..., Any], *given: Any, **named: Any) -> dict[str, Any]:
+    bound = inspect.signature(function).bind(*given, **named)
+    bound.apply_defaults()
+    return bound.arguments
 
 
 def _layers(count: int, kind: str) -> str:

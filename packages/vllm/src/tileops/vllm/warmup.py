@@ -47,6 +47,11 @@ def blank(dtype: torch.dtype, *shape: int) -> Tensor:
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
+def blank_sequences(batch: int, table_width: int) -> list[Tensor]:
+    """Return a block table, the lengths of its sequences, and the offsets of their queries."""
+    return [blank(torch.int32, *shape) for shape in [(batch, table_width), (batch,), (batch + 1,)]]
+
+
 def compile_for(config: Any, calls: Iterable[Call]) -> None:
     """Compile, side by side, all that ``function(config, *arguments)`` launches. Like calls run once."""
     facts = support.gpu()
@@ -57,6 +62,27 @@ def compile_for(config: Any, calls: Iterable[Call]) -> None:
     with torch.no_grad(), building_together(facts):
         for (function, _), arguments in distinct.items():
             function(config, *on_meta(arguments))
+
+
+class ForCache:
+    """Compiles what depends on the cache, at the first step that has one. That is of vLLM's own warm-up.
+
+    Args:
+        calls_of: Given one of the layers and the width of the block table, returns its dry runs.
+    """
+
+    def __init__(self, config: Any, names: list[str], calls_of: Callable[[Any, int], Iterable[Call]]) -> None:
+        self._config = config
+        self._names = names
+        self._calls_of = calls_of
+        self._widths: set[int] = set()
+
+    def __call__(self, block_table: Tensor) -> None:
+        if (width := block_table.shape[1]) not in self._widths:
+            self._widths.add(width)
+            layers = self._config.compilation_config.static_forward_context
+            calls = [call for name in self._names for call in self._calls_of(layers[name], width)]
+            compile_for(self._config, calls)
 
 
 def _layout(tensor: Tensor) -> Hashable:
