@@ -26,14 +26,28 @@ def forward_peers(case):
             )
         },
         norm.LayerNormFwdOp: {"liger": lambda x, weight, bias: liger("layer_norm")(x, weight, bias, eps)},
-        norm.GroupNormFwdOp: {
-            "torch": lambda x, *affine: functional.group_norm(x, params["num_groups"], *affine, eps)
-        },
+        norm.GroupNormFwdOp: {"torch": lambda *inputs: group_norm(*inputs, **params)},
         norm.InstanceNormFwdOp: {
             "torch": lambda x, *affine: functional.instance_norm(x, None, None, *affine, eps=eps)
         },
         norm.BatchNormFwdOp: {"torch": lambda *inputs: batch_norm(*inputs, **params)},
     }.get(case.op_type, {})
+
+
+def group_norm(x, weight, bias, *, num_groups, eps, activation, channels_last):
+    y = functional.group_norm(x.movedim(-1, 1) if channels_last else x, num_groups, weight, bias, eps)
+    y = functional.silu(y) if activation else y
+    return y.movedim(1, -1) if channels_last else y
+
+
+def group_norm_backward(case):
+    """Torch's kernel for channels first, with the statistics that its forward pass would have saved."""
+    _, x, weight, bias = case.inputs()
+    sizes = *x.shape[:2], x[0, 0].numel(), case.arguments.get("num_groups", x.shape[1])
+    statistics = aten.native_group_norm(x, weight, bias, *sizes, case.arguments["eps"])[1:]
+    return lambda grad, x, weight, _: aten.native_group_norm_backward(
+        grad, x, *statistics, weight, *sizes, [True] * 3
+    )
 
 
 def batch_norm(x, running_mean, running_var, weight, bias, *, training, momentum, eps):
@@ -45,6 +59,10 @@ def batch_norm(x, running_mean, running_var, weight, bias, *, training, momentum
 
 def backward_peers(case):
     """Torch's backward kernels, which get the statistics that its forward pass would have saved."""
+    if case.op_type in (norm.AdaLayerNormBwdOp, norm.AdaLayerNormZeroBwdOp):
+        return {}
+    if case.op_type in (norm.GroupNormBwdOp, norm.InstanceNormBwdOp):
+        return {} if case.arguments.get("channels_last") else {"torch": group_norm_backward(case)}
     if case.op_type is norm.BatchNormBwdOp:
         return {
             "torch": lambda grad, x, mean, rstd, weight, bias: aten.native_batch_norm_backward(
@@ -89,6 +107,7 @@ def compare(case, peers):
         *bench.cases(norm.LayerNormFwdOp),
         *bench.cases(norm.FusedAddLayerNormFwdOp),
         *bench.cases(norm.AdaLayerNormFwdOp),
+        *bench.cases(norm.AdaLayerNormZeroFwdOp),
         *bench.cases(norm.GroupNormFwdOp),
         *bench.cases(norm.InstanceNormFwdOp),
         *bench.cases(norm.BatchNormFwdOp),
@@ -106,6 +125,10 @@ def test_forward(case):
         *bench.cases(norm.FusedAddRMSNormBwdOp),
         *bench.cases(norm.LayerNormBwdOp),
         *bench.cases(norm.FusedAddLayerNormBwdOp),
+        *bench.cases(norm.AdaLayerNormBwdOp),
+        *bench.cases(norm.AdaLayerNormZeroBwdOp),
+        *bench.cases(norm.GroupNormBwdOp),
+        *bench.cases(norm.InstanceNormBwdOp),
         *bench.cases(norm.BatchNormBwdOp),
     ],
     ids=str,

@@ -9,9 +9,13 @@ import torch
 from tileops import norm as f
 new = lambda *shape: torch.randn(shape).bfloat16().cuda()
 f.layer_norm(new(5, 3420).requires_grad_(), 3420, new(3420).requires_grad_(), new(3420)).sum().backward()
+x = new(5, 120).requires_grad_()
+f.rmsnorm_fn(x, new(120), None, x, group_size=40).sum().backward()
 for shape in ((3, 6, 7), (3, 6, 50002)):
     x = new(*shape).requires_grad_()
-    f.group_norm(x, 2, new(6), new(6))
+    f.group_norm(x, 2, new(6), new(6)).sum().backward()
+    f.GroupNormFwdOp(2, channels_last=True)(x.mT, new(6), new(6)).sum().backward()
+    f.ada_layer_norm_zero(x, *new(3, 3, shape[2])).sum().backward()
     for training in (False, True):
         f.batch_norm(x, new(6), new(6).abs(), new(6), new(6), training).sum().backward()
 torch.cuda.synchronize()

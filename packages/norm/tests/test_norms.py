@@ -74,8 +74,92 @@ class TestGroupNorm(TestBase):
         for plane in [(8,), (7, 7), (64, 96), (200, 200), (640, 640)]
     ]
 
-    def ref_program(self, x, weight, bias, *, num_groups, eps):
-        return functional.group_norm(x.float(), num_groups, weight.float(), bias.float(), eps).to(x.dtype)
+    def ref_program(self, *inputs, **params):
+        return group_norm(*inputs, **params)
+
+
+def group_norm(x, weight, bias, *, num_groups, eps, activation, channels_last):
+    values = x.float().movedim(-1, 1) if channels_last else x.float()
+    y = functional.group_norm(values.contiguous(), num_groups, weight.float(), bias.float(), eps)
+    y = functional.silu(y) if activation else y
+    return (y.movedim(1, -1) if channels_last else y).to(x.dtype)
+
+
+def autograd(forward, grad_y, *inputs, **params):
+    with torch.enable_grad():
+        leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+        return torch.autograd.grad(forward(*leaves, **params), leaves, grad_y)
+
+
+# Groups that share a vector, straddle vectors, or end inside a CTA; one chunk of pixels, and many.
+FUSED_GROUPS = [
+    {
+        "B": 2,
+        "C": channels,
+        "S": plane,
+        "num_groups": groups,
+        "activation": "silu",
+        "channels_last": last,
+        **FULL,
+    }
+    for channels, groups, plane, last in [
+        (128, 32, (23, 19), True),
+        (320, 32, (5,), True),
+        (15, 3, (40, 33), True),
+        (12, 3, (64, 96), False),
+    ]
+]
+
+
+class TestFusedGroupNorm(TestGroupNorm):
+    PARAMS: ClassVar = FUSED_GROUPS
+
+
+class TestGroupNormGradients(TestBase):
+    op = norm.GroupNormBwdOp
+    PARAMS: ClassVar = FUSED_GROUPS
+
+    def ref_program(self, *inputs, **params):
+        return autograd(group_norm, *inputs, **params)
+
+
+class TestAdaLayerNormZeroGradients(TestBase):
+    """Samples that share the CTAs, more samples than CTAs, and rows in segments."""
+
+    op = norm.AdaLayerNormZeroBwdOp
+    PARAMS: ClassVar = [
+        {"B": samples, "L": rows, "N": width, "T": BF16, "W": BF16}
+        for samples, rows, width in [(3, (5, 19), 1152), (600, (37,), 128), (2, (3,), 40000)]
+    ]
+
+    def ref_program(self, grad_y, *inputs, eps):
+        def forward(x, scale, shift, gate):
+            scale, shift, gate = (row.float()[:, None] for row in (scale, shift, gate))
+            return (layer_norm(x.flatten(1, -2).float(), 1 + scale, shift, eps) * gate).view_as(x).to(x.dtype)
+
+        return autograd(forward, grad_y, *inputs)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_group_norm_keeps_a_channels_last_format(device):
+    x = torch.randn(2, 16, 5, 7, device=device).to(memory_format=torch.channels_last)
+    assert norm.group_norm(x, 4).stride() == x.stride()
+    check(lambda x: norm.group_norm(x, 4), lambda x: functional.group_norm(x, 4), [x])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_torchs_arguments_are_taken_or_refused_by_name(device):
+    x, weight, bias = (torch.randn(shape, device=device) for shape in ((2, 3, 9), (3,), (3,)))
+
+    def through(instance_norm):
+        return lambda x, weight, bias: instance_norm(x, None, None, weight, bias, True, 0.1, 0.5)
+
+    check(through(norm.instance_norm), through(functional.instance_norm), [x, weight, bias])
+    with pytest.raises(NotImplementedError, match="running_mean"):
+        norm.instance_norm(x, weight, bias)
+    for normalise in (norm.rms_norm, norm.layer_norm):
+        with pytest.raises(ValueError, match="normalized_shape"):
+            normalise(x, ())
 
 
 def check(ours, theirs, inputs, mutated=()):
@@ -108,9 +192,10 @@ def test_batch_norm_and_its_gradients_are_those_of_torch(device, training, shape
     [
         lambda x: norm.layer_norm(x, [4096]),
         lambda x: norm.instance_norm(x),
+        lambda x: norm.GroupNormFwdOp(1, channels_last=True)(x.view(4, 256, 16)).view_as(x),
         lambda x: norm.batch_norm(x.transpose(0, 1), None, None, training=True).transpose(0, 1),
     ],
-    ids=["layer", "instance", "batch"],
+    ids=["layer", "instance", "channels-last", "batch"],
 )
 def test_a_mean_far_above_the_deviation_cancels_nothing(device, normalise):
     x = 10_000 + torch.randn(4, 1, 4096, device=device)

@@ -2,6 +2,7 @@
 
 from tileops.norm.functional import (
     ada_layer_norm,
+    ada_layer_norm_zero,
     batch_norm,
     fused_add_layer_norm,
     fused_add_rms_norm,
@@ -12,10 +13,22 @@ from tileops.norm.functional import (
     rms_norm_gated,
     rmsnorm_fn,
 )
-from tileops.norm.ops.channel_norm import BatchNormBwdOp, BatchNormFwdOp, GroupNormFwdOp, InstanceNormFwdOp
+from tileops.norm.ops.ada_layer_norm import (
+    AdaLayerNormBwdOp,
+    AdaLayerNormFwdOp,
+    AdaLayerNormZeroBwdOp,
+    AdaLayerNormZeroFwdOp,
+)
+from tileops.norm.ops.channel_norm import (
+    BatchNormBwdOp,
+    BatchNormFwdOp,
+    GroupNormBwdOp,
+    GroupNormFwdOp,
+    InstanceNormBwdOp,
+    InstanceNormFwdOp,
+)
 from tileops.norm.ops.gated_rms_norm import GatedRMSNormBwdOp, GatedRMSNormFwdOp
 from tileops.norm.ops.layer_norm import (
-    AdaLayerNormFwdOp,
     FusedAddLayerNormBwdOp,
     FusedAddLayerNormFwdOp,
     LayerNormBwdOp,
@@ -24,7 +37,10 @@ from tileops.norm.ops.layer_norm import (
 from tileops.norm.ops.rms_norm import FusedAddRMSNormBwdOp, FusedAddRMSNormFwdOp, RMSNormBwdOp, RMSNormFwdOp
 
 __all__ = [
+    "AdaLayerNormBwdOp",
     "AdaLayerNormFwdOp",
+    "AdaLayerNormZeroBwdOp",
+    "AdaLayerNormZeroFwdOp",
     "BatchNormBwdOp",
     "BatchNormFwdOp",
     "FusedAddLayerNormBwdOp",
@@ -33,13 +49,16 @@ __all__ = [
     "FusedAddRMSNormFwdOp",
     "GatedRMSNormBwdOp",
     "GatedRMSNormFwdOp",
+    "GroupNormBwdOp",
     "GroupNormFwdOp",
+    "InstanceNormBwdOp",
     "InstanceNormFwdOp",
     "LayerNormBwdOp",
     "LayerNormFwdOp",
     "RMSNormBwdOp",
     "RMSNormFwdOp",
     "ada_layer_norm",
+    "ada_layer_norm_zero",
     "batch_norm",
     "fused_add_layer_norm",
     "fused_add_rms_norm",

@@ -5,13 +5,15 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from tileops.core import shared_op
+from tileops.norm.ops.ada_layer_norm import AdaLayerNormFwdOp, AdaLayerNormZeroFwdOp
 from tileops.norm.ops.channel_norm import BatchNormFwdOp, GroupNormFwdOp, InstanceNormFwdOp
 from tileops.norm.ops.gated_rms_norm import GatedRMSNormFwdOp
-from tileops.norm.ops.layer_norm import AdaLayerNormFwdOp, FusedAddLayerNormFwdOp, LayerNormFwdOp
+from tileops.norm.ops.layer_norm import FusedAddLayerNormFwdOp, LayerNormFwdOp
 from tileops.norm.ops.rms_norm import FusedAddRMSNormFwdOp, RMSNormFwdOp
 
 __all__ = [
     "ada_layer_norm",
+    "ada_layer_norm_zero",
     "batch_norm",
     "fused_add_layer_norm",
     "fused_add_rms_norm",
@@ -128,22 +130,55 @@ def ada_layer_norm(input: Tensor, scale: Tensor, shift: Tensor, eps: float = 1e-
     return y
 
 
+def ada_layer_norm_zero(
+    input: Tensor, scale: Tensor, shift: Tensor, gate: Tensor, eps: float = 1e-6
+) -> Tensor:
+    """`ada_layer_norm` times ``gate``, which has a row for each sample too."""
+    y: Tensor = shared_op(AdaLayerNormZeroFwdOp, eps)(input, scale, shift, gate)
+    return y
+
+
 def group_norm(
     input: Tensor,
     num_groups: int,
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     eps: float = 1e-5,
+    *,
+    activation: str | None = None,
 ) -> Tensor:
-    """``torch.nn.functional.group_norm``."""
-    y: Tensor = shared_op(GroupNormFwdOp, num_groups, eps)(input, weight, bias)
+    """``torch.nn.functional.group_norm``, and then any ``activation``, which may be ``"silu"``.
+
+    An input in a channels-last memory format is read where it lies, and gives a result in that format.
+    """
+    channels_last = _is_channels_last(input)
+    op = shared_op(GroupNormFwdOp, num_groups, eps, activation=activation, channels_last=channels_last)
+    y: Tensor = (
+        op(input.movedim(1, -1), weight, bias).movedim(-1, 1) if channels_last else op(input, weight, bias)
+    )
     return y
 
 
+def _is_channels_last(input: Tensor) -> bool:
+    is_image = isinstance(input, Tensor) and input.dim() > 3 and not input.is_contiguous()
+    return is_image and input.movedim(1, -1).is_contiguous()
+
+
 def instance_norm(
-    input: Tensor, *, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
+    input: Tensor,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
 ) -> Tensor:
-    """``torch.nn.functional.instance_norm``, without running statistics."""
+    """``torch.nn.functional.instance_norm``, without running statistics, so ``momentum`` has no effect."""
+    if running_mean is not None or running_var is not None or not use_input_stats:
+        raise NotImplementedError(
+            "instance_norm: running_mean, running_var and use_input_stats=False are not supported"
+        )
     y: Tensor = shared_op(InstanceNormFwdOp, eps)(input, weight, bias)
     return y
 

@@ -80,6 +80,38 @@ def ada_layer_norm_fwd(x: Tensor, scale: Tensor, shift: Tensor, *, eps: float) -
     )
 
 
+def ada_layer_norm_zero_fwd(x: Tensor, scale: Tensor, shift: Tensor, gate: Tensor, *, eps: float) -> Tensor:
+    weight, bias = ((row * gate)[:, None] for row in (1 + _upcast(scale), _upcast(shift)))
+    x_hat = functional.layer_norm(_by_sample(x), x.shape[-1:], eps=eps)
+    return (x_hat * weight + bias).view(x.shape).to(x.dtype)
+
+
+def _by_sample(x: Tensor) -> Tensor:
+    return _upcast(x).reshape(x.shape[0], prod(x.shape[1:-1]), x.shape[-1])
+
+
+def _sample_gradients(grad_y: Tensor, x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the gradient of ``x``, and those of each sample's weight and bias before their rounding."""
+    grad, values = _by_sample(grad_y), _by_sample(x)
+    grad_x = _row_gradients(grad * weight[:, None], values, None, None, x.shape[-1:], eps, True)[0]
+    grad_weight = (grad * functional.layer_norm(values, x.shape[-1:], eps=eps)).sum(1)
+    return grad_x.view(x.shape).to(x.dtype), grad_weight, grad.sum(1)
+
+
+def ada_layer_norm_bwd(grad_y: Tensor, x: Tensor, scale: Tensor, *, eps: float) -> tuple[Tensor, ...]:
+    grad_x, *grads = _sample_gradients(grad_y, x, 1 + _upcast(scale), eps)
+    return grad_x, *(grad.to(scale.dtype) for grad in grads)
+
+
+def ada_layer_norm_zero_bwd(
+    grad_y: Tensor, x: Tensor, scale: Tensor, shift: Tensor, gate: Tensor, *, eps: float
+) -> tuple[Tensor, ...]:
+    factor = 1 + _upcast(scale)
+    grad_x, grad_weight, grad_bias = _sample_gradients(grad_y, x, factor * gate, eps)
+    grads = grad_weight * gate, grad_bias * gate, grad_weight * factor + grad_bias * shift
+    return grad_x, *(grad.to(scale.dtype) for grad in grads)
+
+
 def _row_gradients(
     grad_y: Tensor,
     x: Tensor,
@@ -176,21 +208,75 @@ def _affine(x_hat: Tensor, weight: Tensor | None, bias: Tensor | None, dtype: to
     return (x_hat if bias is None else x_hat + _by_channel(bias, x_hat)).to(dtype)
 
 
-def group_norm_fwd(
-    x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *, num_groups: int, eps: float
-) -> Tensor:
+def _normalised_groups(x: Tensor, num_groups: int, eps: float) -> tuple[Tensor, Tensor]:
+    """Return ``x_hat`` as ``(batch, groups, elements)``, and each group's ``rstd``."""
+    groups = _upcast(x).reshape(x.shape[0], num_groups, prod(x.shape[1:]) // max(num_groups, 1))
     if not x.numel():
-        return x.clone()
-    groups = _upcast(x).reshape(x.shape[0], num_groups, -1)
-    mean = groups.mean(2, keepdim=True)
-    x_hat = (groups - mean) * torch.rsqrt(groups.var(2, correction=0, keepdim=True) + eps)
-    return _affine(x_hat.reshape(x.shape), weight, bias, x.dtype)
+        return groups, groups
+    rstd = torch.rsqrt(groups.var(2, correction=0, keepdim=True) + eps)
+    return (groups - groups.mean(2, keepdim=True)) * rstd, rstd
+
+
+def group_norm_fwd(
+    x: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    num_groups: int,
+    eps: float,
+    activation: str | None = None,
+    channels_last: bool = False,
+) -> Tensor:
+    x = x.movedim(-1, 1) if channels_last else x
+    x_hat = _normalised_groups(x, num_groups, eps)[0].reshape(x.shape)
+    y = _affine(x_hat, weight, bias, x_hat.dtype)
+    y = (functional.silu(y) if activation else y).to(x.dtype)
+    return (y.movedim(1, -1) if channels_last else y).contiguous()
+
+
+def group_norm_bwd(
+    grad_y: Tensor,
+    x: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    num_groups: int,
+    eps: float,
+    activation: str | None = None,
+    channels_last: bool = False,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    grad, x = (tensor.movedim(-1, 1) if channels_last else tensor for tensor in (_upcast(grad_y), x))
+    groups, rstd = _normalised_groups(x, num_groups, eps)
+    x_hat = groups.reshape(x.shape)
+    if activation:
+        grad = grad * _slope(_affine(x_hat, weight, bias, x_hat.dtype), activation)
+    # As in torch, a group's means come from the sums of each of its channels.
+    planes = *x.shape[:2], prod(x.shape[2:])
+    sums = [terms.reshape(planes).sum(2) for terms in (grad * x_hat, grad)]
+    by_group = *groups.shape[:2], x.shape[1] // max(num_groups, 1)
+    projection, mean = (
+        _affine(one, weight, None, one.dtype).view(by_group).sum(2, keepdim=True) / groups.shape[2]
+        for one in sums
+    )
+    weighted = _affine(grad, weight, None, grad.dtype).reshape(groups.shape)
+    grad_x = ((weighted - mean - groups * projection) * rstd).reshape(x.shape)
+    return (
+        (grad_x.movedim(1, -1) if channels_last else grad_x).to(x.dtype).contiguous(),
+        _gradient_of(weight, sums[0].sum(0)),
+        _gradient_of(bias, sums[1].sum(0)),
+    )
 
 
 def instance_norm_fwd(
     x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *, eps: float
 ) -> Tensor:
     return group_norm_fwd(x, weight, bias, num_groups=x.shape[1], eps=eps)
+
+
+def instance_norm_bwd(
+    grad_y: Tensor, x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *, eps: float
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    return group_norm_bwd(grad_y, x, weight, bias, num_groups=x.shape[1], eps=eps)
 
 
 def batch_norm_fwd(
@@ -250,6 +336,11 @@ def _gate(z: Tensor, activation: str) -> Tensor:
     return functional.silu(_upcast(z)) if activation == "silu" else torch.sigmoid(_upcast(z))
 
 
+def _slope(z: Tensor, activation: str) -> Tensor:
+    sigmoid = torch.sigmoid(_upcast(z))
+    return sigmoid * (1 + z * (1 - sigmoid) if activation == "silu" else 1 - sigmoid)
+
+
 def _in_groups(tensor: Tensor, group_size: int | None) -> Tensor:
     width = tensor.shape[-1]
     return tensor.unflatten(-1, (1, width) if group_size is None else (width // group_size, group_size))
@@ -283,8 +374,6 @@ def gated_rms_norm_bwd(
     group_size: int | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     gate = _gate(z, activation)
-    sigmoid = torch.sigmoid(_upcast(z))
-    slope = sigmoid * (1 + z * (1 - sigmoid) if activation == "silu" else 1 - sigmoid)
     values = _in_groups(_upcast(x) if norm_before_gate else x * gate, group_size)
     grad = grad_y * gate if norm_before_gate else _upcast(grad_y)
     rstd = torch.rsqrt(values.square().mean(-1, keepdim=True) + eps)
@@ -293,6 +382,6 @@ def gated_rms_norm_bwd(
     grad_values = ((weighted - x_hat * (weighted * x_hat).mean(-1, keepdim=True)) * rstd).flatten(-2)
     x_hat = x_hat.flatten(-2)
     grad_x = grad_values if norm_before_gate else grad_values * gate
-    grad_z = (x_hat * weight * grad_y if norm_before_gate else grad_values * x) * slope
+    grad_z = (x_hat * weight * grad_y if norm_before_gate else grad_values * x) * _slope(z, activation)
     grad_weight = (grad * x_hat).reshape(prod(x.shape[:-1]), x.shape[-1]).sum(0)
     return grad_x.to(x.dtype), grad_z.to(x.dtype), grad_weight.to(weight.dtype)

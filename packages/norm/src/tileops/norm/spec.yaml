@@ -14,6 +14,7 @@ _shared:
     forall: {L: Shape, T: *float, W: *float}
     splits: [{along: L, sums: true}]
     dtype_combos: *combos
+    shape_rules: [normalized_shape != ()]
   like_x: &like_x {dtype: T, shape: "[*L, *normalized_shape]"}
   row: &row {dtype: W, shape: "[*normalized_shape]", optional: true}
   shape: &shape {type: "int | tuple[int, ...]"}
@@ -151,54 +152,127 @@ FusedAddLayerNormBwdOp:
   workloads:
     - {<<: *bf16, L: [8192], normalized_shape: [4096], some: [weight, bias], label: pythia-7b-8192}
 
-AdaLayerNormFwdOp:
-  <<: *op
-  signature:
+_adaptive:
+  signature: &adaptive
     forall: {B: Dim, L: Shape, N: Dim, T: *float, W: *float}
-    splits: [B, L]
+    splits: [B, {along: L, sums: true}]
     dtype_combos: *combos
     params:
       eps: {type: float, default: 1e-6}
-    inputs:
-      x: {dtype: T, shape: "[B, *L, N]"}
-      scale: {dtype: W, shape: "[B, N]"}
-      shift: {dtype: W, shape: "[B, N]"}
-    outputs:
-      y: {dtype: T, shape: "[B, *L, N]"}
-  roofline: *roofline
-  workloads:
+  x: &samples {dtype: T, shape: "[B, *L, N]"}
+  row: &of_sample {dtype: W, shape: "[B, N]"}
+  workloads: &flux
     - {<<: *bf16, B: 4, L: [4096], N: 3072, label: flux-1024px}
+
+AdaLayerNormFwdOp:
+  <<: *op
+  signature:
+    <<: *adaptive
+    inputs: {x: *samples, scale: *of_sample, shift: *of_sample}
+    outputs: {y: *samples}
+  backward: {op: AdaLayerNormBwdOp, saves: [x, scale]}
+  roofline: *roofline
+  workloads: *flux
+
+AdaLayerNormBwdOp:
+  <<: *op
+  signature:
+    <<: *adaptive
+    inputs: {grad_y: *samples, x: *samples, scale: *of_sample}
+    outputs: {grad_x: *samples, grad_scale: *of_sample, grad_shift: *of_sample}
+  roofline: *roofline
+  workloads: *flux
+
+AdaLayerNormZeroFwdOp:
+  <<: *op
+  signature:
+    <<: *adaptive
+    inputs: {x: *samples, scale: *of_sample, shift: *of_sample, gate: *of_sample}
+    outputs: {y: *samples}
+  backward: {op: AdaLayerNormZeroBwdOp, saves: [x, scale, shift, gate]}
+  roofline: *roofline
+  workloads: *flux
+
+AdaLayerNormZeroBwdOp:
+  <<: *op
+  signature:
+    <<: *adaptive
+    inputs: {grad_y: *samples, x: *samples, scale: *of_sample, shift: *of_sample, gate: *of_sample}
+    outputs: {grad_x: *samples, grad_scale: *of_sample, grad_shift: *of_sample, grad_gate: *of_sample}
+  roofline: *roofline
+  workloads: *flux
+
+_groups:
+  signature: &groups
+    <<: *channels
+    types:
+      Image:
+        params: {last: Bool}
+        match: last
+        cases:
+          - {when: false, is: "[B, C, *S]"}
+          - {when: true, is: "[B, *S, C]"}
+    params:
+      num_groups: {type: int}
+      eps: *eps
+      activation: {type: "Literal['silu'] | None", default: null, kw_only: true}
+      channels_last: *off
+    splits: [{along: B, sums: true}]
+    shape_rules: [num_groups > 0, C % num_groups == 0]
+  x: &either_image {dtype: T, shape: "Image[channels_last]"}
+  grad_weight: &grad_channel_weight {dtype: W, shape: "[C]", nullable: not present(weight)}
+  grad_bias: &grad_channel_bias {dtype: W, shape: "[C]", nullable: not present(bias)}
+  vae: &vae {<<: *bf16, B: 1, C: 512, S: [256, 256], num_groups: 32, some: [weight, bias]}
+  unet: &unet {<<: *vae, B: 16, C: 320, S: [64, 64]}
+  workloads: &diffusion
+    - {<<: *unet, label: sd-unet}
+    - {<<: *vae, label: sd-vae}
+    - {<<: *unet, activation: silu, channels_last: true, label: sd-unet-channels-last-silu}
+    - {<<: *vae, activation: silu, channels_last: true, label: sd-vae-channels-last-silu}
 
 GroupNormFwdOp:
   <<: *op
   ref_api: torch.nn.functional.group_norm
   signature:
-    <<: *channels
-    params:
-      num_groups: {type: int}
-      eps: *eps
-    inputs: {x: *image, weight: *channel, bias: *channel}
-    outputs: {y: *image}
-    splits: [B]
-    shape_rules: [num_groups > 0, C % num_groups == 0]
+    <<: *groups
+    inputs: {x: *either_image, weight: *channel, bias: *channel}
+    outputs: {y: *either_image}
+  backward: {op: GroupNormBwdOp, saves: [x, weight, bias]}
   roofline: *roofline
-  workloads:
-    - {<<: *bf16, B: 16, C: 320, S: [64, 64], num_groups: 32, some: [weight, bias], label: sd-unet}
-    - {<<: *bf16, B: 1, C: 512, S: [256, 256], num_groups: 32, some: [weight, bias], label: sd-vae}
+  workloads: *diffusion
+
+GroupNormBwdOp:
+  <<: *op
+  signature:
+    <<: *groups
+    inputs: {grad_y: *either_image, x: *either_image, weight: *channel, bias: *channel}
+    outputs: {grad_x: *either_image, grad_weight: *grad_channel_weight, grad_bias: *grad_channel_bias}
+  roofline: *roofline
+  workloads: *diffusion
 
 InstanceNormFwdOp:
   <<: *op
   ref_api: torch.nn.functional.instance_norm
-  signature:
+  signature: &instances
     <<: *channels
     params: {eps: *eps}
     inputs: {x: *image, weight: *channel, bias: *channel}
     outputs: {y: *image}
-    splits: [B, C]
+    splits: [{along: B, sums: true}, C]
     shape_rules: [prod(S) != 1]
+  backward: {op: InstanceNormBwdOp, saves: [x, weight, bias]}
   roofline: *roofline
-  workloads:
+  workloads: &style_transfer
     - {<<: *bf16, B: 16, C: 128, S: [128, 128], some: [weight, bias], label: style-transfer}
+
+InstanceNormBwdOp:
+  <<: *op
+  signature:
+    <<: *instances
+    inputs: {grad_y: *image, x: *image, weight: *channel, bias: *channel}
+    outputs: {grad_x: *image, grad_weight: *grad_channel_weight, grad_bias: *grad_channel_bias}
+  roofline: *roofline
+  workloads: *style_transfer
 
 BatchNormFwdOp:
   <<: *op

@@ -82,6 +82,35 @@ class RowNormBwdInterface(KernelInterface):
         """
 
 
+class AdaNormZeroFwdInterface(KernelInterface):
+    """``gate * (layer_norm(x) * (1 + scale) + shift)``."""
+
+    request = RowNormCall
+
+    @abstractmethod
+    def forward(self, x: Tensor, scale: Tensor, shift: Tensor, gate: Tensor) -> Tensor:
+        """Return a new tensor like ``x``. The others have a row for each of its samples."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdaNormBwdCall(RowNormBwdCall):
+    """``gated`` says whether there is a gate."""
+
+    gated: bool
+
+
+class AdaNormBwdInterface(KernelInterface):
+    """The gradients of adaptive layer norm, with or without the gate of `AdaNormZeroFwdInterface`."""
+
+    request = AdaNormBwdCall
+
+    @abstractmethod
+    def forward(
+        self, grad_y: Tensor, x: Tensor, scale: Tensor, shift: Tensor | None, gate: Tensor | None
+    ) -> tuple[Tensor, ...]:
+        """Return new gradients of ``x``, scale, shift, and any gate. ``shift`` is passed with ``gate``."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class ChannelNormCall(CallSpec):
     """A contiguous ``x`` of ``(batch, channels, plane)``, where ``plane`` stands for any further axes.
@@ -89,6 +118,8 @@ class ChannelNormCall(CallSpec):
     Attributes:
         groups: How many groups a sample's channels form; None in batch norm, where each channel has one mean.
         running: Whether the call passes running statistics, or in the backward pass whether it used them.
+        silu: Whether a SiLU follows a group norm.
+        channels_last: Whether a group norm's ``x`` is ``(batch, plane, channels)`` instead.
     """
 
     batch: int
@@ -102,6 +133,8 @@ class ChannelNormCall(CallSpec):
     running: bool = False
     momentum: float = 0.0
     eps: float = 0.0
+    silu: bool = False
+    channels_last: bool = False
 
     @property
     def dynamic_fields(self) -> tuple[str, ...]:
@@ -116,6 +149,18 @@ class GroupNormFwdInterface(KernelInterface):
     @abstractmethod
     def forward(self, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
         """Return a new tensor like ``x``. ``weight`` and ``bias`` are ``(channels,)``."""
+
+
+class GroupNormBwdInterface(KernelInterface):
+    """The gradients of `GroupNormFwdInterface`."""
+
+    request = ChannelNormCall
+
+    @abstractmethod
+    def forward(
+        self, grad_y: Tensor, x: Tensor, weight: Tensor | None, bias: Tensor | None
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """Return new gradients of ``x``, which may be empty, and of the weight and bias that the call has."""
 
 
 class BatchNormTrainFwdInterface(KernelInterface):

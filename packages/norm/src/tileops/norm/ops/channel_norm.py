@@ -1,8 +1,9 @@
 """Group, instance and batch norm, on tensors of ``(batch, channels, ...)``."""
 
 from collections.abc import Mapping
+from dataclasses import KW_ONLY
 from math import prod
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from torch import Tensor
 
@@ -12,11 +13,13 @@ from tileops.norm.kernels.call_spec import (
     BatchNormInferFwdInterface,
     BatchNormTrainFwdInterface,
     ChannelNormCall,
+    GroupNormBwdInterface,
     GroupNormFwdInterface,
 )
 from tileops.norm.kernels.channel.batch_norm_bwd import BatchNormBwdKernel
 from tileops.norm.kernels.channel.batch_norm_infer import BatchNormInferKernel
 from tileops.norm.kernels.channel.forward import BatchNormTrainKernel, GroupNormKernel
+from tileops.norm.kernels.channel.streaming import GroupNormBwdKernel, StreamingGroupNormKernel
 from tileops.norm.ops.params import param_dtype
 from tileops.tiles.host import check_count
 
@@ -42,7 +45,7 @@ def _call(
     )
     groups = call.channels if call.groups is None else call.batch * call.groups
     check_count(f"{op.spec.name}: x", "means to take", groups)
-    check_count(f"{op.spec.name}: x", "elements in one mean", x.numel() // groups)
+    check_count(f"{op.spec.name}: x", "elements in one mean", x.numel() // groups if groups else 0)
     return call
 
 
@@ -50,22 +53,65 @@ class _GroupOp(Op):
     kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {"group_norm": GroupNormKernel}
     interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"group_norm": GroupNormFwdInterface}
 
-    def _normalise(
-        self, x: Tensor, weight: Tensor | None, bias: Tensor | None, groups: int, eps: float
-    ) -> Tensor:
-        call = _call(self, x, weight, bias, groups=groups, eps=eps)
-        y: Tensor = self.kernel_for("group_norm", call)(x, weight, bias)
-        return y
+    def _kernel(self, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Kernel:
+        """Instance norm has no params but ``eps``."""
+        params = self.params
+        channels_last = params.get("channels_last", False)
+        call = _call(
+            self,
+            x.permute(0, x.dim() - 1, *range(1, x.dim() - 1)) if channels_last else x,
+            weight,
+            bias,
+            groups=params.get("num_groups", x.shape[1]),
+            eps=params["eps"],
+            silu=params.get("activation") is not None,
+            channels_last=channels_last,
+        )
+        return self.kernel_for("group_norm", call)
+
+
+class _GroupBwdOp(_GroupOp):
+    kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {"group_norm_bwd": GroupNormBwdKernel}
+    interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"group_norm": GroupNormBwdInterface}
+
+    def forward(
+        self, grad_y: Tensor, x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None
+    ) -> tuple[Tensor | None, ...]:
+        return tuple(self._kernel(x, weight, bias)(grad_y, x, weight, bias))
 
 
 class GroupNormFwdOp(_GroupOp):
-    """``torch.nn.functional.group_norm``."""
+    """``torch.nn.functional.group_norm``.
+
+    Args:
+        activation: What follows the norm, before its one rounding.
+        channels_last: Whether ``x`` and the result are ``(batch, ..., channels)``.
+    """
+
+    kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {
+        "group_norm": GroupNormKernel,
+        "group_norm_streaming": StreamingGroupNormKernel,
+    }
 
     num_groups: int
     eps: float = 1e-5
+    _: KW_ONLY
+    activation: Literal["silu"] | None = None
+    channels_last: bool = False
 
     def forward(self, x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
-        return self._normalise(x, weight, bias, self.num_groups, self.eps)
+        y: Tensor = self._kernel(x, weight, bias)(x, weight, bias)
+        return y
+
+
+class GroupNormBwdOp(_GroupBwdOp):
+    """The gradients of `GroupNormFwdOp`."""
+
+    num_groups: int
+    eps: float = 1e-5
+    _: KW_ONLY
+    activation: Literal["silu"] | None = None
+    channels_last: bool = False
 
 
 class InstanceNormFwdOp(_GroupOp):
@@ -74,7 +120,14 @@ class InstanceNormFwdOp(_GroupOp):
     eps: float = 1e-5
 
     def forward(self, x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
-        return self._normalise(x, weight, bias, x.shape[1], self.eps)
+        y: Tensor = self._kernel(x, weight, bias)(x, weight, bias)
+        return y
+
+
+class InstanceNormBwdOp(_GroupBwdOp):
+    """The gradients of `InstanceNormFwdOp`."""
+
+    eps: float = 1e-5
 
 
 class BatchNormFwdOp(Op):

@@ -1,4 +1,4 @@
-"""Layer norm: plain, after a residual, or with a scale and shift for each sample; and its gradients."""
+"""Layer norm: plain or after a residual, and its gradients."""
 
 from dataclasses import KW_ONLY
 
@@ -35,22 +35,6 @@ class FusedAddLayerNormFwdOp(RowFwdOp):
         self, x: Tensor, residual: Tensor, weight: Tensor | None = None, bias: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         return self._normalise(x, residual, weight, bias)
-
-
-class AdaLayerNormFwdOp(RowFwdOp):
-    """``layer_norm(x) * (1 + scale) + shift`` over the last axis, with a row of each for each sample."""
-
-    centered = True
-    unit_offset = True
-    strided_inputs = ("x",)
-
-    eps: float = 1e-6
-
-    def forward(self, x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
-        return self._normalise(x, None, scale, shift)[0]
-
-    def _width_of(self, x: Tensor) -> int:
-        return x.shape[-1]
 
 
 class LayerNormBwdOp(RowBwdOp):

@@ -38,6 +38,7 @@ class ChannelNormVariant(NamedTuple):
     running: bool
     batch_norm: bool
     pdl: bool
+    silu: bool
 
     @classmethod
     def of(cls, call: ChannelNormCall) -> "ChannelNormVariant":
@@ -49,6 +50,7 @@ class ChannelNormVariant(NamedTuple):
             running=call.running,
             batch_norm=call.groups is None,
             pdl=call.arch >= 90,
+            silu=call.silu,
         )
 
 

@@ -17,8 +17,9 @@ from tileops.norm.kernels.channel import common
 from tileops.norm.kernels.channel.common import UNROLL, ChannelNormVariant, ClusterConfig, Group, GroupLayout
 from tileops.norm.kernels.mean_correction import correct_mean
 from tileops.tiles import Buffer, Expr, T, cluster, macro, pin
+from tileops.tiles.activations import activate
 from tileops.tiles.language import EXPLICIT_PASSES, vectors_at, wait_for_previous
-from tileops.tiles.maths import upcast
+from tileops.tiles.maths import maths_for, upcast
 from tileops.tiles.reduce import SUM, cluster_gather_to_lanes, cta_reduce_array, warp_reduce_array
 
 
@@ -56,6 +57,10 @@ class _ChannelNormKernel(Kernel):
 
 class GroupNormKernel(_ChannelNormKernel, GroupNormFwdInterface):
     """The kernel for groups of channels."""
+
+    @classmethod
+    def refusal(cls, call: ChannelNormCall) -> str | None:
+        return "takes the channels first" if call.channels_last else None
 
     def forward(self, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
         return self._launch(x, weight, bias, None, None, None, None)
@@ -176,11 +181,15 @@ def _kernel(p: _Params, config: ClusterConfig, layout: GroupLayout) -> None:
                         _load_affine(p, first_channel + plane, rstd, affine)
                     for v in T.unroll(config.vector):
                         result = (upcast(values[step, v]) - mean[0]) * affine[0] + affine[1]
-                        values[step, v] = T.cast(result, variant.dtype)
+                        values[step, v] = T.cast(_activated(variant, result), variant.dtype)
                     for v in T.vectorized(config.vector):
                         p.y[index, v] = values[step, v]
         if config.ctas > 1:
             common.wait_before_exit()
+
+
+def _activated(variant: ChannelNormVariant, value: Expr) -> Expr:
+    return activate("silu", value, maths_for(variant.dtype)) if variant.silu else value
 
 
 @macro

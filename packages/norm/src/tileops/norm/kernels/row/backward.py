@@ -137,8 +137,51 @@ def row_norm_bwd(variant: RowNormVariant, needs_weight: bool, layout: RowLayout)
     return main
 
 
+@program(EXPLICIT_PASSES, by_address=True)
+def row_norm_bwd_by_sample(variant: RowNormVariant, layout: RowLayout) -> Any:
+    """Each of the ``samples`` has ``count`` rows, ``ctas`` CTAs, and its own row of weights."""
+
+    # fmt: off
+    @T.prim_func  # type: ignore[untyped-decorator]
+    def main(  # type: ignore[no-untyped-def]
+        grad_y: T.ptr, x: T.ptr, weight: T.ptr, grad_x: T.ptr, weight_partials: T.ptr, bias_partials: T.ptr,
+        samples: T.int32, count: T.int32, grad_y_stride: T.int64, x_stride: T.int64,
+        ctas: T.int32, eps: T.float32,
+    ):
+        params = _Params(
+            variant,
+            layout,
+            needs_weight=True,
+            grad_y=rows.matrix(grad_y, samples * count, layout, variant.dtype, grad_y_stride),
+            grad_sum=None,
+            x=rows.matrix(x, samples * count, layout, variant.dtype, x_stride),
+            weight=rows.matrix(weight, samples, layout, variant.param_dtype),
+            grad_x=rows.matrix(grad_x, samples * count, layout, variant.dtype),
+            weight_partials=rows.matrix(weight_partials, ctas * samples, layout, "float32"),
+            bias_partials=rows.matrix(bias_partials, ctas * samples, layout, "float32"),
+        )
+        _kernel(params, count, ctas, eps, samples)
+    # fmt: on
+
+    return main
+
+
+@dataclass(frozen=True)
+class _Share:
+    """A CTA's ``sample``, and its ``rank`` among those of that sample."""
+
+    sample: Expr
+    rank: Expr
+
+    @classmethod
+    def of(cls, block: Expr, samples: Expr | None) -> "_Share":
+        if samples is None:
+            return cls(0, block)
+        return cls(pin(T.truncmod(block, samples)), pin(T.truncdiv(block, samples)))
+
+
 @macro
-def _kernel(p: _Params, count: Expr, ctas: Expr, eps: Expr) -> None:
+def _kernel(p: _Params, count: Expr, ctas: Expr, eps: Expr, samples: Expr | None = None) -> None:
     """The gradient of ``x`` is ``(g - mean(g) - x_hat * projection) * rstd``. RMS norm has no ``mean(g)``.
 
     ``x_hat`` is the normalised row, ``g`` is ``grad_y`` times the weight, and ``projection`` is
@@ -148,7 +191,10 @@ def _kernel(p: _Params, count: Expr, ctas: Expr, eps: Expr) -> None:
     form = variant.form
     layout = p.layout
     in_registers = layout.segments == 1
-    with T.Kernel(ctas, threads=layout.threads * layout.rows, name="row_norm_bwd") as block:
+    with T.Kernel(
+        ctas if samples is None else ctas * samples, threads=layout.threads * layout.rows, name="row_norm_bwd"
+    ) as block:
+        share = _Share.of(block, samples)
         x, grad_y, grad_sum, grad_x = [T.alloc_local((layout.held,), variant.dtype) for _ in range(4)]
         weights = T.alloc_local((layout.held,), variant.param_dtype)
         grad_weight = T.alloc_local((layout.held,), "float32")
@@ -163,21 +209,21 @@ def _kernel(p: _Params, count: Expr, ctas: Expr, eps: Expr) -> None:
         if variant.pdl:
             T.pdl_sync()  # Wait for the stream's previous kernel.
         if in_registers and form.weight:
-            rows.load(layout, p.weight, 0, 0, weights)
+            rows.load(layout, p.weight, share.sample, 0, weights)
         for accumulator, _partials in accumulators:
             T.clear(accumulator)
 
-        for iteration in T.serial(pin(T.ceildiv(T.ceildiv(count, layout.rows) - block, ctas))):
+        for iteration in T.serial(pin(T.ceildiv(T.ceildiv(count, layout.rows) - share.rank, ctas))):
             # Load this iteration's row, and prefetch the next.
             # Threads past the last row repeat it and store nothing, so that all of them reach each barrier.
-            unclamped_row = pin((iteration * ctas + block) * layout.rows + layout.row_in_block)
-            row = pin(T.min(unclamped_row, count - 1))
+            unclamped_row = pin((iteration * ctas + share.rank) * layout.rows + layout.row_in_block)
+            row = pin(share.sample * count + T.min(unclamped_row, count - 1))
             if in_registers:
-                _load(p, row, 0, x, grad_y, None)
+                _load(p, share, row, 0, x, grad_y, None)
                 if form.addend:
                     rows.load(layout, p.grad_sum, row, 0, grad_sum)
                 if count - unclamped_row > ctas * layout.rows:
-                    _prefetch(p, unclamped_row + ctas * layout.rows)
+                    _prefetch(p, share.sample * count + unclamped_row + ctas * layout.rows)
             T.clear(means)
             T.clear(moments)
 
@@ -185,7 +231,7 @@ def _kernel(p: _Params, count: Expr, ctas: Expr, eps: Expr) -> None:
             if form.centered:
                 for segment in T.serial(layout.segments):
                     if not in_registers:
-                        _load(p, row, segment, x, grad_y, weights)
+                        _load(p, share, row, segment, x, grad_y, weights)
                     for i in T.unroll(layout.held):
                         means[0] += upcast(x[i])
                         means[1] += g(i)
@@ -197,7 +243,7 @@ def _kernel(p: _Params, count: Expr, ctas: Expr, eps: Expr) -> None:
             first_mean = means[0] if form.centered else None
             for segment in T.serial(layout.segments):
                 if not in_registers:
-                    _load(p, row, segment, x, grad_y, weights)
+                    _load(p, share, row, segment, x, grad_y, weights)
                 for i in T.unroll(layout.held):
                     centered = deviation(layout, segment, x, i, first_mean)
                     moments[0] += centered * centered
@@ -216,7 +262,7 @@ def _kernel(p: _Params, count: Expr, ctas: Expr, eps: Expr) -> None:
             if unclamped_row < count:
                 for segment in T.serial(layout.segments):
                     if not in_registers:
-                        _load(p, row, segment, x, grad_y, weights)
+                        _load(p, share, row, segment, x, grad_y, weights)
                         if form.addend:
                             rows.load(layout, p.grad_sum, row, segment, grad_sum)
                         for accumulator, partials in accumulators:
@@ -265,11 +311,13 @@ def _add(accumulator: Buffer, i: Expr, term: Expr) -> None:
 
 
 @macro
-def _load(p: _Params, row: Expr, segment: Expr, x: Buffer, grad_y: Buffer, weights: Buffer | None) -> None:
+def _load(
+    p: _Params, share: _Share, row: Expr, segment: Expr, x: Buffer, grad_y: Buffer, weights: Buffer | None
+) -> None:
     rows.load(p.layout, p.x, row, segment, x)
     rows.load(p.layout, p.grad_y, row, segment, grad_y)
     if weights is not None and p.variant.form.weight:
-        rows.load(p.layout, p.weight, 0, segment, weights)
+        rows.load(p.layout, p.weight, share.sample, segment, weights)
 
 
 def _prefetch(p: _Params, row: Expr) -> None:
