@@ -143,9 +143,9 @@ def test_round_takes_decimals(decimals, device):
     assert torch.equal(elementwise.round(x, decimals=decimals), x.round(decimals=decimals))
 
 
-@pytest.mark.parametrize("device", ["meta", DEVICES[1]])
+@pytest.mark.parametrize("device", ["meta", *DEVICES])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
-def test_a_cpu_tensor_without_axes_may_stand_beside_another_device(dtype, device):
+def test_a_cpu_tensor_without_axes_may_stand_beside_any_device(dtype, device):
     x, two = torch.ones(3, dtype=torch.bfloat16, device=device), torch.tensor(2.0, dtype=dtype)
     for y in elementwise.mul(x, two), elementwise.mul(two, x), elementwise.clamp(x, two):
         assert (y.device, y.dtype) == (x.device, x.dtype)

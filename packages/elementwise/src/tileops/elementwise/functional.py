@@ -1,5 +1,6 @@
 """The family as plain functions, with torch's names and arguments. None takes ``out``."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, Literal
 
@@ -26,18 +27,21 @@ def _activate(op_type: type[Op], x: Tensor, inplace: bool, *params: Any) -> Tens
     return x.copy_(y)
 
 
-def _on_one_device(*operands: Any) -> list[Any]:
-    """As in torch, a CPU tensor without axes may stand beside tensors of another device."""
-    device = next((one.device for one in operands if isinstance(one, Tensor) and not one.is_cpu), None)
-    return [
-        _moved(one, device) if device and isinstance(one, Tensor) and one.is_cpu and not one.dim() else one
-        for one in operands
-    ]
+def _is_cpu_scalar(operand: Any) -> bool:
+    return isinstance(operand, Tensor) and not operand.dim() and operand.is_cpu
+
+
+def _on_one_device(*operands: Any) -> Sequence[Any]:
+    """As in torch, a CPU tensor without axes may stand beside tensors of any device."""
+    if not any(_is_cpu_scalar(one) for one in operands):
+        return operands
+    devices = [one.device for one in operands if isinstance(one, Tensor) and not _is_cpu_scalar(one)]
+    return [_moved(one, devices[0]) if devices and _is_cpu_scalar(one) else one for one in operands]
 
 
 def _moved(scalar: Tensor, device: torch.device) -> Tensor:
     dtype = torch.float32 if scalar.dtype == torch.float64 else scalar.dtype
-    if scalar.requires_grad or torch.compiler.is_compiling():
+    if device.type == "cpu" or scalar.requires_grad or torch.compiler.is_compiling():
         return scalar.to(device, dtype)
     # A fill does not wait for the device as a copy does, and can be captured in a graph.
     return torch.full((), scalar.item(), dtype=dtype, device=device)
@@ -50,7 +54,7 @@ def _split(operand: Tensor | Scalar | None) -> tuple[Tensor | None, Any]:
 
 def _binary(op_type: type[Op], x: Tensor, other: Tensor | Scalar, *params: Any) -> Tensor:
     tensor, scalar = _split(other)
-    if tensor is not None and isinstance(x, Tensor) and x.is_cpu != tensor.is_cpu:
+    if tensor is not None and isinstance(x, Tensor) and (x.is_cpu or tensor.is_cpu):
         x, tensor = _on_one_device(x, tensor)
     # To the cache of ops, 0.0 and -0.0 are the same key.
     make: Any = op_type if isinstance(scalar, float) and scalar == 0 else partial(shared_op, op_type)
