@@ -27,7 +27,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from tileops.bench import plugin
 from tileops.bench.results import Measured, Row
-from tileops.core import compile_count, roofline
+from tileops.core import compile_count, roofline, set_batch_invariant
 from tileops.records import capture
 from tileops.transformers import generate, patch, quantize_fp8, unpatch
 from tileops.transformers.quantized import loading
@@ -320,15 +320,37 @@ def test_training_of_a_hybrid(hybrid):
     report("patch", "patch: Qwen3.5-9B, train 2 x 4096", times, flops, 0, remark)
 
 
+def unequal_requests(rng):
+    """Return the lengths of 128 prompts, of 100 to 1024 tokens, and how many each wants, from 100 to 512."""
+    return [rng.randint(100, 1024) for _ in range(128)], [rng.randint(100, 512) for _ in range(128)]
+
+
+def test_batch_invariance(qwen):
+    rng = random.Random(0)
+    lengths, counts = unequal_requests(rng)
+    given = [[rng.randrange(10_000) for _ in range(length)] for length in lengths]
+    seconds = {"tileops-default": [], "tileops": []}
+    try:
+        for name, each in seconds.items():
+            set_batch_invariant(name == "tileops")
+            for repeat in range(4):
+                start = Clock().start
+                with watched_if(repeat == 0):
+                    generate(qwen, given, max_new_tokens=counts, temperature=0.6)
+                each.append(time.perf_counter() - start)
+    finally:
+        set_batch_invariant(False)
+    times = {name: measured(each[1:]) for name, each in seconds.items()}
+    flops = 2 * (sum(lengths) + sum(counts)) * weights_in(qwen.model.layers)
+    report("generate", "generate: 128 unequal prompts, batch-invariant", times, flops, 0)
+
+
 def test_offline_batch(qwen, tmp_path):
-    """128 prompts of 100 to 1024 tokens, wanting 100 to 512 each. They are new each time, as vLLM caches."""
+    """The prompts are new each time, as vLLM caches."""
     if not (python := os.environ.get("VLLM_PYTHON")):
         pytest.skip("VLLM_PYTHON does not name the Python of an environment with vLLM")
     rng = random.Random(0)
-    lengths, counts = (
-        [rng.randint(100, 1024) for _ in range(128)],
-        [rng.randint(100, 512) for _ in range(128)],
-    )
+    lengths, counts = unequal_requests(rng)
     qwen.config.architectures = [type(qwen).__name__]
     qwen.config.save_pretrained(tmp_path)
     command = [*shlex.split(python), Path(__file__).with_name("vllm_peer.py"), tmp_path]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from tileops.attention import dense_attention, varlen_attention
+from tileops.core import is_batch_invariant
 from tileops.transformers.masks import (
     CU_SEQLENS,
     CausalMask,
@@ -110,6 +111,8 @@ def attend(
     dense = None
     if isinstance(mask, CausalMask):
         params |= {"is_causal": True, "window_size_left": (mask.window or 0) - 1}
+        if mask.padding is not None and mask.window is None and cu_seqlens is None and is_batch_invariant():
+            return _without_padding(q, k, v, mask.padding, kwargs.get("s_aux"), params), None
         dense = None if mask.padding is None else mask.padding[:, None, None, :]
     elif mask is not None:
         params["is_causal"] = False
@@ -126,6 +129,22 @@ def attend(
         packed[0], packed[1], packed[2], cu_seqlens, cu_seqlens, kwargs.get("s_aux"), **params
     )
     return out.unflatten(0, q.shape[:2]), None
+
+
+def _without_padding(
+    q: Tensor, k: Tensor, v: Tensor, is_real: Tensor, sinks: Tensor | None, params: dict[str, Any]
+) -> Tensor:
+    """Attend to the real tokens packed, since padding would move the keys against the kernels' tiles."""
+
+    def packing(is_real: Tensor) -> tuple[Tensor, Tensor]:
+        order = is_real.flatten().argsort(descending=True, stable=True)
+        return order, nn.functional.pad(is_real.sum(1).cumsum(0), (1, 0)).int()
+
+    queries, cu_seqlens_q = packing(is_real[:, -q.shape[1] :])
+    keys, cu_seqlens_k = packing(is_real)
+    packed = q.flatten(0, 1)[queries], k.flatten(0, 1)[keys], v.flatten(0, 1)[keys]
+    out: Tensor = varlen_attention(*packed, cu_seqlens_q, cu_seqlens_k, sinks, **params)
+    return out[queries.argsort()].unflatten(0, q.shape[:2])
 
 
 def _without_trivial(mask: Any) -> Any:

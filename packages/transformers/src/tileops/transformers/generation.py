@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tileops.core import is_batch_invariant
 from tileops.core.tensors import without_autocast
 from tileops.transformers.engine import loop
 from tileops.transformers.engine.graphs import workspace_on
@@ -58,6 +59,10 @@ def generate(
         max_batch: The most sequences that run at once. The others wait.
     """
     decoder = decoder_of(model)
+    if is_batch_invariant() and any(layer.mixer.states for layer in decoder.layers):
+        raise ValueError(
+            "generate cannot be batch-invariant with recurrent layers; call set_batch_invariant(False)"
+        )
     device = decoder.embedding.weight.device
     prompts = _prompts(input_ids, attention_mask, decoder.vocabulary)
     if not isinstance(generator, torch.Generator | None):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tileops import elementwise, gemm, reduction
+from tileops import gemm, reduction
 from tileops.transformers.support import FLOAT_DTYPES, HALF_DTYPES, computes_in_half
 from transformers.loss.loss_utils import ForCausalLMLoss
 
@@ -24,11 +24,6 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | No
 def run(op: Any, first: Tensor, *others: Tensor | None) -> Any:
     """Call an op that takes only 16 bits; or its reference, for a model in float32 on the CPU."""
     return (op if first.dtype in HALF_DTYPES else op.reference)(first, *others)
-
-
-def mul(x: Tensor, y: Tensor) -> Tensor:
-    """The op has no gradients."""
-    return x * y if torch.is_grad_enabled() else elementwise.mul(x, y)
 
 
 def first_halves(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:

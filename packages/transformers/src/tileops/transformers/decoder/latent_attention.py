@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tileops import attention, gemm, rope
-from tileops.core import shared_op
+from tileops.core import is_batch_invariant, shared_op
 from tileops.transformers.decoder.batch import MixerInputs, State
 from tileops.transformers.decoder.linear import Joined, Linear
 from tileops.transformers.decoder.norm import Hidden, Norm
@@ -63,7 +63,7 @@ class LatentAttention(NamedTuple):
             )
         write = shared_op(attention.MLAKVCacheWriteFwdOp)
         run(write, self.kv_norm(latent), k_rope[:, 0], *inputs.pages, batch.slots)
-        attend = self._prefill if batch.keys else self._decode
+        attend = self._prefill if batch.keys and not is_batch_invariant() else self._decode
         return attend(q_nope, q_rope, inputs).flatten(1), residual
 
     def _decode(self, q_nope: Tensor, q_rope: Tensor, inputs: MixerInputs) -> Tensor:

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tileops import elementwise
 from tileops.transformers.decoder.recurrent import Split
 from tileops.transformers.decoder.rules import Conv, DeltaRule, Rule, StateSpace
-from tileops.transformers.layers import mul
 
 Reader = Callable[[Any], Any]
 
@@ -67,7 +67,7 @@ class _GateFirst(NamedTuple):
 
     def __call__(self, projected: Tensor) -> tuple[Tensor, ...]:
         if self.scales is not None:
-            projected = mul(projected, self.scales.flatten().to(projected.dtype))
+            projected = elementwise.mul(projected, self.scales.flatten().to(projected.dtype))
         z, x, dt = projected.split(list(self.sizes), -1)
         return x, z, dt
 
@@ -75,7 +75,7 @@ class _GateFirst(NamedTuple):
 class _Thirds(NamedTuple):
     def __call__(self, projected: Tensor) -> tuple[Tensor, ...]:
         before, after, x = projected.chunk(3, -1)
-        return mul(before, x), after
+        return elementwise.mul(before, x), after
 
 
 def gated_delta_net(module: Any, linear: Reader) -> Layout:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tileops import elementwise, gemm, quantization
+from tileops.core import is_batch_invariant
 from tileops.gemm import reference
 from tileops.transformers.decoder.norm import Hidden, Norm
 from tileops.transformers.layers import linear
@@ -300,7 +301,9 @@ class _JoinedFP8(NamedTuple):
 
 
 def _is_one_token(x: Tensor) -> bool:
-    return x.shape[:-1] == (1,) and x.dtype in HALF_DTYPES and supports_fp8_and_grouped_gemm(x.device)
+    """Return whether it may go to the fused GEMVs, which do not round where the ops for more tokens do."""
+    fits = x.shape[:-1] == (1,) and x.dtype in HALF_DTYPES
+    return fits and supports_fp8_and_grouped_gemm(x.device) and not is_batch_invariant()
 
 
 def _can_fuse(norm: Norm, x: Tensor) -> bool:

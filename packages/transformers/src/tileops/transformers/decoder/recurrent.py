@@ -12,7 +12,6 @@ from tileops.transformers.decoder.batch import MixerInputs, State
 from tileops.transformers.decoder.linear import Joined
 from tileops.transformers.decoder.norm import Hidden, Norm
 from tileops.transformers.decoder.rules import Conv, Rule
-from tileops.transformers.layers import mul
 
 Split = Callable[..., tuple[Tensor, ...]]
 """From the projections, gives the convolution's input, the output's gate, and the gates of the rule."""
@@ -58,7 +57,7 @@ class Gate(NamedTuple):
     has_silu: bool
 
     def __call__(self, x: Tensor, gate: Tensor) -> Tensor:
-        return elementwise.swiglu(gate, x) if self.has_silu else mul(gate, x)
+        return elementwise.swiglu(gate, x) if self.has_silu else elementwise.mul(gate, x)
 
 
 class Recurrent(NamedTuple):

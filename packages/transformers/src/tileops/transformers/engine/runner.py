@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tileops.core import is_batch_invariant
 from tileops.transformers.decoder import Cache, Decoder, PositionTables
 from tileops.transformers.engine import batches
 from tileops.transformers.engine.graphs import Workspace, capture_lock
@@ -161,7 +162,14 @@ class Runner:
 
     @cached_property
     def _key(self) -> _Key:
-        used = self._decoder, self._cache, self._sampler, self._layout, self._step_memory
+        used = (
+            self._decoder,
+            self._cache,
+            self._sampler,
+            self._layout,
+            self._step_memory,
+            is_batch_invariant(),
+        )
         return _Key(signature(used, _placement))
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from tileops.core import DeviceFacts
+from tileops.core import DeviceFacts, is_batch_invariant
 from tileops.core.program import building_together
 from tileops.transformers.decoder import Decoder
 from tileops.transformers.engine import batches
@@ -40,7 +40,9 @@ class DryRun:
 
     def build(self, facts: DeviceFacts, tokens: int, rows: int = 0) -> None:
         """Compile for prefills in the bucket of ``tokens``, and for decoding up to ``rows`` requests."""
-        built_prefills, built_decodes = _built.setdefault((facts, self._kind), (set(), set()))
+        built_prefills, built_decodes = _built.setdefault(
+            (facts, self._kind, is_batch_invariant()), (set(), set())
+        )
         prefills = set(batches.padded_sizes_in_bucket(tokens)) - built_prefills
         decodes = set(map(batches.padded_rows, range(1, rows + 1))) - built_decodes
         if prefills or decodes:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tileops.core import is_batch_invariant
 from tileops.transformers import decoder
 from tileops.transformers.decoder.linear import DenseWeights
 from tileops.transformers.parts import mlp, norm, probe, rotary
@@ -45,6 +46,7 @@ def _is_a_step(x: Tensor, named: dict[str, Any]) -> bool:
         and is_plain_tensor(x)
         and not is_autocast_enabled(x.device)
         and not named.get("output_attentions")
+        and not is_batch_invariant()
     )
 
 

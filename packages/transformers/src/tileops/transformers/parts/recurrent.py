@@ -1,6 +1,7 @@
 """The mixers of recurrent layers: Gated DeltaNet, Kimi Delta Attention, Mamba-2, and LFM2's convolution."""
 
 import inspect
+import warnings
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
 from functools import cache
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from tileops.core import is_batch_invariant
 from tileops.transformers.decoder import Gate, layouts
 from tileops.transformers.decoder.rules import StateSpace
 from tileops.transformers.masks import CU_SEQLENS, cu_seqlens_of, with_last_document
@@ -52,6 +54,8 @@ _FORMS = (
 class Recurrent(Replacement):
     def forward(self: Any, hidden_states: Tensor, *given: Any, **named: Any) -> Any:
         x = hidden_states
+        if is_batch_invariant() and not torch.compiler.is_compiling():
+            warnings.warn("the recurrent layers of this model are not batch-invariant", stacklevel=1)
         cache, mask = _cache_and_mask(given, named)
         layout = _layout_of(self, self._form)
         if not _is_served(self, layout, x, cache):
