@@ -311,7 +311,7 @@ def _origin(spec: OpSpec, metas: Mapping[str, Any], env: Env, index: str, here: 
     """Name the input that gave ``index`` its value, unless that is the one at fault."""
     users = [t for t in spec.inputs if metas.get(t.name) and index in t.names]
     plain = [t for t in users if any(term.index == index for term in t.shape.choose(env).terms)]
-    first = (plain or users)[0]
+    first = (plain or [t for t in users if t is not here] or users)[0]
     return "" if first is here or all(i.name != index for i in spec.forall) else f" (from '{first.name}')"
 
 

@@ -61,7 +61,7 @@ def params_change_the_output(subject: Subject, inert: Collection[str] = ()) -> N
     for param in subject.op_type.spec.params:
         name = f"{subject.op_type.spec.name}.{param.name}"
         most_calls = _CALLS_FOR_AN_INERT_PARAM if name in inert else None
-        matters = witness(subject, param, most_calls) is not None or _shapes_the_inputs(subject, param)
+        matters = _shapes_the_inputs(subject, param) or witness(subject, param, most_calls) is not None
         require(not (matters and name in inert), f"{name} is named as inert, but it changes the output")
         require(
             matters or name in inert,
