@@ -131,6 +131,30 @@ def test_a_fused_projection_and_heads_first_are_read_in_place():
     assert all(map(torch.equal, rotated, rope.apply_rope(q.contiguous(), k.contiguous(), *tables)))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("heads_first", [False, True])
+def test_keys_beside_their_values_are_written_in_place(heads_first):
+    """These are vLLM's layouts. The pages are of 24 slots, and lie apart."""
+    generator = torch.Generator().manual_seed(0)
+
+    def new(*shape):
+        return torch.randn(shape, generator=generator).bfloat16().cuda()
+
+    def caches_of(memory):
+        return (memory.transpose(2, 3) if heads_first else memory)[:, 1].chunk(2, -1)
+
+    memory = new(5, 2, 3, 24, 128) if heads_first else new(5, 2, 24, 3, 128)
+    expected = memory.clone()
+    q, k, v = new(7, 12, 64).split([6, 3, 3], 1)
+    slots = torch.tensor([0, 23, 24, -1, 119, 120, 77]).cuda()
+    rest = slots, *rope.rope_tables(64, 16, device="cuda"), torch.arange(7).cuda()
+    op = rope.FusedRoPECacheWriteFwdOp()
+    rotated = op(q, k, v, *caches_of(memory), *rest)
+    assert op.last_call.choices[0].call.strided_cache
+    torch.testing.assert_close(rotated, op.reference(q, k, v, *caches_of(expected), *rest))
+    torch.testing.assert_close(memory, expected)
+
+
 def frequencies(tables):
     return torch.atan2(tables[1][1], tables[0][1]).double()
 

@@ -26,6 +26,7 @@ class RotateCall(CallSpec):
         unit_offset: Whether the norm scales by ``1 + weight``.
         normalize_v: Whether the values are normalised too, without a weight.
         sections, interleaved_sections: Those of `MRoPEFwdOp`. With sections, positions are ``(3, ...)``.
+        strided_cache: Whether the caches are not contiguous; see `RotateIntoStridedCacheFwdInterface`.
     """
 
     width: int
@@ -43,6 +44,7 @@ class RotateCall(CallSpec):
     normalize_v: bool = False
     sections: tuple[int, ...] | None = None
     interleaved_sections: bool = False
+    strided_cache: bool = False
 
 
 class Cached(NamedTuple):
@@ -94,6 +96,10 @@ class RotateIntoCacheFwdInterface(RotateFwdInterface):
         cached: Cached | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Return a new ``q``, and the key cache. A token whose slot is out of range is not written."""
+
+
+class RotateIntoStridedCacheFwdInterface(RotateIntoCacheFwdInterface):
+    """The same, for caches of under 2^31 slots that have equal strides, and may be strided as ``k`` may."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from tileops.core import Kernel, program
-from tileops.rope.kernels.call_spec import Cached, RotateCall, RotateIntoCacheFwdInterface
+from tileops.rope.kernels.call_spec import Cached, RotateCall, RotateIntoStridedCacheFwdInterface
 from tileops.tiles import Buffer, Expr, T, ceil_div, macro, pin
 from tileops.tiles.host import VECTOR_BYTES, dtype_name
 from tileops.tiles.language import EXPLICIT_PASSES, vectors_at, wait_for_previous
@@ -43,6 +43,7 @@ class RotateVariant(NamedTuple):
     normalize_v: bool = False
     sections: tuple[int, ...] | None = None
     interleaved_sections: bool = False
+    strided_cache: bool = False
 
     @property
     def has_norm(self) -> bool:
@@ -88,7 +89,7 @@ class RotateVariant(NamedTuple):
         return is_aligned and not self.interleaved_sections and not self.pairs_in_vector
 
 
-class RotateKernel(Kernel, RotateIntoCacheFwdInterface):
+class RotateKernel(Kernel, RotateIntoStridedCacheFwdInterface):
     """The kernel for any head size and rotary dimension. Its config is the threads of a CTA."""
 
     replayable = True
@@ -125,6 +126,7 @@ class RotateKernel(Kernel, RotateIntoCacheFwdInterface):
             normalize_v=call.normalize_v,
             sections=call.sections,
             interleaved_sections=call.interleaved_sections,
+            strided_cache=call.strided_cache,
         )
 
     def forward(
@@ -149,11 +151,12 @@ class RotateKernel(Kernel, RotateIntoCacheFwdInterface):
         if not total_heads:
             return q_out, k_out
         sizes = total_heads, q.shape[-2], len(cos), *fast_divisor(heads), *fast_divisor(seq_len)
-        cache: tuple[Any, ...] = None, None, None, 0
+        cache: tuple[Any, ...] = None, None, None, 0, 1, 0, 0, 0, 0, 0
         if cached is None:
             strides += [0, 0, 0]  # Those of v.
         else:
-            cache = cached.v, cached.v_cache, cached.slots, prod(cached.k_cache.shape[:2])
+            cache = cached.v, cached.v_cache, cached.slots, prod(k_out.shape[:2])
+            cache += *fast_divisor(max(k_out.shape[1], 1)), *[s // self._vector for s in k_out.stride()[:3]]
         self.kernel.on(q)(
             q, k, q_out, k_out, cos, sin, positions, q_weight, k_weight, self._eps, *sizes, *strides, *cache
         )
@@ -169,6 +172,7 @@ class _Arguments:
         total_heads: The heads of all tokens.
         heads: A `fast_divisor` for the heads of one token: those of q, k and, with a cache, v.
         seq_len: A `fast_divisor` for the tokens of one sequence.
+        page_size, cache_strides: A `fast_divisor`, and the strides of a cache's pages, slots and heads.
     """
 
     inputs: tuple[Expr, Expr, Expr]
@@ -183,6 +187,8 @@ class _Arguments:
     positions: Buffer
     slots: Buffer
     num_slots: Expr
+    page_size: tuple[Expr, Expr, Expr]
+    cache_strides: tuple[Expr, Expr, Expr]
     total_heads: Expr
     q_heads: Expr
     heads: tuple[Expr, Expr, Expr]
@@ -208,6 +214,8 @@ def rotate(variant: RotateVariant, threads: int) -> Any:
         k_batch_stride: T.int64, k_token_stride: T.int64, k_head_stride: T.int64,
         v_batch_stride: T.int64, v_token_stride: T.int64, v_head_stride: T.int64,
         v: T.ptr, v_cache: T.ptr, slots: T.ptr, num_slots: T.int64,
+        page_size: T.int64, page_size_magic: T.int64, page_size_shift: T.int32,
+        page_stride: T.int64, slot_stride: T.int64, cache_head_stride: T.int64,
     ):
         args = _Arguments(
             inputs=(q, k, v),
@@ -222,6 +230,8 @@ def rotate(variant: RotateVariant, threads: int) -> Any:
             positions=vectors_at(positions, 1, position_dtype),
             slots=vectors_at(slots, 1, slot_dtype),
             num_slots=num_slots,
+            page_size=(page_size, page_size_magic, page_size_shift),
+            cache_strides=(page_stride, slot_stride, cache_head_stride),
             total_heads=total_heads,
             q_heads=q_heads,
             heads=(heads, heads_magic, heads_shift),
@@ -284,7 +294,12 @@ def _schedule(variant: RotateVariant, threads: int, args: _Arguments) -> None:
             else output_row
         )
         output_heads = T.cast(T.Select(is_q, args.q_heads, k_heads), "int64")
-        output_offset = pin((slot * output_heads + T.cast(head, "int64")) * variant.head_vectors)
+        dense_offset = pin((slot * output_heads + T.cast(head, "int64")) * variant.head_vectors)
+        output_offset = (
+            pin(T.Select(is_q, dense_offset, _strided_offset(args, slot, T.cast(head, "int64"))))
+            if variant.strided_cache
+            else dense_offset
+        )
         in_bounds = unclamped < args.total_heads
         has_slot = T.Or(is_q, T.And(slot >= 0, slot < args.num_slots)) if variant.has_cache else None
         stores = T.And(in_bounds, has_slot) if variant.has_cache else in_bounds
@@ -356,6 +371,12 @@ def _schedule(variant: RotateVariant, threads: int, args: _Arguments) -> None:
                         x_regs[i, v] = T.cast(values[i, v], variant.dtype)
                     for v in T.vectorized(vector):
                         output[output_offset + vectors[i], v] = x_regs[i, v]
+
+
+def _strided_offset(args: _Arguments, slot: Expr, head: Expr) -> Expr:
+    page = T.cast(fast_divide(T.cast(slot, "int32"), args.page_size), "int64")
+    page_stride, slot_stride, head_stride = args.cache_strides
+    return page * page_stride + (slot - page * args.page_size[0]) * slot_stride + head * head_stride
 
 
 def _gain(variant: RotateVariant, weight: Expr) -> Expr:

@@ -15,6 +15,7 @@ from tileops.rope.kernels.call_spec import (
     RotateCall,
     RotateFwdInterface,
     RotateIntoCacheFwdInterface,
+    RotateIntoStridedCacheFwdInterface,
 )
 from tileops.rope.kernels.long_rows import LongRowsKernel
 from tileops.rope.kernels.rotate import RotateKernel
@@ -68,7 +69,7 @@ class _RotateOp(Op):
             device=q.device,
             **options,
         )
-        rotated: tuple[Tensor, Tensor] = self.kernel_for("rotate", call)(
+        rotated: tuple[Tensor, Tensor] = self.kernel_for("strided" if call.strided_cache else "rotate", call)(
             _as_heads(q), _as_heads(k), cos, sin, positions, q_weight, k_weight, *cached
         )
         return rotated
@@ -238,8 +239,11 @@ class FusedRoPECacheWriteFwdOp(_RotateOp):
         normalize_v: Whether each head of v is normalised too, without a weight, as in Gemma 4.
     """
 
-    interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"rotate": RotateIntoCacheFwdInterface}
-    strided_inputs = ("q", "k", "v")
+    interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {
+        "rotate": RotateIntoCacheFwdInterface,
+        "strided": RotateIntoStridedCacheFwdInterface,
+    }
+    strided_inputs = ("q", "k", "v", "k_cache", "v_cache")
 
     eps: float = 1e-6
     interleaved: bool = False
@@ -261,6 +265,19 @@ class FusedRoPECacheWriteFwdOp(_RotateOp):
         q_weight: Tensor | None = None,
         k_weight: Tensor | None = None,
     ) -> Tensor:
-        cached = Cached(_as_heads(v), k_cache, v_cache, slot_mapping)
-        norms = {"unit_offset": self.unit_offset, "normalize_v": self.normalize_v}
-        return self._rotate(q, k, cos, sin, positions, q_weight, k_weight, cached, **norms)[0]
+        caches = k_cache, v_cache
+        in_place = k_cache.stride() == v_cache.stride() and k_cache.shape[:2].numel() < 2**31
+        keys, values = map(_as_heads if in_place else dense, caches)
+        if keys.stride() != values.stride():
+            keys, values = dense(keys), dense(values)
+        cached = Cached(_as_heads(v), keys, values, slot_mapping)
+        options = {
+            "unit_offset": self.unit_offset,
+            "normalize_v": self.normalize_v,
+            "strided_cache": not keys.is_contiguous(),
+        }
+        rotated, _ = self._rotate(q, k, cos, sin, positions, q_weight, k_weight, cached, **options)
+        for cache, written in zip(caches, (keys, values), strict=True):
+            if written is not cache:
+                cache.copy_(written)
+        return rotated
