@@ -213,10 +213,11 @@ def returning_lse(peers):
     return {name: lambda *inputs, peer=peer: peer(*inputs)[1] for name, peer in peers.items()}
 
 
-def fp8_latent_peers(case):
+def latent_lse_peers(case):
     """Plain matmuls on keys of one length, already gathered and dequantized."""
     q, cache, table, lengths, *_, scale = case.inputs()
-    keys = torch.stack(gathered((cache.float() * scale).to(q.dtype), table, lengths))
+    cache = cache if scale is None else (cache.float() * scale).to(q.dtype)
+    keys = torch.stack(gathered(cache, table, lengths))
 
     def peer(q, *_):
         scores = (q @ keys.mT).float() * q.shape[-1] ** -0.5
@@ -266,7 +267,7 @@ PEERS = {
     "SDPA": lambda case: {
         "torch": partial(torch.nn.functional.scaled_dot_product_attention, **case.arguments)
     },
-    "MLAPagedOut": fp8_latent_peers,
+    "MLAPagedOut": latent_lse_peers,
     "MLAKVCacheWriteFP8": lambda case: {"torch": write_fp8_latents},
     "MLA": latent_peers,
     "PagedKVCacheWriteFP8": lambda case: {"torch": write_codes},
@@ -288,10 +289,10 @@ def peers_of(case):
     return next(make for start, make in PEERS.items() if case.op_type.__name__.startswith(start))(case)
 
 
-def sized(op_type, group, size, batch, queries, keys, causal=False, **params):
+def sized(op_type, group, size, batch, queries, keys, causal=False, suffix="", **params):
     """4096 elements of queries a token, and four query heads to a KV head."""
     shape = {"B": batch, "S": queries, "N": keys, "G": 1024 // size, "R": 4, "D": size, "E": size}
-    name = f"{size}-{'causal-' * causal}{batch}x{keys}{'-any-order' * bool(params)}"
+    name = f"{size}-{'causal-' * causal}{batch}x{keys}{suffix}"
     return bench.Case(
         op_type, {**shape, **params, "T": torch.bfloat16, "is_causal": causal}, id=name, group=group
     )
@@ -393,6 +394,7 @@ CASES += [
             length,
             length,
             causal,
+            "-any-order",
             deterministic=False,
         )
         for size in (128, 64)
@@ -410,6 +412,18 @@ def test_attention(case):
 @pytest.mark.parametrize("case", [case for case in CASES if is_wide(case)], ids=str)
 def test_wide_heads(case):
     bench.Runner(case.op_type(**case.arguments), case).compare(WIDE_PEERS[case.op_type](case))
+
+
+def invariant_cases():
+    rows = [(2, 4096, 4096, True), (32, 1, 4096, False), (1, 1, 4096, False)]
+    return [
+        sized(attention.GQADenseFwdOp, "batch invariance", 128, *row, suffix="-invariant") for row in rows
+    ]
+
+
+@pytest.mark.parametrize("case", invariant_cases(), ids=str)
+def test_batch_invariance(case, batch_invariant):
+    bench.Runner(case.op_type(**case.arguments), case).compare(peers_of(case))
 
 
 @pytest.mark.parametrize("case", bench.cases(attention.MLAKVCacheWriteFwdOp), ids=str)

@@ -23,6 +23,11 @@ def indexer(q, k, weights, starts, ends, k_scale):
     ]
 
 
+def same_in_range(theirs, ours):
+    seen = ours.isfinite()
+    assert (theirs[seen] - ours[seen]).norm() < 0.02 * ours[seen].norm()
+
+
 def gathered(q, keys, seen, sinks):
     """Attention over each query's own ``keys``, of which those that are ``seen`` count."""
     scores = ((q @ keys.mT).float() * q.shape[-1] ** -0.5).masked_fill(~seen, -math.inf)
@@ -46,7 +51,7 @@ def over_pages(q, cache, table, lengths, indices, sinks):
 
 @pytest.mark.parametrize("case", bench.cases(attention.FP8LightningIndexerFwdOp), ids=str)
 def test_indexer(case):
-    compare(case, {"torch.compile": case.compiled(indexer)})
+    compare(case, {"torch.compile": case.compiled(indexer)}, check_peer=same_in_range)
 
 
 @pytest.mark.parametrize("case", bench.cases(attention.TopKSelectFwdOp), ids=str)
@@ -89,11 +94,13 @@ def test_sparse_attention_against_specialists(case):
     compare(case, installed(case, [flashmla]), check_peer=same_output)
 
 
-@specialist("deepgemm", "deep_gemm", "vllm.third_party.deep_gemm")
+@specialist("deepgemm", "vllm.utils.deep_gemm")
 def deepgemm(library, case):
+    """Its rows begin at their range's start, which is 0 here, and it leaves the rest unwritten."""
+
     def peer(q, k, weights, starts, ends, k_scale):
-        keys = k[0, :, 0], k_scale[0, :, 0]
-        return library.fp8_mqa_logits(q[0], keys, weights[0], starts[0], ends[0])[None, :, :, None]
+        inputs = (q[0], None), (k[0, :, 0], k_scale[0, :, 0]), weights[0], starts[0], ends[0]
+        return library.fp8_fp4_mqa_logits(*inputs, k.shape[1])[None, :, :, None]
 
     return peer
 
@@ -106,4 +113,4 @@ def indexer_prefills():
 
 @pytest.mark.survey(cases=indexer_prefills)
 def test_indexer_against_specialists(case):
-    compare(case, installed(case, [deepgemm]))
+    compare(case, installed(case, [deepgemm]), check_peer=same_in_range)

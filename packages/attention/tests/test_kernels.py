@@ -119,15 +119,18 @@ def test_more_tiles_than_ctas(key):
         check_backward(attention.GQADenseBwdOp(is_causal=True), forward, key, *inputs)
 
 
-@pytest.mark.parametrize(("key", "queries"), [*((key, 140) for key in PREFILL), ("split_kv", 2)])
-def test_masks_and_very_low_scores(key, queries):
-    (q, k, v), op = dense(2, queries, 1300), attention.GQADenseLseFwdOp()
-    mask = normal(2, 4, queries, 1300) > 1
+@pytest.mark.parametrize(
+    ("key", "queries", "keys"), [*itertools.product(PREFILL, [140], [1000, 1300]), ("split_kv", 2, 1300)]
+)
+def test_masks_and_very_low_scores(key, queries, keys):
+    """Prefill splits the longer keys."""
+    (q, k, v), op = dense(2, queries, keys), attention.GQADenseLseFwdOp()
+    mask = normal(2, 4, queries, keys) > 1
     mask[0, 1, 1], mask[1, :, :, :-1] = False, False
     out, lse = check(op, q, k, v, mask, key=key)
     assert not out[0, 1, 1].any()
     assert lse[0, 1, 1] == -math.inf
-    bias = normal(2, 1, queries, 1301)[..., 1:]
+    bias = normal(2, 1, queries, keys + 1)[..., 1:]
     bias[0], bias[1, :, :, ::2] = torch.finfo(bias.dtype).min, -math.inf
     with dispatch.prefer(key):
         out = op(q, k, v, bias)[0]
@@ -140,7 +143,7 @@ def test_masks_and_very_low_scores(key, queries):
     check(
         op,
         torch.ones_like(q),
-        k / 8 + torch.arange(1300, device="cuda").div(50).to(k.dtype)[:, None, None],
+        k / 8 + torch.arange(keys, device="cuda").div(50).to(k.dtype)[:, None, None],
         v,
         key=key,
     )
@@ -254,13 +257,12 @@ def test_a_paged_batch_of_decodes_and_chunks(size, key):
     check(op, normal(sum(queries), 8, 128), *caches, *places, offsets(queries), key=key)
 
 
-@pytest.mark.parametrize("is_fp8", [False, True])
 @pytest.mark.parametrize(
-    ("key", "queries"),
+    ("key", "queries", "is_fp8"),
     [
-        *((key, queries) for key in PREFILL for queries in ([17, 0, 1, 0, 20, 0], [300, 0, 1, 16, 1000, 0])),
-        ("split_kv", [1, 0, 1, 1, 0, 0]),
-        ("cluster_decode", [1, 0, 1, 1, 0, 0]),
+        *itertools.product(PREFILL, [[17, 0, 1, 0, 20, 0], [300, 0, 1, 16, 1000, 0]], [False, True]),
+        *itertools.product(["split_kv"], [[1, 0, 1, 1, 0, 0]], [False, True]),
+        ("cluster_decode", [1, 0, 1, 1, 0, 0], False),
     ],
     ids=str,
 )

@@ -60,10 +60,8 @@ def flash_attn_varlen_func(
     refuse("flash_attn_varlen_func", dropout_p=dropout_p, alibi_slopes=alibi_slopes)
     options = _options(q, softmax_scale, causal, window_size, softcap)
     if block_table is None:
-        places = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
-        found = flash_attn_3.flash_attn_varlen_func(
-            *_padded(q, k, v), *places, return_attn_probs=return_attn_probs, **options
-        )
+        inputs = *_padded(q, k, v), cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
+        found = flash_attn_3.flash_attn_varlen_func(*inputs, return_attn_probs=return_attn_probs, **options)
     else:
         options |= {
             "cache_seqlens": cu_seqlens_k.diff(),

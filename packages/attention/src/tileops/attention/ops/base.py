@@ -88,6 +88,7 @@ class AttentionOp(Op):
         k: Tensor,
         v: Tensor | int,
         mask: Tensor | None = None,
+        *,
         deterministic: bool = True,
         **others: Any,
     ) -> tuple[AttentionCall, Inputs]:
@@ -190,6 +191,8 @@ def _has_pairs(mask: Tensor) -> bool:
 
 def _page_rows(inputs: Inputs) -> int:
     """Return `AttentionCall.page_rows`. TMA addresses all pages along one axis of tokens."""
+    if not inputs.k.numel():  # It may have strides of 0.
+        return 0
     pages, page_size = inputs.k.shape[:2]
     k = strides_of(inputs.k)
     v = strides_of(inputs.v)

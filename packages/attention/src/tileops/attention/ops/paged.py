@@ -16,6 +16,7 @@ from tileops.attention.kernels.call_spec import (
 )
 from tileops.attention.kernels.decode.cluster import ClusterDecodeKernel
 from tileops.attention.kernels.decode.launcher import LatentWgmmaKernel, SplitKVKernel
+from tileops.attention.kernels.forward.invariant import InvariantKernel
 from tileops.attention.ops.base import ForwardOp, OutputOp, as_heads, as_pairs
 from tileops.core import Kernel, KernelInterface, Op
 from tileops.tiles.host import check_count
@@ -122,6 +123,7 @@ class _LatentOp(ForwardOp):
     kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {
         "latent_wgmma": LatentWgmmaKernel,
         "split_kv": SplitKVKernel,
+        "forward_invariant": InvariantKernel,
     }
     strided_inputs = ("q", "kv_cache")
 

@@ -377,6 +377,7 @@ MLAPagedOutFwdOp:
     - &fp8_latents
       {B: 64, S: 64, R: 16, D: 576, Z: 64, W: 64, P: 4096, K: 0, T: bfloat16, C: float8_e4m3fn, some: [cache_scale], label: 16-heads-64x4096}
     - {<<: *fp8_latents, R: 128, label: 128-heads-64x4096}
+    - {<<: *fp8_latents, B: 8, S: 8, R: 64, P: 512, C: bfloat16, some: [], label: 64-heads-8x4096}
 
 PagedKVCacheWriteFwdOp:
   <<: *op

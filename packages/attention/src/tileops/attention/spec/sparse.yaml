@@ -42,6 +42,7 @@ TopKSelectFwdOp:
       indices: {dtype: int32, shape: "[B, S, G, top_k]"}
   roofline: {flops: "0"}
   workloads:
+    - {B: 1, S: 512, N: 1024, G: 1, top_k: 16, label: 16-of-1024-blocks}
     - {B: 1, S: 2048, N: 8192, G: 1, top_k: 2048, label: deepseek-v3.2-2048-of-8192}
     - {B: 1, S: 512, N: 65536, G: 1, top_k: 512, label: deepseek-v4-512-of-65536}
     - {B: 32, S: 1, N: 32768, G: 1, top_k: 2048, label: deepseek-v3.2-decode-32x32768}

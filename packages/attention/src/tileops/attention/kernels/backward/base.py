@@ -14,7 +14,7 @@ Each side has two tensors, which the code indexes by `QK` and `OV`::
 from abc import abstractmethod
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -159,7 +159,7 @@ class BackwardKernel(AttentionKernel, AttentionBwdInterface):
         stats = q.new_empty(rows, 4, dtype=torch.float32)
         if rows:
             self._row_stats.on(q)(stats, grad_out, grad_lse, out, lse, rows, int(grad_lse is not None))
-        grads = {"grad_out": grad_out, "grad_q": grad_q, "grad_k": grad_k, "grad_v": grad_v}
+        grads: dict[str, Any] = {"grad_out": grad_out, "grad_q": grad_q, "grad_k": grad_k, "grad_v": grad_v}
         self.launch_passes(inputs, partial(BackwardArguments, input_arguments(inputs), stats=stats, **grads))
         grad_sinks = None
         if inputs.sinks is not None:

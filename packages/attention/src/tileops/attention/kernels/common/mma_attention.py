@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from tileops.attention.kernels.common import cp_async, fp8
 from tileops.attention.kernels.common.arguments import VECTOR
 from tileops.attention.kernels.common.problem import ForwardProblem, HeadTensor
+from tileops.attention.kernels.common.row_softmax import RowSoftmax
 from tileops.attention.kernels.common.scores import ScoreCoords, add_sink, apply_softcap_and_mask
 from tileops.attention.kernels.common.sequences import SeqInfo, Window
 from tileops.attention.kernels.common.variant import AttentionVariant
@@ -141,7 +142,8 @@ def attend(
     load_rows(q, problem.q, tile.queries, tokens, heads, qk_vector, variant.fp8_cache)
     for r in T.unroll(v_columns // 2):
         acc_o[r] = 0
-    softmax = make_softmax(problem.softmax_scale)
+    state = make_softmax(problem.softmax_scale)
+    softmax = RowSoftmax(**vars(state)) if variant.batch_invariant else state
     tile_tokens = (tile.first_token, tile.first_token + tile.tokens - 1)
 
     # Mainloop.

@@ -52,7 +52,7 @@ def for_each_tile(
     problem: Problem,
     scheduler: SchedulerArguments,
     cta_index: Expr,
-    tile_rows: int,
+    tile_rows: Expr,
     visit: Callable[[SeqInfo, SeqInfo, Expr, Expr], None],
     rows_are_keys: bool = False,
 ) -> None:

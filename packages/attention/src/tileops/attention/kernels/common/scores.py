@@ -56,7 +56,11 @@ def apply_softcap(problem: Problem, scores: Buffer) -> None:
     for r in T.unroll(count):
         scores[r] *= problem.scale / problem.softcap
         largest[r % 2] = cuda("fmaxf", largest[r % 2], T.abs(scores[r]))
-    if T.any_sync(cuda("fmaxf", largest[0], largest[1]) > _TANH_SERIES_LIMIT) != 0:
+    # The whole warp takes one way, so under batch invariance that is always the general one.
+    if (
+        problem.variant.batch_invariant
+        or T.any_sync(cuda("fmaxf", largest[0], largest[1]) > _TANH_SERIES_LIMIT) != 0
+    ):
         for r in T.unroll(count):
             scores[r] = cuda("tanhf", scores[r])
     else:

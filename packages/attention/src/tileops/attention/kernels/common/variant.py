@@ -6,6 +6,8 @@ from tileops.attention.kernels.call_spec import AttentionCall
 from tileops.core import Kernel
 from tileops.tiles.host import dtype_name, storage_name
 
+NOT_INVARIANT = "is not batch-invariant"
+
 
 class AttentionVariant(NamedTuple):
     """The facts of an `AttentionCall` that are compiled in. No length or head count is among them.
@@ -15,6 +17,7 @@ class AttentionVariant(NamedTuple):
         pdl: Whether the kernel uses programmatic dependent launch.
         padded: Whether the kernel gives zeros to the tokens past the last offset.
         split_keys: Whether a prefill kernel leaves partial results; see `key_splits`.
+        batch_invariant: Whether no choice of arithmetic may depend on another row; see `invariant`.
     """
 
     dtype: str
@@ -30,6 +33,7 @@ class AttentionVariant(NamedTuple):
     fp8_cache: bool
     padded: bool = False
     split_keys: bool = False
+    batch_invariant: bool = False
 
     def stored_dim(self, dim: int) -> int:
         """Return the 16-bit elements that a key or value of this size takes in the cache."""

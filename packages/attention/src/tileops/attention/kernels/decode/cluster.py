@@ -19,8 +19,8 @@ from tileops.attention.kernels.common.arguments import VECTOR, ForwardArguments,
 from tileops.attention.kernels.common.mma_attention import MmaConfig, QueryTile, attend, store_output
 from tileops.attention.kernels.common.problem import ForwardProblem, make_forward_problem
 from tileops.attention.kernels.common.sequences import SeqInfo, Window, sequence_at, window_of
-from tileops.attention.kernels.common.variant import AttentionKernel, AttentionVariant
-from tileops.core import program
+from tileops.attention.kernels.common.variant import NOT_INVARIANT, AttentionKernel, AttentionVariant
+from tileops.core import is_batch_invariant, program
 from tileops.tiles import Buffer, Expr, T, ceil_div, macro, pin
 from tileops.tiles.arguments import flatten, prim_func
 from tileops.tiles.language import EXPLICIT_PASSES, wait_for_previous
@@ -60,6 +60,8 @@ class ClusterDecodeKernel(AttentionKernel, AttentionFwdInterface):
 
     @classmethod
     def refusal(cls, call: AttentionCall) -> str | None:
+        if is_batch_invariant():
+            return NOT_INVARIANT
         if call.empty or call.group > _ROWS:
             return f"needs a key, and at most {_ROWS} query heads for a KV head"
         if max(call.width, call.value_width) > 256 or call.fp8_cache:

@@ -9,7 +9,12 @@ from torch import Tensor
 from tileops.attention.kernels.call_spec import MAX_TOKENS, AttentionCall, AttentionFwdInterface, Inputs
 from tileops.attention.kernels.common.arguments import ForwardArguments, InputArguments, forward_arguments
 from tileops.attention.kernels.common.mma_attention import MmaConfig
-from tileops.attention.kernels.common.variant import AttentionKernel, AttentionVariant, variant_of
+from tileops.attention.kernels.common.variant import (
+    NOT_INVARIANT,
+    AttentionKernel,
+    AttentionVariant,
+    variant_of,
+)
 from tileops.attention.kernels.decode.combine import CombineLauncher
 from tileops.attention.kernels.decode.latent_wgmma import VALUE_DIM, LatentConfig
 from tileops.attention.kernels.decode.split_kv import (
@@ -19,7 +24,7 @@ from tileops.attention.kernels.decode.split_kv import (
     SplitConfig,
     split_kv,
 )
-from tileops.core import Program
+from tileops.core import Program, is_batch_invariant
 from tileops.tiles import ceil_div
 from tileops.tiles.arguments import flatten
 
@@ -66,6 +71,7 @@ class SplitLauncher:
         self, variant: AttentionVariant, config: SplitConfig, sm_count: int, program: Program | None = None
     ) -> None:
         self._program = program or split_kv(variant, config)
+        self._may_cut = not variant.batch_invariant
         self._is_dense = variant.layout == "dense"
         self._combine = CombineLauncher(variant, config.mma.tile_rows, sm_count)
         self._config = config
@@ -80,7 +86,9 @@ class SplitLauncher:
         max_splits = max(self._sm_count * self._config.ctas_per_sm // ctas_per_split, 1)
         max_splits = self._combine.limit_splits(max_splits, ctas_per_split)
         if self._is_dense:
-            splits = _dense_splits(sizes, self._config.mma, max_splits, self._sm_count / ctas_per_split)
+            splits = _dense_splits(
+                sizes, self._config.mma, max_splits, self._sm_count / ctas_per_split, self._may_cut
+            )
         else:
             # Batch sizes tend to be powers of two, and such a number of splits then cuts fewer tiles.
             power_of_two = 1 << (max_splits.bit_length() - 1)
@@ -95,7 +103,7 @@ class SplitLauncher:
 
 
 def _dense_splits(
-    sizes: InputArguments, config: MmaConfig, max_splits: int, splits_for_all_sms: float
+    sizes: InputArguments, config: MmaConfig, max_splits: int, splits_for_all_sms: float, may_cut: bool
 ) -> _Splits:
     """Return the splits of a dense batch, whose lengths the host knows."""
     queries = sizes.q_tokens
@@ -108,7 +116,7 @@ def _dense_splits(
     tiles_per_split = ceil_div(tiles, max_splits)
     uncut_splits = ceil_div(tiles, tiles_per_split)
     # One CTA an SM is enough to keep memory busy, and whole tiles spare the second launch.
-    if uncut_splits >= 0.9 * splits_for_all_sms or blocks <= 2 * MIN_SPLIT_COST:
+    if not may_cut or uncut_splits >= 0.9 * splits_for_all_sms or blocks <= 2 * MIN_SPLIT_COST:
         return _Splits(uncut_splits, tiles_per_split * tile_cost, cuts_tiles=False)
     split_cost = max(ceil_div(tiles * tile_cost, max_splits), MIN_SPLIT_COST)
     return _Splits(ceil_div(tiles * tile_cost, split_cost), split_cost)
@@ -125,6 +133,8 @@ class SplitKVKernel(AttentionKernel, AttentionFwdInterface):
 
     @classmethod
     def refusal(cls, call: AttentionCall) -> str | None:
+        if is_batch_invariant():
+            return NOT_INVARIANT
         return None if call.decode_rows else "takes only sequences with few queries"
 
     @classmethod
@@ -146,6 +156,8 @@ class LatentWgmmaKernel(SplitKVKernel):
 
     @classmethod
     def refusal(cls, call: AttentionCall) -> str | None:
+        if is_batch_invariant():
+            return NOT_INVARIANT
         if not call.latent or call.value_width != VALUE_DIM:
             return f"takes only latents of {VALUE_DIM}"
         if call.group <= 32 and not call.many_latent_rows:

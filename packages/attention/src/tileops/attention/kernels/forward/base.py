@@ -1,7 +1,7 @@
 """What the two prefill schedules share on the host."""
 
 from abc import abstractmethod
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -24,6 +24,11 @@ from tileops.attention.kernels.forward.key_splits import (
 )
 from tileops.core import Program
 from tileops.tiles.arguments import flatten
+
+
+class PrefillArguments(NamedTuple):
+    forward: ForwardArguments
+    scheduler: SchedulerArguments
 
 
 class PrefillKernel(AttentionKernel, AttentionFwdInterface):

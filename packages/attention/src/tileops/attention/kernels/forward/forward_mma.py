@@ -4,8 +4,9 @@ A CTA takes 64 queries of one head, 16 to a warp, over all the keys that they se
 warps split the columns of a head that is wider than 256.
 """
 
+from collections.abc import Callable, Hashable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from tileops.attention.kernels.call_spec import MAX_NARROW_HEAD, AttentionCall
 from tileops.attention.kernels.common import fp8, padding
@@ -15,17 +16,13 @@ from tileops.attention.kernels.common.problem import ForwardProblem
 from tileops.attention.kernels.common.scheduler import SchedulerArguments, for_each_tile
 from tileops.attention.kernels.common.sequences import SeqInfo, window_of
 from tileops.attention.kernels.common.variant import AttentionVariant, variant_of
-from tileops.attention.kernels.forward.base import PrefillKernel
+from tileops.attention.kernels.forward.base import PrefillArguments, PrefillKernel
+from tileops.attention.kernels.forward.invariant import InvariantKernel
 from tileops.attention.kernels.forward.key_splits import prefill_func
-from tileops.core import Program, program
+from tileops.core import Kernel, Program, is_batch_invariant, program
 from tileops.tiles import Buffer, Expr, T, macro, pin
 from tileops.tiles.language import EXPLICIT_PASSES, wait_for_previous
 from tileops.tiles.online_softmax import Normalizer
-
-
-class ForwardMmaArguments(NamedTuple):
-    forward: ForwardArguments
-    scheduler: SchedulerArguments
 
 
 class ForwardMmaKernel(PrefillKernel):
@@ -33,6 +30,11 @@ class ForwardMmaKernel(PrefillKernel):
 
     general = True
     ctas_per_sm = 16  # Not all resident at once: the GPU starts them as others end.
+
+    @classmethod
+    def entry_for(cls, call: Any, config: Any = None) -> tuple[Hashable, Callable[[], Kernel]]:
+        """Under batch invariance the other kernels refuse, and this one takes the schedule of `invariant`."""
+        return InvariantKernel.entry_for(call) if is_batch_invariant() else super().entry_for(call, config)
 
     @classmethod
     def config_for(cls, call: AttentionCall) -> MmaConfig:
@@ -48,16 +50,16 @@ class ForwardMmaKernel(PrefillKernel):
     def program(variant: AttentionVariant, config: MmaConfig) -> Program:
         return forward_mma(variant, config)
 
-    def arguments(self, forward: ForwardArguments, scheduler: SchedulerArguments) -> ForwardMmaArguments:
-        return ForwardMmaArguments(forward, scheduler)
+    def arguments(self, forward: ForwardArguments, scheduler: SchedulerArguments) -> PrefillArguments:
+        return PrefillArguments(forward, scheduler)
 
 
 @program(EXPLICIT_PASSES, by_address=True)
 def forward_mma(variant: AttentionVariant, config: MmaConfig) -> Any:
-    def body(problem: ForwardProblem, args: ForwardMmaArguments) -> None:
+    def body(problem: ForwardProblem, args: PrefillArguments) -> None:
         _kernel(problem, args.scheduler, config)
 
-    return prefill_func(ForwardMmaArguments, variant, body)
+    return prefill_func(PrefillArguments, variant, body)
 
 
 @macro

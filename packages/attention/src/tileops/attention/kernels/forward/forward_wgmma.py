@@ -44,7 +44,7 @@ from tileops.attention.kernels.common.problem import ForwardProblem
 from tileops.attention.kernels.common.scheduler import SchedulerArguments
 from tileops.attention.kernels.common.scores import ScoreCoords, add_sink, apply_softcap_and_mask
 from tileops.attention.kernels.common.sequences import window_of
-from tileops.attention.kernels.common.variant import AttentionVariant
+from tileops.attention.kernels.common.variant import NOT_INVARIANT, AttentionVariant
 from tileops.attention.kernels.common.work_queue import WorkTile
 from tileops.attention.kernels.forward import fp8_upcast
 from tileops.attention.kernels.forward.base import PrefillKernel
@@ -57,7 +57,7 @@ from tileops.attention.kernels.forward.wgmma_cta import (
     configs_for,
 )
 from tileops.attention.kernels.forward.wgmma_producer import TMA_WARPS, produce_by_tma, produce_from_fp8
-from tileops.core import Program, program
+from tileops.core import Program, is_batch_invariant, program
 from tileops.tiles import Buffer, Expr, T, macro, mma, pin, round_up, wgmma
 from tileops.tiles.arguments import Int32
 from tileops.tiles.language import EXPLICIT_PASSES, wait_for_previous
@@ -84,6 +84,8 @@ class ForwardWgmmaKernel(PrefillKernel):
 
     @classmethod
     def refusal(cls, call: AttentionCall) -> str | None:
+        if is_batch_invariant():
+            return NOT_INVARIANT
         if call.decode_rows or call.empty:
             return "needs many queries, and a key"
         if max(call.width, call.value_width) > MAX_NARROW_HEAD:

@@ -21,7 +21,7 @@ from tileops.attention.kernels.decode import latent_wgmma, split_kv
 from tileops.attention.kernels.decode.latent_wgmma import VALUE_DIM, LatentConfig
 from tileops.attention.kernels.decode.launcher import SplitLauncher
 from tileops.attention.kernels.decode.split_kv import SplitArguments, SplitConfig
-from tileops.core import Kernel, program
+from tileops.core import Kernel, is_batch_invariant, program
 from tileops.tiles import Buffer, Expr, T, macro, mma, pin
 from tileops.tiles.arguments import Int32, Pointer, prim_func
 from tileops.tiles.host import dtype_name
@@ -80,6 +80,7 @@ class ListedLatentsKernel(Kernel, SparseAttentionFwdInterface):
             sinks_dtype=None if call.sinks_dtype is None else dtype_name(call.sinks_dtype),
             pdl=True,
             fp8_cache=False,
+            batch_invariant=is_batch_invariant(),  # A tile has one token, so it is enough not to cut any.
         )
 
     def forward(self, inputs: Inputs, indices: Tensor) -> tuple[Tensor, Tensor]:
@@ -104,7 +105,7 @@ def listed_latents(variant: AttentionVariant, config: SplitConfig) -> Any:
         problem = make_forward_problem(variant, args.split.forward)
         pages = replace(problem.pages, size=(args.lists.tokens, *problem.pages.size[1:]))
         lists = args.lists._replace(indices=vectors_at(args.lists.indices, 1, "int32"))
-        listed = _ListedProblem(**vars(problem) | {"pages": pages}, lists=lists)
+        listed = _ListedProblem(**vars(replace(problem, pages=pages)), lists=lists)
         split_kv.kernel(listed, vectors_at(args.split.scratch, 4, "float32"), args.split, config)
 
     return prim_func(ListedArguments, body)
