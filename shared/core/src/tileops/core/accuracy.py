@@ -26,7 +26,7 @@ from torch._C._autograd import _get_sequence_nr
 
 from tileops.core.tensors import Inputs, as_tuple, device_of, without_autocast
 
-__all__ = ["AccuracyError", "Expectation", "at_a_step", "check", "expect", "no_finer_than"]
+__all__ = ["AccuracyError", "Expectation", "accumulated", "at_a_step", "check", "expect", "no_finer_than"]
 
 _MARGIN = 3
 _ROUGHLY = 0.02
@@ -176,6 +176,15 @@ def expect(reference: Callable[..., Any], inputs: Inputs, mutated: Sequence[int]
         ]
     count = len(expected) - len(mutated)
     return Expectation(expected[:count], dict(zip(mutated, expected[count:], strict=True)))
+
+
+def accumulated(tensor: torch.Tensor) -> torch.Tensor:
+    """Return an input of a long recurrence in float32 or wider, and in float64 for the truth.
+
+    A float32 truth has as much rounding error in a float32 output as a kernel has, and cannot measure it.
+    """
+    is_truth = not torch.compiler.is_compiling() and _finding_truth.get()
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float64 if is_truth else torch.float32))
 
 
 def at_a_step(result: Callable[[int], torch.Tensor]) -> torch.Tensor:
