@@ -7,7 +7,13 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, DataCollatorWithFlattening, DynamicCache
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    CompileConfig,
+    DataCollatorWithFlattening,
+    DynamicCache,
+)
 from transformers.integrations.hub_kernels import use_kernel_func_from_hub_with_fallback
 from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
@@ -179,6 +185,20 @@ def test_a_compiled_model_is_one_graph(tiny):
     twin.model.compile(backend="aot_eager", fullgraph=True)
     for name, found in by_offsets(twin).items():
         assert (found - expected[name]).norm() <= 0.02 * expected[name].norm(), name
+
+
+@pytest.mark.nightly
+@pytest.mark.parametrize("kind", ["qwen3_5_text", "granitemoehybrid", "lfm2"])
+def test_beam_search_and_a_compiled_static_cache_give_what_they_did(tiny, kind):
+    model, twin = with_patched_twin(tiny(kind, dtype=torch.float32))
+    options = {"attention_mask": PADDED, "max_new_tokens": 4, "do_sample": False, "pad_token_id": 0}
+    assert torch.equal(
+        twin.generate(IDS, num_beams=2, **options), model.generate(IDS, num_beams=2, **options)
+    )
+    config = CompileConfig(backend="aot_eager", mode=None)
+    config._compile_all_devices = True
+    tokens = twin.generate(IDS, cache_implementation="static", compile_config=config, **options)
+    assert torch.equal(tokens, model.generate(IDS, **options))
 
 
 class Negated(qwen.Qwen3_5GatedDeltaNet):

@@ -144,7 +144,7 @@ def _without_padding(
     keys, cu_seqlens_k = packing(is_real)
     packed = q.flatten(0, 1)[queries], k.flatten(0, 1)[keys], v.flatten(0, 1)[keys]
     out: Tensor = varlen_attention(*packed, cu_seqlens_q, cu_seqlens_k, sinks, **params)
-    return out[queries.argsort()].unflatten(0, q.shape[:2])
+    return out[queries.argsort()].view(*q.shape[:3], -1)
 
 
 def _without_trivial(mask: Any) -> Any:

@@ -67,6 +67,11 @@ def is_unaltered(module: nn.Module) -> bool:
     return not (has_hooks(module) or has_own_forward(module))
 
 
+def runs_as(module: nn.Module, mixin: type) -> bool:
+    """Return whether a module has been patched with this mixin, and no hook would miss its call."""
+    return isinstance(module, mixin) and is_unaltered(module)
+
+
 def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
     """Return whether the module is just a ``kind``: no subclass, adapter or hook would miss its call."""
     return original_class(module) is kind and is_unaltered(module)

@@ -86,7 +86,10 @@ class LatentAttention(NamedTuple):
         q = torch.cat([q_nope, q_rope], 2)
         k = torch.cat([kv[..., : self.nope_size], k_rope], 2)
         op = shared_op(attention.GQAVarlenFwdOp, True, -1, -1, self.scale)
-        return run(op, q, k, kv[..., self.nope_size :], batch.sequences.cu_seqlens_q, batch.cu_seqlens_k)
+        out: Tensor = run(
+            op, q, k, kv[..., self.nope_size :], batch.sequences.cu_seqlens_q, batch.cu_seqlens_k
+        )
+        return out
 
 
 def _by_head(x: Tensor, matrices: Tensor) -> Tensor:

@@ -1,7 +1,6 @@
 """The mixer of a recurrent layer: projections, a short convolution, a recurrence, and a gate."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -13,8 +12,10 @@ from tileops.transformers.decoder.linear import Joined
 from tileops.transformers.decoder.norm import Hidden, Norm
 from tileops.transformers.decoder.rules import Conv, Rule
 
-Split = Callable[..., tuple[Tensor, ...]]
-"""From the projections, gives the convolution's input, the output's gate, and the gates of the rule."""
+
+class Split(Protocol):
+    def __call__(self, *projected: Any, **none: Any) -> tuple[Tensor, ...]:
+        """Return the convolution's input, the output's gate, and the gates of the rule."""
 
 
 class GatedNorm(NamedTuple):

@@ -104,7 +104,8 @@ class DeltaRule(NamedTuple):
     def step(self, x: Tensor, gates: list[Tensor], pool: Tensor, slots: Tensor | None) -> Tensor:
         kind = linear_attention.KDADecodeFwdOp if self.by_channel else linear_attention.GDNDecodeFwdOp
         op = shared_op(kind, **_FUSED_GATES)
-        return run(op, *self._inputs(x, gates), pool, slots, self.A_log.flatten(), self.dt_bias).flatten(1)
+        y: Tensor = op(*self._inputs(x, gates), pool, slots, self.A_log.flatten(), self.dt_bias)
+        return y.flatten(1)
 
     def _inputs(self, x: Tensor, gates: list[Tensor]) -> tuple[Tensor, ...]:
         keys = self.key_heads, self.key_size

@@ -20,8 +20,8 @@ from tileops.transformers.support import (
     is_autocast_enabled,
     is_plain,
     is_plain_tensor,
-    is_unaltered,
     original_forward,
+    runs_as,
 )
 
 _CHILDREN = ("input_layernorm", "self_attn", "post_attention_layernorm", "mlp")
@@ -52,7 +52,7 @@ def _is_a_step(x: Tensor, named: dict[str, Any]) -> bool:
 
 def _attention(before: Any, module: Any, x: Tensor, named: dict[str, Any]) -> Tensor | None:
     """Return the hidden states after attention, as rows; or None, with nothing done, if a module must run."""
-    if not (isinstance(module, rotary.RotaryAttention) and is_unaltered(module)):
+    if not runs_as(module, rotary.RotaryAttention):
         return None
     scale = norm.as_fused(before, x.dtype)
     layers = _weights(module, x, "q_proj", "k_proj", "v_proj", "o_proj")
@@ -67,7 +67,7 @@ def _attention(before: Any, module: Any, x: Tensor, named: dict[str, Any]) -> Te
 
 
 def _feed_forward(before: Any, module: Any, x: Tensor) -> Any:
-    if isinstance(module, mlp.GatedMLP) and is_unaltered(module):
+    if runs_as(module, mlp.GatedMLP):
         scale = norm.as_fused(before, x.dtype)
         layers = _weights(module, x, "gate_proj", "up_proj", "down_proj")
         activation = activation_of(module._modules[form_of(type(module))])

@@ -15,8 +15,8 @@ from tileops.transformers.support import (
     HALF_DTYPES,
     is_autocast_enabled,
     is_plain_tensor,
-    is_unaltered,
     original_forward,
+    runs_as,
 )
 
 
@@ -57,7 +57,7 @@ def normalize(module: Any, x: Tensor) -> Tensor:
 
 def as_fused(module: Any, dtype: torch.dtype) -> decoder.Norm | None:
     """Return a module as an RMS norm that another op may include, if it is one and has this dtype."""
-    if not (isinstance(module, Norm) and is_unaltered(module)):
+    if not runs_as(module, Norm):
         return None
     form: NormForm = form_of(type(module))
     weight = module._parameters.get("weight")

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from tileops.core import is_batch_invariant
 from tileops.transformers.decoder import Gate, layouts
-from tileops.transformers.decoder.rules import StateSpace
+from tileops.transformers.decoder.rules import Rule, StateSpace
 from tileops.transformers.masks import CU_SEQLENS, cu_seqlens_of, with_last_document
 from tileops.transformers.parts import gated_norm, probe
 from tileops.transformers.parts.base import Part, Replacement, arguments_of
@@ -24,6 +24,7 @@ from tileops.transformers.support import (
     is_unaltered,
     original_class,
     original_forward,
+    runs_as,
 )
 from transformers.cache_utils import Cache, LinearAttentionLayer
 
@@ -194,7 +195,7 @@ def _step(layout: layouts.Layout, x: Tensor, gates: list[Tensor], cache: Any, in
     return rule.step(y[:, 0], [gate[:, 0] for gate in gates], layer.recurrent_states[0], None)[:, None]
 
 
-def _as_in_decoding(rule: layouts.Rule) -> layouts.Rule:
+def _as_in_decoding(rule: Rule) -> Rule:
     """Transformers limits Mamba-2's steps in a prefill alone."""
     return StateSpace(*rule[:-1]) if isinstance(rule, StateSpace) else rule
 
@@ -210,7 +211,7 @@ def _gated(module: Any, layout: layouts.Layout, y: Tensor, z: Tensor) -> Any:
     norm = module._modules[module._form.norm]
     rows = [one.reshape(-1, len(norm.weight)) for one in (y, z)]
     # Under autocast the module's own result may be float32, only for the next layer to round it again.
-    if isinstance(norm, gated_norm.GatedNorm) and is_unaltered(norm) and gated_norm.is_served(norm, *rows):
+    if runs_as(norm, gated_norm.GatedNorm) and gated_norm.is_served(norm, *rows):
         return gated_norm.normalize(norm, *rows).view(y.shape)
     return norm(*rows).reshape(y.shape).to(y.dtype)
 
@@ -228,7 +229,8 @@ def _forms(module: Any) -> Iterator[RecurrentForm]:
 
 def _trial(module: Any, form: RecurrentForm) -> Any:
     """A padded sequence with its gradient; and a prefill in two pieces, then two steps of decoding."""
-    forward = type(module).forward if isinstance(module, Replacement) else _in_torch(type(module).forward)
+    forward = type(module).forward
+    forward = forward if isinstance(module, Replacement) else _in_torch(forward)
     module.layer_idx = 0
     module.chunk_size = 4  # Transformers pads to it, and takes memory by its square.
     module.time_step_limit = 0.25, 2.0
@@ -238,12 +240,13 @@ def _trial(module: Any, form: RecurrentForm) -> Any:
     x = probe.activations(1, width=out.out_features, decades=1) / 8
     mask = torch.arange(probe.TOKENS)[None] >= 2
     results = [*probe.with_gradient(forward(module, x, None, mask), x)]
-    cache = Cache(layers=[LinearAttentionLayer()])
+    layer = LinearAttentionLayer()
+    cache = Cache(layers=[layer])
     with torch.no_grad():
         for piece in x.split([2, 3, 1, 1], 1) if not module.training else ():
             results.append(forward(module, piece, cache, None).flatten())
-    states = *cache.layers[0].conv_states.values(), *cache.layers[0].recurrent_states.values()
-    lengths = [value for name, value in vars(cache.layers[0]).items() if "length" in name]
+    states = *layer.conv_states.values(), *layer.recurrent_states.values()
+    lengths = [value for name, value in vars(layer).items() if "length" in name]
     return results, [None if state is None else state.flatten() for state in states], lengths
 
 
@@ -285,7 +288,7 @@ class _RecurrentPart(Part):
     def class_for(self, module: nn.Module) -> type[nn.Module] | None:
         if not any(self.forms(module)):
             return None
-        key = tuple(
+        key: Any = tuple(
             (
                 original_class(one),
                 probe.scalars(one),

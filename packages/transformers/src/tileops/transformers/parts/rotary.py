@@ -19,7 +19,7 @@ from tileops.transformers.parts import probe
 from tileops.transformers.parts.base import Part, Replacement, arguments_of, form_of
 from tileops.transformers.parts.linear import can_fuse
 from tileops.transformers.parts.norm import Norm, as_fused, normalize
-from tileops.transformers.support import FLOAT_DTYPES, has_hooks, is_unaltered, original_forward
+from tileops.transformers.support import FLOAT_DTYPES, has_hooks, original_forward, runs_as
 from transformers import AttentionInterface
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama.modeling_llama import LlamaAttention
@@ -207,8 +207,7 @@ def _normalize_and_rotate(module: Any, q: Tensor, k: Tensor, tables: Any) -> tup
 
 def _normalize_heads(norm: Any, heads: Tensor) -> Any:
     """Under autocast the module's own result would be float32, only for attention to round it again."""
-    is_direct = is_unaltered(norm) and isinstance(norm, Norm)
-    return normalize(norm, heads) if is_direct else norm(heads).to(heads.dtype)
+    return normalize(norm, heads) if runs_as(norm, Norm) else norm(heads).to(heads.dtype)
 
 
 def _attention_forms(module: Any) -> list[bool]:
