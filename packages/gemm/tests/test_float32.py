@@ -92,8 +92,10 @@ def test_tma_rounds_to_the_nearest_tf32():
 
 
 @pytest.mark.nvcc
-@pytest.mark.full
-@pytest.mark.parametrize(("arch", "on_wgmma"), [(90, True), (80, False)])
+@pytest.mark.parametrize(
+    ("arch", "on_wgmma"),
+    [pytest.param(90, True, marks=pytest.mark.full), pytest.param(80, False, marks=pytest.mark.nightly)],
+)
 def test_tf32_compiles(arch, on_wgmma):
     """The contracts run in full precision."""
     torch.set_float32_matmul_precision("high")

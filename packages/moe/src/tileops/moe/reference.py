@@ -30,7 +30,7 @@ def _scores(logits: Tensor, scoring: str) -> Tensor:
         return logits.sigmoid()
     exps = (logits - logits.amax(1, keepdim=True)).exp()
     # Summed in float64, so that the order of the terms decides no near tie between two experts.
-    return exps / exps.sum(1, keepdim=True, dtype=torch.float64).float()
+    return exps / exps.sum(1, keepdim=True, dtype=torch.float64).to(exps.dtype)
 
 
 def _finite(selection: Tensor) -> Tensor:
@@ -66,6 +66,8 @@ def fused_top_k_fwd(
         )
         ranked = ranked.unflatten(1, shape).masked_fill(dropped[..., None], -math.inf).flatten(1)
     ids = _top_indices(ranked, top_k)
+    if logits.dtype == torch.float64:  # Only the choice is tied to float32, and not the truth of the weights.
+        scores = _scores(logits, scoring)
     weights = scores.gather(1, ids)
     if renormalize:
         weights = weights / (weights.sum(1, keepdim=True) + 1e-20)

@@ -55,3 +55,4 @@ GemmW4A16FwdOp:
     - {<<: *wide, L: [1], N: 4096, S: 192, G: 96, label: qwen3-8b-down-1}
     - {<<: *wide, L: [8], N: 6144, label: qwen3-8b-qkv-8}
     - {<<: *wide, L: [2048], N: 6144, label: qwen3-8b-qkv-2048}
+    - {<<: *wide, L: [128], N: 4096, S: 192, G: 96, label: qwen3-8b-down-128}

@@ -55,6 +55,8 @@ GemmFP8FwdOp:
     - {<<: *decode, per: tensor, label: tensor-decode}
     - {<<: *decode, per: group, label: group-decode}
     - {<<: *decode, per: block, label: block-decode}
+    - {<<: *decode, L: [64], per: block, label: block-decode-64}
+    - {<<: *decode, L: [128], per: block, label: block-decode-128}
 
 GemmINT8FwdOp:
   <<: *op
