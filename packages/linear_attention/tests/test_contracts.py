@@ -10,8 +10,10 @@ SCRATCH_MIB = dict(zip(CHUNKED, (300, 2100, 1100, 2400, 700, 1750, 150, 800), st
 
 TestContracts = contract_tests(
     "linear_attention",
-    lengths=("B", "L", "S", "P", "Q"),
-    at_most={"H": 3, "R": 3, "L": 2, "Q": 4},
+    lengths=("B", "S", "P"),
+    at_most={"H": 3, "R": 3, "L": 2},
+    # GLA and DeltaNet run the code of these.
+    in_full=("GDNFwdOp", "GDNBwdOp", "KDAFwdOp", "KDABwdOp", "GDNDecodeFwdOp", "KDADecodeFwdOp"),
     scratch={name: size * 2**20 for name, size in SCRATCH_MIB.items()},
     spreading=dict.fromkeys(CHUNKED, "A chunk's GEMMs multiply each of its tokens by the mask's zeros."),
 )

@@ -45,12 +45,24 @@ class _State(NamedTuple):
 
     def decayed(self, g: Tensor, dtype: torch.dtype) -> Tensor:
         decay = g.exp()
-        return self.rest * decay[..., None] + _outer(self.key * decay, self.write, dtype)
+        state = self.rest * decay[..., None] + _outer(self.key * decay, self.write, dtype)
+        if decay.requires_grad:  # This adds 0, and has autograd round the state as `scan_backward` does.
+            rounding = (_rounded(self.rest, dtype) - self.rest).detach().nan_to_num(0, 0, 0)
+            state = state + (decay - decay.detach())[..., None] * rounding
+        return state
 
 
 def wide(tensor: Tensor) -> Tensor:
     """Return the tensor in float32, unless it is wider."""
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def without_padding(tensor: Tensor, offsets: Tensor | None) -> Tensor:
+    """Return a tensor of ``(batch, tokens, ...)`` with zeros for the tokens after the last sequence."""
+    if offsets is None:
+        return tensor
+    end = int(offsets[-1])
+    return torch.cat([tensor[:, :end], torch.zeros_like(tensor[:, end:])], 1)
 
 
 def scan(

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from tileops.linear_attention.pool import read_pool, write_pool
-from tileops.linear_attention.recurrence import Tokens, scan, scan_backward, wide
+from tileops.linear_attention.recurrence import Tokens, scan, scan_backward, wide, without_padding
 
 _L2_EPS = 1e-6
 
@@ -34,6 +34,11 @@ class _Layer:
     use_gate_in_kernel: bool = False
     lower_bound: float | None = None
     output_final_state: bool = True
+
+    def __post_init__(self) -> None:
+        for name in ("q", "k", "g", "beta"):
+            if (tensor := getattr(self, name)) is not None:
+                setattr(self, name, without_padding(tensor, self.cu_seqlens))
 
     def forward(self) -> tuple[Tensor, Tensor | None]:
         state = self._laid_out(self.initial_state)

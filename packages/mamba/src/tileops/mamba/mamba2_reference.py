@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad, softplus
+from torch.nn.functional import softplus
 
-from tileops.linear_attention.recurrence import Tokens, scan, scan_backward, wide
+from tileops.linear_attention.recurrence import Tokens, scan, scan_backward, wide, without_padding
 
 
 def _tokens(
@@ -25,7 +25,8 @@ def _tokens(
     dt_max: float | None,
 ) -> tuple[Tokens, Tensor]:
     """Return the recurrence's tokens, and the slope of the step in ``dt``."""
-    biased = (wide(dt) if dt_bias is None else wide(dt) + dt_bias)[..., None]
+    dt = _packed(dt, cu_seqlens)
+    biased = (dt if dt_bias is None else dt + dt_bias)[..., None]
     free = softplus(biased) if dt_softplus else biased
     step = free.clamp(dt_min, dt_max)
     slope = (step == free) * (biased.sigmoid() if dt_softplus else 1.0)
@@ -40,9 +41,7 @@ def _tokens(
 
 
 def _packed(x: Tensor, cu_seqlens: Tensor | None) -> Tensor:
-    """Return ``x``, with zeros for the tokens after the last sequence."""
-    end = x.shape[1] if cu_seqlens is None else int(cu_seqlens[-1])
-    return pad(wide(x[:, :end]), (0, 0, 0, 0, 0, x.shape[1] - end))
+    return without_padding(wide(x), cu_seqlens)
 
 
 def _transposed(states: Tensor | None) -> Tensor | None:

@@ -1,10 +1,10 @@
 format: 1
 
-# B rows of S tokens, or one row that packs P sequences. H key heads of size K serve R value heads of size V each.
+# L rows of S tokens, or one row that packs Q sequences. H key heads of size K serve R value heads of size V each.
 _shared:
   op: &op {family: linear_attention, status: implemented}
   real: &real "DType[float32 | float16 | bfloat16]"
-  sizes: &sizes {B: Dim, S: Dim, P: Dim, H: Dim, R: Dim, K: Dim, V: Dim, T: "DType[float16 | bfloat16]"}
+  sizes: &sizes {L: Dim, S: Dim, Q: Dim, H: Dim, R: Dim, K: Dim, V: Dim, T: "DType[float16 | bfloat16]"}
   types: &types
     State:
       params: {v_first: Bool}
@@ -14,7 +14,7 @@ _shared:
         - {when: true, is: "[N, H * R, V, K]"}
   signature: &signature
     types: *types
-    let: {N: P if present(cu_seqlens) else B}
+    let: {N: Q if present(cu_seqlens) else L}
     splits: [H]
   params:
     - &scale {type: float | None, default: null}
@@ -24,26 +24,26 @@ _shared:
     - &heads H > 0 and R > 0
     - &key_size K % 8 == 0 and 0 < K <= 256
     - &value_size V % 8 == 0 and 0 < V <= 512
-    - &packed not present(cu_seqlens) or B == 1
+    - &packed not present(cu_seqlens) or L == 1
     - &doubled use_beta_sigmoid_in_kernel or not allow_neg_eigval
     - &fused_gate use_gate_in_kernel or not (present(A_log) or present(dt_bias))
-  q: &q {dtype: T, shape: "[B, S, H, K]"}
+  q: &q {dtype: T, shape: "[L, S, H, K]"}
   # The delta rule diverges on long keys.
   k: &k {<<: *q, values: "uniform(-0.1, 0.1)"}
-  v: &v {dtype: T, shape: "[B, S, H * R, V]"}
-  head_gate: &head_gate {dtype: TG, shape: "[B, S, H * R]"}
-  key_gate: &key_gate {dtype: TG, shape: "[B, S, H * R, K]"}
+  v: &v {dtype: T, shape: "[L, S, H * R, V]"}
+  head_gate: &head_gate {dtype: TG, shape: "[L, S, H * R]"}
+  key_gate: &key_gate {dtype: TG, shape: "[L, S, H * R, K]"}
   gates: &gates {values: "uniform(-0.1, 0)"}
-  beta: &beta {dtype: TB, shape: "[B, S, H * R]"}
+  beta: &beta {dtype: TB, shape: "[L, S, H * R]"}
   betas: &betas {<<: *beta, values: "uniform(0, 1)"}
   state: &state {dtype: float32, shape: "State[state_v_first]"}
   given_state: &given_state {<<: *state, optional: true}
   grad_state: &grad_state {<<: *state, nullable: not present(initial_state)}
   offsets: &offsets
     dtype: I
-    shape: "[P + 1]"
+    shape: "[Q + 1]"
     optional: true
-    values: "[S * p * (p + 1) // max(P * (P + 1), 1) for p in range(P + 1)]"
+    values: "[S * i * (i + 1) // max(Q * (Q + 1), 1) for i in range(Q + 1)]"
     requires:
       - entry == 0 if at[0] == 0 else entry >= cu_seqlens[at[0] - 1]
       - entry <= S
@@ -53,9 +53,9 @@ _shared:
   grad_rate: &grad_rate {<<: *rate, nullable: not present(A_log)}
   outputs: &outputs {o: *v, final_state: {<<: *state, nullable: not output_final_state}}
   # What the token-by-token recurrence takes. Chunks take more.
-  delta_flops: &delta_flops {flops: "6 * B * S * H * R * K * V"}
-  delta_grad_flops: &delta_grad_flops {flops: "16 * B * S * H * R * K * V"}
-  ragged: &ragged {B: 1, S: 16384, P: 12, I: int32, some: [cu_seqlens]}
+  delta_flops: &delta_flops {flops: "6 * L * S * H * R * K * V"}
+  delta_grad_flops: &delta_grad_flops {flops: "16 * L * S * H * R * K * V"}
+  ragged: &ragged {L: 1, S: 16384, Q: 12, I: int32, some: [cu_seqlens]}
 
 _gdn:
   signature: &gdn
@@ -73,15 +73,15 @@ _gdn:
   qwen: &qwen {H: 16, R: 2, K: 128, V: 128, T: bfloat16, TG: float32, TB: bfloat16, use_qk_l2norm_in_kernel: true}
   fused: &fused {TG: bfloat16, TA: float32, TD: float32, use_gate_in_kernel: true, use_beta_sigmoid_in_kernel: true}
   rows: &gdn_rows
-    - {<<: [*fused, *qwen], B: 1, S: 2048, some: [initial_state, A_log, dt_bias], label: qwen3.5-9b-fused-1x2048}
-    - {<<: *qwen, B: 1, S: 2048, label: qwen3.5-9b-1x2048}
-    - {<<: *qwen, B: 1, S: 8192, label: qwen3.5-9b-1x8192}
-    - {<<: *qwen, B: 1, S: 32768, label: qwen3.5-9b-1x32768}
-    - {<<: *qwen, B: 8, S: 1024, label: qwen3.5-9b-8x1024}
+    - {<<: [*fused, *qwen], L: 1, S: 2048, some: [initial_state, A_log, dt_bias], label: qwen3.5-9b-fused-1x2048}
+    - {<<: *qwen, L: 1, S: 2048, label: qwen3.5-9b-1x2048}
+    - {<<: *qwen, L: 1, S: 8192, label: qwen3.5-9b-1x8192}
+    - {<<: *qwen, L: 1, S: 32768, label: qwen3.5-9b-1x32768}
+    - {<<: *qwen, L: 8, S: 1024, label: qwen3.5-9b-8x1024}
     - {<<: [*ragged, *qwen], label: qwen3.5-9b-12-of-16384}
-    - {<<: *qwen, R: 3, B: 1, S: 8192, label: qwen3.5-27b-1x8192}
-    - {<<: *qwen, H: 2, R: 4, B: 1, S: 8192, label: qwen3.5-397b-tp8-1x8192}
-    - {<<: *qwen, H: 30, R: 1, K: 96, V: 192, B: 1, S: 4096, label: olmo-hybrid-1x4096}
+    - {<<: *qwen, R: 3, L: 1, S: 8192, label: qwen3.5-27b-1x8192}
+    - {<<: *qwen, H: 2, R: 4, L: 1, S: 8192, label: qwen3.5-397b-tp8-1x8192}
+    - {<<: *qwen, H: 30, R: 1, K: 96, V: 192, L: 1, S: 4096, label: olmo-hybrid-1x4096}
 
 GDNFwdOp:
   <<: *op
@@ -149,11 +149,11 @@ _kda:
   kimi: &kimi {<<: *qwen, H: 32, R: 1}
   bounded: &bounded {<<: [*fused, *kimi], lower_bound: -5.0, some: [initial_state, A_log, dt_bias]}
   rows: &kda_rows
-    - {<<: *bounded, H: 64, B: 1, S: 2048, label: glm-5.3-flash-1x2048}
-    - {<<: *kimi, B: 1, S: 2048, label: kimi-linear-1x2048}
-    - {<<: *kimi, B: 1, S: 8192, label: kimi-linear-1x8192}
-    - {<<: *kimi, B: 1, S: 32768, label: kimi-linear-1x32768}
-    - {<<: *kimi, B: 8, S: 1024, label: kimi-linear-8x1024}
+    - {<<: *bounded, H: 64, L: 1, S: 2048, label: glm-5.3-flash-1x2048}
+    - {<<: *kimi, L: 1, S: 2048, label: kimi-linear-1x2048}
+    - {<<: *kimi, L: 1, S: 8192, label: kimi-linear-1x8192}
+    - {<<: *kimi, L: 1, S: 32768, label: kimi-linear-1x32768}
+    - {<<: *kimi, L: 8, S: 1024, label: kimi-linear-8x1024}
     - {<<: [*ragged, *kimi], label: kimi-linear-12-of-16384}
 
 KDAFwdOp:
@@ -213,10 +213,10 @@ _gla:
   params: &gla_params {scale: *scale, state_v_first: *off}
   heads: &gla_heads {H: 32, R: 1, K: 128, V: 128, T: bfloat16, TG: bfloat16}
   rows: &gla_rows
-    - {<<: *gla_heads, B: 1, S: 2048, some: [initial_state], label: 32-heads-1x2048}
-    - {<<: *gla_heads, B: 1, S: 8192, label: 32-heads-1x8192}
-    - {<<: *gla_heads, B: 1, S: 32768, label: 32-heads-1x32768}
-    - {<<: *gla_heads, B: 8, S: 1024, label: 32-heads-8x1024}
+    - {<<: *gla_heads, L: 1, S: 2048, some: [initial_state], label: 32-heads-1x2048}
+    - {<<: *gla_heads, L: 1, S: 8192, label: 32-heads-1x8192}
+    - {<<: *gla_heads, L: 1, S: 32768, label: 32-heads-1x32768}
+    - {<<: *gla_heads, L: 8, S: 1024, label: 32-heads-8x1024}
     - {<<: [*ragged, *gla_heads], label: 32-heads-12-of-16384}
 
 GLAFwdOp:
@@ -227,7 +227,7 @@ GLAFwdOp:
     inputs: {q: *q, k: *q, v: *v, g: {<<: [*key_gate, *gates]}, initial_state: *given_state, cu_seqlens: *offsets}
     outputs: *outputs
   backward: {op: GLABwdOp, saves: [q, k, v, g, initial_state, cu_seqlens]}
-  roofline: {flops: "4 * B * S * H * R * K * V"}
+  roofline: {flops: "4 * L * S * H * R * K * V"}
   workloads: *gla_rows
 
 GLABwdOp:
@@ -245,7 +245,7 @@ GLABwdOp:
       cu_seqlens: *offsets
       grad_final_state: *given_state
     outputs: {grad_q: *q, grad_k: *q, grad_v: *v, grad_g: *key_gate, grad_initial_state: *grad_state}
-  roofline: {flops: "10 * B * S * H * R * K * V"}
+  roofline: {flops: "10 * L * S * H * R * K * V"}
   workloads: *gla_rows
 
 _delta_net:
@@ -261,10 +261,10 @@ _delta_net:
     state_v_first: *off
   heads: &delta_net_heads {H: 16, R: 1, K: 128, V: 128, T: bfloat16, TB: bfloat16, use_qk_l2norm_in_kernel: true}
   rows: &delta_net_rows
-    - {<<: *delta_net_heads, B: 1, S: 2048, use_beta_sigmoid_in_kernel: true, some: [initial_state], label: 1.3b-1x2048}
-    - {<<: *delta_net_heads, B: 1, S: 8192, label: 1.3b-1x8192}
-    - {<<: *delta_net_heads, B: 1, S: 32768, label: 1.3b-1x32768}
-    - {<<: *delta_net_heads, B: 8, S: 1024, label: 1.3b-8x1024}
+    - {<<: *delta_net_heads, L: 1, S: 2048, use_beta_sigmoid_in_kernel: true, some: [initial_state], label: 1.3b-1x2048}
+    - {<<: *delta_net_heads, L: 1, S: 8192, label: 1.3b-1x8192}
+    - {<<: *delta_net_heads, L: 1, S: 32768, label: 1.3b-1x32768}
+    - {<<: *delta_net_heads, L: 8, S: 1024, label: 1.3b-8x1024}
     - {<<: [*ragged, *delta_net_heads], label: 1.3b-12-of-16384}
 
 DeltaNetFwdOp:

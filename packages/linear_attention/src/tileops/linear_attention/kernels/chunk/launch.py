@@ -34,7 +34,6 @@ from tileops.tiles.host import check_count, dtype_name
 from tileops.tiles.strided import Strided, vectorizable
 
 _VECTOR = 8
-_CTAS_A_HEAD = 16  # The most that any program starts for one chunk or sequence of a head.
 
 
 class _ChunkKernel(Kernel):
@@ -72,9 +71,8 @@ class _ChunkKernel(Kernel):
         sequences = batch if packed is None else packed
         slots = count_slots(batch, tokens, packed) if tokens else 0
         check_count("a row of the batch", "tokens", tokens)
-        check_count(
-            "a call", f"chunks times heads times {_CTAS_A_HEAD}", (slots + sequences) * heads * _CTAS_A_HEAD
-        )
+        ctas_a_head = slots * self.variant.panels + sequences * ceil_div(value_size, CHUNK) * 2
+        check_count("a call", "CTAs", ctas_a_head * heads)
         g = vectorizable(inputs.g, 2) if inputs.g is not None and self.variant.by_row else inputs.g
         numbers = map(Numbers.of, (g, inputs.beta, inputs.rate, inputs.dt_bias, inputs.documents))
         kind = GATE_KINDS.index(inputs.gate)
