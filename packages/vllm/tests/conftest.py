@@ -46,6 +46,11 @@ OWN = {
         "kv_lora_rank": 256,
         **dict.fromkeys(("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"), 64),
     },
+    "qwen3_5_text": {
+        "layer_types": ["linear_attention", "full_attention"],
+        **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), 32),
+        **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads"), 2),
+    },
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
     "gpt_oss": WINDOW | {"num_local_experts": 4, "num_experts_per_tok": 2},
 }

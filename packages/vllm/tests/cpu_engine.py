@@ -49,6 +49,7 @@ registry._run_in_subprocess = lambda function: function()
 from vllm import _cpu_ops
 from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
 from vllm.model_executor.layers.attention import mla_attention
+from vllm.model_executor.layers.mamba.ops import causal_conv1d
 from vllm.model_executor.layers.quantization import auto_awq, auto_gptq, fp8
 from vllm.v1.attention.backends.mla.prefill.cpu_sdpa import CPUSDPAMLAPrefillBackend
 
@@ -58,6 +59,17 @@ def _gather_latents(src_cache, dst, block_table, cu_seq_lens, seq_starts, **_):
     _cpu_ops.gather_mla_context_cache_cpu(src_cache=src_cache, dst=dst, **places)
 
 
+class _GridOnACopy:
+    """This kernel's grid function assigns to its argument, which the interpreter passes on to the kernel."""
+
+    kernel = causal_conv1d._causal_conv1d_fwd_kernel
+
+    def __getitem__(self, grid):
+        return self.kernel[lambda meta: grid(dict(meta))]
+
+
+causal_conv1d._causal_conv1d_fwd_kernel = _GridOnACopy()
+torch.ops._C.static_scaled_fp8_quant = lambda out, x, scale, *_: out.copy_((x / scale).clamp(-448, 448))
 FixFunctionalizationPass.__call__ = lambda self, graph: None
 mla_attention.get_mla_prefill_backend = lambda config: CPUSDPAMLAPrefillBackend
 mla_attention.ops.gather_and_maybe_dequant_cache = _gather_latents

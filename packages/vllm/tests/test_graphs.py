@@ -2,11 +2,13 @@
 
 import random
 from contextlib import contextmanager
+from itertools import product
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from tileops.core import stated_facts
+from tileops.core import dispatch, stated_facts
 from tileops.core.program import programs_for
 
 COMPILED = {
@@ -77,6 +79,44 @@ def test_steps_read_persistent_buffers(tiny, engine, prompts, complete, monkeypa
         monkeypatch.setattr(FusedLayer, "queries", noting_slots)
         complete(llm, prompts(40, 3, 1))
     assert len(tables) == len(slots) == 1
+
+
+class Allocations(TorchDispatchMode):
+    """Notes the most elements of any tensor that is not a view."""
+
+    most = 0
+
+    def __torch_dispatch__(self, function, types, given=(), named=None):
+        result = function(*given, **named or {})
+        if isinstance(result, torch.Tensor) and not function.is_view:
+            self.most = max(self.most, result.numel())
+        return result
+
+
+@pytest.mark.parametrize("cache_dtype", ["auto", "fp8"])
+def test_no_step_copies_the_cache(cache_dtype, tiny, engine):
+    """An op copies an input whose strides its kernel does not take. This is each of vLLM's layouts."""
+    from vllm.v1.kv_cache_interface import KVCacheLayout
+
+    from tileops.vllm import attention, warmup
+
+    with engine(tiny().folder, dtype="bfloat16", kv_cache_dtype=cache_dtype) as llm:
+        (layer,) = llm.apply_model(lambda model: model.model.layers[0].self_attn.attn)
+        dtype = layer.kv_cache.dtype
+    fused, settings, layer.cache_scales = warmup.on_meta(
+        (layer.fused, layer.impl.settings, layer.cache_scales)
+    )
+    for layout, tokens in product(KVCacheLayout, (2, 100)):
+        shape = 3, 10_000, 2, 16, 128
+        caches = torch.empty_permuted(shape, layout.stride_order, dtype=dtype, device="meta")
+        pages = layer.pages(caches[1])
+        x, slots = warmup.blank(torch.bfloat16, tokens, 128), warmup.blank(torch.int64, tokens)
+        with torch.no_grad(), programs_for(stated_facts(90)), dispatch.eager(), Allocations() as allocations:
+            q = fused.queries(x, slots, pages, slots)
+            pages.write(q[:, :2], q[:, 2:], slots)
+            step = attention.Metadata(tokens, *warmup.blank_sequences(2, 64))
+            settings.attend(q, pages, step, torch.empty_like(q))
+        assert 0 < allocations.most < pages.keys.numel() // 4, layout
 
 
 def test_a_padded_step(tiny, engine, prompts, complete, error, monkeypatch):

@@ -3,11 +3,12 @@
 import subprocess
 import sys
 from importlib.metadata import entry_points
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from tileops.core import stated_facts
+from tileops.core import is_batch_invariant, set_batch_invariant, stated_facts
 from tileops.vllm import plugin, register
 
 
@@ -85,6 +86,24 @@ def test_stock_behaviour(arch, compiling, reason, tiny, engine, log, monkeypatch
     assert log == [f"tileops is off: {reason}."]
 
 
+@pytest.mark.parametrize(
+    ("outer", "text", "is_stock"),
+    [
+        ("DeepseekV4ForCausalLM", None, True),
+        ("PixtralForConditionalGeneration", ["MistralLarge4ForCausalLM"], True),
+        ("PixtralForConditionalGeneration", ["MistralForCausalLM"], False),
+        ("Qwen3_5ForConditionalGeneration", None, False),
+        ("UnknownForCausalLM", None, False),
+    ],
+)
+def test_models_with_kernels_of_their_own(outer, text, is_stock, vllm):
+    from tileops.vllm import support
+
+    text_config = SimpleNamespace(architectures=text)
+    model = SimpleNamespace(architectures=[outer], hf_text_config=text_config, registry=vllm.ModelRegistry)
+    assert support._is_specialized(model) == is_stock
+
+
 def test_alibi_keeps_its_backend(tiny, engine, prompts, complete, error, log):
     model = tiny("bloom", sizes={"vocab_size": 256, "hidden_size": 64, "n_layer": 2, "n_head": 2})
     with engine(model.folder) as llm:
@@ -100,6 +119,21 @@ def test_a_chosen_backend_stays(tiny, engine, log):
     with engine(tiny().folder, attention_backend="TRITON_ATTN") as llm:
         assert llm.apply_model(classes_of_ours) == [{"TileopsLinearMethod", "TileopsHeadMethod"}]
     assert "vLLM keeps 2 attention layers (another attention backend is chosen)" in log[0]
+
+
+def test_vllms_batch_invariant_mode_is_ours_too(tiny, engine, prompts, complete, error, log, monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    # It would replace torch's own GEMMs for the rest of this process.
+    monkeypatch.setattr("vllm.model_executor.determinism.batch_invariant.init_batch_invariance", lambda: None)
+    model = tiny()
+    try:
+        with engine(model.folder) as llm:
+            assert is_batch_invariant()
+            outputs = complete(llm, prompts(40, 1))
+    finally:
+        set_batch_invariant(False)
+    assert "2 fused decoder layers" in log[0]
+    assert error(outputs, model) < 1e-4
 
 
 def test_lora(tiny, engine, prompts, complete, error, log, tmp_path):

@@ -10,6 +10,17 @@ from safetensors.torch import load_file, save_file
 FP8 = torch.float8_e4m3fn
 ROW = {"num_bits": 8, "type": "float", "symmetric": True}
 INT4 = {"num_bits": 4, "type": "int", "symmetric": False, "strategy": "group", "group_size": 64}
+# Layers that are not fused are traced by torch.compile.
+TRACED = {
+    "enforce_eager": False,
+    "compilation_config": {
+        "mode": 3,
+        "backend": "eager",
+        "cudagraph_mode": "NONE",
+        "compile_sizes": [],
+        "pass_config": {"fuse_norm_quant": False, "fuse_act_quant": False},
+    },
+}
 
 
 def compressed(form, weights, inputs=None):
@@ -23,6 +34,7 @@ CONFIGS = {
     "row": compressed(
         "float-quantized", ROW | {"strategy": "channel"}, ROW | {"strategy": "token", "dynamic": True}
     ),
+    "tensor": {"quant_method": "fp8", "activation_scheme": "dynamic"},
     "gptq": {"quant_method": "gptq", "bits": 4, "group_size": 64, "sym": True, "desc_act": False},
     "awq": {"quant_method": "awq", "bits": 4, "group_size": 64, "zero_point": True, "version": "gemm"},
     "packed": compressed("pack-quantized", INT4),
@@ -44,6 +56,9 @@ def in_fp8(x, rows, columns):
 
 def stored(weight, form):
     """Return a checkpoint's tensors for a weight, and the weight that they stand for."""
+    if form == "tensor":
+        values, scale, rounded = in_fp8(weight, *weight.shape)
+        return {"weight": values, "weight_scale": scale.squeeze()}, rounded
     if form in ("block", "row"):
         values, scale, rounded = in_fp8(weight, *(128, 128) if form == "block" else (1, weight.shape[1]))
         return {"weight": values, "weight_scale_inv" if form == "block" else "weight_scale": scale}, rounded
@@ -103,7 +118,7 @@ def with_fp8_inputs(model, form):
         ("awq", "llama", {}),
         ("awq", "qwen3", {"tensor_parallel_size": 2}),
         ("packed", "qwen3", {}),
-        ("packed", "phi3", {}),
+        ("packed", "phi3", TRACED),
     ],
 )
 def test_int4(form, kind, settings, tiny, engine, prompts, complete, error, log):
@@ -125,12 +140,14 @@ def test_int4(form, kind, settings, tiny, engine, prompts, complete, error, log)
         ("block", "qwen3", {}),
         ("block", "qwen3_moe", {"tensor_parallel_size": 2}),
         ("row", "llama", {}),
-        ("row", "phi3", {}),
+        ("row", "phi3", TRACED),
+        ("block", "phi3", TRACED),
+        ("tensor", "phi3", {}),
     ],
 )
 def test_fp8(form, kind, settings, tiny, engine, prompts, complete, error, log):
     """Each token takes every expert, so that rounding cannot pick another."""
-    changes = {"head_dim": 32} if kind == "phi3" else {"head_dim": 128}
+    changes = {"hidden_size": 256} if kind == "phi3" else {"head_dim": 128}
     model = tiny(kind, **changes | ({"num_experts_per_tok": 4} if kind == "qwen3_moe" else {}))
     truth = quantize(model, form)
     with engine(model.folder, dtype="bfloat16", **settings) as llm:

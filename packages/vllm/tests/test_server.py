@@ -107,7 +107,7 @@ def serve(environ, caches, tmp_path):
     """Starts a server for a ``with`` block, and checks that it compiles no kernel and logs no error there."""
 
     @contextmanager
-    def start(folder, *flags, is_on=True):
+    def start(folder, *flags, is_on=True, **variables):
         with socket.socket() as probe:
             probe.bind((HOST, 0))
             port = probe.getsockname()[1]
@@ -122,7 +122,7 @@ def serve(environ, caches, tmp_path):
             "0.2",
             *flags,
         ]
-        variables = {
+        variables |= {
             "TILEOPS_VLLM": str(int(is_on)),
             "TILEOPS_CACHE_DIR": str(caches / "tileops"),
             "VLLM_CACHE_ROOT": str(caches / "vllm"),  # The same with the plugin and without.
@@ -209,6 +209,17 @@ def test_lora(servable, compare, tmp_path):
     adapted = peft.get_peft_model(model, adapter)
     adapted.save_pretrained(tmp_path)
     compare(model.folder, adapted, "--enable-lora", "--lora-modules", f"adapter={tmp_path}", model="adapter")
+
+
+@pytest.mark.parametrize("kind", ["qwen3", "qwen3_moe"])
+def test_batch_invariance(kind, serve, servable, prompts):
+    """In 200 random batches, chunked wherever the step is full, each prompt has one set of bits."""
+    given, draw, seen = prompts(*LENGTHS), random.Random(0), {}
+    flags = "--max-num-batched-tokens", "256", "--no-enable-prefix-caching"
+    with serve(servable(kind).folder, *flags, VLLM_BATCH_INVARIANT="1") as server:
+        for _ in range(200):
+            for output in server.streams(draw.choices(given, k=draw.randint(1, 24)), tokens=4):
+                assert seen.setdefault(tuple(output.prompt_token_ids), output) == output
 
 
 def test_real_weights(compare, smollm):

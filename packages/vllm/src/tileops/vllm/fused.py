@@ -166,6 +166,6 @@ def install(model: nn.Module, matches: list[Match], decoder: Decoder, config: An
         match.attention.fused = FusedLayer(layer, tables[layer.kind], match.attention.num_heads)
         module: Any = match.module
         path = next(name for name, child in module.named_modules() if child is match.attention)
-        module.__class__ = _fused_class(type(module))
+        module.__class__ = _fused_class(module.__class__)
         module.attention_path = tuple(path.split("."))
         module.is_last = match is matches[-1]

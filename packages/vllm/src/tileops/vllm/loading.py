@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from tileops import gemm
+from tileops.core import set_batch_invariant
 from tileops.vllm import attention, binding, fused, linear, mla, shards, support, warmup
 from tileops.vllm.plugin import SWITCH, logger
 from vllm import envs
@@ -31,6 +32,8 @@ def load(stock: Callable[..., Any], loader: Any, config: Any, model_config: Any,
         if is_global_first_rank():
             logger.warning("tileops is off: %s.", reason.rstrip("."))
         return stock(loader, config, model_config, prefix)
+    if envs.VLLM_BATCH_INVARIANT:
+        set_batch_invariant(True)
     loading = _Loading(config, model_config)
     create = loader.create_model
     with _replaced(loader, "create_model", lambda **arguments: loading.create(create, arguments)):
@@ -60,8 +63,8 @@ class _Loading:
         with ExitStack() as stack:
             stack.enter_context(_replaced(Attention, "__init__", self._attention_constructor()))
             stack.enter_context(_replaced(MLAAttention, "__init__", self._mla_constructor()))
-            # MLA reads one quantized weight by itself, in the forms that vLLM's own kernels give it.
-            if linear_refusal is None and not self._model_config.use_mla:
+            # For MLA, and in the batch-invariant mode, vLLM reads quantized weights past their kernel.
+            if not (linear_refusal or self._model_config.use_mla or envs.VLLM_BATCH_INVARIANT):
                 stack.enter_context(linear.kernels_first())
             model = create(**arguments)
         unbounded = _of_unbounded_inputs(model)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tileops import attention
 from tileops.vllm import support, warmup
+from vllm import envs
 from vllm.model_executor.layers.attention.mla_attention import (
     MLAAttention,
     MLACommonBackend,
@@ -104,6 +105,7 @@ def refusal(layer: Any, arguments: Mapping[str, Any], config: Any) -> str | None
         {
             f"it is a {type(layer).__name__}": type(layer) is not MLAAttention,
             "the model chooses its backend": arguments["attn_backend"] is not None,
+            "its decode must give the bits of vLLM's prefill": envs.VLLM_BATCH_INVARIANT,
             "it is sparse": arguments["use_sparse"],
             "it has a window": arguments["sliding_window"] is not None,
             "it is not causal": arguments["non_causal_multi_token_decode"],

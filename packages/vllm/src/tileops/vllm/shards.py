@@ -13,7 +13,7 @@ from vllm.distributed import tensor_model_parallel_all_reduce
 
 
 def _all_reduce(x: Tensor) -> Tensor:
-    return x if x.is_meta else tensor_model_parallel_all_reduce(x)  # type: ignore[no-any-return]
+    return x if x.is_meta else tensor_model_parallel_all_reduce(x)
 
 
 class ReducedLinear(NamedTuple):
@@ -102,11 +102,11 @@ def keep_as_loaded(layer: Any) -> None:
 
 def experts(layer: Any, activation: str) -> Experts | ReducedExperts:
     """Return a ``RoutedExperts``. Its loader leaves the second bias at zero on all ranks but the first."""
-    gate_up, down = (
-        Projection(
-            *[getattr(layer, f"{name}_{field}", None) for field in ("weight", "weight_scale_inv", "bias")]
-        )  # type: ignore[arg-type]
-        for name in ("w13", "w2")
-    )
+    gate_up, down = (_projection(layer, name) for name in ("w13", "w2"))
     shard = Experts(gate_up, down, activation, "plain" if down.scale is None else "block")
     return shard if layer.moe_config.tp_size == 1 else ReducedExperts(shard)
+
+
+def _projection(layer: Any, name: str) -> Projection:
+    scale, bias = (getattr(layer, f"{name}_{field}", None) for field in ("weight_scale_inv", "bias"))
+    return Projection(getattr(layer, f"{name}_weight"), scale, bias)

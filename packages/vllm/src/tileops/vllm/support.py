@@ -6,11 +6,12 @@ import torch
 
 from tileops.core import DeviceFacts
 from tileops.core.device import facts_of
-from vllm import envs
 from vllm.platforms import current_platform
 
 ARCH = 90
 DTYPES: tuple[torch.dtype, ...] = (torch.float16, torch.bfloat16)
+
+_DRAFTERS = ("draft_model", "eagle", "eagle3", "mtp")
 
 
 def gpu() -> DeviceFacts | None:
@@ -30,13 +31,27 @@ def engine_refusal(config: Any, model_config: Any) -> str | None:
         found = current_platform.device_name if facts is None else f"sm_{facts.arch}"
         return f"it needs a Hopper GPU (sm_{ARCH}), and this is {found}"
     offload = config.offload_config
+    speculative = config.speculative_config
+    is_drafter = speculative is not None and model_config is not config.model_config
     return first_reason(
         {
             f"it needs bfloat16 or float16, got {model_config.dtype}": model_config.dtype not in DTYPES,
-            "its kernels are not batch invariant": envs.VLLM_BATCH_INVARIANT,
             "weights are offloaded": offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size,
+            "vLLM's monokernel is on": config.kernel_config.monokernel,
+            "vLLM has kernels of its own for this model": _is_specialized(model_config),
+            "the drafter is of an untested kind": is_drafter and speculative.method not in _DRAFTERS,
         }
     )
+
+
+def _is_specialized(model_config: Any) -> bool:
+    """The models under ``vllm.models`` reach into their backends and their weights. Qwen3.5 does neither."""
+    names = {
+        *model_config.architectures,
+        *(getattr(model_config.hf_text_config, "architectures", None) or ()),
+    }
+    modules = [getattr(model_config.registry.models.get(name), "module_name", "") for name in names]
+    return any(one.startswith("vllm.models.") and one != "vllm.models.qwen3_5" for one in modules)
 
 
 def attention_refusal(config: Any, model_config: Any) -> str | None:
@@ -51,6 +66,7 @@ def attention_refusal(config: Any, model_config: Any) -> str | None:
             "attention is not causal": attention.use_non_causal or model_config.is_diffusion,
             "attention within images is bidirectional": model_config.is_mm_prefix_lm,
             "the window spares a prefix": model_config.rswa_window is not None,
+            "KV sharing's fast prefill is on": config.cache_config.kv_sharing_fast_prefill,
             "context parallelism is on": context_ranks > 1,
             "adaptive verification is on": speculative and speculative.enable_adaptive_verification,
         }

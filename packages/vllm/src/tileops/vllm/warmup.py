@@ -78,11 +78,12 @@ class ForCache:
         self._widths: set[int] = set()
 
     def __call__(self, block_table: Tensor) -> None:
-        if (width := block_table.shape[1]) not in self._widths:
+        if (width := block_table.shape[1]) in self._widths:
+            return
+        layers = [self._config.compilation_config.static_forward_context[name] for name in self._names]
+        if all(layer.kv_cache.numel() for layer in layers):
             self._widths.add(width)
-            layers = self._config.compilation_config.static_forward_context
-            calls = [call for name in self._names for call in self._calls_of(layers[name], width)]
-            compile_for(self._config, calls)
+            compile_for(self._config, [call for layer in layers for call in self._calls_of(layer, width)])
 
 
 def _layout(tensor: Tensor) -> Hashable:
