@@ -92,6 +92,8 @@ def dependencies(package: Package) -> Faults:
     extras = package.project.get("optional-dependencies", {}).values()
     stated = [package.project.get("name", ""), *package.project.get("dependencies", ()), *sum(extras, [])]  # noqa: RUF017
     declared = {_canonical(re.split(r"[^\w.-]", requirement)[0]) for requirement in stated}
+    # A plugin may import the host that loads it, as vLLM does by the group `vllm.general_plugins`.
+    declared |= {_canonical(group.partition(".")[0]) for group in package.project.get("entry-points", {})}
     reported = set()
     for where, _, imported, _ in _imports(package):
         own = package.source.joinpath(*imported[: 2 if imported[0] == "tileops" else 1])
