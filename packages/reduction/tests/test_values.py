@@ -161,3 +161,18 @@ def test_one_row_past_int32():
 def test_a_call_that_has_no_answer_is_refused(call):
     with pytest.raises(ValueError, match="FwdOp"):
         call(torch.ones(0, 3))
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("batch_invariant")
+def test_under_batch_invariance_a_row_has_the_same_bits_among_any_others():
+    logits = torch.randn(300, 8200, generator=torch.Generator().manual_seed(0)).cuda() * 4
+    labels = torch.arange(300, device="cuda")
+
+    def results(rows):
+        losses = reduction.cross_entropy(logits[rows], labels[rows], reduction="none")
+        return torch.stack([losses, reduction.sum(logits[rows], -1)])
+
+    together = results(slice(None))
+    for rows in slice(5, 6), slice(3, 40):
+        assert torch.equal(results(rows), together[:, rows])

@@ -144,12 +144,11 @@ def _variance_op(
 ) -> Op:
     if isinstance(dim, bool) and unbiased is None:  # As in `torch.var(x, False)`.
         dim, unbiased = None, dim
-    if unbiased is not None and correction is not None:
+    if unbiased is not None and correction not in (None, 1):
         raise TypeError(f"{op_type.spec.name}: give unbiased or correction, not both")
     if not isinstance(unbiased, bool | None):
         raise TypeError(f"{op_type.spec.name}: unbiased must be a bool, got {unbiased!r}")
-    if correction is None:
-        correction = 0 if unbiased is False else 1
+    correction = 0 if unbiased is False else 1 if correction is None else correction
     return shared_op(op_type, dim, correction=correction, keepdim=keepdim)
 
 
@@ -159,7 +158,7 @@ def var(
     unbiased: bool | None = None,
     keepdim: bool = False,
     *,
-    correction: float | None = None,
+    correction: float | None = 1,
 ) -> Tensor:
     y: Tensor = _variance_op(reduce.VarFwdOp, dim, unbiased, keepdim, correction)(input)
     return y
@@ -171,7 +170,7 @@ def std(
     unbiased: bool | None = None,
     keepdim: bool = False,
     *,
-    correction: float | None = None,
+    correction: float | None = 1,
 ) -> Tensor:
     y: Tensor = _variance_op(reduce.StdFwdOp, dim, unbiased, keepdim, correction)(input)
     return y
@@ -183,7 +182,7 @@ def var_mean(
     unbiased: bool | None = None,
     keepdim: bool = False,
     *,
-    correction: float | None = None,
+    correction: float | None = 1,
 ) -> tuple[Tensor, Tensor]:
     variance, average = _variance_op(reduce.VarMeanFwdOp, dim, unbiased, keepdim, correction)(input)
     return variance, average

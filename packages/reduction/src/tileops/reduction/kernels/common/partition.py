@@ -51,6 +51,11 @@ class PartitionConfig:
     min_splits: int = 2
 
 
+def whole_rows(unroll: int = 4) -> PartitionConfig:
+    """Return the config for batch invariance: it makes no effort to fill the GPU, so no row count enters."""
+    return PartitionConfig(unroll, waves=0, min_group=THREADS)
+
+
 def ceil_log2(count: int) -> int:
     return max(count - 1, 0).bit_length()
 

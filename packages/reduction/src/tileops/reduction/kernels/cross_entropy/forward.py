@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tileops.core import Kernel, program
+from tileops.core import Kernel, is_batch_invariant, program
 from tileops.reduction.kernels.call_spec import CrossEntropyCall, CrossEntropyFwdInterface, Cut
 from tileops.reduction.kernels.common.indexing import grid_size
-from tileops.reduction.kernels.common.partition import THREADS, PartitionConfig
+from tileops.reduction.kernels.common.partition import THREADS, PartitionConfig, whole_rows
 from tileops.reduction.kernels.cross_entropy.variant import CrossEntropyVariant, mask_by_label
 from tileops.reduction.kernels.reduce.kernel import ReduceRowsKernel, StateMerger, new_workspace
 from tileops.reduction.kernels.reduce.parameters import ReduceVariant
@@ -36,14 +36,19 @@ class CrossEntropyKernel(Kernel, CrossEntropyFwdInterface):
     by_bucket = True
 
     def __init__(
-        self, variant: CrossEntropyVariant, ignore_index: int, label_smoothing: float, sm_count: int
+        self,
+        variant: CrossEntropyVariant,
+        ignore_index: int,
+        label_smoothing: float,
+        sm_count: int,
+        partition: PartitionConfig,
     ) -> None:
         if label_smoothing:
             statistics = _reduction(variant, "smoothed_logits", "float32", "float32", "float32")
         else:
             statistics = _reduction(variant, "logits", "float32", "float32")
         row_loss_dtype = variant.loss_dtype if variant.reduction == "none" else None
-        self._statistics = ReduceRowsKernel(statistics, PartitionConfig(min_splits=3), sm_count, 0.0)
+        self._statistics = ReduceRowsKernel(statistics, partition, sm_count, 0.0)
         self.kernel = row_losses(variant.dtype, variant.target_dtype, row_loss_dtype, variant.pdl)
         self._merger = loss_merger(variant, sm_count)
         self._loss_dtype: torch.dtype = getattr(torch, variant.loss_dtype)
@@ -53,6 +58,10 @@ class CrossEntropyKernel(Kernel, CrossEntropyFwdInterface):
     @classmethod
     def variant_for(cls, call: CrossEntropyCall) -> CrossEntropyVariant:
         return CrossEntropyVariant.of(call)
+
+    @classmethod
+    def partition_for(cls, call: CrossEntropyCall) -> PartitionConfig:
+        return whole_rows() if is_batch_invariant() else PartitionConfig(min_splits=3)
 
     def forward(self, logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         rows = target.numel()

@@ -7,7 +7,7 @@ from math import prod
 import torch
 from torch import Tensor
 
-from tileops.core import Kernel, Program
+from tileops.core import Kernel, Program, is_batch_invariant
 from tileops.reduction.kernels.call_spec import Cut, ReduceCall, ReduceFwdInterface
 from tileops.reduction.kernels.common.partition import (
     Partition,
@@ -16,6 +16,7 @@ from tileops.reduction.kernels.common.partition import (
     partition_columns,
     partition_rows,
     row_vector,
+    whole_rows,
 )
 from tileops.reduction.kernels.common.reducers import LARGE_STATES, MAX_STATE_WORDS
 from tileops.reduction.kernels.reduce.columns import reduce_columns
@@ -95,6 +96,8 @@ class _ReduceKernel(Kernel, ReduceFwdInterface):
     @classmethod
     def candidates(cls, call: ReduceCall) -> Sequence[PartitionConfig]:
         unroll = min(_BYTES_IN_FLIGHT // (cls._vector(call) * call.dtype.itemsize), _MAX_UNROLL)
+        if is_batch_invariant() and call.cut.inner == 1:
+            return [whole_rows(unroll)]
         groups = (8, 32) if call.reducer in LARGE_STATES and call.cut.inner == 1 else (32, 8)
         return [PartitionConfig(unroll, waves, min_group) for waves in (1, 2) for min_group in groups]
 
