@@ -176,10 +176,10 @@ def test_scan(case):
     offsets = None if offsets is None else offsets.tolist()
     doubling = parallel_scan(by_doubling, offsets)
 
-    def gradients(grad_y, grad_states, *inputs):
+    def gradients(grad_y, *inputs):
         """As ours does, it starts from the inputs alone."""
         passed = [tensor for tensor in inputs[:9] if tensor is not None]
-        return (*torch.func.vjp(doubling, *passed)[1]((grad_y, grad_states)), None)[:9]
+        return (*torch.func.vjp(lambda *leaves: doubling(*leaves)[0], *passed)[1](grad_y), None)[:9]
 
     if case.op_type is mamba.SelectiveScanBwdOp:
         compare(case, {"torch.compile": case.compiled(gradients)}, [])

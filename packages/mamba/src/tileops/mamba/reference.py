@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tileops.core.accuracy import accumulated
 from tileops.linear_attention.pool import read_pool, write_pool
 from tileops.linear_attention.recurrence import wide
 from tileops.mamba.mamba2_reference import mamba2_bwd as mamba2_bwd
@@ -194,8 +195,8 @@ def selective_scan_fwd(
     *,
     delta_softplus: bool,
 ) -> tuple[Tensor, Tensor]:
-    dt = _time_step(delta, delta_bias, delta_softplus)
-    x = wide(u)
+    dt = _time_step(accumulated(delta), delta_bias, delta_softplus)
+    x = accumulated(u)
     first = _first_states(u, A, initial_states, cu_seqlens)
     outputs, final_states = [x[:, :0]], []
     for rows, tokens in _spans(u, cu_seqlens):
@@ -212,7 +213,6 @@ def selective_scan_fwd(
 
 def selective_scan_bwd(
     grad_y: Tensor,
-    grad_final_states: Tensor,
     u: Tensor,
     delta: Tensor,
     A: Tensor,
@@ -223,23 +223,24 @@ def selective_scan_bwd(
     delta_bias: Tensor | None = None,
     initial_states: Tensor | None = None,
     cu_seqlens: Tensor | None = None,
+    grad_final_states: Tensor | None = None,
     *,
     delta_softplus: bool,
 ) -> tuple[Tensor | None, ...]:
-    dt = _time_step(delta, delta_bias, delta_softplus)
-    x = wide(u)
+    dt = _time_step(accumulated(delta), delta_bias, delta_softplus)
+    x = accumulated(u)
     groups = B.shape[2], len(A) // B.shape[2]
-    grad = wide(grad_y) if z is None else grad_y * functional.silu(wide(z))
+    grad = accumulated(grad_y) if z is None else grad_y * functional.silu(accumulated(z))
     first = _first_states(u, A, initial_states, cu_seqlens)
     y, grad_x, grad_dt = (torch.empty_like(x) for _ in range(3))
     grad_B, grad_C = (x.new_empty(B.shape) for _ in range(2))
-    grad_A = torch.zeros_like(A)
+    grad_A = x.new_zeros(A.shape)
     grad_first = torch.empty_like(first)
     for rows, tokens in _spans(u, cu_seqlens):
         states = [first[rows]]
         for t in tokens:
             states.append(_scan_step(states[-1], dt[:, t], x[:, t], A, B[:, t]))
-        grad_state = grad_final_states[rows]
+        grad_state = torch.zeros_like(states[0]) if grad_final_states is None else grad_final_states[rows]
         for t in reversed(tokens):
             state = states.pop()
             y[:, t] = (state * _by_channel(C[:, t], len(A))).sum(-1)

@@ -120,7 +120,7 @@ class SSDStepFwdInterface(KernelInterface):
 
 
 class ScanForm(NamedTuple):
-    """What a selective scan is compiled for: its sizes, and which of `ScanInputs` are passed."""
+    """What a selective scan is compiled for: its sizes, and which tensors are passed."""
 
     dtype: str
     state_size: int
@@ -130,6 +130,7 @@ class ScanForm(NamedTuple):
     bias: bool
     initial: bool
     offset_dtype: str | None
+    grad_states: bool
 
 
 class ScanInputs(NamedTuple):
@@ -170,5 +171,7 @@ class ScanBwdInterface(KernelInterface):
     request = ScanCall
 
     @abstractmethod
-    def forward(self, grad_y: Tensor, grad_states: Tensor, inputs: ScanInputs) -> tuple[Tensor | None, ...]:
+    def forward(
+        self, grad_y: Tensor, grad_states: Tensor | None, inputs: ScanInputs
+    ) -> tuple[Tensor | None, ...]:
         """Return a new gradient for each of ``inputs`` but the last, or None if that is not passed."""

@@ -16,7 +16,7 @@ from tileops.tiles.host import dtype_name
 class _ScanOp(Op):
     delta_softplus: bool = False
 
-    def _kernel(self, inputs: ScanInputs) -> Kernel:
+    def _kernel(self, inputs: ScanInputs, grad_states: Tensor | None = None) -> Kernel:
         form = ScanForm(
             dtype=dtype_name(inputs.u.dtype),
             state_size=inputs.A.shape[1],
@@ -26,6 +26,7 @@ class _ScanOp(Op):
             bias=inputs.delta_bias is not None,
             initial=inputs.initial_states is not None,
             offset_dtype=dtype_if_passed(inputs.cu_seqlens),
+            grad_states=grad_states is not None,
         )
         return self.kernel_for("scan", ScanCall(form=form, device=inputs.u.device))
 
@@ -74,7 +75,6 @@ class SelectiveScanBwdOp(_ScanOp):
     def forward(
         self,
         grad_y: Tensor,
-        grad_final_states: Tensor,
         u: Tensor,
         delta: Tensor,
         A: Tensor,
@@ -85,7 +85,10 @@ class SelectiveScanBwdOp(_ScanOp):
         delta_bias: Tensor | None = None,
         initial_states: Tensor | None = None,
         cu_seqlens: Tensor | None = None,
+        grad_final_states: Tensor | None = None,
     ) -> tuple[Tensor | None, ...]:
         inputs = ScanInputs(u, delta, A, B, C, D, z, delta_bias, initial_states, cu_seqlens)
-        grads: tuple[Tensor | None, ...] = self._kernel(inputs)(grad_y, grad_final_states, inputs)
+        grads: tuple[Tensor | None, ...] = self._kernel(inputs, grad_final_states)(
+            grad_y, grad_final_states, inputs
+        )
         return grads

@@ -30,7 +30,7 @@ SSDRecurrentFwdOp:
       channels: (P,) if per_channel else ()
       states: (P, N) if per_channel else ()
     shape_rules:
-      - G > 0
+      - G > 0 and G * R <= 4096
       - 0 < N <= 512 and N % 4 == 0
       - present(slots) or Z >= Batch
       - dt_min is None or dt_max is None or dt_min <= dt_max

@@ -11,7 +11,7 @@ _shared:
     params: {delta_softplus: {type: bool, default: false}}
     let: {sequences: Q if present(cu_seqlens) else Batch}
     shape_rules:
-      - G > 0
+      - 0 < G <= 64
       - 0 < N <= 32
       - not present(cu_seqlens) or (Batch == 1 and Q > 0)
   u: &u {dtype: T, shape: "[Batch, S, G * E]"}
@@ -57,7 +57,7 @@ SelectiveScanBwdOp:
   <<: *op
   signature:
     <<: *signature
-    inputs: {grad_y: *u, grad_final_states: *states, <<: *inputs}
+    inputs: {grad_y: *u, <<: *inputs, grad_final_states: {<<: *states, optional: true}}
     outputs:
       grad_u: *u
       grad_delta: *u

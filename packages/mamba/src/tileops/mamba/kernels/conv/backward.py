@@ -68,7 +68,7 @@ class ConvBwdKernel(Kernel, ConvBwdInterface):
         tokens = x.shape[0] * x.shape[1]
         share = max(_MIN_SHARE, ceil_div(tokens, self.config.shares))
         shares = ceil_div(tokens, share)
-        check_count("a convolution's weight", "partial sums", shares * inputs.weight.numel())
+        check_count("a convolution's weight", "elements", inputs.weight.numel())
         params = [param for param in (inputs.weight, inputs.bias) if param is not None]
         partials = [x.new_empty((shares, param.numel()), dtype=torch.float32) for param in params]
         grad_x = x.new_empty(x.shape)

@@ -43,7 +43,7 @@ class ScanBwdKernel(Kernel, ScanBwdInterface):
     replayable = True
 
     def __init__(self, form: ScanForm, pdl: bool) -> None:
-        self._checkpoint = scan_fwd(form._replace(skip=False, gated=False), True, pdl)
+        self._checkpoint = scan_fwd(form._replace(skip=False, gated=False, grad_states=False), True, pdl)
         self._program = scan_bwd(form, pdl)
         self._sums = {dtype: column_sum(dtype, pdl) for dtype in ("float32", form.dtype)}
         self._form = form
@@ -52,7 +52,9 @@ class ScanBwdKernel(Kernel, ScanBwdInterface):
     def pdl_for(cls, call: ScanCall) -> bool:
         return call.arch >= 90
 
-    def forward(self, grad_y: Tensor, grad_states: Tensor, inputs: ScanInputs) -> tuple[Tensor | None, ...]:
+    def forward(
+        self, grad_y: Tensor, grad_states: Tensor | None, inputs: ScanInputs
+    ) -> tuple[Tensor | None, ...]:
         u = inputs.u
         operands = Operands.of(inputs)
         sequences = operands.batch.sequences
@@ -69,8 +71,8 @@ class ScanBwdKernel(Kernel, ScanBwdInterface):
             scratch(operands.blocks, u.shape[0] * u.shape[1], *inputs.B.shape[2:]) for _ in range(2)
         )
         of_D, of_bias = (scratch(sequences * warps, u.shape[2]) for _ in range(2))
-        for partials in (of_A, of_B, of_D):
-            check_count("the gradient of a selective scan", "partial sums", partials.numel())
+        for name, tensor in (("A", inputs.A), ("B", inputs.B)):
+            check_count(f"the gradient of a selective scan: {name}", "elements", tensor.numel())
         if operands.ctas:
             tiles = u.shape[0] * u.shape[1] // CHECKPOINT_TOKENS + sequences
             checkpoints = Strided.of(
@@ -152,7 +154,8 @@ def _kernel(form: ScanForm, pdl: bool, args: _Arguments) -> None:
         inputs, steps, slopes, grad_reads, grad_gates = [
             T.alloc_local((scan.staged,), "float32") for _ in range(5)
         ]
-        channel_sums = T.alloc_local((2,), "float32")  # The gradients of D and of the bias.
+        # The gradients of D and of the bias. Summed by tile first, they lose less to rounding.
+        channel_sums, tile_sums = [T.alloc_local((2,), "float32") for _ in range(2)]
 
         # Prologue: load the last state's gradient, and fetch the last tile.
         if pdl:
@@ -161,7 +164,9 @@ def _kernel(form: ScanForm, pdl: bool, args: _Arguments) -> None:
         span = place.span
         tile = common.new_tile(scan, place, grad_y, *([scan.z] if form.gated else []))
         rates = common.load_rates(scan, place)
-        grad_state = common.load_states(scan, place, grad_final, (place.sequence,))
+        grad_state = common.load_states(
+            scan, place, grad_final if form.grad_states else None, (place.sequence,)
+        )
         skip = pin(scan.D[(place.channel,)]) if form.skip else None
         T.clear(grad_rates)
         T.clear(channel_sums)
@@ -197,6 +202,7 @@ def _kernel(form: ScanForm, pdl: bool, args: _Arguments) -> None:
             T.sync_threads()  # Wait for the warps that hold the other states.
 
             # Store the gradients of the tokens that this warp staged.
+            T.clear(tile_sums)
             for i in T.unroll(scan.staged):
                 token = scan.staged_token(i)
                 index = span.row, first + token, place.channel
@@ -214,17 +220,19 @@ def _kernel(form: ScanForm, pdl: bool, args: _Arguments) -> None:
                         common.store(
                             grad_z, index, grad_gates[i] * (read + skip * inputs[i] if form.skip else read)
                         )
-                    channel_sums[0] += grad_reads[i] * inputs[i]
-                    channel_sums[1] += grad_raw
+                    tile_sums[0] += grad_reads[i] * inputs[i]
+                    tile_sums[1] += grad_raw
+            for at in T.unroll(2):
+                channel_sums[at] += tile_sums[at]
 
         # Epilogue: store the first state's gradient, and the partial sums.
         if form.initial:
             common.store_states(scan, place, grad_state, grad_initial)
         common.store_states(scan, place, grad_rates, grad_A)
         if place.inside:
-            for at, target in tuple(enumerate((grad_D, grad_bias))):
+            for part, target in tuple(enumerate((grad_D, grad_bias))):
                 common.store(
-                    target, (place.sequence * scan.warps + warp_id(), place.channel), channel_sums[at]
+                    target, (place.sequence * scan.warps + warp_id(), place.channel), channel_sums[part]
                 )
 
 

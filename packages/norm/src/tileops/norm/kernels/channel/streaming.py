@@ -118,7 +118,8 @@ class _StreamingKernel(Kernel):
         wanted_chunks = ceil_div(self._ctas, batch * ceil_div(columns, config.columns))
         chunk = ceil_div(ceil_div(length, wanted_chunks), step) * step
         chunks = ceil_div(length, chunk)
-        check_count("a group norm", "partial sums", batch * chunks * channels)
+        check_count("a group norm", "channels", channels)
+        check_count("a group norm", "CTAs", batch * chunks * ceil_div(columns, config.columns))
         return _Arguments(
             x=x,
             grad_y=grad_y,

@@ -92,7 +92,7 @@ class AdaNormBwdKernel(Kernel, AdaNormBwdInterface):
         samples, width = scale.shape
         count = x.numel() // scale.numel()
         ctas = min(max(1, self.config.ctas // samples), ceil_div(count, self.config.layout.rows))
-        check_count("adaptive layer norm", "partial sums", max(ctas, 1) * scale.numel())
+        check_count("adaptive layer norm: scale", "elements", scale.numel())
         weight = scale if gate is None or shift is None else _fold(self._variant, scale, shift, gate)[0]
         grad_x = x.new_empty(x.shape)
         partials = [x.new_empty((ctas, samples, width), dtype=torch.float32) for _ in range(2)]
