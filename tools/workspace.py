@@ -38,10 +38,9 @@ class Member:
     @property
     def siblings(self) -> dict[str, Requirement]:
         """What it asks of other members, by their names."""
-        named = {one.name.removeprefix("tileops-").replace("-", "_"): one for one in self.requirements}
-        return {
-            name: one for name, one in named.items() if name in MEMBERS and one.name.startswith("tileops-")
-        }
+        ours = [one for one in self.requirements if one.name.startswith("tileops-")]
+        named = {one.name.removeprefix("tileops-").replace("-", "_"): one for one in ours}
+        return {name: one for name, one in named.items() if name in MEMBERS}
 
     def result_files(self) -> list[Path]:
         return sorted((ROOT / self.folder).glob("benchmarks/results/*.json"))
