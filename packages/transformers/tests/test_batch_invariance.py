@@ -15,7 +15,14 @@ pytestmark = pytest.mark.usefixtures("batch_invariant")
 # With the switch off, one token would go to the fused GEMVs at these sizes.
 WIDE = {"hidden_size": 2048, "intermediate_size": 2048, "num_attention_heads": 32}
 MLA = {"kv_lora_rank": 128, "q_lora_rank": 128, "num_key_value_heads": 4, "first_k_dense_replace": 2}
-MODELS = {"qwen3": WIDE, "qwen3/fp8": {}, "qwen3_moe": {}, "mistral": {}, "deepseek_v3": MLA}
+MODELS = {
+    "qwen3": WIDE,
+    "qwen3/fp8": {},
+    "llama": {"vocab_size": 2**15},
+    "qwen3_moe": {},
+    "mistral": {},
+    "deepseek_v3": MLA,
+}
 
 
 def build(tiny, name, device):
@@ -100,10 +107,12 @@ def test_a_patched_model_gives_the_same_logits_padded_packed_or_decoded(tiny, pr
 
     cache, mask = DynamicCache(config=model.config), [[0] * 7 + [1] * 70, [1] * 77]
     rows = [[0] * 7 + prompt, other]
+    positions = [[0] * 7 + [*range(70)], [*range(77)]]
     pieces = [
         logits(
             [row[start:end] for row in rows],
             attention_mask=[row[:end] for row in mask],
+            position_ids=[row[start:end] for row in positions],
             past_key_values=cache,
         )
         for start, end in [(0, 30), (30, 76), (76, 77)]
