@@ -98,6 +98,7 @@ def experts_refusal(layer: Any) -> str | None:
 def keep_as_loaded(layer: Any) -> None:
     """Stop vLLM from rearranging a ``RoutedExperts`` for a kernel that will not run."""
     layer.quant_method.process_weights_after_loading = lambda layer: None
+    layer.quant_method.get_fused_moe_quant_config = lambda layer: None  # DeepGEMM's warm-up asks for it.
 
 
 def experts(layer: Any, activation: str) -> Experts | ReducedExperts:
