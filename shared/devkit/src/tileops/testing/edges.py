@@ -76,7 +76,12 @@ def spoilable(call: Call) -> list[int]:
 
 
 def non_finite(subject: Subject) -> None:
+    # The first variant is one in which the reference spreads a NaN no further than it must. A kernel that
+    # refuses it still gets each of its params that it takes.
     call = subject.call()
+    for name in sorted(call.params.keys() & subject.sizes.variants[0].keys()):
+        nearer = replace(call, values={**call.values, name: subject.sizes.variants[0][name]})
+        call = nearer if subject.accepts(nearer) else call
     for at in spoilable(call):
         for value in (math.nan, math.inf):
             inputs: list[Any] = call.inputs(subject.device)
