@@ -63,8 +63,8 @@ class _Loading:
         with ExitStack() as stack:
             stack.enter_context(_replaced(Attention, "__init__", self._attention_constructor()))
             stack.enter_context(_replaced(MLAAttention, "__init__", self._mla_constructor()))
-            # For MLA, and in the batch-invariant mode, vLLM reads quantized weights past their kernel.
-            if not (linear_refusal or self._model_config.use_mla or envs.VLLM_BATCH_INVARIANT):
+            # MLA reads one quantized weight by itself, in the forms that vLLM's own kernels give it.
+            if not (linear_refusal or self._model_config.use_mla):
                 stack.enter_context(linear.kernels_first())
             model = create(**arguments)
         unbounded = _of_unbounded_inputs(model)
