@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
+from tileops.core import accuracy
 from tileops.linear_attention.pool import read_pool, write_pool
 from tileops.linear_attention.recurrence import Tokens, scan, scan_backward, wide, without_padding
 
@@ -82,7 +83,12 @@ class _Layer:
                 grad_x = grads.g * tokens.g * rate * (-rate * x).sigmoid()
                 grad_rate = grad_x * x
             found |= {"g": grad_x, "A_log": grad_rate.sum((0, 1, 3)), "dt_bias": grad_x.sum((0, 1))}
-        return {name: _like(grad, getattr(self, name)) for name, grad in found.items()}
+        results = {name: _like(grad, getattr(self, name)) for name, grad in found.items()}
+        for name in ("A_log", "dt_bias"):
+            # The tokens of a chunk share one 16-bit state, so its error does not average out in their sum.
+            if (total := results[name]) is not None and len(total) == self.v.shape[2]:
+                accuracy.no_finer_than(torch.bfloat16, total)
+        return results
 
     def _scale(self) -> float:
         return self.k.shape[3] ** -0.5 if self.scale is None else self.scale

@@ -78,8 +78,9 @@ def activate(gates: GateArguments, x: Expr, rate: Expr, valid: Expr, restarts: E
         slope[0] = rate * step_slope[0]
         rate_slope[0] = step[0]
     log2 = pin(T.Select(valid, larger(log[0] * math.log2(math.e), T.float32(_FORGET)), 0.0))
-    slopes = [T.Select(T.And(valid, log2 != _FORGET), one[0], 0.0) for one in (slope, rate_slope)]
-    return Decay(log2, *slopes, step[0], step_slope[0])
+    matters = T.And(valid, log2 != _FORGET)
+    in_g, in_rate = [T.Select(matters, one[0], 0.0) for one in (slope, rate_slope)]
+    return Decay(log2, in_g, in_rate, step[0], step_slope[0])
 
 
 @dataclass(frozen=True)

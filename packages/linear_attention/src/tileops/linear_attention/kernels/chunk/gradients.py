@@ -368,7 +368,7 @@ def _block(cta: _Cta, sums: _Sums, block: int, exponent: Callable[[Expr, Expr], 
     )
     for target, source in zip(decayed, (sums.q, sums.k), strict=True):
         if tiles.variant.by_row:
-            tiles.pack(target, lambda r, source=source: tiles.element(source, first + r) * factors[r])
+            tiles.pack_scaled(target, source, factors, first)
         else:
             assign(target, lambda word, source=source: source[first // 2 + word])
     return _Block(first, factors, *decayed)

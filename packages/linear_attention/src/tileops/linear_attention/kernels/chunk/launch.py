@@ -17,6 +17,7 @@ from tileops.linear_attention.kernels.chunk.gradients import GRAD_LOG_DECAY, Gra
 from tileops.linear_attention.kernels.chunk.prepare import PrepareArguments, prepare
 from tileops.linear_attention.kernels.chunk.problem import (
     CHUNK,
+    THREADS,
     TILE_BYTES,
     ChunkVariant,
     GateArguments,
@@ -32,6 +33,7 @@ from tileops.tiles.arguments import flatten
 from tileops.tiles.column_sum import column_sum
 from tileops.tiles.host import check_count, dtype_name
 from tileops.tiles.strided import Strided, vectorizable
+from tileops.tiles.warp import WARP_SIZE
 
 _VECTOR = 8
 
@@ -74,8 +76,6 @@ class _ChunkKernel(Kernel):
         ctas_a_head = slots * self.variant.panels + sequences * ceil_div(value_size, CHUNK) * 2
         check_count("a call", "CTAs", ctas_a_head * heads)
         g = vectorizable(inputs.g, 2) if inputs.g is not None and self.variant.by_row else inputs.g
-        numbers = map(Numbers.of, (g, inputs.beta, inputs.rate, inputs.dt_bias, inputs.documents))
-        kind = GATE_KINDS.index(inputs.gate)
         problem = Problem(
             sizes=Sizes(
                 Numbers.of(inputs.offsets),
@@ -88,7 +88,16 @@ class _ChunkKernel(Kernel):
                 value_size,
             ),
             gates=GateArguments(
-                *numbers, kind, int(inputs.softplus), inputs.low, inputs.high, inputs.beta_scale
+                g=Numbers.of(g),
+                beta=Numbers.of(inputs.beta),
+                rate=Numbers.of(inputs.rate),
+                bias=Numbers.of(inputs.dt_bias),
+                documents=Numbers.of(inputs.documents),
+                kind=GATE_KINDS.index(inputs.gate),
+                softplus=int(inputs.softplus),
+                low=inputs.low,
+                high=inputs.high,
+                beta_scale=inputs.beta_scale,
             ),
             q=Strided.of(vectorizable(inputs.q, _VECTOR)),
             k=Strided.of(vectorizable(inputs.k, _VECTOR)),
@@ -107,8 +116,8 @@ class _ChunkKernel(Kernel):
     ) -> None:
         sizes = problem.sizes
         if sizes.sequences:
-            strides = (1, sizes.key_size) if inputs.v_first else (sizes.value_size, 1)
-            arguments = WalkArguments(problem, *strides, forward, reverse or _walk_tensors())
+            key_stride, value_stride = (1, sizes.key_size) if inputs.v_first else (sizes.value_size, 1)
+            arguments = WalkArguments(problem, key_stride, value_stride, forward, reverse or _walk_tensors())
             walk(self.variant, self.stages, reverse is not None).on(inputs.v)(*flatten(arguments))
 
 
@@ -149,63 +158,69 @@ class ChunkBackwardKernel(_ChunkKernel, ChunkBwdInterface):
         grad_o = vectorizable(grad_o, _VECTOR)
         problem = self._prepare(inputs, None)
         sizes = problem.sizes
-        names = [name for name in Gradients._fields if getattr(inputs, name) is not None]
-        given = {name: getattr(inputs, name) for name in names}
-        new = {name: tensor.new_empty(tensor.shape) for name, tensor in given.items()}
-        grads = Gradients(*map(new.get, Gradients._fields))  # type: ignore[arg-type]
+        given = [getattr(inputs, name) for name in Gradients._fields]
+        grads = Gradients._make(
+            None if tensor is None else tensor.new_empty(tensor.shape) for tensor in given
+        )
 
         # The states of all chunks and their gradients. Z waits where the gradient of V will be.
         state_bytes = ceil_div(sizes.value_size, CHUNK) * variant.panels * TILE_BYTES
-        states, grad_states = (
-            v.new_empty(sizes.slots, sizes.heads, state_bytes, dtype=torch.uint8) for _ in range(2)
-        )
+        states = v.new_empty(sizes.slots, sizes.heads, state_bytes, dtype=torch.uint8)
+        grad_states = states.new_empty(states.shape)
         errors = v.new_empty(v.shape) if variant.delta else v
         forward = _walk_tensors(v, errors, inputs.initial_state, None, states)
         reverse = _walk_tensors(grad_o, grads.v, grad_final_state, grads.initial_state, grad_states)
         self._walk(inputs, problem, forward, reverse)
 
-        terms = {
-            name: self._new_terms(name, given[name], sizes)
-            for name in ("rate", "dt_bias", "skip")
-            if name in given
-        }
+        # Under gates by row each warp of `gradients` has partial sums, and else each CTA of `finish`.
+        rows = sizes.slots * (THREADS // WARP_SIZE if variant.by_row else 1)
+        rate_terms = _new_terms(inputs.rate, rows * (variant.panels if variant.by_row else 1))
+        bias_terms = _new_terms(inputs.dt_bias, rows)
+        skip_terms = _new_terms(inputs.skip, rows)
         if sizes.slots:
-            head_grads = [grads.q, grads.k]
-            if sizes.group > 1:
-                head_grads = [v.new_empty(*v.shape[:3], sizes.key_size) for _ in range(2)]
-            token_terms = v.new_empty(
-                sizes.slots, sizes.heads, GRAD_LOG_DECAY + variant.panels, CHUNK, dtype=torch.float32
-            )
-            gate_results = [grads.g, *map(terms.get, ("rate", "dt_bias", "skip"))]
-            by_row, by_head = (gate_results, [None] * 4) if variant.by_row else ([None] * 4, gate_results)
+            head_grad_q = v.new_empty(*v.shape[:3], sizes.key_size) if sizes.group > 1 else grads.q
+            head_grad_k = v.new_empty(*v.shape[:3], sizes.key_size) if sizes.group > 1 else grads.k
+            term_rows = GRAD_LOG_DECAY + variant.panels
+            token_terms = v.new_empty(sizes.slots, sizes.heads, term_rows, CHUNK, dtype=torch.float32)
             within_chunks = GradientArguments(
-                problem,
-                *map(Strided.of, (grad_o, errors, grads.v)),
-                states,
-                grad_states,
-                *map(Strided.of, head_grads),
+                problem=problem,
+                grad_o=Strided.of(grad_o),
+                errors=Strided.of(errors),
+                z=Strided.of(grads.v),
+                states=states,
+                grad_states=grad_states,
+                grad_q=Strided.of(head_grad_q),
+                grad_k=Strided.of(head_grad_k),
                 token_terms=token_terms,
-                grad_g=Strided.of(by_row[0]),
-                rate_terms=by_row[1],
-                bias_terms=by_row[2],
+                grad_g=Strided.of(grads.g),
+                bias_terms=bias_terms,
+                rate_terms=rate_terms,
             )
             gradients(variant).on(v)(*flatten(within_chunks))
             last = FinishArguments(
-                problem,
-                *map(Strided.of, (grad_o, *head_grads)),
-                token_terms,
-                *map(Strided.of, (grads.q, grads.k, grads.v)),
-                *map(Numbers.of, (grads.beta, *by_head)),
+                problem=problem,
+                grad_o=Strided.of(grad_o),
+                head_grad_q=Strided.of(head_grad_q),
+                head_grad_k=Strided.of(head_grad_k),
+                token_terms=token_terms,
+                grad_q=Strided.of(grads.q),
+                grad_k=Strided.of(grads.k),
+                grad_v=Strided.of(grads.v),
+                grad_beta=Numbers.of(grads.beta),
+                grad_g=Numbers.of(None if variant.by_row else grads.g),
+                rate_terms=Numbers.of(None if variant.by_row else rate_terms),
+                bias_terms=Numbers.of(None if variant.by_row else bias_terms),
+                skip_terms=Numbers.of(skip_terms),
             )
             finish(variant).on(v)(*flatten(last))
-        for name, partial_sums in terms.items():
-            program = column_sum(dtype_name(new[name].dtype), variant.pdl)
-            program.on(v)(partial_sums, new[name], None, None, 1, *partial_sums.shape)
+        for terms, total in ((rate_terms, grads.rate), (bias_terms, grads.dt_bias), (skip_terms, grads.skip)):
+            if terms is not None and total is not None:
+                column_sum(dtype_name(total.dtype), variant.pdl).on(v)(
+                    terms, total, None, None, 1, *terms.shape
+                )
         return grads
 
-    def _new_terms(self, name: str, parameter: Tensor, sizes: Sizes) -> Tensor:
-        """Return rows of partial sums for a parameter. Under gates by row, each warp has its own."""
-        rows = sizes.slots
-        if self.variant.by_row:
-            rows *= 4 * (self.variant.panels if name == "rate" else 1)
-        return parameter.new_empty(rows, parameter.shape[0], dtype=torch.float32)
+
+def _new_terms(parameter: Tensor | None, rows: int) -> Tensor | None:
+    """Return rows of partial sums for the gradient of a parameter."""
+    return None if parameter is None else parameter.new_empty(rows, parameter.shape[0], dtype=torch.float32)

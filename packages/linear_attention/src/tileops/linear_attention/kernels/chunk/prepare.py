@@ -115,7 +115,8 @@ def _kernel(variant: ChunkVariant, arguments: PrepareArguments) -> None:
     problem = arguments.problem
     sizes = problem.sizes
     q, k, out = [head_vectors(tensor) for tensor in (problem.q, problem.k, arguments.out)]
-    g = problem.gates.g.tensor.vectors(variant.row_gate_dtype, 4, 2) if variant.by_row else None
+    gate_dtype = variant.row_gate_dtype
+    g = None if gate_dtype is None else problem.gates.g.tensor.vectors(gate_dtype, 4, 2)
     records = vectors_at(problem.records, 4, "uint32")
     shares = ctas_a_group(variant, sizes.group)
     ctas_a_slot = T.truncdiv(sizes.heads, sizes.group) * shares
@@ -188,7 +189,7 @@ def _multiply(cta: _Cta) -> list[Buffer]:
         assign(acc, lambda _: T.float32(0))
     for panel in T.unroll(variant.panels, unroll_factor=1):
         key_tile = pin((variant.panels + panel) * TILE_BYTES)
-        if variant.by_row:
+        if cta.g is not None:
             problem = cta.problem
             RowGates(problem.gates, problem.sizes, cta.g, cta.chunk, cta.first_head, panel).accumulate(
                 tiles, cta.work

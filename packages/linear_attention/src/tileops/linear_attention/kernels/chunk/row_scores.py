@@ -130,7 +130,7 @@ def _decayer(
     def decay(exponent: Callable[[Expr], Expr]) -> None:
         assign(factors, lambda r: exp2(exponent(r)))
         for target, source in zip(targets, sources, strict=True):
-            tiles.pack(target, lambda r, source=source: tiles.element(source, r) * factors[r])
+            tiles.pack_scaled(target, source, factors)
 
     return decay
 

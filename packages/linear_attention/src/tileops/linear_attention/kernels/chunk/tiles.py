@@ -104,6 +104,10 @@ class Tiles:
         """Set a fragment to ``value(register)``, rounded."""
         assign(words, lambda word: mma.pack(self.variant.dtype, value(2 * word), value(2 * word + 1)))
 
+    def pack_scaled(self, words: Buffer, source: Buffer, factors: Buffer, first: int = 0) -> None:
+        """Set a fragment to another, from register ``first`` on, times an accumulator's ``factors``."""
+        self.pack(words, lambda r: self.element(source, first + r) * factors[r])
+
     # From global to shared memory, by cp.async.
 
     def copy_vector(self, byte: Expr, source: Buffer, vector: Expr, in_bounds: Expr = None) -> None:

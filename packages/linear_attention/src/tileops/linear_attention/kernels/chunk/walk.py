@@ -104,9 +104,9 @@ class _Direction:
 
 
 def _direction(kind: Pass, tensors: WalkTensors) -> _Direction:
-    heads = map(head_vectors, (tensors.values, tensors.results))
-    ends = (vectors_at(state, 1, "float32") for state in (tensors.first_state, tensors.last_state))
-    return _Direction(kind, tensors, *heads, *ends, vectors_at(tensors.states, 4, "uint32"))
+    values, results = map(head_vectors, (tensors.values, tensors.results))
+    first, last = (vectors_at(state, 1, "float32") for state in (tensors.first_state, tensors.last_state))
+    return _Direction(kind, tensors, values, results, first, last, vectors_at(tensors.states, 4, "uint32"))
 
 
 @dataclass(frozen=True)
