@@ -196,7 +196,7 @@ def selective_scan_fn(
     y, last_state = shared_op(SelectiveScanFwdOp, delta_softplus)(
         u.mT, delta.mT, A, B, C, D, None if z is None else z.mT, delta_bias, initial_states, cu_seqlens
     )
-    return (y.mT, last_state) if return_last_state else y.mT  # type: ignore[no-any-return]
+    return (y.mT, last_state) if return_last_state else y.mT
 
 
 def _activation(name: str | None) -> str | None:

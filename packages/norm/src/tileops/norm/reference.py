@@ -343,7 +343,8 @@ def _slope(z: Tensor, activation: str) -> Tensor:
 
 def _in_groups(tensor: Tensor, group_size: int | None) -> Tensor:
     width = tensor.shape[-1]
-    return tensor.unflatten(-1, (1, width) if group_size is None else (width // group_size, group_size))
+    groups = (1, width) if group_size is None else (width // group_size, group_size)
+    return torch.unflatten(tensor, -1, groups)
 
 
 def gated_rms_norm_fwd(

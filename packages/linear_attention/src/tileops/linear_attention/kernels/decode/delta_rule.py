@@ -151,7 +151,7 @@ def _step(p: _Params, tile: Tile, results: Buffer) -> None:
         gates = states.load_keys(layout, p.g, row)
         biases = states.load_keys(layout, p.dt_bias, (tile.head,)) if form.bias_dtype is not None else None
         for i in T.unroll(layout.held):
-            decay = _decay(p, gates[i] + biases[i] if form.bias_dtype is not None else gates[i], rate)
+            decay = _decay(p, gates[i] if biases is None else gates[i] + biases[i], rate)
             for j in T.unroll(VECTOR):
                 tile.state[layout.at(i, j)] *= decay
     else:

@@ -128,7 +128,7 @@ def _step(p: _Params, tile: Tile, results: Buffer) -> None:
         rates = states.load_keys(layout, p.A, (tile.head, tile.clamped(j))) if form.rate_by_state else None
         head_decay = None if form.rate_by_state else _decay(form, step, rate)
         for i in T.unroll(layout.held):
-            decay = _decay(form, step, rates[i]) if form.rate_by_state else head_decay
+            decay = head_decay if rates is None else _decay(form, step, rates[i])
             tile.state[layout.at(i, j)] = decay * tile.state[layout.at(i, j)] + step * x[j] * B[i]
 
     # Read it by C.

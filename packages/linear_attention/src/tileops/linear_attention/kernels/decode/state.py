@@ -165,7 +165,7 @@ def decode_kernel(
         run = pin(item % layout.warps_per_head * layout.value_lanes + layout.value_lane())
         wait_for_previous(pdl)
         if item < items:
-            slot = pin(slots[sequence, 0] if dtypes[1] is not None else sequence)
+            slot = pin(sequence if slots is None else slots[sequence, 0])
             if T.And(slot >= 0, slot < pool.capacity):
                 # Read, update and write the state.
                 T.clear(stored)

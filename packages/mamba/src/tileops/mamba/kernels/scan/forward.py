@@ -65,7 +65,7 @@ def _kernel(form: ScanForm, checkpoints: bool, pdl: bool, args: ForwardArguments
     threads = scan.warps * WARP_SIZE
     with T.Kernel(args.operands.ctas, threads=threads, name="scan_fwd", prelude=maths.PRELUDE) as cta:
         T.annotate_min_blocks_per_sm(_WARPS_PER_SM // scan.warps)
-        partials = None if checkpoints else common.new_partials(scan)
+        partials = common.new_partials(scan)
         inputs, gates = [T.alloc_local((scan.staged,), "float32") for _ in range(2)]
 
         # Prologue: load the state, and fetch the first tile.
