@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from tileops.core import is_batch_invariant
 from tileops.gemm import (
     GroupedGatedLinearFP8FwdOp,
     GroupedGemmFP8FwdOp,
@@ -34,11 +35,16 @@ def _has_few_pairs(ids: Tensor, experts: int) -> bool:
     A compiled graph for any count of tokens keeps to the GEMMs.
     """
     tokens, top_k = ids.shape
-    return _is_known(tokens <= min(max(experts // top_k, _MIN_GEMV_TOKENS), _MAX_GEMV_TOKENS))
+    return _may_specialize(tokens <= min(max(experts // top_k, _MIN_GEMV_TOKENS), _MAX_GEMV_TOKENS))
 
 
-def _is_known(condition: bool) -> bool:
-    """Return whether a condition on sizes holds for every call that will take this way."""
+def _may_specialize(condition: bool) -> bool:
+    """Return whether a condition on the token count may choose stages that round in a way of their own.
+
+    It has to hold for every call that will take this way. Under batch invariance none may.
+    """
+    if is_batch_invariant():
+        return False
     return statically_known_true(condition) if torch.compiler.is_compiling() else condition
 
 
@@ -122,7 +128,7 @@ class FusedMoEExpertsFwdOp(ExpertsOp):
             gemm = self._gemm_fp8[x.dtype]
             rows, scale = self._quantize(x)
             rows, offsets, places, scale = self._permute(experts, rows, ids, scale)
-            has_long_groups = _is_known(rows.shape[0] >= _MIN_GATED_ROWS * experts)
+            has_long_groups = _may_specialize(rows.shape[0] >= _MIN_GATED_ROWS * experts)
             if self._gated_fp8 is not None and gate_up_bias is None and has_long_groups:
                 rows, scale = self._gated_fp8(rows, gate_up, offsets, scale, gate_up_scale)
             else:

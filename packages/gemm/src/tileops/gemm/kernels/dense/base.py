@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from tileops.core import Kernel, Program, per_bucket
+from tileops.core import Kernel, Program, is_batch_invariant, per_bucket
 from tileops.gemm.kernels.call_spec import GemmCall, ScaledGemmFwdInterface
 from tileops.gemm.kernels.common.cost_model import Sizes
 from tileops.gemm.kernels.dense.arguments import Columns, GemmLaunch, GemmVariant, Strides
@@ -149,6 +149,11 @@ def _block_by_k(k: int, kernel: GemmKernel, batch: int, m: int, n: int) -> int:
 def dtype_refusal(call: GemmCall) -> str | None:
     """Return why a kernel for 16-bit operands does not take the call, if it does not."""
     return "takes float16 and bfloat16, got float32" if call.dtype == torch.float32 else None
+
+
+def invariance_refusal() -> str | None:
+    """The refusal of a kernel that serves only some token counts, and sums in a way of its own."""
+    return "is not batch-invariant" if is_batch_invariant() else None
 
 
 def alignment_refusal(call: GemmCall) -> str | None:

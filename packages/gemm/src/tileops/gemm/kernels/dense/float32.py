@@ -2,20 +2,20 @@
 
 A CTA of four warps owns one tile, and all its threads fill a multistage pipeline by ``cp.async``. In full
 precision they multiply on the CUDA cores. With TF32 they round the operands in registers, and run
-``mma.sync``. If that leaves SMs idle, K is cut into `slices`.
+``mma.sync``. If that leaves SMs idle, K is cut into `slices`, except under batch invariance.
 
 An operand keeps its layout in shared memory, and is still read 16 bytes at a time: which rows and which K a
 thread takes is free, as long as both operands and the epilogue agree.
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
 import torch
 
-from tileops.core import Kernel, Program, program
+from tileops.core import Kernel, Program, is_batch_invariant, program
 from tileops.gemm.kernels.call_spec import GemmCall
 from tileops.gemm.kernels.common.cost_model import Sizes
 from tileops.gemm.kernels.common.tile_order import rasterize
@@ -64,12 +64,15 @@ class Float32Config:
     warp_side: int
     ctas_per_sm: int
     tf32: bool
+    cuts_k: bool = True
 
     def count_tiles(self, batch: Expr, m: Expr, n: Expr) -> Expr:
         return batch * ceil_div(m, self.block_m) * ceil_div(n, self.block_n)
 
     def count_slices(self, sizes: Sizes) -> int:
         """Return into how many slices K is cut: as many as run at once."""
+        if not self.cuts_k:
+            return 1
         tiles = self.count_tiles(sizes.batch, sizes.m, sizes.n)
         return int(max(min(sizes.sm_count * self.ctas_per_sm // tiles, sizes.k // _MIN_SLICE_K), 1))
 
@@ -107,7 +110,7 @@ class GemmFloat32Kernel(GemmKernel):
     @classmethod
     def candidates(cls, call: GemmCall) -> Sequence[Float32Config | TF32Config]:
         shapes = (128, 128, 64, 2), (64, 64, 32, 4), (32, 128, 32, 4)
-        configs = [Float32Config(*shape, tf32=call.tf32) for shape in shapes]
+        configs = [Float32Config(*shape, tf32=call.tf32, cuts_k=not is_batch_invariant()) for shape in shapes]
         on_wgmma = () if GemmTF32Kernel.refusal(call) else GemmTF32Kernel.candidates(call)
         return [*on_wgmma, *sorted(configs, key=lambda config: config.cost(call.sizes))]
 
@@ -120,7 +123,7 @@ class GemmFloat32Kernel(GemmKernel):
 
     @staticmethod
     def program(variant: GemmVariant, config: Float32Config) -> Program:
-        return gemm_float32(variant, config)
+        return gemm_float32(variant, replace(config, cuts_k=True))
 
     def launch(self, launch: GemmLaunch, further: Sequence[Columns]) -> None:
         slices = self.config.count_slices(self.sizes_of(launch))

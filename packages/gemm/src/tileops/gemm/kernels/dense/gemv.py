@@ -12,7 +12,7 @@ from typing import Any
 from tileops.core import Program, program
 from tileops.gemm.kernels.call_spec import GemmCall
 from tileops.gemm.kernels.dense.arguments import GemmArgs, GemmVariant, batch_index, gemm_function
-from tileops.gemm.kernels.dense.base import GemmKernel, alignment_refusal
+from tileops.gemm.kernels.dense.base import GemmKernel, alignment_refusal, invariance_refusal
 from tileops.gemm.kernels.dense.epilogue import apply_epilogue_at
 from tileops.gemm.kernels.dense.fused_weights import count_n_tiles, select_gemm
 from tileops.tiles import Buffer, Expr, T, ceil_div, macro, pin
@@ -52,7 +52,7 @@ class GemvKernel(GemmKernel):
             return "needs b stored as (N, K)"
         if call.k < _MIN_K:
             return f"needs K of at least {_MIN_K} to keep its threads busy, got {call.k}"
-        return alignment_refusal(call)
+        return alignment_refusal(call) or invariance_refusal()
 
     @classmethod
     def config_for(cls, call: GemmCall) -> GemvConfig:

@@ -24,7 +24,7 @@ from tileops.gemm.kernels.dense.arguments import (
     batch_index,
     make_args,
 )
-from tileops.gemm.kernels.dense.base import GemmKernel, alignment_refusal
+from tileops.gemm.kernels.dense.base import GemmKernel, alignment_refusal, invariance_refusal
 from tileops.gemm.kernels.dense.slices import SlicedLaunch, launch_sliced, steps_of_slice, sum_slices
 from tileops.gemm.kernels.dense.split_k import GemmSplitKKernel
 from tileops.tiles import Expr, T, ceil_div, macro, pin, wgmma
@@ -73,7 +73,7 @@ class GemmLongKKernel(GemmKernel):
             return "takes one weight"
         if call.m == 1 and call.trans_b:
             return "has no use for tensor cores on one row and weights stored as (N, K)"
-        if reason := alignment_refusal(call):
+        if reason := alignment_refusal(call) or invariance_refusal():
             return reason
         block_n = cls.config_for(call).block_n
         long_k_us, block_m = cost_model.best_long_k_block_m(call.sizes, _block_ms(call.trans_a), block_n)

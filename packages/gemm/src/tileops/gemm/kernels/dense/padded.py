@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from tileops.core import Kernel
+from tileops.core import Kernel, is_batch_invariant
 from tileops.gemm.kernels.call_spec import GemmCall, ScaledGemmFwdInterface
 from tileops.gemm.kernels.dense.base import MAX_SCRATCH_BYTES, GemmKernel, dtype_refusal
 from tileops.gemm.kernels.dense.long_k import GemmLongKKernel
@@ -106,8 +106,10 @@ class GemmPaddedKernel(Kernel, ScaledGemmFwdInterface):
             return reason
         if call.alignment == _VECTOR:
             return "has nothing to pad"
-        if call.k < _MIN_K[call.alignment]:
-            return f"gains nothing with K under {_MIN_K[call.alignment]}"
+        # The alignment of a transposed `a` follows from its token count, which must not choose the MMAs.
+        min_k = 1 if is_batch_invariant() else _MIN_K[call.alignment]
+        if call.k < min_k:
+            return f"gains nothing with K under {min_k}"
         if _chunk_for(call) is None:
             return f"cannot cut the call into chunks whose copies fit into {MAX_SCRATCH_BYTES} bytes"
         return None

@@ -14,7 +14,7 @@ from tileops.core import Program, program
 from tileops.gemm.kernels.call_spec import GemmCall
 from tileops.gemm.kernels.common.cost_model import PERSISTENT_BLOCK_M
 from tileops.gemm.kernels.dense.arguments import GemmArgs, GemmVariant, batch_index, gemm_function
-from tileops.gemm.kernels.dense.base import GemmKernel, alignment_refusal
+from tileops.gemm.kernels.dense.base import GemmKernel, alignment_refusal, invariance_refusal
 from tileops.tiles import Buffer, Expr, T, ceil_div, macro, mma, pin
 from tileops.tiles.language import EXPLICIT_PASSES, copy_async, round_up, wait_for_previous
 from tileops.tiles.tile import SwizzledTile
@@ -69,7 +69,7 @@ class GemmSmallKernel(GemmKernel):
             return f"needs {_MIN_MATRICES_PER_SM} GEMMs for each SM, got {call.batch} in all"
         if call.n % _VECTOR:
             return f"needs N to be a multiple of 8, got {call.n}"
-        return alignment_refusal(call)
+        return alignment_refusal(call) or invariance_refusal()
 
     @classmethod
     def config_for(cls, call: GemmCall) -> SmallConfig:

@@ -10,6 +10,8 @@ and the result is deterministic.
 
 With programmatic dependent launch, a CTA starts while the previous kernel ends. Until that one is done it may
 not load, but it prefetches its first weights into L2, so memory stays busy between the two.
+
+Under batch invariance it serves every M, and no cluster splits K. Each element is then one chain of WGMMAs.
 """
 
 from collections.abc import Sequence
@@ -19,7 +21,7 @@ from itertools import chain
 from operator import add
 from typing import Any
 
-from tileops.core import Program, program
+from tileops.core import Program, is_batch_invariant, program
 from tileops.gemm.kernels.call_spec import GemmCall
 from tileops.gemm.kernels.common import cost_model
 from tileops.gemm.kernels.common.tile_order import rasterize, tile_start
@@ -86,7 +88,7 @@ def _small_m_config(call: GemmCall, block_n: int, splits: int) -> SplitKConfig:
 def _default_small_m_config(call: GemmCall) -> SplitKConfig:
     """One tile has all rows, so only the reading of ``b`` counts: it should keep most SMs busy."""
     tiles = call.batch * ceil_div(call.sizes.n, 64)
-    for splits, share_of_sms in ((8, 0.4), (4, 0.4), (3, 0.8), (2, 1)):
+    for splits, share_of_sms in () if is_batch_invariant() else ((8, 0.4), (4, 0.4), (3, 0.8), (2, 1)):
         if tiles * splits <= share_of_sms * call.sm_count and call.k >= splits * _SHORT_K:
             return _small_m_config(call, 64, splits)
     if tiles > call.sm_count:
@@ -103,6 +105,8 @@ def _large_m_configs(call: GemmCall) -> list[SplitKConfig]:
     shapes = [(128, 1), (128, 2), (128, 3)]
     if not call.trans_a:
         shapes += [(64, 1), (64, 2), (64, 3), (64, 4)]
+    if is_batch_invariant():
+        shapes = [(block_n, splits) for block_n, splits in shapes if splits == 1]
     smem_bytes = usable_smem(call.smem_budget)
     return [SplitKConfig(block_ms, block_n, 64, splits, smem_bytes) for block_n, splits in shapes]
 
@@ -123,7 +127,7 @@ class GemmSplitKKernel(GemmKernel):
     def refusal(cls, call: GemmCall) -> str | None:
         if reason := alignment_refusal(call):
             return reason
-        if _has_small_m(call) or call.n % 8 or call.further:
+        if _has_small_m(call) or call.n % 8 or call.further or is_batch_invariant():
             return None
         block_ns = chain(*cost_model.persistent_block_ns(call.trans_b, call.epilogue.gated))
         persistent_us, block_n = cost_model.best_persistent_block_n(call.sizes, block_ns)

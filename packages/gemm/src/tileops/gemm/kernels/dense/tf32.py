@@ -18,7 +18,7 @@ from tileops.core import Program, program
 from tileops.gemm.kernels.call_spec import GemmCall
 from tileops.gemm.kernels.common import cost_model
 from tileops.gemm.kernels.dense.arguments import GemmArgs, GemmVariant, batch_index, gemm_function
-from tileops.gemm.kernels.dense.base import MAX_SCRATCH_BYTES, GemmKernel
+from tileops.gemm.kernels.dense.base import MAX_SCRATCH_BYTES, GemmKernel, invariance_refusal
 from tileops.gemm.kernels.dense.epilogue import apply_epilogue_at
 from tileops.gemm.kernels.dense.persistent import (
     BLOCK_M,
@@ -82,7 +82,7 @@ class GemmTF32Kernel(GemmKernel):
         tiles = call.batch * ceil_div(call.m, BLOCK_M) * ceil_div(call.n, _BLOCK_NS[0])
         if call.m <= wgmma.M or 2 * tiles < call.sm_count:
             return "would leave half of the tensor cores idle"
-        return None
+        return invariance_refusal()
 
     @classmethod
     def variant_for(cls, call: GemmCall) -> GemmVariant:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from math import hypot
 from typing import Literal, NamedTuple
 
-from tileops.core import per_bucket
+from tileops.core import is_batch_invariant, per_bucket
 from tileops.gemm.kernels.call_spec import GROUP, QuantizedGemmCall
 from tileops.gemm.kernels.common.cost_model import resident_clusters
 from tileops.tiles import ceil_div
@@ -116,8 +116,13 @@ class SwapABConfig:
 
 
 def candidates(call: QuantizedGemmCall) -> list[SwapABConfig]:
-    """Return the configs for a call, the default first."""
+    """Return the configs for a call, the default first.
+
+    Under batch invariance all are swapped and none splits K, so they differ only in their tiles' sizes.
+    """
     configs = _basic_candidates(call)
+    if is_batch_invariant():
+        return [config for config in configs if config.splits == 1]
     if call.groups and _can_unswap(call):
         unswapped = replace(_large_config(call), block_ms=_UNSWAPPED_BLOCK_MS)
         has_long_groups = call.m >= _UNSWAPPED_GROUP_TOKENS * call.groups
@@ -136,7 +141,7 @@ def gated_config(call: QuantizedGemmCall) -> SwapABConfig:
 
 
 def _can_unswap(call: QuantizedGemmCall) -> bool:
-    return call.per == "block" and not call.bias
+    return call.per == "block" and not call.bias and not is_batch_invariant()
 
 
 def _count_k_steps(call: QuantizedGemmCall) -> int:
