@@ -150,3 +150,12 @@ def test_a_cpu_tensor_without_axes_may_stand_beside_any_device(dtype, device):
     for y in elementwise.mul(x, two), elementwise.mul(two, x), elementwise.clamp(x, two):
         assert (y.device, y.dtype) == (x.device, x.dtype)
         assert y.is_meta or y.tolist() == [2.0] * 3
+    with pytest.raises(TypeError, match="float64"):  # That is what torch would compute in.
+        elementwise.eq(x.long(), two.double())
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_what_was_clamped_to_a_16_bit_bound_keeps_its_gradient(device):
+    x = torch.tensor([0.1, -0.1, 0.2], dtype=torch.bfloat16, device=device, requires_grad=True)
+    elementwise.clamp(x, -0.1, 0.1).sum().backward()
+    assert x.grad.tolist() == [1, 1, 0]

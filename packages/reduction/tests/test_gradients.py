@@ -96,3 +96,5 @@ def test_a_loss_with_class_weights(how, device):
         assert_agrees("cross_entropy", x, labels, weight, reduction=how, label_smoothing=smoothing)
     pixels = labels.view(2, 3).clamp(0, 69)
     assert_agrees("cross_entropy", x.view(2, 70, 3), pixels, weight, reduction=how, ignore_index=3)
+    with pytest.raises(ValueError, match="dtype must be that of the input or float32"):
+        reduction.cross_entropy(x, labels, weight, dtype=torch.int32)

@@ -35,12 +35,15 @@ def _on_one_device(*operands: Any) -> Sequence[Any]:
     """As in torch, a CPU tensor without axes may stand beside tensors of any device."""
     if not any(_is_cpu_scalar(one) for one in operands):
         return operands
-    devices = [one.device for one in operands if isinstance(one, Tensor) and not _is_cpu_scalar(one)]
-    return [_moved(one, devices[0]) if devices and _is_cpu_scalar(one) else one for one in operands]
+    others = [one for one in operands if isinstance(one, Tensor) and not _is_cpu_scalar(one)]
+    return [_moved(one, others) if others and _is_cpu_scalar(one) else one for one in operands]
 
 
-def _moved(scalar: Tensor, device: torch.device) -> Tensor:
-    dtype = torch.float32 if scalar.dtype == torch.float64 else scalar.dtype
+def _moved(scalar: Tensor, others: list[Tensor]) -> Tensor:
+    device, dtype = others[0].device, scalar.dtype
+    # A float tensor with axes decides the result's dtype. Without one, that is float64, which the op refuses.
+    if dtype == torch.float64 and any(one.dim() and one.is_floating_point() for one in others):
+        dtype = torch.float32
     if device.type == "cpu" or scalar.requires_grad or torch.compiler.is_compiling():
         return scalar.to(device, dtype)
     # A fill does not wait for the device as a copy does, and can be captured in a graph.

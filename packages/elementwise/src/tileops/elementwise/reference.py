@@ -152,8 +152,11 @@ def pointwise_bwd(
     scalar_c: float,
 ) -> Tensor:
     exact = torch.promote_types(grad_y.dtype, torch.float32)
+    scalar_dtype = grad_y.dtype if (formula, argument) == ("clamp", 0) else exact  # As torch compares.
     arguments = [
-        grad_y.new_full((), scalar, dtype=exact) if tensor is None else tensor.to(grad_y.dtype).to(exact)
+        grad_y.new_full((), scalar, dtype=exact).to(scalar_dtype).to(exact)
+        if tensor is None
+        else tensor.to(grad_y.dtype).to(exact)
         for tensor, scalar in ((a, scalar_a), (b, scalar_b), (c, scalar_c))
     ]
     gradients = reference_gradients.BY_FORMULA[formula](

@@ -68,6 +68,8 @@ def cross_entropy(
     logits = _classes_last(input)
     dtype = _autocast(input, dtype, ("cuda", "cpu"))
     if weight is not None:
+        if isinstance(input, Tensor) and dtype not in (None, input.dtype, torch.float32):
+            raise ValueError(f"cross_entropy: dtype must be that of the input or float32, got {dtype}")
         nll = shared_op(NLLLossFwdOp, ignore_index, reduction, label_smoothing)
         log_probs = _call(LogSoftmaxFwdOp, logits, -1, dtype=torch.float32)
         weighted: Tensor = nll(log_probs, target, _as_dtype(weight, torch.float32))[0]

@@ -13,6 +13,7 @@ import tempfile
 from collections.abc import Callable
 from importlib.metadata import Distribution, PackageNotFoundError, distribution, version
 from pathlib import Path
+from types import FunctionType
 from typing import Any, TypeVar
 
 import cloudpickle  # type: ignore[import-untyped]
@@ -97,10 +98,10 @@ def _answer() -> None:
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         # In its module, a program's definition goes by the name of the wrapper that `program` returned.
-        module = sys.modules.get(getattr(value, "__module__", None) or "")
-        wrapper = getattr(module, getattr(value, "__qualname__", ""), None)
-        if wrapper is not None and getattr(wrapper, "__wrapped__", None) is value:
-            return getattr, (wrapper, "__wrapped__")
+        if isinstance(value, FunctionType) and value.__module__ != "__main__":  # A script's goes by value.
+            wrapper = getattr(sys.modules.get(value.__module__), value.__qualname__, None)
+            if getattr(wrapper, "__wrapped__", None) is value:
+                return getattr, (wrapper, "__wrapped__")
         return super().reducer_override(value)
 
 

@@ -20,7 +20,7 @@ from tileops.tiles.maths import Precise, cuda, infinity, is_float, larger, small
 _SELU_ALPHA = 1.6732632423543772
 _SELU_SCALE = 1.0507009873554805
 
-ROUNDS_SCALARS = frozenset({"eq", "ne", "lt", "le", "gt", "ge", "remainder"})
+ROUNDS_SCALARS = frozenset({"eq", "ne", "lt", "le", "gt", "ge", "remainder", "clamp_grad_a"})
 """As in torch, these round a scalar to the tensor's float dtype first. The others get it in float32."""
 
 
