@@ -151,8 +151,18 @@ class GroupNormFwdInterface(KernelInterface):
         """Return a new tensor like ``x``. ``weight`` and ``bias`` are ``(channels,)``."""
 
 
+class FusedGroupNormFwdInterface(KernelInterface):
+    """`GroupNormFwdInterface` for a call with ``silu`` or ``channels_last``, which that one never gets."""
+
+    request = ChannelNormCall
+
+    @abstractmethod
+    def forward(self, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+        """Return a new tensor like ``x``. ``weight`` and ``bias`` are ``(channels,)``."""
+
+
 class GroupNormBwdInterface(KernelInterface):
-    """The gradients of `GroupNormFwdInterface`."""
+    """The gradients of either kind of group norm."""
 
     request = ChannelNormCall
 

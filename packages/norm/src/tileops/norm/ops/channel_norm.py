@@ -13,6 +13,7 @@ from tileops.norm.kernels.call_spec import (
     BatchNormInferFwdInterface,
     BatchNormTrainFwdInterface,
     ChannelNormCall,
+    FusedGroupNormFwdInterface,
     GroupNormBwdInterface,
     GroupNormFwdInterface,
 )
@@ -53,7 +54,9 @@ class _GroupOp(Op):
     kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {"group_norm": GroupNormKernel}
     interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"group_norm": GroupNormFwdInterface}
 
-    def _kernel(self, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Kernel:
+    def _kernel(
+        self, x: Tensor, weight: Tensor | None, bias: Tensor | None, interface: str = "group_norm"
+    ) -> Kernel:
         """Instance norm has no params but ``eps``."""
         params = self.params
         channels_last = params.get("channels_last", False)
@@ -67,7 +70,7 @@ class _GroupOp(Op):
             silu=params.get("activation") is not None,
             channels_last=channels_last,
         )
-        return self.kernel_for("group_norm", call)
+        return self.kernel_for(interface, call)
 
 
 class _GroupBwdOp(_GroupOp):
@@ -92,6 +95,10 @@ class GroupNormFwdOp(_GroupOp):
         "group_norm": GroupNormKernel,
         "group_norm_streaming": StreamingGroupNormKernel,
     }
+    interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {
+        "group_norm": GroupNormFwdInterface,
+        "group_norm_fused": FusedGroupNormFwdInterface,
+    }
 
     num_groups: int
     eps: float = 1e-5
@@ -100,7 +107,8 @@ class GroupNormFwdOp(_GroupOp):
     channels_last: bool = False
 
     def forward(self, x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
-        y: Tensor = self._kernel(x, weight, bias)(x, weight, bias)
+        interface = "group_norm_fused" if self.activation or self.channels_last else "group_norm"
+        y: Tensor = self._kernel(x, weight, bias, interface)(x, weight, bias)
         return y
 
 

@@ -12,7 +12,12 @@ import torch
 from torch import Tensor
 
 from tileops.core import Kernel, program
-from tileops.norm.kernels.call_spec import BatchNormTrainFwdInterface, ChannelNormCall, GroupNormFwdInterface
+from tileops.norm.kernels.call_spec import (
+    BatchNormTrainFwdInterface,
+    ChannelNormCall,
+    FusedGroupNormFwdInterface,
+    GroupNormFwdInterface,
+)
 from tileops.norm.kernels.channel import common
 from tileops.norm.kernels.channel.common import UNROLL, ChannelNormVariant, ClusterConfig, Group, GroupLayout
 from tileops.norm.kernels.mean_correction import correct_mean
@@ -55,7 +60,7 @@ class _ChannelNormKernel(Kernel):
         return y
 
 
-class GroupNormKernel(_ChannelNormKernel, GroupNormFwdInterface):
+class GroupNormKernel(_ChannelNormKernel, GroupNormFwdInterface, FusedGroupNormFwdInterface):
     """The kernel for groups of channels."""
 
     @classmethod

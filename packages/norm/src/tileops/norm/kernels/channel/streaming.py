@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from tileops.core import Kernel, program
-from tileops.norm.kernels.call_spec import ChannelNormCall, GroupNormBwdInterface, GroupNormFwdInterface
+from tileops.norm.kernels.call_spec import ChannelNormCall, FusedGroupNormFwdInterface, GroupNormBwdInterface
 from tileops.norm.kernels.channel.common import UNROLL, ChannelNormVariant
 from tileops.tiles import Buffer, Expr, T, ceil_div, macro, pin
 from tileops.tiles.activations import activate, backpropagate
@@ -151,7 +151,7 @@ class _StreamingKernel(Kernel):
                 group_norm_merge(name, weight_dtype, variant.pdl).on(arguments.x)(*flatten(arguments))
 
 
-class StreamingGroupNormKernel(_StreamingKernel, GroupNormFwdInterface):
+class StreamingGroupNormKernel(_StreamingKernel, FusedGroupNormFwdInterface):
     """The forward pass, which reads ``x`` twice."""
 
     general = True
