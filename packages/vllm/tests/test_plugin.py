@@ -132,8 +132,7 @@ def test_vllms_batch_invariant_mode_is_ours_too(tiny, engine, prompts, complete,
             outputs = complete(llm, prompts(40, 1))
     finally:
         set_batch_invariant(False)
-    assert "runs 2 attention layers." in log[0]
-    assert "vLLM keeps 9 linear layers (our GEMMs are not batch invariant)" in log[0]
+    assert "runs 2 fused decoder layers, 1 linear layer." in log[0]
     assert error(outputs, model) < 1e-4
 
 

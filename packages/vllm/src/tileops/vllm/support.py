@@ -6,13 +6,11 @@ import torch
 
 from tileops.core import DeviceFacts
 from tileops.core.device import facts_of
-from vllm import envs
 from vllm.platforms import current_platform
 
 ARCH = 90
 DTYPES: tuple[torch.dtype, ...] = (torch.float16, torch.bfloat16)
 
-_VARIANT_GEMMS = "our GEMMs are not batch invariant"
 _DRAFTERS = ("draft_model", "eagle", "eagle3", "mtp")
 
 
@@ -80,7 +78,6 @@ def linear_refusal(config: Any) -> str | None:
     return first_reason(
         {
             "another linear backend is chosen": config.kernel_config.linear_backend != "auto",
-            _VARIANT_GEMMS: envs.VLLM_BATCH_INVARIANT,
         }
     )
 
@@ -89,7 +86,6 @@ def decoder_refusal(config: Any) -> str | None:
     """Return why no layer can be fused. LoRA and microbatching live in the modules that it bypasses."""
     return first_reason(
         {
-            _VARIANT_GEMMS: envs.VLLM_BATCH_INVARIANT,
             "LoRA is on": config.lora_config is not None,
             "microbatching is on": config.parallel_config.use_ubatching,
         }
