@@ -141,10 +141,15 @@ class TestAdaLayerNormZeroGradients(TestBase):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_group_norm_keeps_a_channels_last_format(device):
+def test_group_norm_keeps_a_channels_last_format_on_request(device):
     x = torch.randn(2, 16, 5, 7, device=device).to(memory_format=torch.channels_last)
-    assert norm.group_norm(x, 4).stride() == x.stride()
-    check(lambda x: norm.group_norm(x, 4), lambda x: functional.group_norm(x, 4), [x])
+    assert norm.group_norm(x, 4).is_contiguous()
+
+    def preserving(x):
+        return norm.group_norm(x, 4, memory_format=torch.preserve_format)
+
+    assert preserving(x).stride() == x.stride()
+    check(preserving, lambda x: functional.group_norm(x, 4), [x])
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from tileops.core import shared_op
@@ -146,12 +147,17 @@ def group_norm(
     eps: float = 1e-5,
     *,
     activation: str | None = None,
+    memory_format: torch.memory_format = torch.contiguous_format,
 ) -> Tensor:
     """``torch.nn.functional.group_norm``, and then any ``activation``, which may be ``"silu"``.
 
-    An input in a channels-last memory format is read where it lies, and gives a result in that format.
+    With ``torch.preserve_format``, a channels-last input is read where it lies, and gives such a result.
     """
-    channels_last = _is_channels_last(input)
+    if memory_format not in (torch.contiguous_format, torch.preserve_format):
+        raise ValueError(
+            f"group_norm: memory_format must be contiguous_format or preserve_format, got {memory_format}"
+        )
+    channels_last = memory_format == torch.preserve_format and _is_channels_last(input)
     op = shared_op(GroupNormFwdOp, num_groups, eps, activation=activation, channels_last=channels_last)
     y: Tensor = (
         op(input.movedim(1, -1), weight, bias).movedim(-1, 1) if channels_last else op(input, weight, bias)
