@@ -8,6 +8,7 @@ import math
 
 import pytest
 import torch
+from torch._functorch import config as autograd_config
 from torch.nn.functional import softplus
 
 from tileops import bench, mamba
@@ -40,7 +41,7 @@ def simple_gla(ops, case):
         return q, k, (x * step[..., None]).to(x.dtype), step * A
 
     # Compiled graphs give up their saved tensors unless this is off, and the backward pass is repeated.
-    torch._functorch.config.donated_buffer = False
+    autograd_config.donated_buffer = False
     before = case.compiled(before)
     after = torch.compile(lambda y, x, D: y + x * D[:, None], dynamic=False)
 
