@@ -6,11 +6,12 @@ import pickle
 import pytest
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForCausalLM
 
 from tileops.core import dispatch
 from tileops.transformers import generate, patch, unpatch
-from tileops.transformers.decoder.experts import experts_of
+from tileops.transformers.decoder.experts import Experts, experts_of
 
 IDS = torch.randint(512, (3, 40), generator=torch.Generator().manual_seed(0))
 
@@ -64,6 +65,35 @@ def test_a_patched_model_has_its_logits_and_gradients(sparse, moe_kind, device, 
     unpatch(model)
     assert [type(one) for one in model.modules()] == [type(one) for one in truth.modules()]
     assert ops_of(model)[0].cpu().equal(theirs)
+
+
+def test_a_block_and_its_router_have_their_gradients(sparse, moe_kind, device, monkeypatch):
+    def gradients(model):
+        name, module = experts_in(model)
+        block = model.get_submodule(name.removesuffix(".experts"))
+        x, grad = torch.randn(2, 2, 12, 256, generator=torch.Generator().manual_seed(0)).bfloat16()
+        x = x.to(module.down_proj).requires_grad_()
+        if moe_kind == "gemma4_text":  # Its decoder layer holds the router and the experts.
+            _, weights, ids = block.router(x.flatten(0, 1))
+            y = module(x.flatten(0, 1), ids, weights)
+        else:
+            y = tree_leaves(block(x))[0]
+        y.backward(grad.to(y).view_as(y))
+        return {"x": x.grad.cpu()} | {
+            key: one.grad.cpu() for key, one in block.named_parameters() if one.grad is not None
+        }
+
+    truth, theirs = gradients(sparse(moe_kind, dtype=torch.float32)), gradients(sparse(moe_kind))
+    model = sparse(moe_kind, device)
+    patch(model)
+    calls, call = [], Experts.__call__
+    monkeypatch.setattr(Experts, "__call__", lambda *given, **named: calls.append(1) or call(*given, **named))
+    ours = gradients(model)
+    assert bool(calls) == (moe_kind != "gpt_oss")  # Its experts have biases.
+    assert ours.keys() == truth.keys()
+    assert any(key.startswith(("gate.", "router.")) for key in ours)
+    for key, wanted in truth.items():
+        assert (ours[key] - wanted).norm() <= 1.5 * (theirs[key] - wanted).norm(), key
 
 
 @pytest.mark.parametrize("implementation", ["eager", "grouped_mm"])

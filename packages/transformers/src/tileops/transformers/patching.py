@@ -207,7 +207,7 @@ def _conditions(model: nn.Module, dtype: torch.dtype, has_attention: bool) -> It
     if any(map(experts.is_patched, model.modules())):
         yield (
             "experts",
-            "with gradients, in float32, at odd sizes or off Hopper, the experts are transformers' own",
+            "in float32, at odd sizes, off Hopper, or with biases and gradients, experts are transformers'",
         )
     for holder in _holders_of_configs(model) if has_attention else ():
         if any(

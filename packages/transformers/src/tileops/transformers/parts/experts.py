@@ -1,4 +1,4 @@
-"""A layer's experts. The ops have no gradients, so with those the module computes as it did.
+"""A layer's experts. With gradients, those that are quantized or have biases compute as they did.
 
 Experts that have transformers' interface get the ops through it: the config's implementation becomes
 ``tileops|`` and then the one that it had, which stays the fallback. Others get a subclass.
@@ -43,14 +43,16 @@ _FORM = "_tileops_form"
 def _served(module: Any, form: Form | None, x: Tensor, chosen: int) -> ExpertWeights | None:
     """Return the module's experts, if the ops can take this call."""
     is_suitable = x.dtype in HALF_DTYPES and chosen <= MOST_CHOSEN and supports_fp8_and_grouped_gemm(x.device)
-    if torch.is_grad_enabled() or not is_suitable:
+    if not is_suitable:
         return None
     if isinstance(module, QuantizedModule):
         quantized: ExpertWeights = module.weights()
-        return None if is_autocast_enabled(x.device) else quantized
+        return None if torch.is_grad_enabled() or is_autocast_enabled(x.device) else quantized
     if form is None or not all(map(is_unaltered, module.children())):
         return None
     experts = form.read(module)
+    if torch.is_grad_enabled() and not (experts.gate_up.bias is None and experts.down.bias is None):
+        return None
     tensors = [one for one in (*experts.gate_up, *experts.down) if one is not None]
     count, hidden, inner = form.sizes(module)
     fits = count <= MOST_EXPERTS and hidden % 8 == 0 and inner % 8 == 0

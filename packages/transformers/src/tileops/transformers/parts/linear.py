@@ -19,7 +19,7 @@ class Linear(Replacement):
 
 
 def can_fuse(x: Tensor, *layers: Any) -> bool:
-    """The fused GEMMs do not call the layers, and are not used with gradients."""
+    """The fused GEMMs do not call the layers. They are kept from training, where a gate's costs two more."""
     return (
         not torch.is_grad_enabled()
         and computes_in_half(x.dtype, x.device)

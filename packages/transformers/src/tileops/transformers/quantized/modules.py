@@ -161,7 +161,7 @@ class _LinearFunction(torch.autograd.Function):
 
 
 class _ExpertsFunction(torch.autograd.Function):
-    """The MoE ops have no gradients, so torch recomputes the layer from its dequantized weights."""
+    """The quantized ops have no gradients, so torch recomputes the layer from its dequantized weights."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weights: Tensor, ids: Tensor, experts: Experts) -> Tensor:
