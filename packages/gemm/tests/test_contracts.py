@@ -7,6 +7,8 @@ WORKSPACE = 132 * 256 * 128 * 4  # A float32 tile for each SM, where K is cut in
 PADDED = 2**20  # The copies of an unaligned case.
 # These only call the kernels that other ops test.
 BRIEF = {"GatedLinearBwdOp", "QKVLinearBwdOp", "ScaledLinearFwdOp", "LoRALinearFwdOp", "LoRALinearBwdOp"}
+BRIEF |= {"LinearLogProbsBwdOp"}  # The gradient contracts of its forward op run it.
+LOGITS = 256 * 2**20  # A chunk of them.
 
 TestContracts = contract_tests(
     "gemm",
@@ -16,5 +18,6 @@ TestContracts = contract_tests(
     scratch={
         **dict.fromkeys(("GemmFwdOp", "BmmFwdOp", "LinearFwdOp", "LinearActBwdOp"), WORKSPACE),
         **dict.fromkeys(("GatedLinearFwdOp", "QKVLinearFwdOp"), PADDED),
+        **dict.fromkeys(("LinearCrossEntropyFwdOp", "LinearLogProbsFwdOp", "LinearLogProbsBwdOp"), LOGITS),
     },
 )

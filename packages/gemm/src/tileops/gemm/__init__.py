@@ -16,6 +16,8 @@ from tileops.gemm.functional import (
     int4_linear,
     int8_linear,
     linear,
+    linear_cross_entropy,
+    linear_log_probs,
     lora_linear,
     matmul,
     mm,
@@ -38,6 +40,12 @@ from tileops.gemm.ops.grouped import (
 )
 from tileops.gemm.ops.int4 import GemmW4A16FwdOp, RepackInt4FwdOp
 from tileops.gemm.ops.linear import LinearActBwdOp, LinearBwdOp, LinearFwdOp
+from tileops.gemm.ops.logits import (
+    LinearCrossEntropyBwdOp,
+    LinearCrossEntropyFwdOp,
+    LinearLogProbsBwdOp,
+    LinearLogProbsFwdOp,
+)
 from tileops.gemm.ops.lora import LoRALinearBwdOp, LoRALinearFwdOp, ScaledLinearFwdOp
 from tileops.gemm.ops.projections import (
     GateBwdOp,
@@ -71,7 +79,11 @@ __all__ = [
     "GroupedWeightBwdOp",
     "LinearActBwdOp",
     "LinearBwdOp",
+    "LinearCrossEntropyBwdOp",
+    "LinearCrossEntropyFwdOp",
     "LinearFwdOp",
+    "LinearLogProbsBwdOp",
+    "LinearLogProbsFwdOp",
     "LoRALinearBwdOp",
     "LoRALinearFwdOp",
     "QKVLinearBwdOp",
@@ -93,6 +105,8 @@ __all__ = [
     "int4_linear",
     "int8_linear",
     "linear",
+    "linear_cross_entropy",
+    "linear_log_probs",
     "lora_linear",
     "matmul",
     "mm",

@@ -25,6 +25,7 @@ from tileops.gemm.ops.grouped import (
 )
 from tileops.gemm.ops.int4 import GemmW4A16FwdOp, Layout, RepackInt4FwdOp
 from tileops.gemm.ops.linear import LinearFwdOp
+from tileops.gemm.ops.logits import LinearCrossEntropyFwdOp, LinearLogProbsFwdOp, SummedCrossEntropy
 from tileops.gemm.ops.lora import LoRALinearFwdOp
 from tileops.gemm.ops.projections import GatedLinearFwdOp, QKVLinearFwdOp
 
@@ -44,6 +45,8 @@ __all__ = [
     "int4_linear",
     "int8_linear",
     "linear",
+    "linear_cross_entropy",
+    "linear_log_probs",
     "lora_linear",
     "matmul",
     "mm",
@@ -136,6 +139,62 @@ def qkv_linear(
     """`linear` with each of three weights; see `QKVLinearFwdOp`."""
     q, k, v = _call(_qkv, input, q_weight, k_weight, v_weight, q_bias, k_bias, v_bias)
     return q, k, v
+
+
+def linear_cross_entropy(
+    input: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    *,
+    ignore_index: int = -100,
+    reduction: Literal["mean", "sum"] = "mean",
+    label_smoothing: float = 0.0,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+    num_items_in_batch: int | Tensor | None = None,
+) -> Tensor:
+    """The float32 cross-entropy of ``linear(input, weight)``; see `LinearCrossEntropyFwdOp`.
+
+    A mean is over the tokens that count, or over ``num_items_in_batch``, as gradient accumulation needs.
+    """
+    if reduction not in ("mean", "sum"):
+        raise ValueError(f"linear_cross_entropy: reduction must be 'mean' or 'sum', got {reduction!r}")
+    if reduction == "sum" and num_items_in_batch is not None:
+        raise ValueError("linear_cross_entropy: num_items_in_batch needs reduction='mean', got 'sum'")
+    inputs = _autocast(input), _autocast(weight)
+    needs = [torch.is_grad_enabled() and isinstance(one, Tensor) and one.requires_grad for one in inputs]
+    op = shared_op(
+        LinearCrossEntropyFwdOp,
+        ignore_index=ignore_index,
+        softcap=softcap,
+        label_smoothing=label_smoothing,
+        z_loss=z_loss,
+        needs_x=needs[0],
+        needs_weight=needs[1],
+    )
+    total: Tensor
+    total, count = SummedCrossEntropy.apply(op, *inputs, target)  # type: ignore[no-untyped-call]
+    if reduction == "sum":
+        return total
+    # Where no token counts, the mean is NaN and its gradients are 0, as in torch.
+    if num_items_in_batch is None:
+        return torch.where(count > 0, total / count.clamp(min=1), torch.nan)
+    return total / num_items_in_batch
+
+
+def linear_log_probs(
+    input: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    *,
+    ignore_index: int = -100,
+    softcap: float | None = None,
+    temperature: float = 1.0,
+) -> tuple[Tensor, Tensor]:
+    """Each token's log-probability of ``target``, and its entropy; see `LinearLogProbsFwdOp`."""
+    op = shared_op(LinearLogProbsFwdOp, ignore_index=ignore_index, softcap=softcap, temperature=temperature)
+    log_probs, entropy = _call(op, input, weight, target)
+    return log_probs, entropy
 
 
 def grouped_mm(mat_a: Tensor, mat_b: Tensor, *, offs: Tensor) -> Tensor:

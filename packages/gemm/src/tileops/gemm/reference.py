@@ -10,6 +10,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from tileops.core import accuracy
+from tileops.gemm.reference_logits import linear_cross_entropy_bwd as linear_cross_entropy_bwd
+from tileops.gemm.reference_logits import linear_cross_entropy_fwd as linear_cross_entropy_fwd
+from tileops.gemm.reference_logits import linear_log_probs_bwd as linear_log_probs_bwd
+from tileops.gemm.reference_logits import linear_log_probs_fwd as linear_log_probs_fwd
 
 _aten = torch.ops.aten
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {

@@ -356,3 +356,79 @@ class FusedGemvFwdInterface(KernelInterface):
         eps: float,
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         """Return the output, and ``x + x_residual`` or None. All tensors are contiguous."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LogitsCall(CallSpec):
+    """Any number of tokens, through a layer from ``hidden`` to ``classes``. The rest are the ops' params."""
+
+    classes: int
+    hidden: int
+    dtype: torch.dtype
+    label_dtype: torch.dtype
+    ignore_index: int
+    softcap: float | None
+    temperature: float = 1.0
+    label_smoothing: float = 0.0
+    z_loss: float = 0.0
+    needs_x: bool = False
+    needs_weight: bool = False
+
+
+class LinearLossFwdInterface(KernelInterface):
+    """The summed cross-entropy of a linear layer's logits. Inputs are contiguous, aligned and only read."""
+
+    request = LogitsCall
+
+    @abstractmethod
+    def forward(
+        self, x: torch.Tensor, weight: torch.Tensor, labels: torch.Tensor
+    ) -> tuple[torch.Tensor | None, ...]:
+        """Return the sum, how many tokens count, and its gradients or None. There may be no tokens."""
+
+
+class LogProbsFwdInterface(KernelInterface):
+    """Statistics of each token's logits, from inputs as `LinearLossFwdInterface` has them."""
+
+    request = LogitsCall
+
+    @abstractmethod
+    def forward(
+        self, x: torch.Tensor, weight: torch.Tensor, labels: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the log-probability of its label, and its entropy."""
+
+
+class LogProbsBwdInterface(KernelInterface):
+    """The gradients of those."""
+
+    request = LogitsCall
+
+    @abstractmethod
+    def forward(
+        self,
+        grad_log_probs: torch.Tensor,
+        grad_entropy: torch.Tensor,
+        x: torch.Tensor,
+        weight: torch.Tensor,
+        labels: torch.Tensor,
+    ) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+        """Return those of ``x`` and ``weight``, or None. There may be no tokens."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RescaleCall(CallSpec):
+    """A gradient with rows of ``width`` values."""
+
+    width: int
+    dtype: torch.dtype
+
+
+class RescaleBwdInterface(KernelInterface):
+    """A gradient times a scalar."""
+
+    request = RescaleCall
+
+    @abstractmethod
+    def forward(self, factor: torch.Tensor, grad: torch.Tensor) -> None:
+        """Multiply ``grad``, which is contiguous, aligned and not empty, in place."""

@@ -20,6 +20,7 @@ class GemmVariant(NamedTuple):
         joint: Whether ``a`` is multiplied by three matrices, as in a QKV projection, with a result for each.
         strided_result: Whether the result and ``extra`` are blocks of larger tensors, and not contiguous.
         scale: A factor of the accumulator.
+        in_place: Whether ``extra`` is the result itself. Only `persistent` and `cp_async` allow that.
     """
 
     dtype: str
@@ -31,6 +32,7 @@ class GemmVariant(NamedTuple):
     joint: bool
     strided_result: bool = False
     scale: float = 1.0
+    in_place: bool = False
 
 
 class GemmArgs(NamedTuple):

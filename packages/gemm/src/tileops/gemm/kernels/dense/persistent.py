@@ -130,6 +130,8 @@ def locate_tile(args: GemmArgs, index: Expr) -> OutputTile:
     m_tiles = pin(ceil_div(args.m, BLOCK_M))
     n_tiles = pin(count_n_tiles(args, args.dynamic_block))
     batch, m_tile, n_tile = rasterize(pin(index), m_tiles, n_tiles, _RASTER_SWIZZLE)
+    if args.variant.in_place:  # Tiles that overlap would add to the same elements twice.
+        return OutputTile(batch, pin(m_tile * BLOCK_M), pin(n_tile * args.dynamic_block), repeated_rows=0)
     row = tile_start(m_tile, BLOCK_M, args.padded_m)
     column = tile_start(n_tile, args.output_columns(args.dynamic_block), args.n)
     return OutputTile(batch, row, column, repeated_rows=pin(m_tile * BLOCK_M - row))

@@ -1,0 +1,1 @@
+"""A linear layer and a function of its logits, a chunk of rows at a time."""

@@ -1,0 +1,159 @@
+"""A linear layer and a function of its logits, which exist only for a chunk of rows at a time.
+
+For each chunk, a GEMM writes the logits, and `rows` reduces them and overwrites them with their gradients. A
+second GEMM then gives those rows of the input's gradient, and a third adds to the weight's in place.
+
+The GEMMs are `persistent`, or `cp_async` where TMA cannot serve. Nothing is chosen by the token count.
+"""
+
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tileops.core import Kernel
+from tileops.gemm.kernels.call_spec import (
+    Epilogue,
+    GemmCall,
+    LinearLossFwdInterface,
+    LogitsCall,
+    LogProbsBwdInterface,
+    LogProbsFwdInterface,
+)
+from tileops.gemm.kernels.dense.arguments import GemmVariant
+from tileops.gemm.kernels.dense.base import GemmKernel
+from tileops.gemm.kernels.dense.cp_async import GemmCpAsyncKernel
+from tileops.gemm.kernels.dense.persistent import BLOCK_M, GemmTMAKernel
+from tileops.gemm.kernels.logits.rows import RowsArguments, RowsVariant, logit_rows
+from tileops.tiles.column_sum import column_sum
+from tileops.tiles.host import dtype_name
+
+_CHUNK_BYTES = 128 * 2**20
+_MIN_CHUNK_ROWS = 512  # With fewer, reading and writing the weight's gradient takes longer than its GEMM.
+_VECTOR = 8
+
+Gradients = tuple[Tensor | None, Tensor | None]
+
+
+class _Gemm(NamedTuple):
+    """What one of the GEMMs is constructed from."""
+
+    kernel_type: type[GemmKernel]
+    variant: GemmVariant
+    config: Any
+    sm_count: int
+
+    def build(self) -> GemmKernel:
+        return self.kernel_type(self.variant, self.config, self.sm_count)
+
+
+def _chunk_rows(classes: int) -> int:
+    return max(_CHUNK_BYTES // (2 * classes) // BLOCK_M * BLOCK_M, _MIN_CHUNK_ROWS)
+
+
+def _gemms(call: LogitsCall) -> tuple[_Gemm, _Gemm | None, _Gemm | None]:
+    """Return those of the logits, the input's gradient and the weight's; None for one that is not needed."""
+    is_aligned = call.classes % _VECTOR == call.hidden % _VECTOR == 0
+    kernel_type = GemmTMAKernel if call.arch == 90 and is_aligned else GemmCpAsyncKernel
+
+    def gemm(of: GemmCall) -> _Gemm:
+        variant = kernel_type.variant_for(of)._replace(in_place=of.epilogue.extra)
+        return _Gemm(kernel_type, variant, kernel_type.config_for(of), call.sm_count)
+
+    rows = _chunk_rows(call.classes)
+    facts: dict[str, Any] = {
+        name: getattr(call, name) for name in ("device", "arch", "sm_count", "smem_budget")
+    }
+    logits = GemmCall(
+        m=rows, n=call.classes, k=call.hidden, dtype=call.dtype, trans_a=False, trans_b=True, **facts
+    )
+    for_x = replace(logits, n=call.hidden, k=call.classes, trans_b=False)
+    for_weight = replace(for_x, m=call.classes, k=rows, trans_a=True, epilogue=Epilogue(extra=True))
+    return (
+        gemm(logits),
+        gemm(for_x) if call.needs_x else None,
+        gemm(for_weight) if call.needs_weight else None,
+    )
+
+
+class _ChunksKernel(Kernel):
+    function: Literal["loss", "log_probs"] = "log_probs"
+
+    def __init__(
+        self,
+        gemms: tuple[_Gemm, _Gemm | None, _Gemm | None],
+        variant: RowsVariant,
+        options: tuple[float, ...],
+    ) -> None:
+        self._logits = gemms[0].build()
+        self._for_x, self._for_weight = (None if gemm is None else gemm.build() for gemm in gemms[1:])
+        self.kernel = logit_rows(variant)
+        self._options = options
+
+    @classmethod
+    def entry_for(cls, call: LogitsCall, config: Any = None) -> tuple[Hashable, Callable[[], Kernel]]:
+        variant = RowsVariant(
+            function=cls.function,
+            dtype=dtype_name(call.dtype),
+            label_dtype=dtype_name(call.label_dtype),
+            vector=1 if call.classes % _VECTOR else _VECTOR,
+            capped=call.softcap is not None,
+            gradients=call.needs_x or call.needs_weight,
+        )
+        factors = call.softcap or 0, call.temperature, call.label_smoothing, call.z_loss
+        arguments = _gemms(call), variant, (call.ignore_index, *map(float, factors))
+        return arguments, partial(cls, *arguments)
+
+    def _run(self, x: Tensor, weight: Tensor, labels: Tensor, first: Tensor, second: Tensor) -> Gradients:
+        """Take every chunk through; see `RowsArguments`."""
+        classes, hidden = weight.shape
+        tokens, step = labels.numel(), _chunk_rows(classes)
+        grad_x = None if self._for_x is None else x.new_empty(x.shape)
+        grad_weight = None if self._for_weight is None else weight.new_zeros(weight.shape)
+        scratch = x.new_empty(min(step, tokens), classes)
+        for start in range(0, tokens, step):
+            chunk = slice(start, start + step)
+            rows = x.view(tokens, hidden)[chunk]
+            logits = scratch[: len(rows)]
+            self._logits.run(rows, weight, logits, None, None)
+            by_row = [tensor.view(tokens)[chunk] for tensor in (labels, first, second)]
+            self.kernel.on(x)(*RowsArguments(logits, *by_row, len(rows), classes, *self._options))
+            if self._for_x is not None and grad_x is not None:
+                self._for_x.run(logits, weight, grad_x.view(tokens, hidden)[chunk], None, None)
+            if self._for_weight is not None and grad_weight is not None:
+                self._for_weight.run(logits, rows, grad_weight, None, grad_weight)
+        return grad_x, grad_weight
+
+
+class LinearLossKernel(_ChunksKernel, LinearLossFwdInterface):
+    """The chunks, and then the sums over the tokens."""
+
+    function = "loss"
+
+    def forward(self, x: Tensor, weight: Tensor, labels: Tensor) -> tuple[Tensor | None, ...]:
+        losses, counted = (x.new_empty(labels.numel(), dtype=torch.float32) for _ in range(2))
+        total, count = (losses.new_empty(()) for _ in range(2))
+        gradients = self._run(x, weight, labels, losses, counted)
+        column_sum("float32", False).on(x)(losses, total, counted, count, 2, len(losses), 1)
+        return total, count, *gradients
+
+
+class LogProbsKernel(_ChunksKernel, LogProbsFwdInterface):
+    """The chunks, with one GEMM."""
+
+    def forward(self, x: Tensor, weight: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        log_probs, entropy = (x.new_empty(labels.shape, dtype=torch.float32) for _ in range(2))
+        self._run(x, weight, labels, log_probs, entropy)
+        return log_probs, entropy
+
+
+class LogProbsGradKernel(_ChunksKernel, LogProbsBwdInterface):
+    """The chunks again, since nothing of the logits was kept."""
+
+    def forward(
+        self, grad_log_probs: Tensor, grad_entropy: Tensor, x: Tensor, weight: Tensor, labels: Tensor
+    ) -> Gradients:
+        return self._run(x, weight, labels, grad_log_probs, grad_entropy)
