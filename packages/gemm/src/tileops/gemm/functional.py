@@ -173,7 +173,7 @@ def linear_cross_entropy(
         needs_weight=needs[1],
     )
     total: Tensor
-    total, count = SummedCrossEntropy.apply(op, *inputs, target)  # type: ignore[no-untyped-call]
+    total, count = SummedCrossEntropy.apply(op, *inputs, target)
     if reduction == "sum":
         return total
     # Where no token counts, the mean is NaN and its gradients are 0, as in torch.

@@ -27,7 +27,7 @@ from tileops.gemm.kernels.dense.arguments import GemmVariant
 from tileops.gemm.kernels.dense.base import GemmKernel
 from tileops.gemm.kernels.dense.cp_async import GemmCpAsyncKernel
 from tileops.gemm.kernels.dense.persistent import BLOCK_M, GemmTMAKernel
-from tileops.gemm.kernels.logits.rows import RowsArguments, RowsVariant, logit_rows
+from tileops.gemm.kernels.logits.rows import RowsVariant, logit_rows
 from tileops.tiles.column_sum import column_sum
 from tileops.tiles.host import dtype_name
 
@@ -108,7 +108,7 @@ class _ChunksKernel(Kernel):
         return arguments, partial(cls, *arguments)
 
     def _run(self, x: Tensor, weight: Tensor, labels: Tensor, first: Tensor, second: Tensor) -> Gradients:
-        """Take every chunk through; see `RowsArguments`."""
+        """Take every chunk through; see `rows.RowsArguments`."""
         classes, hidden = weight.shape
         tokens, step = labels.numel(), _chunk_rows(classes)
         grad_x = None if self._for_x is None else x.new_empty(x.shape)
@@ -120,7 +120,7 @@ class _ChunksKernel(Kernel):
             logits = scratch[: len(rows)]
             self._logits.run(rows, weight, logits, None, None)
             by_row = [tensor.view(tokens)[chunk] for tensor in (labels, first, second)]
-            self.kernel.on(x)(*RowsArguments(logits, *by_row, len(rows), classes, *self._options))
+            self.kernel.on(x)(logits, *by_row, len(rows), classes, *self._options)
             if self._for_x is not None and grad_x is not None:
                 self._for_x.run(logits, weight, grad_x.view(tokens, hidden)[chunk], None, None)
             if self._for_weight is not None and grad_weight is not None:

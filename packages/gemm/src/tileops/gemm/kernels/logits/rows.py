@@ -65,7 +65,7 @@ class _Softmax:
 
 @dataclass(frozen=True)
 class _Terms:
-    """A score's gradient is ``p * (plain + by_log * log(p)) + uniform``, plus ``at_label`` for the label."""
+    """A score's gradient is ``p * (plain + by_log * log(p))``, plus ``at_label``, or else ``uniform``."""
 
     plain: Expr
     by_log: Expr
@@ -109,8 +109,9 @@ def _schedule(variant: RowsVariant, args: RowsArguments) -> None:
                 second[row, 0] = T.Select(counts, T.float32(1), T.float32(0))
             if variant.gradients:
                 plain = pin(weight * (1 + 2 * args.z_loss * log_sum))
+                others = upcast(args.classes - 1) / upcast(args.classes)
                 uniform = pin(-weight * smoothing / upcast(args.classes))
-                terms = _Terms(plain, None, uniform, pin(weight * (smoothing - 1)))
+                terms = _Terms(plain, None, uniform, pin(weight * (smoothing * others - 1)))
                 _store_gradients(variant, args, logits, start, label, softmax, terms)
         elif variant.gradients:
             at_label = pin(T.Select(counts, weight * first[row, 0], T.float32(0)))
@@ -205,8 +206,10 @@ def _store_gradients(
         for v in tuple(range(variant.vector)):
             log_prob = pin(_score(variant, args, values[v]) - softmax.peak - softmax.log_total)
             factor = terms.plain if terms.by_log is None else terms.plain + terms.by_log * log_prob
-            own = T.Select(index * variant.vector + v == T.cast(label, "int32"), terms.at_label, T.float32(0))
-            grad = (_MATHS.exp(log_prob) * factor + own + terms.uniform) * _slope(variant, args, values[v])
+            own = T.Select(
+                index * variant.vector + v == T.cast(label, "int32"), terms.at_label, terms.uniform
+            )
+            grad = (_MATHS.exp(log_prob) * factor + own) * _slope(variant, args, values[v])
             values[v] = T.cast(grad, variant.dtype)
         for v in T.vectorized(variant.vector):
             logits[at, v] = values[v]
