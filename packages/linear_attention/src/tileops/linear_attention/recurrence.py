@@ -120,11 +120,12 @@ def scan_backward(
                 into.beta.copy_(_read(grad_write, error[..., None], dtype))
                 if delta:
                     into.k.sub_(_read(into.v, current.rest.mT, dtype))
-                    parts = _State(grad, token.k, -into.v)
-                    grad = parts.total(dtype)
+                    grad = grad - _outer(token.k, into.v, dtype)
                 grad_gate = (_rounded(grad, dtype) * _rounded(current.rest, dtype)).sum(-1)
                 into.g.copy_(grad_gate.sum_to_size(into.g.shape))
                 grad = parts.decayed(token.g, dtype)
+                if delta:
+                    grad = grad - _outer(token.k * token.g.exp(), into.v, dtype)
         grad_first[sequences] = grad
     return grads, grad_first
 
