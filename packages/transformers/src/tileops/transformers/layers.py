@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from tileops import gemm, reduction
+from tileops.transformers.logits import LazyLogits
 from tileops.transformers.support import FLOAT_DTYPES, HALF_DTYPES, computes_in_half
 from transformers.loss.loss_utils import ForCausalLMLoss
 
@@ -33,7 +34,7 @@ def first_halves(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def causal_loss(
-    logits: Tensor,
+    logits: Tensor | LazyLogits,
     labels: Tensor,
     vocab_size: int,
     num_items_in_batch: Any = None,
@@ -43,19 +44,20 @@ def causal_loss(
 ) -> Tensor:
     """Transformers' loss of a causal model, without its float32 copies of the logits."""
     # Torch's loss_parallel keeps the vocabulary in shards.
-    if hasattr(logits, "device_mesh") or logits.dtype not in FLOAT_DTYPES:
+    if isinstance(logits, Tensor) and (hasattr(logits, "device_mesh") or logits.dtype not in FLOAT_DTYPES):
         return ForCausalLMLoss(logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels)
     if shift_labels is None:
         shift_labels = nn.functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
-    rows = logits.reshape(-1, vocab_size)
-    with _saved_copy_on_write(rows):
-        loss = reduction.cross_entropy(
-            rows,
-            shift_labels.reshape(-1).to(logits.device),
-            ignore_index=ignore_index,
-            reduction="mean" if num_items_in_batch is None else "sum",
-            dtype=torch.float32,
-        )
+    options: dict[str, Any] = {
+        "ignore_index": ignore_index,
+        "reduction": "mean" if num_items_in_batch is None else "sum",
+    }
+    targets = shift_labels.reshape(-1)
+    loss = logits.loss(targets, vocab_size, **options) if isinstance(logits, LazyLogits) else None
+    if loss is None:
+        rows = logits.reshape(-1, vocab_size)
+        with _saved_copy_on_write(rows):
+            loss = reduction.cross_entropy(rows, targets.to(rows.device), **options, dtype=torch.float32)
     if num_items_in_batch is None:
         return loss
     return loss / (

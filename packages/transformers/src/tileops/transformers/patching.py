@@ -14,8 +14,18 @@ from typing import Any
 import torch
 from torch import nn
 
-from tileops.transformers import attention, documents, layers, paged
-from tileops.transformers.parts import experts, gated_norm, layer, linear, mlp, norm, probe, recurrent, rotary
+from tileops.transformers import attention, documents, layers, logits, paged
+from tileops.transformers.parts import (
+    experts,
+    gated_norm,
+    layer,
+    linear,
+    mlp,
+    norm,
+    probe,
+    recurrent,
+    rotary,
+)
 from tileops.transformers.parts.base import Part, Replacement, arguments_of, subclass
 from tileops.transformers.quantized import QuantizedModule
 from tileops.transformers.support import HALF_DTYPES, has_hub_kernel, has_own_forward, original_class
@@ -100,6 +110,8 @@ def patch(model: Any) -> PatchReport:
         left["attention"] = obstacle
     for one in filter(_has_causal_loss, models):
         one.loss_function, replaced["loss"] = layers.causal_loss, "loss"
+        if isinstance(one.get_output_embeddings(), linear.Linear) and one.base_model is not one:
+            logits.add_hooks(one)
     return PatchReport(replaced, dict(_conditions(model, models[0].dtype, obstacle is None)) | left)
 
 
@@ -119,6 +131,8 @@ def unpatch(model: Any) -> None:
         module.__class__ = original_class(module)
     for module in filter(experts.uses_interface, model.modules()):
         experts.leave_interface(module)
+    for module in model.modules():
+        logits.remove_hooks(module)
     for one in models:
         documents.remove_hook(one)
         if patched and "_cached_continuous_batching_manager" in vars(one):  # It would build no masks.

@@ -19,11 +19,13 @@ _ACTIVATIONS: dict[type[nn.Module], str] = {
     GELUTanh: "gelu_tanh",
     NewGELUActivation: "gelu_tanh",
 }
-# These return the outputs of layers, make embeddings require gradients for checkpointing, and find documents.
+# These return the outputs of layers, make embeddings require gradients for checkpointing, find documents,
+# and skip logits.
 _OWN_HOOKS = (
     "transformers.utils.output_capturing",
     "transformers.modeling_utils",
     "tileops.transformers.documents",
+    "tileops.transformers.logits",
 )
 
 

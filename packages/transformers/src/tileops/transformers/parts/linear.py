@@ -5,13 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tileops.transformers import logits
 from tileops.transformers.layers import linear
 from tileops.transformers.parts.base import Part, Replacement
 from tileops.transformers.support import computes_in_half, is_plain, is_plain_tensor, original_class
 
 
 class Linear(Replacement):
-    def forward(self: Any, input: Tensor) -> Tensor:
+    def forward(self: Any, input: Tensor) -> Any:
+        if logits.HEAD in self.__dict__ and (lazy := logits.skipped(self, input)) is not None:
+            return lazy
         # A row-parallel bias is to be added once, which torch's own rule sees to.
         if is_plain_tensor(self.weight) or (self.bias is None and hasattr(self.weight, "device_mesh")):
             return linear(input, self.weight, self.bias)
