@@ -20,6 +20,7 @@ from tileops.transformers.parts import (
     gated_norm,
     layer,
     linear,
+    lora,
     mlp,
     norm,
     probe,
@@ -34,6 +35,7 @@ from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
 PARTS = (
     linear.LINEAR,
+    lora.LORA,
     norm.NORM,
     gated_norm.GATED_NORM,
     mlp.MLP,
