@@ -10,8 +10,9 @@ import torch
 
 from tileops.cli import main
 from tileops.core import Program, stated_facts
+from tileops.core.device import facts_of
 from tileops.core.program import programs_for
-from tileops.transformers import generate, precompile, quantize_fp8
+from tileops.transformers import generate, patch, precompile, quantize_fp8
 from tileops.transformers.engine import loop, warmup
 from tileops.transformers.engine.graphs import Workspace
 from tileops.transformers.engine.sampler import Sampler
@@ -108,6 +109,41 @@ def test_the_command_takes_a_config_file_or_says_what_is_wrong(tiny, tmp_path, c
     (tmp_path / "bad.json").write_text('{"model_type": "llama", "hidden_size": "x"}')
     assert main([*flags, f"{tmp_path}/bad.json"]) == 2
     assert "hidden_size" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("kind", ["qwen3_moe", pytest.param("qwen3_5_text", marks=pytest.mark.nightly)])
+def test_a_training_step_has_the_kernels_of_its_gradients(tiny, tmp_path, capsys, kind):
+    tiny(kind, "meta").config.save_pretrained(tmp_path)
+    flags = ["precompile", "--check", f"--cache-dir={tmp_path}/kernels", f"--model={tmp_path}"]
+    assert main([*flags, "--train=2x24"]) == 1
+    missing = capsys.readouterr().out
+    assert all(name in missing for name in ("backward", "rescale"))
+    for wrong in ["--train=2"], ["--train=0x8"], ["--train=2x8", "--fp8"]:
+        with pytest.raises(SystemExit):
+            main([*flags, *wrong])
+        assert "--train" in capsys.readouterr().err.splitlines()[-1]
+
+
+@pytest.mark.gpu
+@pytest.mark.full
+@pytest.mark.parametrize("kind", ["qwen3_moe", "qwen3_5_text"])
+def test_no_training_step_needs_another_kernel(tiny, tmp_path, kind, monkeypatch):
+    model, ids = tiny(kind, "cuda").train(), torch.randint(512, (2, 24), device="cuda")
+    model.config.save_pretrained(tmp_path)
+    with programs_for(facts_of(model.device)) as ahead:
+        precompile.dry_run(str(tmp_path), max_batch=1, dtype=None, fp8=False, train=[(2, 24)])
+    patch(model)
+    needed, on = set(), Program.on
+    monkeypatch.setattr(Program, "on", lambda self, tensor: needed.add(self) or on(self, tensor))
+    positions = torch.arange(24, device="cuda")[None]
+    for named in (
+        {"skip_logits": True},
+        {"attention_mask": (positions < 20).expand(2, -1)},
+        {"position_ids": positions % 9},
+    ):
+        model(ids, labels=ids, use_cache=False, **named).loss.backward()
+    assert len(needed) >= 12
+    assert needed <= set(ahead)
 
 
 @pytest.mark.gpu

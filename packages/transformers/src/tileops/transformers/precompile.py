@@ -1,8 +1,11 @@
-"""For ``tileops precompile --model``: each call that `generate` can make, on meta tensors."""
+"""For ``tileops precompile --model``: each call that `generate` or training can make, on meta tensors."""
 
+from collections.abc import Sequence
+from itertools import product
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from tileops.transformers.checkpoint import half_dtype_of, load_config
 from tileops.transformers.engine.batches import padded_rows, padded_size
@@ -13,13 +16,21 @@ from tileops.transformers.engine.scheduler import PREFILL_CHUNK
 from tileops.transformers.engine.warmup import DryRun
 from tileops.transformers.fp8 import quantize_fp8
 from tileops.transformers.models import decoder_of
+from tileops.transformers.patching import patch
 from tileops.transformers.quantized import loading
 
 
 @torch.no_grad()
-def dry_run(name: str, *, max_batch: int, dtype: torch.dtype | None, fp8: bool) -> None:
-    """Run every size of a prefill batch, and of a decode step. No weights are read."""
+def dry_run(
+    name: str, *, max_batch: int, dtype: torch.dtype | None, fp8: bool, train: Sequence[tuple[int, int]] = ()
+) -> None:
+    """Run every size of a prefill batch, and of a decode step. No weights are read.
+
+    With ``train``, run training steps of those batch sizes and lengths instead.
+    """
     config = load_config(name)
+    if train and loading.is_quantized(config):
+        raise ValueError(f"--train needs a model that is not quantized, got {name}")
     dtype = dtype or half_dtype_of(config)
     meta = torch.device("meta")
     with meta:
@@ -27,6 +38,11 @@ def dry_run(name: str, *, max_batch: int, dtype: torch.dtype | None, fp8: bool) 
             model: Any = loading.from_config(config, dtype)
         else:
             model = loading.auto_class_of(config).from_config(config, dtype=dtype)
+    if train:
+        patch(model)
+        for batch, tokens in train:
+            _training_steps(model, torch.zeros(batch, tokens, dtype=torch.int64, device=meta))
+        return
     if fp8:
         quantize_fp8(model)
     decoder = decoder_of(model)
@@ -47,6 +63,37 @@ def dry_run(name: str, *, max_batch: int, dtype: torch.dtype | None, fp8: bool) 
         cached *= 2
     for run in (plain, penalized):
         run.decodes(set(map(padded_rows, range(1, max_batch + 1))))
+
+
+def _training_steps(model: Any, ids: torch.Tensor) -> None:
+    """Run a batch plain, padded and packed, and also without gradients, as evaluation does."""
+    offsets = ids.new_zeros(len(ids) + 1, dtype=torch.int32)
+    batches: list[dict[str, Any]] = [
+        {"input_ids": ids, "skip_logits": True},
+        {"input_ids": ids, "use_cache": True},
+        {"input_ids": ids, "attention_mask": torch.ones_like(ids)},
+        {"input_ids": ids.view(1, -1), "cu_seq_lens_q": offsets},
+    ]
+    for batch, is_training in product(batches, (True, False)):
+        with torch.set_grad_enabled(is_training):
+            with _Unpadded("attention_mask" not in batch):
+                loss = model.train(is_training)(
+                    **{"use_cache": False} | batch, labels=batch["input_ids"]
+                ).loss
+            if is_training:
+                loss.backward()
+
+
+class _Unpadded(TorchFunctionMode):
+    """Answers for a meta tensor, when transformers asks whether all tokens are real, or of one document."""
+
+    def __init__(self, answer: bool) -> None:
+        self._answer = answer
+
+    def __torch_function__(self, function: Any, _: Any, given: Any = (), named: Any = None) -> Any:
+        if function is torch.Tensor.__bool__ and given[0].is_meta:
+            return self._answer
+        return function(*given, **named or {})
 
 
 # The entry point of an editable install keeps the name that it had when it was installed.

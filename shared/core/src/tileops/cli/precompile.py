@@ -1,6 +1,7 @@
 """``tileops precompile``."""
 
 import argparse
+import re
 import sys
 from collections.abc import Callable
 from importlib.metadata import entry_points
@@ -31,6 +32,8 @@ def main(argv: list[str]) -> int:
         parser.error("name an op, or give --model")
     if not args.model and (args.max_batch or args.dtype or args.fp8):
         parser.error("--max-batch, --dtype and --fp8 go with --model; an op takes dtype=")
+    if args.train and (not args.model or args.max_batch or args.fp8):
+        parser.error("--train goes with --model, and not with --max-batch or --fp8")
     if args.max_batch and args.max_batch > _MOST_PROMPTS:
         raise ValueError(f"--max-batch must be at most {_MOST_PROMPTS}, got {args.max_batch}")
     facts, wanted = arguments.card_of(args), by_op(args.calls)
@@ -41,7 +44,8 @@ def main(argv: list[str]) -> int:
             for model in args.model:
                 print(f"Finding the kernels of {model}.", file=sys.stderr)
                 dtype = getattr(torch, args.dtype) if args.dtype else None
-                _model_dry_run()(model, max_batch=args.max_batch or 64, dtype=dtype, fp8=args.fp8)
+                steps = {"train": args.train} if args.train else {}
+                _model_dry_run()(model, max_batch=args.max_batch or 64, dtype=dtype, fp8=args.fp8, **steps)
             for cls, calls in wanted:
                 if len(calls) > 1:
                     print(f"Finding the kernels of {len(calls)} calls of {cls.spec.name}.", file=sys.stderr)
@@ -72,6 +76,12 @@ def _model_dry_run() -> Callable[..., None]:
         dry_run: Callable[..., None] = entry.load()
         return dry_run
     raise LookupError(f"nothing installed serves --model; {remedy('generate')}")
+
+
+def _step(text: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"([1-9]\d{0,8})x([1-9]\d{0,8})", text)):
+        raise argparse.ArgumentTypeError(f"must be a batch size and a length, such as 4x2048, got {text}")
+    return int(match[1]), int(match[2])
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -107,4 +117,11 @@ def _parser() -> argparse.ArgumentParser:
     model.add_argument("--max-batch", type=arguments.count, metavar="N", help="prompts at once (default: 64)")
     model.add_argument("--dtype", choices=("bfloat16", "float16"), help="(default: as `tileops generate`)")
     model.add_argument("--fp8", action="store_true", help="after `quantize_fp8`")
+    model.add_argument(
+        "--train",
+        action="append",
+        type=_step,
+        metavar="BATCHxTOKENS",
+        help="instead, what a training step of that size needs after `patch`; may be repeated",
+    )
     return parser
