@@ -100,7 +100,7 @@ def test_so_does_a_scratch_tensor_that_cannot_be(tileops_command, monkeypatch, c
 
 def test_other_distributions_add_commands(tileops_command):
     assert tileops_command("echo a --b") == (3, "a --b\n", "")
-    assert "echo       (from toy)" in tileops_command("--help")[1]
+    assert "echo           (from toy)" in tileops_command("--help")[1]
 
 
 @pytest.mark.parametrize(

@@ -107,7 +107,8 @@ def cumprod_bwd(grad_y: Tensor, x: Tensor, y: Tensor, *, dim: int) -> Tensor:
     for i in reversed(range(len(sums) - 1)):
         sums[i] += factors[i + 1] * sums[i + 1]
     sums[1:] *= products[:-1]
-    return sums.movedim(0, dim).reshape(x.shape).to(x.dtype).contiguous()
+    grad_x: Tensor = sums.movedim(0, dim).reshape(x.shape).to(x.dtype)
+    return grad_x.contiguous()
 
 
 def softmax_bwd(grad_y: Tensor, y: Tensor, *, dim: int) -> Tensor:

@@ -17,7 +17,7 @@ from tileops.tiles.broadcast import OPERANDS, arrange
 
 Scalar = bool | int | float
 Operand = Tensor | Scalar | None
-Application = tuple[str, *tuple[Operand, ...]]
+Application = tuple[Any, ...]
 """The name of a formula, and then its arguments."""
 
 

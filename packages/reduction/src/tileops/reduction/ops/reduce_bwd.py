@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -86,8 +86,9 @@ class ReduceBwdOp(Op):
         tensors: list[Tensor],
         *scalars: float,
         dtype: torch.dtype | None = None,
-    ) -> Any:
+    ) -> Tensor:
         dtype = dtype or like.dtype
         (pattern, sizes), operands = arrange(like.shape, dtype, tensors)
         call = ReduceBwdCall(step=step, dtype=dtype, pattern=pattern, device=like.device)
-        return self.kernel_for("step", call)(like.shape, sizes, operands, scalars)
+        result: Tensor = self.kernel_for("step", call)(like.shape, sizes, operands, scalars)
+        return result
