@@ -33,6 +33,7 @@ class BaseOp:
 
     _input_names: ClassVar[tuple[str, ...]]
     _param_names: ClassVar[tuple[str, ...]]
+    _is_composition: ClassVar[bool]
     _tables: ClassVar[dict[str, KernelTable]]
     _operator: ClassVar[Any]
     _key: str = ""

@@ -13,6 +13,7 @@ from tileops.core.base import BaseOp, LastCall
 from tileops.core.codegen import MISS
 from tileops.core.device import DeviceFacts
 from tileops.core.dispatch import Choice, KernelTable
+from tileops.core.invariance import is_batch_invariant
 from tileops.core.kernel import CallSpec, Kernel
 from tileops.core.symbolic import tracing
 from tileops.manifest import Binding, TensorMeta, bind, check_params
@@ -64,6 +65,7 @@ class Op(BaseOp):
             return  # A base class of several ops.
         name = cls.spec.name
         cls._input_names = tuple(declared.name for declared in cls.spec.inputs)
+        cls._is_composition = bool(cls.spec.composition)
         cls._param_names = tuple(declared.name for declared in cls.spec.params)
         if unknown := sorted(set(cls.strided_inputs) - set(cls._input_names)):
             raise TypeError(f"{name}: strided_inputs names {', '.join(unknown)}, which the spec does not")
@@ -105,7 +107,10 @@ class Op(BaseOp):
         if named:
             inputs = self._padded(inputs, named)
         if is_dynamo_compiling():
-            return self._operator(*self._padded(inputs), self._key)
+            # A graph holds a composition's stages, which may depend on batch invariance. Dynamo guards on
+            # what it reads here, and a space after the key's JSON keeps the graphs apart in torch's caches.
+            key = self._key + " " if self._is_composition and is_batch_invariant() else self._key
+            return self._operator(*self._padded(inputs), key)
         for group in plan.groups.get(self._key, ()):  # `plan.run`, without the time of a call to it.
             outputs = group.run(self, inputs)
             if outputs is not MISS:

@@ -5,16 +5,16 @@ A CTA takes 32 columns. Its warps take interleaved rows, and add up their sums t
 
 from typing import Any
 
-from tileops.core import program
-from tileops.tiles.language import EXPLICIT_PASSES, Buffer, Expr, T, macro, wait_for_previous
+from tileops.tiles.language import Buffer, Expr, T, macro, wait_for_previous
 from tileops.tiles.warp import WARP_SIZE, lane_id, warp_id
 
 _WARPS = 16
 _UNROLL = 8
 
 
-@program(EXPLICIT_PASSES, by_address=True)
-def column_sum(dtype: str, pdl: bool) -> Any:
+def define(dtype: str, pdl: bool) -> Any:
+    """Return the ``T.prim_func`` of `tileops.core.common_programs.column_sum`."""
+
     # fmt: off
     @T.prim_func  # type: ignore[untyped-decorator]
     def main(  # type: ignore[no-untyped-def]

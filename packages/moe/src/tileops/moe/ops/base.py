@@ -1,12 +1,10 @@
 """What the whole layers share."""
 
 from dataclasses import KW_ONLY
-from typing import Any
 
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
-from tileops.core import Op, is_batch_invariant, shared_op, tensor_core_roof
+from tileops.core import Op, shared_op, tensor_core_roof
 from tileops.elementwise import SiLUAndMulFwdOp
 from tileops.moe.ops.experts import Activation, MoEActivationFwdOp
 from tileops.moe.ops.routing import MoECombineFwdOp, MoEPermuteFwdOp, Permuted
@@ -14,13 +12,6 @@ from tileops.moe.ops.routing import MoECombineFwdOp, MoEPermuteFwdOp, Permuted
 
 class LayerOp(Op):
     """An op whose FLOPs are priced on the tensor cores, in the dtype of its weights."""
-
-    def __call__(self, *inputs: Tensor | None, **named: Tensor | None) -> Any:
-        # A compiled graph holds the stages, which depend on the switch. Dynamo guards on what it reads here,
-        # and a space after the key's JSON keeps the two graphs apart in torch's caches.
-        if is_dynamo_compiling() and is_batch_invariant():
-            return self._operator(*self._padded(inputs, named), self._key + " ")
-        return super().__call__(*inputs, **named)
 
     def roof_key(self) -> str:
         indices = self.last_call.indices

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from tileops.core import Kernel
+from tileops.core.common_programs import column_sum
 from tileops.gemm.kernels.call_spec import (
     Epilogue,
     GemmCall,
@@ -28,7 +29,6 @@ from tileops.gemm.kernels.dense.base import GemmKernel
 from tileops.gemm.kernels.dense.cp_async import GemmCpAsyncKernel
 from tileops.gemm.kernels.dense.persistent import BLOCK_M, GemmTMAKernel
 from tileops.gemm.kernels.logits.rows import RowsVariant, logit_rows
-from tileops.tiles.column_sum import column_sum
 from tileops.tiles.host import dtype_name
 
 _CHUNK_BYTES = 128 * 2**20

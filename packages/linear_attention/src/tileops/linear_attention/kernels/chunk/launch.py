@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from tileops.core import Kernel
+from tileops.core.common_programs import column_sum
 from tileops.linear_attention.kernels.call_spec import (
     ChunkBwdInterface,
     ChunkCall,
@@ -30,7 +31,6 @@ from tileops.linear_attention.kernels.chunk.record import Record
 from tileops.linear_attention.kernels.chunk.walk import WalkArguments, WalkTensors, stages_within, walk
 from tileops.tiles import ceil_div
 from tileops.tiles.arguments import flatten
-from tileops.tiles.column_sum import column_sum
 from tileops.tiles.host import check_count, dtype_name
 from tileops.tiles.strided import Strided, vectorizable
 from tileops.tiles.warp import WARP_SIZE

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from tileops.core import Kernel, program
+from tileops.core.common_programs import column_sum
 from tileops.mamba.kernels import maths
 from tileops.mamba.kernels.call_spec import ConvBwdInterface, ConvCall, ConvForm, ConvInputs
 from tileops.mamba.kernels.conv import common
@@ -23,7 +24,6 @@ from tileops.mamba.kernels.sequences import Span, last_sequence
 from tileops.tiles import Buffer, Expr, T, ceil_div, macro, pin
 from tileops.tiles.activations import backpropagate
 from tileops.tiles.arguments import Int32, flatten, prim_func
-from tileops.tiles.column_sum import column_sum
 from tileops.tiles.host import check_count
 from tileops.tiles.language import EXPLICIT_PASSES
 from tileops.tiles.maths import upcast

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from tileops.core import Kernel, program
+from tileops.core.common_programs import column_sum
 from tileops.mamba.kernels import maths
 from tileops.mamba.kernels.call_spec import ScanBwdInterface, ScanCall, ScanForm, ScanInputs
 from tileops.mamba.kernels.scan import common
@@ -30,7 +31,6 @@ from tileops.mamba.kernels.scan.forward import ForwardArguments, scan_fwd
 from tileops.tiles import Buffer, Expr, T, macro, pin
 from tileops.tiles.activations import activate, backpropagate
 from tileops.tiles.arguments import flatten, prim_func
-from tileops.tiles.column_sum import column_sum
 from tileops.tiles.host import check_count
 from tileops.tiles.language import EXPLICIT_PASSES
 from tileops.tiles.strided import Strided, View

@@ -16,12 +16,12 @@ import torch
 from torch import Tensor
 
 from tileops.core import Kernel, program
+from tileops.core.common_programs import column_sum
 from tileops.norm.kernels.call_spec import ChannelNormCall, FusedGroupNormFwdInterface, GroupNormBwdInterface
 from tileops.norm.kernels.channel.common import UNROLL, ChannelNormVariant
 from tileops.tiles import Buffer, Expr, T, ceil_div, macro, pin
 from tileops.tiles.activations import activate, backpropagate
 from tileops.tiles.arguments import Float32, Int32, Pointer, flatten, prim_func
-from tileops.tiles.column_sum import column_sum
 from tileops.tiles.host import VECTOR_BYTES, check_count
 from tileops.tiles.language import EXPLICIT_PASSES, vectors_at, wait_for_previous
 from tileops.tiles.maths import cuda, maths_for, upcast

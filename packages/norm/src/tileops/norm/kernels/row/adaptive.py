@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from tileops.core import Kernel, program
+from tileops.core.common_programs import column_sum
 from tileops.norm.kernels.call_spec import (
     AdaNormBwdCall,
     AdaNormBwdInterface,
@@ -23,7 +24,6 @@ from tileops.norm.kernels.row.common import RowNormVariant
 from tileops.norm.kernels.row.forward import RowNormKernel
 from tileops.tiles import T, ceil_div, macro
 from tileops.tiles.arguments import Int64, Pointer, flatten, prim_func
-from tileops.tiles.column_sum import column_sum
 from tileops.tiles.host import check_count, row_stride
 from tileops.tiles.language import EXPLICIT_PASSES, vectors_at, wait_for_previous
 from tileops.tiles.maths import upcast

@@ -15,11 +15,11 @@ import torch
 from torch import Tensor
 
 from tileops.core import Kernel, program
+from tileops.core.common_programs import column_sum
 from tileops.norm.kernels.call_spec import RowForm, RowNormBwdCall, RowNormBwdInterface
 from tileops.norm.kernels.mean_correction import correct_mean
 from tileops.norm.kernels.row.common import RowNormVariant, deviation, weighted
 from tileops.tiles import Buffer, Expr, T, ceil_div, macro, pin, rows
-from tileops.tiles.column_sum import column_sum
 from tileops.tiles.host import row_stride
 from tileops.tiles.language import EXPLICIT_PASSES
 from tileops.tiles.maths import upcast

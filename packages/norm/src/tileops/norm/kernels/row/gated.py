@@ -15,11 +15,11 @@ import torch
 from torch import Tensor
 
 from tileops.core import Kernel, program
+from tileops.core.common_programs import column_sum
 from tileops.norm.kernels.call_spec import GatedNormBwdInterface, GatedNormCall, GatedNormFwdInterface
 from tileops.norm.kernels.row.backward import RowNormBwdConfig, store_partials
 from tileops.tiles import Buffer, Expr, T, ceil_div, macro, pin, rows
 from tileops.tiles.arguments import Float32, Int32, Pointer, flatten, prim_func
-from tileops.tiles.column_sum import column_sum
 from tileops.tiles.host import dense, dtype_name
 from tileops.tiles.language import EXPLICIT_PASSES, wait_for_previous
 from tileops.tiles.maths import maths_for, upcast
