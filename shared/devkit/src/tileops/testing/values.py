@@ -21,7 +21,6 @@ _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _MOST_ELEMENTS = 2**22  # in a call's largest tensor
 _LENGTHS = (257, 264, 64, 16, 1)  # to which a workload row is cut, in order of preference
 _MOST_VARIANTS = 12  # in which a param is tried
-_CALLS_FOR_AN_INERT_PARAM = 3  # Its search finds nothing, and would else go through them all.
 
 
 @dataclass(frozen=True)
@@ -60,8 +59,7 @@ def params_change_the_output(subject: Subject, inert: Collection[str] = ()) -> N
     """Each param has a `Witness`, or shapes the inputs, or else is named as inert. This takes no GPU."""
     for param in subject.op_type.spec.params:
         name = f"{subject.op_type.spec.name}.{param.name}"
-        most_calls = _CALLS_FOR_AN_INERT_PARAM if name in inert else None
-        matters = _shapes_the_inputs(subject, param) or witness(subject, param, most_calls) is not None
+        matters = _shapes_the_inputs(subject, param) or witness(subject, param) is not None
         require(not (matters and name in inert), f"{name} is named as inert, but it changes the output")
         require(
             matters or name in inert,
@@ -79,9 +77,9 @@ def params_are_honoured(subject: Subject) -> None:
     _verify_all(subject, cases or [(call, _sampler(subject, call, "cpu").ordinary)])
 
 
-def witness(subject: Subject, param: Param, most_calls: int | None = None) -> Witness | None:
+def witness(subject: Subject, param: Param) -> Witness | None:
     """Search on the CPU for two values of ``param`` that give other results on the same inputs."""
-    for call in itertools.islice(_calls_in_turn(subject, param), most_calls):
+    for call in _calls_in_turn(subject, param):
         others = _on_the_same_inputs(subject, call, param)
         if found := _witness_among(subject, _sampler(subject, call, "cpu"), others):
             return found
