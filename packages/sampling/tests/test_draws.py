@@ -119,3 +119,17 @@ def test_each_replay_of_a_graph_draws_anew():
     with torch.cuda.graph(graph):
         tokens = sampling.sample_from_logits(logits, top_p=0.9)
     assert len({graph.replay() or tuple(tokens.tolist()) for _ in range(20)}) == 20
+
+
+@pytest.mark.gpu
+@pytest.mark.full
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("rows", "width"), [(200, 1000), (12, 16392)])
+def test_a_draw_with_top_p_is_that_from_the_masked_logits(dtype, rows, width):
+    """A small top-p on flat logits rejects many draws."""
+    logits = torch.randn(rows, width, generator=seeded("cpu")).to("cuda", dtype)
+    op, seeds = sampling.SamplingFromLogitsFwdOp(), torch.arange(rows, device="cuda")
+    top_p = torch.linspace(0, 0.99, rows, device="cuda")
+    tokens = op(logits, seeds, None, None, top_p)
+    assert torch.equal(tokens, op(sampling.top_p_mask(logits, top_p), seeds))
+    assert not torch.equal(tokens, op(logits, seeds))

@@ -1,26 +1,34 @@
-"""From logits to masked logits, or to a token: find the row's threshold, and make one more pass."""
+"""From logits to masked logits, or to a token.
 
+A mask finds the row's threshold, and makes one more pass. A draw needs no threshold for top-p: it checks that
+its token is in the nucleus, and else draws again among the larger logits. A token's noise stays the same, so
+this ends at the token that a draw from the nucleus would give, after about ``1 - log(top_p)`` rounds.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from tileops.core import Program, program
-from tileops.sampling.kernels import gumbel
+from tileops.sampling.kernels import gumbel, threshold
 from tileops.sampling.kernels.call_spec import LogitsDrawFwdInterface, MaskFwdInterface, Settings
 from tileops.sampling.kernels.row_cluster import (
+    SUM,
     Row,
     RowCluster,
     RowClusterKernel,
     SamplingVariant,
     for_each_vector,
     launch,
+    reduce_row,
 )
-from tileops.sampling.kernels.threshold import filter_logits
-from tileops.tiles import Buffer, Expr, T, macro
+from tileops.tiles import Buffer, Expr, T, macro, pin
 from tileops.tiles.host import row_stride
 from tileops.tiles.language import EXPLICIT_PASSES, vectors_at
-from tileops.tiles.maths import infinity, upcast
+from tileops.tiles.maths import cuda, infinity, upcast
 
 
 def _run(kernel: Program, logits: Tensor, result: Tensor, seeds: Tensor | None, settings: Settings) -> Tensor:
@@ -79,27 +87,49 @@ def _sample(
     logits: Expr, stride: Expr, settings: Settings, seeds: Expr, result: Expr, cluster: RowCluster
 ) -> None:
     row = cluster.row_at(logits, cluster.row * stride)
-    filtered = filter_logits(cluster, row, settings)
+    filtered, top_p, min_p_threshold = threshold.apply_temperature_and_top_k(cluster, row, settings)
     tokens = vectors_at(result, 1, "int64")
     key = gumbel.key_of(vectors_at(seeds, 1, "int64")[cluster.row, 0])
-    token = gumbel.sample(cluster, [row], key, filtered.log_weight, filtered.is_random)
+    has_top_p = threshold.needs_top_p(filtered, top_p)
+    total, rejected = (T.alloc_local((1,), "float32") for _ in range(2))
+    token = T.alloc_local((1,), "int32")
+    is_pending = T.alloc_local((1,), "bool")
+    total[0] = 1
+    if has_top_p:
+        total[0] = threshold.total_weight(cluster, row, filtered)
+    nucleus = threshold.nucleus_of(cluster, filtered, top_p, pin(total[0]))
+    lowest = pin(cuda("fmaxf", T.Select(has_top_p, nucleus.lowest, filtered.threshold), min_p_threshold))
+    log_weight = partial(_above, rejected[0], -infinity(), replace(filtered, threshold=lowest).log_weight)
+    rejected[0] = -infinity()
+    is_pending[0] = True
+    while is_pending[0]:
+        token[0] = gumbel.sample(cluster, [row], key, log_weight, filtered.is_random)
+        drawn = cluster.value_at(row, token[0])
+        is_pending[0] = T.And(has_top_p, T.And(drawn > rejected[0], drawn < filtered.maximum))
+        if pin(is_pending[0]):
+            weight = partial(_above, drawn, T.uint32(0), nucleus.weight)
+            is_pending[0] = reduce_row(cluster, row, SUM, T.uint32(0), weight) >= nucleus.target
+            rejected[0] = drawn
     if cluster.is_leader:
-        tokens[cluster.row, 0] = T.cast(token, "int64")
+        tokens[cluster.row, 0] = T.cast(token[0], "int64")
+
+
+def _above(bound: Expr, otherwise: Expr, function: Callable[..., Expr], *arguments: Expr) -> Expr:
+    """Return ``function(*arguments)`` if the last of those, a logit, is above ``bound``."""
+    return T.Select(arguments[-1] > bound, function(*arguments), otherwise)
 
 
 def _mask(logits: Expr, stride: Expr, settings: Settings, result: Expr, cluster: RowCluster) -> None:
     row = cluster.row_at(logits, cluster.row * stride)
-    filtered = filter_logits(cluster, row, settings)
+    filtered = threshold.filter_logits(cluster, row, settings)
     masked = cluster.row_at(result, cluster.row * T.cast(cluster.width, "int64"))
     for_each_vector(cluster, [row], partial(_store_masked, masked, filtered.threshold))
 
 
 @macro
-def _store_masked(masked: Row, threshold: Expr, index: Expr, loaded: list[Buffer]) -> None:
+def _store_masked(masked: Row, lowest: Expr, index: Expr, loaded: list[Buffer]) -> None:
     values = loaded[0]
     for v in T.unroll(values.shape[0]):
-        values[v] = T.cast(
-            T.Select(upcast(values[v]) < threshold, -infinity(), upcast(values[v])), values.dtype
-        )
+        values[v] = T.cast(T.Select(upcast(values[v]) < lowest, -infinity(), upcast(values[v])), values.dtype)
     for v in T.vectorized(values.shape[0]):
         masked.vectors[masked.start + T.cast(index, "int64"), v] = values[v]

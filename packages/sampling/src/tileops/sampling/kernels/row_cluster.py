@@ -3,6 +3,7 @@
 The row is read again for each pass, from L1 or L2.
 """
 
+import operator
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from tileops.tiles.reduce import ReduceOp, cluster_reduce
 THREADS = 1024
 _MIN_CLUSTER_WIDTH = 16384  # A shorter row always has one CTA.
 
+SUM = ReduceOp(operator.add, 0)
 MIN = ReduceOp(lambda a, b: T.min(a, b), None)
 MAX = ReduceOp(partial(cuda, "fmaxf"), None)
 """Of float32 values. It ignores NaN."""
@@ -102,8 +104,16 @@ class RowCluster:
         vector = self.variant.vector
         return Row(vectors_at(address, vector, self.variant.dtype), pin(offset >> (vector.bit_length() - 1)))
 
+    def value_at(self, row: Row, token: Expr) -> Expr:
+        """Return one value of a row, in float32."""
+        vector = self.variant.vector
+        return pin(upcast(row.vectors[row.start + T.cast(token // vector, "int64"), token % vector]))
+
     def reduce(self, value: Expr, op: ReduceOp) -> Expr:
-        """Return the reduction of ``value`` over the cluster's threads. Do not call this in a loop."""
+        """Return the reduction of ``value`` over the cluster's threads.
+
+        In a loop, another reduction must come between two calls: its barrier frees this one's shared memory.
+        """
         return cluster_reduce(value, op, THREADS, self.ctas)
 
 
@@ -156,3 +166,21 @@ def for_each_token(cluster: RowCluster, rows: list[Row], body: Callable[[Expr, l
             body(index * vector + v, [pin(upcast(values[v])) for values in loaded])
 
     for_each_vector(cluster, rows, for_vector)
+
+
+@macro
+def reduce_row(
+    cluster: RowCluster, row: Row, op: ReduceOp, initial: Expr, term: Callable[[Expr, Expr], Expr]
+) -> Expr:
+    """Return the reduction of ``term(token, value)`` over a row."""
+    accumulator = T.alloc_local((1,), initial.dtype)
+    accumulator[0] = initial
+    for_each_token(cluster, [row], partial(_accumulate, accumulator, op, term))
+    return cluster.reduce(accumulator[0], op)
+
+
+@macro
+def _accumulate(
+    accumulator: Buffer, op: ReduceOp, term: Callable[[Expr, Expr], Expr], token: Expr, values: list[Expr]
+) -> None:
+    accumulator[0] = op.combine(accumulator[0], term(token, values[0]))

@@ -1,21 +1,17 @@
 """The smallest logit that a row's top-k, top-p and min-p keep, found by `radix_select` without a sort."""
 
 import math
-import operator
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from tileops.sampling.kernels.call_spec import Settings
 from tileops.sampling.kernels.gumbel import GOLDEN_RATIO, MIN_TEMPERATURE
-from tileops.sampling.kernels.radix_select import radix_select
-from tileops.sampling.kernels.row_cluster import MAX, Row, RowCluster, for_each_token
-from tileops.tiles import Buffer, Expr, T, macro, pin
+from tileops.sampling.kernels.radix_select import Weight, radix_select
+from tileops.sampling.kernels.row_cluster import MAX, SUM, Row, RowCluster, reduce_row
+from tileops.tiles import Expr, T, macro, pin
 from tileops.tiles.language import vectors_at
 from tileops.tiles.maths import cuda, infinity, upcast
-from tileops.tiles.reduce import ReduceOp
 
-_SUM = ReduceOp(operator.add, 0)
 _FIXED_POINT_ONE = float(2**31)  # Top-p adds up probabilities in fixed point.
 _FLOAT_ONE_BITS = 0x3F800000
 
@@ -26,6 +22,7 @@ class FilteredLogits:
 
     threshold: Expr
     maximum: Expr
+    temperature: Expr
     inverse_temperature: Expr
     is_random: Expr
 
@@ -40,9 +37,33 @@ class FilteredLogits:
         return cuda("fmaxf", cuda("exp2f", self.log_weight(x) * math.log2(math.e)), 0)
 
 
+@dataclass(frozen=True)
+class Nucleus:
+    """Top-p keeps a logit from ``lowest`` on if the larger ones weigh less than ``target``."""
+
+    lowest: Expr
+    target: Expr
+    weight: Weight
+
+
 @macro
 def filter_logits(cluster: RowCluster, row: Row, addresses: Settings) -> FilteredLogits:
     """Apply a row's settings, which are given as addresses that may be null, in their order."""
+    logits, top_p, min_p_threshold = apply_temperature_and_top_k(cluster, row, addresses)
+    threshold = T.alloc_local((1,), "float32")
+    threshold[0] = logits.threshold
+    if needs_top_p(logits, top_p):
+        nucleus = nucleus_of(cluster, logits, top_p, total_weight(cluster, row, logits))
+        bounds = nucleus.lowest, logits.maximum
+        threshold[0] = radix_select(cluster, row, bounds, nucleus.target, nucleus.weight)
+    return replace(logits, threshold=pin(cuda("fmaxf", threshold[0], min_p_threshold)))
+
+
+@macro
+def apply_temperature_and_top_k(
+    cluster: RowCluster, row: Row, addresses: Settings
+) -> tuple[FilteredLogits, Expr, Expr]:
+    """Return the logits that these leave, the row's top-p, and the smallest logit that its min-p keeps."""
     given_temperature = _load_setting(cluster, addresses.temperature, "float32", default=1)
     top_p = _load_setting(cluster, addresses.top_p, "float32", default=1)
     min_p = _load_setting(cluster, addresses.min_p, "float32", default=0)
@@ -51,31 +72,38 @@ def filter_logits(cluster: RowCluster, row: Row, addresses: Settings) -> Filtere
     # Temperature. Greedy sampling keeps only the maximum.
     is_random = pin(given_temperature >= MIN_TEMPERATURE)
     temperature = pin(T.Select(is_random, T.min(given_temperature, 1 / MIN_TEMPERATURE), T.float32(1)))
-    maximum = _reduce_row(cluster, row, MAX, -infinity(), upcast)
+    maximum = reduce_row(cluster, row, MAX, -infinity(), lambda _, x: x)
     threshold = T.alloc_local((1,), "float32")
     threshold[0] = T.Select(is_random, -infinity(), maximum)
-    logits = FilteredLogits(threshold[0], maximum, pin(1 / temperature), is_random)
 
     # Top-k: each token weighs 1. Conditions are pinned, as TileLang evaluates one anew for each statement.
     if pin(T.And(T.And(top_k > 0, top_k < cluster.width), threshold[0] < maximum)):
         count = T.cast(top_k, "uint32")
         threshold[0] = radix_select(cluster, row, (threshold[0], maximum), count, lambda *_: T.uint32(1))
 
-    # Top-p: each token weighs its probability.
-    if pin(T.And(top_p < 1, threshold[0] < maximum)):
-        total = _reduce_row(cluster, row, _SUM, T.float32(0), logits.weight)
-        # All the logits below this bound together weigh less than what is left out.
-        left_out_per_token = (1 - T.max(top_p, 0)) * total / upcast(cluster.width)
-        lower_bound = maximum + temperature * (cuda("__logf", left_out_per_token) - 0.01)
-        target = T.cast(T.max(top_p * _FIXED_POINT_ONE, 1), "uint32")
-        bounds = T.min(cuda("fmaxf", threshold[0], lower_bound), maximum), maximum
-        probability = partial(_fixed_point_probability, logits, pin(_FIXED_POINT_ONE / total))
-        threshold[0] = radix_select(cluster, row, bounds, target, probability)
+    min_p_threshold = T.Select(min_p > 0, maximum + temperature * cuda("logf", T.min(min_p, 1)), -infinity())
+    logits = FilteredLogits(pin(threshold[0]), maximum, temperature, pin(1 / temperature), is_random)
+    return logits, top_p, pin(min_p_threshold)
 
-    # Min-p.
-    if min_p > 0:
-        threshold[0] = cuda("fmaxf", threshold[0], maximum + temperature * cuda("logf", T.min(min_p, 1)))
-    return logits
+
+def needs_top_p(logits: FilteredLogits, top_p: Expr) -> Expr:
+    return pin(T.And(top_p < 1, logits.threshold < logits.maximum))
+
+
+def total_weight(cluster: RowCluster, row: Row, logits: FilteredLogits) -> Expr:
+    return reduce_row(cluster, row, SUM, T.float32(0), lambda _, x: logits.weight(x))
+
+
+def nucleus_of(cluster: RowCluster, logits: FilteredLogits, top_p: Expr, total: Expr) -> Nucleus:
+    """Each token weighs its probability."""
+    # All the logits below this bound together weigh less than what is left out.
+    left_out_per_token = (1 - T.max(top_p, 0)) * total / upcast(cluster.width)
+    lower_bound = logits.maximum + logits.temperature * (cuda("__logf", left_out_per_token) - 0.01)
+    return Nucleus(
+        lowest=pin(T.min(cuda("fmaxf", logits.threshold, lower_bound), logits.maximum)),
+        target=pin(T.cast(T.max(top_p * _FIXED_POINT_ONE, 1), "uint32")),
+        weight=partial(_fixed_point_probability, logits, pin(_FIXED_POINT_ONE / total)),
+    )
 
 
 def _load_setting(cluster: RowCluster, address: Expr, dtype: str, default: float) -> Expr:
@@ -88,20 +116,3 @@ def _fixed_point_probability(logits: FilteredLogits, scale: Expr, token: Expr, x
     mantissa = (T.cast(token, "uint32") * T.uint32(GOLDEN_RATIO)) >> 9
     dither = T.reinterpret(mantissa | T.uint32(_FLOAT_ONE_BITS), "float32") - 1
     return T.cast(cuda("fmaf", logits.weight(x), scale, dither), "uint32")
-
-
-@macro
-def _reduce_row(
-    cluster: RowCluster, row: Row, op: ReduceOp, initial: Expr, transform: Callable[[Expr], Expr]
-) -> Expr:
-    accumulator = T.alloc_local((1,), "float32")
-    accumulator[0] = initial
-    for_each_token(cluster, [row], partial(_accumulate, accumulator, op, transform))
-    return cluster.reduce(accumulator[0], op)
-
-
-@macro
-def _accumulate(
-    accumulator: Buffer, op: ReduceOp, transform: Callable[[Expr], Expr], token: Expr, values: list[Expr]
-) -> None:
-    accumulator[0] = op.combine(accumulator[0], transform(values[0]))
