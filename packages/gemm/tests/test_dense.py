@@ -70,6 +70,7 @@ class TestBmm(TestBase):
         {"kernel": "gemm_tma", "B": 150, "M": 40, "N": 72, "K": 24, "T": BF16},
         {"kernel": "gemm_split_k", "B": 70000, "M": 1, "N": 8, "K": 8, "T": BF16},
         {"kernel": "gemm_small", "B": 270, "M": 37, "N": 72, "K": 40, "T": BF16},
+        {"kernel": "gemm_small", "B": 132, "M": 12, "N": 504, "K": 24, "T": BF16},
         {"kernel": "gemm_small", "B": 270, "M": 100, "N": 8, "K": 136, "T": FP16},
         {"kernel": "gemm_long_k", "B": 2, "M": 100, "N": 72, "K": 16392, "T": BF16},
         {"kernel": "gemm_cp_async", "B": 3, "M": 5, "N": 7, "K": 9, "T": BF16},

@@ -128,6 +128,7 @@ class Clock:
 
     def end(self):
         del self.times[0]  # The prompt.
+        self.seconds = time.perf_counter() - self.start
 
 
 def ours(model, ids, count):
@@ -252,7 +253,9 @@ def test_decode(qwen, batch, context):
     report("patch", f"patch: {case}", {"tileops": decode_time(theirs, twin, ids), **peers}, 0, nbytes)
     if batch == 1:
         times = {"tileops": step_time(static, twin, ids), "compiled": peers["compiled"]}
-        report("patch", f"patch: {case}, static cache", times, 0, nbytes)
+        own, compiled = (1e3 * static(model, ids, STEPS).seconds for model in (twin, qwen))
+        remark = f"A whole call of {STEPS} tokens: {own:.0f} against {compiled:.0f} ms"
+        report("patch", f"patch: {case}, static cache", times, 0, nbytes, remark)
 
 
 @torch.no_grad()

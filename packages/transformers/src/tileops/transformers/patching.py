@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from tileops.transformers import attention, documents, layers, logits, paged
+from tileops.transformers import attention, documents, layers, logits, paged, static_steps  # noqa: F401
 from tileops.transformers.parts import (
     experts,
     gated_norm,

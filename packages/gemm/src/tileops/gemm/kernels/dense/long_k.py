@@ -39,8 +39,8 @@ _BLOCK_MS = (16, 32, 64, 128, 192, 256)
 _RASTER_SWIZZLE = 8
 _SMEM_BYTES = 192 * 1024  # One CTA fits on an SM, and those of the second launch fit beside it.
 # The cost model must promise this much over the clusters. Less would be within its error.
-_MIN_SPEED_UP = 1.25
-_MIN_GAIN_US = 3
+_MIN_SPEED_UP = 1.1
+_MIN_GAIN_US = 2
 
 
 @dataclass(frozen=True)

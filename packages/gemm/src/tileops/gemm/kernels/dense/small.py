@@ -12,7 +12,6 @@ from typing import Any
 
 from tileops.core import Program, program
 from tileops.gemm.kernels.call_spec import GemmCall
-from tileops.gemm.kernels.common.cost_model import PERSISTENT_BLOCK_M
 from tileops.gemm.kernels.dense.arguments import GemmArgs, GemmVariant, batch_index, gemm_function
 from tileops.gemm.kernels.dense.base import GemmKernel, alignment_refusal, invariance_refusal
 from tileops.tiles import Buffer, Expr, T, ceil_div, macro, mma, pin
@@ -20,10 +19,8 @@ from tileops.tiles.language import EXPLICIT_PASSES, copy_async, round_up, wait_f
 from tileops.tiles.tile import SwizzledTile
 from tileops.tiles.warp import WARP_SIZE, lane_id, warp_id
 
-_MAX_M = PERSISTENT_BLOCK_M - 16  # Larger matrices fill a tile of the persistent kernel.
-_MAX_N = 128
+_MAX_AREA = 64 * 128  # Of the result, with M in whole fragments. A larger one does better in a tile of TMA's.
 _MAX_K = 256
-_MIN_MATRICES_PER_SM = 2
 _SMEM_BYTES = (12 * 1024, 24 * 1024, 56 * 1024)  # For 16, 9 and 4 CTAs on an SM.
 _MMA = 16  # The side of a fragment.
 _VECTOR = 8
@@ -61,12 +58,12 @@ class GemmSmallKernel(GemmKernel):
 
     @classmethod
     def refusal(cls, call: GemmCall) -> str | None:
-        if call.m > _MAX_M or call.n > _MAX_N or call.k > _MAX_K:
-            return f"takes up to {_MAX_M}x{_MAX_N}x{_MAX_K}, got {call.m}x{call.n}x{call.k}"
+        if round_up(call.m, _MMA) * call.n > _MAX_AREA or call.k > _MAX_K:
+            return f"takes results of up to {_MAX_AREA} and K up to {_MAX_K}, got {call.m}x{call.n}x{call.k}"
         if (needed := _smem_bytes(call)) > _SMEM_BYTES[-1]:
             return f"would take {needed} bytes of shared memory, which leaves too few CTAs on an SM"
-        if call.batch < _MIN_MATRICES_PER_SM * call.sm_count:
-            return f"needs {_MIN_MATRICES_PER_SM} GEMMs for each SM, got {call.batch} in all"
+        if call.batch < call.sm_count:
+            return f"needs a GEMM for each SM, got {call.batch} in all"
         if call.n % _VECTOR:
             return f"needs N to be a multiple of 8, got {call.n}"
         return alignment_refusal(call) or invariance_refusal()
