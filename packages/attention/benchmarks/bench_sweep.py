@@ -74,8 +74,8 @@ def backends(q, k, v, causal):
     return found
 
 
-def compare(case, peers, **options):
-    bench.Runner(case.op_type(**case.arguments), case).compare(peers, **options)
+def compare(case, peers):
+    bench.Runner(case.op_type(**case.arguments), case).compare(peers)
 
 
 @pytest.mark.survey(
@@ -95,14 +95,9 @@ def test_dense(case):
     )
 )
 def test_varlen(case):
+    """Torch builds cuDNN's graph anew for each packed call, in some 70 ms, which is longer than any case."""
     causal, longest = case.arguments["is_causal"], int(case.inputs()[3].diff().max())
-
-    def cudnn(q, k, v, offsets, *_):
-        options = offsets, offsets, longest, longest, True, 0.0, causal, False
-        return aten._cudnn_attention_forward(q, k, v, None, *options)[0]
-
-    peers = {"flash": lambda q, k, v, offsets, *_: flash(q, k, v, causal, offsets, longest), "cudnn": cudnn}
-    compare(case, peers, eager=["cudnn"])
+    compare(case, {"flash": lambda q, k, v, offsets, *_: flash(q, k, v, causal, offsets, longest)})
 
 
 @pytest.mark.survey(cases=lambda: sweep("paged", paged, {**STEP, "page": [16, 64, 256], **HEADS}, 40))
