@@ -3,8 +3,9 @@
 import pytest
 import torch
 from transformers import CompileConfig, StaticCache
+from transformers.masking_utils import causal_mask_function, sdpa_mask
 
-from tileops.transformers import patch, static_steps, unpatch
+from tileops.transformers import masks, patch, static_steps, unpatch
 
 IDS = torch.randint(1, 512, (2, 9), generator=torch.Generator().manual_seed(0))
 OPTIONS = {"max_new_tokens": 8, "pad_token_id": 0, "output_logits": True, "return_dict_in_generate": True}
@@ -87,3 +88,20 @@ def test_a_compile_config_is_followed(tiny):
     config = CompileConfig(backend=lambda graph, inputs: graphs.append(graph) or graph, mode=None)
     logits_of(model, 4, compile_config=config)
     assert graphs
+
+
+@pytest.mark.parametrize("padded", [None, 6, 12, 15])
+@pytest.mark.parametrize("offset", [0, 2])
+def test_the_mask_of_a_step_is_that_of_transformers(padded, offset):
+    padding = (
+        None if padded is None else torch.rand(3, padded, generator=torch.Generator().manual_seed(0)) > 0.3
+    )
+    sizes = {
+        "batch_size": 3,
+        "q_length": 1,
+        "kv_length": 10,
+        "q_offset": torch.tensor(5),
+        "kv_offset": offset,
+    }
+    call = {"mask_function": causal_mask_function, "attention_mask": padding, "allow_is_causal_skip": False}
+    assert torch.equal(masks.causal_or_dense(**sizes, **call), sdpa_mask(**sizes, **call))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
-from transformers.masking_utils import sdpa_mask
+from transformers.masking_utils import causal_mask_function, sdpa_mask
 
 CU_SEQLENS = "tileops_cu_seqlens"
 """The keyword of a layer for where documents start in the flattened batch, and where the last one ends."""
@@ -106,6 +106,8 @@ def causal_or_dense(**call: Any) -> Any:
     queries, keys, padding = call["q_length"], call["kv_length"], call.get("attention_mask")
     first, end = call.get("q_offset", 0), call.get("kv_offset", 0) + keys
     window, config = call.get("local_size"), call.get("config")
+    if isinstance(first, Tensor) and queries == 1 and call.get("mask_function") is causal_mask_function:
+        return _for_a_static_step(call["batch_size"], keys, end, first, padding)
     is_aligned = not isinstance(first, Tensor) and not isinstance(end, Tensor) and first + queries == end
     # A local size is also that of Llama 4's chunks.
     is_window = window is None or (
@@ -131,6 +133,14 @@ def causal_or_dense(**call: Any) -> Any:
         if is_known and documents is not None and can_wait_for(documents):
             return mask.with_documents(cu_seqlens_of(documents != documents.roll(1, 1)))
     return sdpa_mask(**call)
+
+
+def _for_a_static_step(batch: int, keys: int, end: int, position: Tensor, padding: Tensor | None) -> Tensor:
+    """Return SDPA's mask in a third of its launches, for which the GPU waits at each step."""
+    seen = torch.arange(end - keys, end, device=position.device) <= position
+    if padding is not None:
+        seen = seen & torch.nn.functional.pad(padding, (keys - end, end - padding.shape[1]))
+    return seen.view(-1, 1, 1, keys).expand(batch, -1, -1, -1)
 
 
 def _terms(function: Any) -> Iterator[tuple[str, dict[str, Any]]]:

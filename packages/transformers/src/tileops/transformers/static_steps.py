@@ -55,12 +55,15 @@ def _is_a_step(cache: Any, inputs: dict[str, Any]) -> bool:
 
 
 class _Steps:
-    """The model, for one call of ``generate``. The first step runs eagerly, and the second is captured."""
+    """The model, for one call of ``generate``, during which no weight moves.
+
+    The first step runs eagerly, and the second is captured.
+    """
 
     def __init__(self, model: Any, compiled: Callable[..., Any]) -> None:
         self._model = model
         self._compiled = compiled
-        self._weights = list(model.parameters())
+        self._cache: Any = None
         self._signature: Any = None
         self._key = object()
         self._inputs: list[Any] = []
@@ -72,17 +75,11 @@ class _Steps:
         if given or not _is_a_step(cache, inputs):
             return self._compiled(*given, **named)
         leaves, structure = tree_flatten(inputs)
-        states = [
-            one for layer in cache.layers for one in (layer.keys, layer.values, layer.cumulative_length)
-        ]
-        signature = (
-            [(leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else leaf for leaf in leaves],
-            [tensor.data_ptr() for tensor in (*self._weights, *states)],
-            states[0].shape,
-            structure,
-        )
-        if signature != self._signature:
-            self._signature, self._key, self._logits = signature, object(), None
+        kinds = [(leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        # Beam search gives a cache new tensors.
+        signature = kinds, structure, [(one.keys.data_ptr(), one.values.data_ptr()) for one in cache.layers]
+        if cache is not self._cache or signature != self._signature:
+            self._cache, self._signature, self._key, self._logits = cache, signature, object(), None
             self._inputs = [torch.empty_like(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         for kept, leaf in zip(self._inputs, leaves, strict=True):
             if isinstance(leaf, Tensor):
@@ -92,10 +89,10 @@ class _Steps:
             logits = self._model(**tree_unflatten(self._inputs, structure), **{CACHE: cache}).logits
             self._logits = logits if self._logits is None else self._logits.copy_(logits)
 
-        with workspace_on(states[0].device) as workspace:
+        with workspace_on(inputs["input_ids"].device, waits=False) as workspace:
             workspace.run(self._key, step)
-            logits: Any = self._logits
-            return CausalLMOutputWithPast(logits=logits.clone(), **{CACHE: cache})
+        logits: Any = self._logits
+        return CausalLMOutputWithPast(logits=logits.clone(), **{CACHE: cache})
 
 
 def _for_patched_models(get_compiled_call: Callable[..., Any]) -> Callable[..., Any]:

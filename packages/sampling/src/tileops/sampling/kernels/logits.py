@@ -1,6 +1,6 @@
 """From logits to masked logits, or to a token.
 
-A mask finds the row's threshold, and makes one more pass. A draw needs no threshold for top-p: it checks that
+Both find the row's threshold, and make one more pass. Or a draw applies top-p by rejection: it checks that
 its token is in the nucleus, and else draws again among the larger logits. A token's noise stays the same, so
 this ends at the token that a draw from the nucleus would give, after about ``1 - log(top_p)`` rounds.
 """
@@ -87,9 +87,23 @@ def _sample(
     logits: Expr, stride: Expr, settings: Settings, seeds: Expr, result: Expr, cluster: RowCluster
 ) -> None:
     row = cluster.row_at(logits, cluster.row * stride)
-    filtered, top_p, min_p_threshold = threshold.apply_temperature_and_top_k(cluster, row, settings)
     tokens = vectors_at(result, 1, "int64")
     key = gumbel.key_of(vectors_at(seeds, 1, "int64")[cluster.row, 0])
+    # Of many rows, some take several rounds. Those cost more than the two passes of a 16-bit threshold.
+    draw = _by_rejection if cluster.variant.dtype == "float32" or cluster.ctas == 8 else _by_threshold
+    token = draw(cluster, row, settings, key)
+    if cluster.is_leader:
+        tokens[cluster.row, 0] = T.cast(token, "int64")
+
+
+def _by_threshold(cluster: RowCluster, row: Row, settings: Settings, key: gumbel.Key) -> Expr:
+    filtered = threshold.filter_logits(cluster, row, settings)
+    return gumbel.sample(cluster, [row], key, filtered.log_weight, filtered.is_random)
+
+
+@macro
+def _by_rejection(cluster: RowCluster, row: Row, settings: Settings, key: gumbel.Key) -> Expr:
+    filtered, top_p, min_p_threshold = threshold.apply_temperature_and_top_k(cluster, row, settings)
     has_top_p = threshold.needs_top_p(filtered, top_p)
     total, rejected = (T.alloc_local((1,), "float32") for _ in range(2))
     token = T.alloc_local((1,), "int32")
@@ -110,8 +124,7 @@ def _sample(
             weight = partial(_above, drawn, T.uint32(0), nucleus.weight)
             is_pending[0] = reduce_row(cluster, row, SUM, T.uint32(0), weight) >= nucleus.target
             rejected[0] = drawn
-    if cluster.is_leader:
-        tokens[cluster.row, 0] = T.cast(token[0], "int64")
+    return pin(token[0])
 
 
 def _above(bound: Expr, otherwise: Expr, function: Callable[..., Expr], *arguments: Expr) -> Expr:

@@ -35,6 +35,7 @@ class Workspace:
         self.buffers: dict[Hashable, Tensor] = {}
         self._graphs: OrderedDict[Hashable, Any] = OrderedDict()
         self._pool: Any = None
+        self.last_use: torch.cuda.Event | None = None
 
     def buffer(self, name: Hashable, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """Return the tensor that had this name before, if it is of this kind, or else a new one."""
@@ -78,8 +79,12 @@ class Workspace:
 
 
 @contextmanager
-def workspace_on(device: torch.device) -> Iterator[Workspace]:
-    """There are as many workspaces as there have been calls at once, whichever threads made them."""
+def workspace_on(device: torch.device, *, waits: bool = True) -> Iterator[Workspace]:
+    """There are as many workspaces as there have been calls at once, whichever threads made them.
+
+    Args:
+        waits: Whether the host waits for the device at the end, as it must if it has used ``buffers``.
+    """
     if device.type != "cuda":
         yield Workspace(device)
         return
@@ -90,10 +95,15 @@ def workspace_on(device: torch.device) -> Iterator[Workspace]:
         _in_use.add(workspace)
     try:
         with torch.cuda.device(device):
+            stream = torch.cuda.current_stream()
+            if workspace.last_use is not None:  # That may have been on another stream.
+                stream.wait_event(workspace.last_use)
             try:
                 yield workspace
             finally:
-                torch.cuda.current_stream().synchronize()  # The next call may be on another stream.
+                workspace.last_use = stream.record_event(workspace.last_use)
+                if waits:
+                    stream.synchronize()
     finally:
         with capture_lock:
             is_large = sum(tensor.nbytes for tensor in workspace.buffers.values()) > KEPT_BYTES
