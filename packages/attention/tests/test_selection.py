@@ -75,8 +75,9 @@ def test_many_short_sequences_take_the_prefill_kernel(batch, tokens, heads, size
     [
         (32, 1, 128, 256, "split_kv"),
         (8, 1, 128, 8192, "latent_wgmma"),
-        (64, 2, 16, 4096, "split_kv"),
-        (64, 3, 16, 4096, "latent_wgmma"),
+        (64, 1, 16, 4096, "split_kv"),
+        (64, 2, 16, 4096, "latent_wgmma"),
+        (128, 1, 32, 2048, "latent_wgmma"),
     ],
 )
 def test_latent_attention(batch, queries, heads, keys, key):

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tileops.core.accuracy import accumulated
+
 Shape = int | tuple[int, ...]
 FLOAT32_EPS = torch.finfo(torch.float32).eps
 """The ``eps`` of RMS norm if none is given, which torch takes for 16-bit inputs too."""
@@ -245,8 +247,9 @@ def group_norm_bwd(
     activation: str | None = None,
     channels_last: bool = False,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    grad, x = (tensor.movedim(-1, 1) if channels_last else tensor for tensor in (_upcast(grad_y), x))
-    groups, rstd = _normalised_groups(x, num_groups, eps)
+    # Under a constant gradient, the weight's is a sum of normalized values, which cancel.
+    grad, x = (tensor.movedim(-1, 1) if channels_last else tensor for tensor in (accumulated(grad_y), x))
+    groups, rstd = _normalised_groups(accumulated(x), num_groups, eps)
     x_hat = groups.reshape(x.shape)
     if activation:
         grad = grad * _slope(_affine(x_hat, weight, bias, x_hat.dtype), activation)

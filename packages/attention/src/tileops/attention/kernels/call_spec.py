@@ -91,7 +91,7 @@ class AttentionCall(CallSpec):
         fp8_cache: Whether the cache is FP8.
         small_decode: Whether this is paged decode of so few tokens and keys that latency decides its time.
         short_queries: Whether this is dense prefill of at most 128 queries a sequence.
-        many_latent_rows: Whether in MLA the mean sequence has more than 32 queries times heads.
+        many_latent_rows: Whether in MLA the mean sequence has more than 16 queries times heads.
         padded: Whether a paged batch may have tokens past its last offset, as a packed one always may.
         deterministic: Whether equal inputs must give gradients of equal bits.
     """

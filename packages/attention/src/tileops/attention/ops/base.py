@@ -143,7 +143,7 @@ class AttentionOp(Op):
             fp8_cache=inputs.cache_scales is not None,
             small_decode=small_decode,
             short_queries=layout == "dense" and not decode_rows and queries <= _SHORT_QUERIES,
-            many_latent_rows=latent and queries // batch * group > 32,
+            many_latent_rows=latent and queries // batch * group > 16,
             padded=inputs.out is not None and inputs.q_offsets is not None,
             deterministic=deterministic,
             device=q.device,

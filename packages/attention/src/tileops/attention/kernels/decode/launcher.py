@@ -160,8 +160,8 @@ class LatentWgmmaKernel(SplitKVKernel):
             return NOT_INVARIANT
         if not call.latent or call.value_width != VALUE_DIM:
             return f"takes only latents of {VALUE_DIM}"
-        if call.group <= 32 and not call.many_latent_rows:
-            return "needs more than 32 heads times queries a sequence"
+        if call.group <= 16 and not call.many_latent_rows:
+            return "needs more than 16 heads times queries a sequence"
         return "has too few keys to make up for its large partial results" if call.small_decode else None
 
     @classmethod
