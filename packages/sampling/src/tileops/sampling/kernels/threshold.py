@@ -56,7 +56,8 @@ def filter_logits(cluster: RowCluster, row: Row, addresses: Settings) -> Filtere
         nucleus = nucleus_of(cluster, logits, top_p, total_weight(cluster, row, logits))
         bounds = nucleus.lowest, logits.maximum
         threshold[0] = radix_select(cluster, row, bounds, nucleus.target, nucleus.weight)
-    return replace(logits, threshold=pin(cuda("fmaxf", threshold[0], min_p_threshold)))
+    filtered: FilteredLogits = replace(logits, threshold=pin(cuda("fmaxf", threshold[0], min_p_threshold)))
+    return filtered
 
 
 @macro
