@@ -45,6 +45,12 @@ def layers(fp8):
     return [layer(model, tokens, fp8) for model in MODELS for tokens in (1, 32, 512, 4096)]
 
 
+@pytest.fixture(autouse=True)
+def _unrounded_scales(monkeypatch):
+    """Where DeepGEMM is installed, vLLM would round its FP8 scales to powers of two."""
+    monkeypatch.setenv("VLLM_USE_DEEP_GEMM_E8M0", "0")
+
+
 @specialist("triton", f"{FUSED_MOE}.fused_moe")
 def triton(vllm, case):
     held, config = case.binding.indices["E"], import_module(f"{FUSED_MOE}.config")
@@ -61,8 +67,8 @@ def triton(vllm, case):
 
 
 def requantized_alike(result, ours):
-    """The peer's scales may be powers of two. Its roundings to FP8 are then unlike ours, by 6.4% in all."""
-    assert (result.float() - ours.float()).norm() <= 0.08 * ours.float().norm()
+    """The peer rounds its activations to bfloat16 before FP8, so some of them get a neighbouring code."""
+    assert (result.float() - ours.float()).norm() <= 0.04 * ours.float().norm()
 
 
 def compare(case, check=None):

@@ -390,8 +390,7 @@ def fp8_lightning_indexer_fwd(
     ]
     logits = torch.cat(parts, 1) * (1 if index_k_scale is None else index_k_scale[:, None])
     logits = logits.masked_fill(~_in_range(starts, ends, keys)[..., None], -math.inf)
-    # A short range has a few sums, which may cancel and leave the rounding of their FP8 products.
-    return accuracy.no_finer_than(torch.bfloat16, logits.contiguous(), by_rows=False)
+    return accuracy.no_finer_than(torch.bfloat16, logits.contiguous())
 
 
 def top_k_select_fwd(logits: Tensor, starts: Tensor, ends: Tensor, *, top_k: int) -> Tensor:

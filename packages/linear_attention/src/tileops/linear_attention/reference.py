@@ -86,10 +86,8 @@ class _Layer:
         results = {name: _like(grad, getattr(self, name)) for name, grad in found.items()}
         for name in ("A_log", "dt_bias"):
             # The tokens of a chunk share one 16-bit state, so its error does not average out in their sum.
-            if (total := results[name]) is not None:
-                accuracy.no_finer_than(
-                    torch.bfloat16 if len(total) == self.v.shape[2] else torch.float16, total
-                )
+            if (total := results[name]) is not None and len(total) == self.v.shape[2]:
+                accuracy.no_finer_than(torch.bfloat16, total)
         return results
 
     def _scale(self) -> float:

@@ -199,14 +199,13 @@ def at_a_step(result: Callable[[int], torch.Tensor]) -> torch.Tensor:
     return output
 
 
-def no_finer_than(dtype: torch.dtype, output: torch.Tensor, *, by_rows: bool = True) -> torch.Tensor:
+def no_finer_than(dtype: torch.dtype, output: torch.Tensor) -> torch.Tensor:
     """Return a reference's ``output``, to be checked by the steps of ``dtype``.
 
     This is for instructions that keep fewer bits than the output has, such as Hopper's FP8 products.
-    Without ``by_rows`` no row gets less slack than the whole, as is fair where a row may be one such sum.
     """
     if not torch.compiler.is_compiling() and _finding_truth.get():
-        vars(output).update(stepped_as=dtype, by_rows=by_rows)
+        vars(output)["stepped_as"] = dtype
     return output
 
 
@@ -237,7 +236,6 @@ def _expected(
     if not own.is_floating_point() or not own.numel():
         return _Expected(truth, own.dtype, also_right)
     step = max(_step(own.dtype), _step(vars(truth).get("stepped_as", own.dtype)))
-    by_rows = by_rows and vars(truth).get("by_rows", True)
     truth = (truth if truth.dtype == torch.float64 else truth.float()).detach().contiguous()
     info = torch.finfo(own.dtype)
     size = _finite(truth.abs())
