@@ -6,8 +6,9 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from tileops.core import KernelInterface
+from tileops.core import Kernel, KernelInterface
 from tileops.gemm.kernels.call_spec import GemmFwdInterface
+from tileops.gemm.kernels.dense.small import GemmSmallKernel
 from tileops.gemm.ops.base import DenseGemmOp, TensorCoreOp
 
 
@@ -19,6 +20,10 @@ class GemmFwdOp(DenseGemmOp):
         trans_b: Whether ``b`` is ``(N, K)``, as a linear layer's weight is, and not ``(K, N)``.
     """
 
+    kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {
+        **DenseGemmOp.kernel_types,
+        "gemm_small": GemmSmallKernel,
+    }
     interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"gemm": GemmFwdInterface}
     strided_inputs = ("a", "b")
 

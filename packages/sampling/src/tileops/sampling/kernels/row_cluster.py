@@ -12,13 +12,15 @@ from typing import NamedTuple
 
 from tileops.core import Kernel, Program
 from tileops.sampling.kernels.call_spec import RowsCall
-from tileops.tiles import Buffer, Expr, T, cluster, macro, pin
+from tileops.tiles import Buffer, Expr, T, ceil_div, cluster, macro, pin
 from tileops.tiles.host import VECTOR_BYTES, dtype_name
 from tileops.tiles.language import vectors_at, wait_for_previous
 from tileops.tiles.maths import cuda, upcast
+from tileops.tiles.ptxas import once_if
 from tileops.tiles.reduce import ReduceOp, cluster_reduce
 
 THREADS = 1024
+_LOADS_IN_FLIGHT = 4  # Of a thread. With one, a pass over a long row is bound by latency.
 _MIN_CLUSTER_WIDTH = 16384  # A shorter row always has one CTA.
 
 SUM = ReduceOp(operator.add, 0)
@@ -146,15 +148,20 @@ def for_each_vector(cluster: RowCluster, rows: list[Row], body: Callable[[Expr, 
     vector = cluster.variant.vector
     stride = cluster.ctas * THREADS
     first = pin(cluster.rank * THREADS + T.get_thread_binding())
-    loaded = [T.alloc_local((vector,), cluster.variant.dtype) for _ in rows]
-    for iteration in T.unroll(
-        T.truncdiv(cluster.width // vector - first + stride - 1, stride), unroll_factor=1
-    ):
-        index = pin(first + iteration * stride)
-        for values, row in tuple(zip(loaded, rows, strict=True)):
-            for v in T.vectorized(vector):
-                values[v] = row.vectors[row.start + T.cast(index, "int64"), v]
-        body(index, loaded)
+    count = pin(T.truncdiv(cluster.width // vector - first + stride - 1, stride))
+    steps = tuple(range(_LOADS_IN_FLIGHT // len(rows)))
+    loaded = [[T.alloc_local((vector,), cluster.variant.dtype) for _ in rows] for _ in steps]
+    for iteration in T.unroll(ceil_div(count, len(steps)), unroll_factor=1):
+        # Issue all loads before the first use. Past its last vector, a thread loads that again.
+        done = pin(iteration * len(steps))
+        for step in steps:
+            index = pin(first + T.min(done + step, count - 1) * stride)
+            for values, row in tuple(zip(loaded[step], rows, strict=True)):
+                for v in T.vectorized(vector):
+                    values[v] = row.vectors[row.start + T.cast(index, "int64"), v]
+        for step in steps:
+            for _ in once_if(done + step < count):
+                body(pin(first + (done + step) * stride), loaded[step])
 
 
 def for_each_token(cluster: RowCluster, rows: list[Row], body: Callable[[Expr, list[Expr]], None]) -> None:

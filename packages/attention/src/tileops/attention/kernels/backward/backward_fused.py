@@ -19,12 +19,17 @@ from typing import Any
 import torch
 
 from tileops.attention.kernels.backward import backward_wgmma, dq_accumulator, softmax_grad
-from tileops.attention.kernels.backward.backward_wgmma import CONSUMER_WARPS, TILE_ROWS, Cta
+from tileops.attention.kernels.backward.backward_wgmma import (
+    CONSUMER_WARPS,
+    TILE_ROWS,
+    BackwardWgmmaKernel,
+    Cta,
+    WgmmaArguments,
+)
 from tileops.attention.kernels.backward.base import (
     OV,
     QK,
     BackwardArguments,
-    BackwardKernel,
     BackwardPass,
     make_backward_problem,
 )
@@ -53,10 +58,9 @@ __device__ __forceinline__ void bulk_add(const void* target, const void* source,
 """
 
 
-class BackwardFusedKernel(BackwardKernel):
+class BackwardFusedKernel(BackwardWgmmaKernel):
     """The schedule for a call that does not ask for the same bits each time."""
 
-    supported_archs = (90,)
     preferred_over = ("backward_wgmma",)
 
     def __init__(self, variant: AttentionVariant, config: tuple[BackwardPass, ...], sm_count: int) -> None:
@@ -82,30 +86,31 @@ class BackwardFusedKernel(BackwardKernel):
     def program(variant: AttentionVariant, config: BackwardPass) -> Program:
         return backward_fused(variant, config)
 
-    def launch_passes(self, inputs: Inputs, arguments: partial[BackwardArguments]) -> None:
+    def launch_passes(self, inputs: Inputs, args: BackwardArguments) -> None:
         q = inputs.q
         float4s = dq_accumulator.count_float4s(inputs)
         accumulator = q.new_empty(float4s, 4, dtype=torch.float32)
         self._clear.on(q)(accumulator, float4s)
-        super().launch_passes(inputs, partial(arguments, grad_q=accumulator))
+        super().launch_passes(inputs, args._replace(grad_q=accumulator))
         rows = dq_accumulator.block_rows(self.variant.head_dim)
         scheduler = scheduler_arguments(inputs, q, rows, self.sm_count * dq_accumulator.CONVERT_CTAS_PER_SM)
-        self._convert.on(q)(*flatten(arguments(scheduler=scheduler, stats=accumulator)))
+        self._convert.on(q)(*flatten(args._replace(scheduler=scheduler, stats=accumulator)))
 
 
 @program(EXPLICIT_PASSES, by_address=True)
 def backward_fused(variant: AttentionVariant, config: BackwardPass) -> Any:
     """In the place of dQ it takes the accumulator."""
 
-    def body(args: BackwardArguments) -> None:
-        problem = make_backward_problem(variant, config, args)
+    def body(given: WgmmaArguments) -> None:
+        args = given.backward
+        problem = make_backward_problem(variant, config, *given)
         process_tile = partial(_process_tile, vectors_at(args.grad_q, 4, "float32"))
         smem_bytes = _dq_offset(variant, config) + CONSUMER_WARPS * WARP_FLOAT4S * 16
         backward_wgmma.kernel(
             problem, args.scheduler, config, process_tile, smem_bytes, "backward_fused", _PRELUDE
         )
 
-    return prim_func(BackwardArguments, body)
+    return prim_func(WgmmaArguments, body)
 
 
 def _ds_offset(variant: AttentionVariant, config: BackwardPass, buffer: Expr) -> Expr:
@@ -145,10 +150,11 @@ def _process_tile(accumulator: Buffer, cta: Cta, work: WorkTile) -> None:
     first_slot = dq_accumulator.first_slot(problem, sequence_at(problem, work.seq_index)[0])
 
     # Mainloop.
-    for in_group in T.unroll(problem.group, unroll_factor=1):
-        for step in T.unroll(work.blocks, unroll_factor=1):
+    for step in T.unroll(work.blocks, unroll_factor=1):
+        for in_group in T.unroll(problem.group, unroll_factor=1):
             q_head = work.head * problem.group + in_group
-            first_column = pin((work.first_block + step) * config.block_columns)
+            query_block = cta.streamed_block(work.first_block, step)
+            first_column = pin(query_block * config.block_columns)
             coords = ScoreCoords(window, work.seq_index, rows, (), (warp_row, warp_row + 15), first_column)
 
             # S and dP, and P while dP runs.
@@ -182,7 +188,7 @@ def _process_tile(accumulator: Buffer, cta: Cta, work: WorkTile) -> None:
             if T.And(in_group == problem.group - 1, step == work.blocks - 1):  # That was the last use of K.
                 cta.resident.consumer_release()
                 cta.resident.advance()
-            slot = first_slot + work.first_block + step
+            slot = first_slot + query_block
             _add_dq(cta, acc_dq, accumulator, dq_accumulator.warp_start(problem, slot, q_head, cta.warp))
             T.wait_wgmma(0)  # Wait for this warpgroup's dK.
             for which in (QK, OV):

@@ -3,14 +3,17 @@
 A CTA keeps 128 resident rows in shared memory. Of its producer warpgroup, one thread loads those and another
 streams the other side through a pipeline. Each of two consumer warpgroups has 64 rows, and the GEMMs of one
 run while the other does its elementwise work. `base` describes the passes.
+
+The queries of a long sequence do not fit in L2, so the CTAs of a pass for K and V stream them in step. Of a
+pair of tiles (see `scheduler`) the first starts with the last queries, and the second ends with them.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from tileops.attention.kernels.backward import softmax_grad
+from tileops.attention.kernels.backward import group_splits, softmax_grad
 from tileops.attention.kernels.backward.base import (
     OV,
     QK,
@@ -23,17 +26,17 @@ from tileops.attention.kernels.backward.base import (
     passes_of,
 )
 from tileops.attention.kernels.backward.preprocess import STATS_BYTES
-from tileops.attention.kernels.call_spec import MAX_NARROW_HEAD, AttentionCall
+from tileops.attention.kernels.call_spec import MAX_NARROW_HEAD, AttentionCall, Inputs
 from tileops.attention.kernels.common import fp8, tma_copy
 from tileops.attention.kernels.common.problem import HeadTensor
-from tileops.attention.kernels.common.scheduler import SchedulerArguments, for_each_tile
+from tileops.attention.kernels.common.scheduler import SchedulerArguments, for_each_tile, scheduler_arguments
 from tileops.attention.kernels.common.scores import ScoreCoords
 from tileops.attention.kernels.common.sequences import SeqInfo, window_of
 from tileops.attention.kernels.common.variant import AttentionVariant, variant_of
 from tileops.attention.kernels.common.work_queue import EMPTY_TILE, QUEUE_BYTES, WorkQueue, WorkTile
 from tileops.core import Program, program
 from tileops.tiles import Buffer, Expr, T, macro, pin, round_up, wgmma
-from tileops.tiles.arguments import prim_func
+from tileops.tiles.arguments import Int32, flatten, prim_func
 from tileops.tiles.language import EXPLICIT_PASSES, wait_for_previous
 from tileops.tiles.pipeline import Pipeline, make_pipeline, usable_smem
 from tileops.tiles.ptxas import once_if, warp_index
@@ -82,11 +85,20 @@ def _largest_pass(call: AttentionCall, grads: str) -> BackwardPass:
     return next(one for one in options if smem_layout(variant, one).end <= usable_smem(call.smem_budget))
 
 
+class WgmmaArguments(NamedTuple):
+    backward: BackwardArguments
+    group_splits: Int32
+
+
 class BackwardWgmmaKernel(BackwardKernel):
     """The persistent TMA and WGMMA schedule."""
 
     supported_archs = (90,)
     tuning_name = "tileops.attention.kernels.backward_wgmma.BackwardWgmmaKernel"
+
+    def __init__(self, variant: AttentionVariant, config: tuple[BackwardPass, ...], sm_count: int) -> None:
+        super().__init__(variant, config, sm_count)
+        self._sum = group_splits.sum_group_splits(variant.dtype)
 
     @classmethod
     def refusal(cls, call: AttentionCall) -> str | None:
@@ -104,16 +116,30 @@ class BackwardWgmmaKernel(BackwardKernel):
     def program(variant: AttentionVariant, config: BackwardPass) -> Program:
         return backward_wgmma(variant, config)
 
+    def launch_passes(self, inputs: Inputs, args: BackwardArguments) -> None:
+        add_up = self._sum.on(inputs.q)  # Whether or not this call needs it, so that no new length compiles.
+        splits = group_splits.count_splits(inputs, TILE_ROWS, self.sm_count)
+        gradients = args.grad_k, args.grad_v
+        if splits > 1:
+            grad_k, grad_v = (group_splits.new_parts(gradient, splits) for gradient in gradients)
+            args = args._replace(grad_k=grad_k, grad_v=grad_v)
+        for one, kernel in self._passes:
+            tiled = args.grad_k if one.rows_are_keys else inputs.q
+            scheduled = args._replace(scheduler=scheduler_arguments(inputs, tiled, TILE_ROWS, self.sm_count))
+            kernel.on(inputs.q)(*flatten(WgmmaArguments(scheduled, splits)))
+        if splits > 1:
+            for gradient, parts in zip(gradients, (args.grad_k, args.grad_v), strict=True):
+                add_up(*group_splits.SumArguments.of(gradient, parts, splits))
+
 
 @program(EXPLICIT_PASSES, by_address=True)
 def backward_wgmma(variant: AttentionVariant, config: BackwardPass) -> Any:
-    def body(args: BackwardArguments) -> None:
-        problem = make_backward_problem(variant, config, args)
-        kernel(
-            problem, args.scheduler, config, _process_tile, smem_layout(variant, config).end, "backward_wgmma"
-        )
+    def body(args: WgmmaArguments) -> None:
+        problem = make_backward_problem(variant, config, *args)
+        smem_bytes = smem_layout(variant, config).end
+        kernel(problem, args.backward.scheduler, config, _process_tile, smem_bytes, "backward_wgmma")
 
-    return prim_func(BackwardArguments, body)
+    return prim_func(WgmmaArguments, body)
 
 
 @dataclass(frozen=True)
@@ -141,6 +167,10 @@ class Cta:
     def streamed_heads(self) -> Expr:
         """How many heads stream past a tile: for keys, all query heads of their group."""
         return self.problem.group if self.config.rows_are_keys else 1
+
+    def streamed_block(self, first_block: Expr, step: Expr) -> Expr:
+        """Return a tile's block at that step. A tile that goes backwards has its first one negated."""
+        return pin(T.abs(first_block + step))
 
 
 @macro
@@ -177,7 +207,7 @@ def kernel(
 @macro
 def _produce(cta: Cta, scheduler: SchedulerArguments, cta_index: Expr) -> None:
     config = cta.config
-    visit = partial(_load_tile, cta)
+    visit = partial(_load_tile, cta, scheduler.paired)
     for_each_tile(cta.problem, scheduler, cta_index, config.tile_rows, visit, config.rows_are_keys)
     if cta.warp == _RESIDENT_WARP:  # Tell the consumers that there is no more work.
         cta.resident.producer_acquire()  # Wait for the consumers' last S and dP.
@@ -186,7 +216,7 @@ def _produce(cta: Cta, scheduler: SchedulerArguments, cta_index: Expr) -> None:
 
 
 @macro
-def _load_tile(cta: Cta, queries: SeqInfo, keys: SeqInfo, head: Expr, first_row: Expr) -> None:
+def _load_tile(cta: Cta, paired: Expr, queries: SeqInfo, keys: SeqInfo, head: Expr, first_row: Expr) -> None:
     """Issue this warp's loads for one tile: the resident rows, or all streamed blocks."""
     problem = cta.problem
     config = cta.config
@@ -194,8 +224,11 @@ def _load_tile(cta: Cta, queries: SeqInfo, keys: SeqInfo, head: Expr, first_row:
     rows, columns = (keys, queries) if rows_are_keys else (queries, keys)
     window = window_of(problem, queries.length, keys.length, rows_are_keys)
     last_row = T.min(first_row + config.tile_rows, rows.length) - 1
-    first_block, visible = window.blocks(first_row, last_row, config.block_columns)
+    lowest_block, visible = window.blocks(first_row, last_row, config.block_columns)
     blocks = pin(T.max(visible, 1))  # A tile that sees nothing takes one masked block, and so stores zeros.
+    flat_head = head + (rows.index * problem.key_heads if problem.variant.layout == "dense" else 0)
+    goes_backwards = flat_head & paired == 0 if rows_are_keys else False
+    first_block = pin(T.Select(goes_backwards, 1 - lowest_block - blocks, lowest_block))
     if cta.warp == _RESIDENT_WARP:
         work = WorkTile(
             rows.index, rows.start, rows.length, columns.length, head, first_row, first_block, blocks
@@ -203,18 +236,18 @@ def _load_tile(cta: Cta, queries: SeqInfo, keys: SeqInfo, head: Expr, first_row:
         cta.resident.producer_acquire()  # Wait for the consumers' last S and dP of the previous tile.
         cta.queue.put(cta.resident.count, work)
         cta.resident.producer_expect(cta.resident.stage_bytes)
-        coords = tma_copy.coords_of(problem, rows, head, first_row)
+        coords = tma_copy.coords_of(
+            problem, rows, T.truncdiv(head, problem.splits) if rows_are_keys else head, first_row
+        )
         _load_pair(cta, cta.resident, problem.resident, coords, config.tile_rows)
         cta.resident.advance()
     else:
         stats_bytes = config.block_columns * STATS_BYTES if rows_are_keys else 0
-        for in_group in T.unroll(cta.streamed_heads, unroll_factor=1):
-            streamed_head = pin(
-                head * problem.group + in_group if rows_are_keys else T.truncdiv(head, problem.group)
-            )
-            for step in T.unroll(blocks, unroll_factor=1):
-                first_column = pin((first_block + step) * config.block_columns)
-                coords = tma_copy.coords_of(problem, columns, streamed_head, first_column)
+        first_head = pin(head * problem.group if rows_are_keys else T.truncdiv(head, problem.group))
+        for step in T.unroll(blocks, unroll_factor=1):
+            for in_group in T.unroll(cta.streamed_heads, unroll_factor=1):
+                first_column = cta.streamed_block(first_block, step) * config.block_columns
+                coords = tma_copy.coords_of(problem, columns, first_head + in_group, first_column)
                 cta.streamed.producer_acquire()  # Wait for the consumers' GEMMs on the stage's earlier block.
                 cta.streamed.producer_expect(cta.streamed.stage_bytes + stats_bytes)
                 _load_pair(cta, cta.streamed, problem.streamed, coords, config.block_columns)
@@ -304,10 +337,10 @@ def _process_tile(cta: Cta, work: WorkTile) -> None:
         stats = softmax_grad.stats_of_rows(problem, work.seq, work.head, rows)
 
     # Mainloop.
-    for in_group in T.unroll(cta.streamed_heads, unroll_factor=1):
-        for step in T.unroll(work.blocks, unroll_factor=1):
+    for step in T.unroll(work.blocks, unroll_factor=1):
+        for in_group in T.unroll(cta.streamed_heads, unroll_factor=1):
             q_head = work.head * cta.streamed_heads + in_group
-            first_column = pin((work.first_block + step) * config.block_columns)
+            first_column = pin(cta.streamed_block(work.first_block, step) * config.block_columns)
             warp_rows = (warp_row, warp_row + 15)
             coords = ScoreCoords(
                 window, work.seq_index, rows, (q_head, q_head), warp_rows, first_column, rows_are_keys

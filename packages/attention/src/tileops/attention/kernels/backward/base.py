@@ -13,8 +13,7 @@ Each side has two tensors, which the code indexes by `QK` and `OV`::
 
 from abc import abstractmethod
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,7 +26,7 @@ from tileops.attention.kernels.common.problem import HeadTensor, Problem, head_v
 from tileops.attention.kernels.common.scheduler import SchedulerArguments, scheduler_arguments
 from tileops.attention.kernels.common.variant import AttentionKernel, AttentionVariant
 from tileops.core import Program
-from tileops.tiles import Expr, round_up
+from tileops.tiles import Expr, T, round_up
 from tileops.tiles.arguments import Pointer, flatten
 from tileops.tiles.language import vectors_at
 from tileops.tiles.tile import SWIZZLE_ELEMENTS, tile_bytes
@@ -98,16 +97,22 @@ class BackwardProblem(Problem):
 
     Attributes:
         grads: Those of the resident tensors.
+        splits: Into how many parts `group_splits` has cut each KV head's group. ``group`` is then one part.
     """
 
     resident: list[HeadTensor]
     streamed: list[HeadTensor]
     grads: list[HeadTensor]
     stats: HeadTensor
+    splits: Expr
+
+    @property
+    def key_heads(self) -> Expr:
+        return self.k.heads * self.splits
 
 
 def make_backward_problem(
-    variant: AttentionVariant, config: BackwardPass, args: BackwardArguments
+    variant: AttentionVariant, config: BackwardPass, args: BackwardArguments, splits: Expr = 1
 ) -> BackwardProblem:
     problem = make_problem(variant, args.inputs)
     grad_out = problem.contiguous(head_vectors(args.grad_out), problem.q, variant.value_dim)
@@ -115,7 +120,9 @@ def make_backward_problem(
     if config.rows_are_keys:
         resident = [problem.k, problem.v] if config.needs_ds else [problem.k]
         streamed = [problem.q, grad_out]
-        grads = [(args.grad_k, problem.k), (args.grad_v, problem.v)]
+        problem = replace(problem, group=T.truncdiv(problem.group, splits))
+        k, v = (replace(tensor, heads=tensor.heads * splits) for tensor in (problem.k, problem.v))
+        grads = [(args.grad_k, k), (args.grad_v, v)]
     else:
         resident = [problem.q, grad_out]
         streamed = [problem.k, problem.v]
@@ -126,6 +133,7 @@ def make_backward_problem(
         streamed=streamed,
         grads=[problem.contiguous(head_vectors(address), like, like.dim) for address, like in grads],
         stats=replace(stats, box_columns=VECTOR),
+        splits=splits,
     )
 
 
@@ -159,8 +167,9 @@ class BackwardKernel(AttentionKernel, AttentionBwdInterface):
         stats = q.new_empty(rows, 4, dtype=torch.float32)
         if rows:
             self._row_stats.on(q)(stats, grad_out, grad_lse, out, lse, rows, int(grad_lse is not None))
-        grads: dict[str, Any] = {"grad_out": grad_out, "grad_q": grad_q, "grad_k": grad_k, "grad_v": grad_v}
-        self.launch_passes(inputs, partial(BackwardArguments, input_arguments(inputs), stats=stats, **grads))
+        unscheduled = SchedulerArguments(ctas=0, paired=0, skip_up_to=0)
+        args = BackwardArguments(input_arguments(inputs), unscheduled, grad_out, stats, grad_q, grad_k, grad_v)
+        self.launch_passes(inputs, args)
         grad_sinks = None
         if inputs.sinks is not None:
             grad_sinks = torch.empty_like(inputs.sinks)
@@ -169,14 +178,14 @@ class BackwardKernel(AttentionKernel, AttentionBwdInterface):
                 kernel.on(q)(grad_sinks, inputs.sinks, stats, rows // heads, heads)
         return grad_q, grad_k, grad_v, grad_sinks
 
-    def launch_passes(self, inputs: Inputs, arguments: partial[BackwardArguments]) -> None:
-        """Write the gradients of Q, K and V. ``arguments`` lacks only the scheduler's."""
+    def launch_passes(self, inputs: Inputs, args: BackwardArguments) -> None:
+        """Write the gradients of Q, K and V. ``args`` has all but the scheduler's."""
         for one, kernel in self._passes:
             resident = inputs.k if one.rows_are_keys else inputs.q
             if resident.numel():
                 max_ctas = self.sm_count * self.ctas_per_sm
                 scheduler = scheduler_arguments(inputs, resident, one.tile_rows, max_ctas)
-                kernel.on(inputs.q)(*flatten(arguments(scheduler=scheduler)))
+                kernel.on(inputs.q)(*flatten(args._replace(scheduler=scheduler)))
 
 
 def _variant_of_pass(variant: AttentionVariant, one: BackwardPass) -> AttentionVariant:

@@ -80,6 +80,11 @@ class Problem:
         """The heads for which there are tiles of queries."""
         return self.q.heads
 
+    @property
+    def key_heads(self) -> Expr:
+        """The heads for which there are tiles of keys."""
+        return self.k.heads
+
     def contiguous(self, vectors: Buffer, like: HeadTensor, dim: int) -> HeadTensor:
         """Return a contiguous tensor with the tokens and heads of ``like``, and heads of ``dim``."""
         head = T.int64(dim // VECTOR)
@@ -93,6 +98,7 @@ class ForwardProblem(Problem):
     """What a forward kernel reads and writes; see `ForwardArguments`. A row of ``lse`` is one float.
 
     With ``key_splits``, each head of Q has that many in ``out``, and a row of ``lse`` is a `Normalizer`.
+    With ``log_pack``, a tile has ``1 << log_pack`` neighbouring heads of Q, and as many times fewer tokens.
     """
 
     pages: PageTable
@@ -101,10 +107,26 @@ class ForwardProblem(Problem):
     out: HeadTensor
     lse: HeadTensor
     key_splits: Expr = None
+    log_pack: Expr = None
 
     @property
     def query_heads(self) -> Expr:
-        return self.out.heads
+        return self.over_pack(self.out.heads)
+
+    def over_pack(self, count: Expr) -> Expr:
+        """Return a count divided by the heads in a tile."""
+        return count if self.log_pack is None else count >> self.log_pack
+
+    def first_head(self, scheduled: Expr) -> Expr:
+        """Return the first head of the output in a tile of one of the `query_heads`."""
+        if self.log_pack is None:
+            return scheduled
+        split = 0 if self.key_splits is None else T.truncmod(scheduled, self.key_splits)
+        return pin(((scheduled - split) << self.log_pack) + split)
+
+    def place_in_pack(self, warp: Expr) -> Expr:
+        """Return which of a tile's heads the 16 rows of a warp belong to."""
+        return 0 if self.log_pack is None else warp & ((1 << self.log_pack) - 1)
 
     def q_head(self, head: Expr) -> Expr:
         """Return the head of Q that a head of the output belongs to."""

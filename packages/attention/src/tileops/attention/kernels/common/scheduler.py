@@ -34,10 +34,15 @@ class SchedulerArguments(NamedTuple):
 
 
 def scheduler_arguments(
-    inputs: Inputs, tiled: Tensor, tile_rows: int, max_ctas: int, skip_up_to: int = 0
+    inputs: Inputs, tiled: Tensor, tile_rows: int, max_ctas: int, skip_up_to: int = 0, pack: int = 1
 ) -> SchedulerArguments:
-    """On the host, return the arguments for going over the tiles of ``tiled``, which is Q or K."""
+    """On the host, return the arguments for going over the tiles of ``tiled``, which is Q or K.
+
+    A tile's rows are those of ``pack`` heads.
+    """
     tokens, heads, _ = tiled.shape[-3:]
+    heads //= pack
+    tile_rows //= pack
     batch = batch_of(inputs)
     if tiled.dim() == 4:
         max_tiles = heads * batch * ceil_div(tokens, tile_rows)
@@ -59,7 +64,7 @@ def for_each_tile(
     """Call ``visit(queries, keys, head, first_row)`` for each of this CTA's tiles."""
     dense = problem.variant.layout == "dense"
     paired = scheduler.paired
-    heads = problem.k.heads if rows_are_keys else problem.query_heads
+    heads = problem.key_heads if rows_are_keys else problem.query_heads
     # Dense sequences are all alike, so the batch counts as one sequence with the heads of all.
     all_heads = heads * problem.batch if dense else heads
     unit = T.alloc_local((1,), "int32")  # This CTA's next unit, counted from the current sequence's first.

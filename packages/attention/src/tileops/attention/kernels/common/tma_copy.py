@@ -46,18 +46,19 @@ def coords_of(problem: Problem, seq: SeqInfo, head: Expr, row: Expr) -> Coords:
     return _END, seq.start + seq.length, head, _END - seq.length + row
 
 
-def paged_coords_of(
-    problem: Problem, seq: SeqInfo, head: Expr, row: Expr, box_rows: int, page_pitch: Expr
-) -> Coords:
-    """Return the coordinates of a box within one page, as a short sequence of its own.
+def page_box_start(seq: SeqInfo, row: Expr, page_pitch: Expr) -> Expr:
+    """Return the token of a paged cache at which the box of a sequence's ``row`` starts.
 
     Args:
         page_pitch: The stride of pages, in strides of tokens.
     """
     page, slot = seq.locate(pin(T.max(T.min(row, seq.length - 1), 0)))
-    length = pin(T.max(T.min(seq.length - row, box_rows), 0))
-    start = pin(T.Select(length > 0, page, 0) * page_pitch + slot)  # Without a row, the page may be junk.
-    return coords_of(problem, SeqInfo(0, start, length), head, 0)
+    return pin(T.Select(row < seq.length, page, 0) * page_pitch + slot)  # Without a row, the page may be junk.
+
+
+def paged_coords_of(problem: Problem, start: Expr, rows_left: Expr, head: Expr, box_rows: int) -> Coords:
+    """Return the coordinates of a box within one page, as a short sequence of its own."""
+    return coords_of(problem, SeqInfo(0, start, T.max(T.min(rows_left, box_rows), 0)), head, 0)
 
 
 def load_tile(

@@ -22,7 +22,7 @@ from tileops.core import program
 from tileops.tiles import Buffer, Expr, T, ceil_div, macro, mma, pin
 from tileops.tiles.arguments import Int32, Pointer, flatten, prim_func
 from tileops.tiles.language import EXPLICIT_PASSES, vectors_at, wait_for_previous
-from tileops.tiles.maths import infinity
+from tileops.tiles.maths import infinity, upcast
 from tileops.tiles.online_softmax import Normalizer, merge, weighted
 from tileops.tiles.warp import lane_id
 
@@ -37,6 +37,10 @@ _MAX_SCRATCH_BYTES = 2**25 - 2**17  # Leaves a call within 32 MiB, with the LSE 
 
 def _parts_in_flight(value_dim: int) -> int:
     return _WIDE_PARTS_IN_FLIGHT if value_dim > MAX_NARROW_HEAD else _PARTS_IN_FLIGHT
+
+
+def _values_per_float4(dtype: str) -> int:
+    return 4 if dtype == "float32" else 8
 
 
 @dataclass(frozen=True)
@@ -54,18 +58,22 @@ NO_CUT_TILE = CutTile(0, 0, 0, 0)
 
 @dataclass(frozen=True)
 class Partials:
-    """Scratch memory, as float4s: all headers, then all slots. A slot's row is its O, then its normalizer."""
+    """Scratch memory, as float4s: all headers, then all slots.
+
+    A slot's row is its O in ``dtype``, and then its normalizer.
+    """
 
     scratch: Buffer
     value_dim: int
     tile_rows: int
     ctas: Expr
     ctas_per_split: Expr
+    dtype: str
 
     @property
     def float4s(self) -> int:
         """The float4s in a row of O."""
-        return self.value_dim // 4
+        return self.value_dim // _values_per_float4(self.dtype)
 
     def slot(self, cta_index: Expr, is_first_part: Expr) -> Expr:
         if self.value_dim > MAX_NARROW_HEAD:
@@ -94,8 +102,12 @@ class Partials:
             for i in T.vectorized(4):
                 self.scratch[start + 2 * vector + half, i] = values[4 * half + i]
         if vector == 0:
-            self.scratch[start + self.float4s, 0] = normalizer.max
-            self.scratch[start + self.float4s, 1] = normalizer.sum
+            self.write_normalizer(start, normalizer)
+
+    @macro
+    def write_normalizer(self, row_start: Expr, normalizer: Normalizer) -> None:
+        self.scratch[row_start + self.float4s, 0] = normalizer.max
+        self.scratch[row_start + self.float4s, 1] = normalizer.sum
 
 
 class CombineArguments(NamedTuple):
@@ -123,11 +135,13 @@ class CombineArguments(NamedTuple):
 class CombineLauncher:
     """The host side of `combine`."""
 
-    def __init__(self, variant: AttentionVariant, tile_rows: int, sm_count: int) -> None:
+    def __init__(self, variant: AttentionVariant, tile_rows: int, partial_dtype: str, sm_count: int) -> None:
         self._is_wide = variant.value_dim > MAX_NARROW_HEAD
         fixed_ctas = _WIDE_CTAS_PER_SM * sm_count if self._is_wide else 0
-        self._program = combine(variant.dtype, variant.value_dim, tile_rows, variant.pdl, fixed_ctas)
-        self._float4s = variant.value_dim // 4
+        self._program = combine(
+            variant.dtype, partial_dtype, variant.value_dim, tile_rows, variant.pdl, fixed_ctas
+        )
+        self._float4s = variant.value_dim // _values_per_float4(partial_dtype)
         self._tile_rows = tile_rows
         self._in_flight = _parts_in_flight(variant.value_dim)
         self._cta_float4s = 2 * tile_rows * (self._float4s + 1)
@@ -163,11 +177,12 @@ class CombineLauncher:
 
 
 @program(EXPLICIT_PASSES, by_address=True)
-def combine(dtype: str, value_dim: int, tile_rows: int, pdl: bool, fixed_ctas: int) -> Any:
+def combine(dtype: str, partial_dtype: str, value_dim: int, tile_rows: int, pdl: bool, fixed_ctas: int) -> Any:
     def body(args: CombineArguments) -> None:
         scratch = vectors_at(args.scratch, 4, "float32")
-        partials = Partials(scratch, value_dim, tile_rows, args.ctas, args.ctas_per_split)
-        results = _Results(vectors_at(args.out, 2, "uint32"), vectors_at(args.lse, 1, "float32"), dtype)
+        partials = Partials(scratch, value_dim, tile_rows, args.ctas, args.ctas_per_split, partial_dtype)
+        out = vectors_at(args.out, _values_per_float4(partial_dtype) // 2, "uint32")
+        results = _Results(out, vectors_at(args.lse, 1, "float32"), dtype)
         if fixed_ctas:
             _fixed_grid_kernel(args, partials, results, pdl, fixed_ctas)
         else:
@@ -246,9 +261,9 @@ def _combine_tile(
         row = token * tile.heads + head
         acc, normalizer = _combine_row(args, partials, first_cta, tile.parts, lane_group, row, column)
         if T.And(lane_group == 0, column < partials.float4s):
-            words = T.alloc_local((2,), "uint32")
+            words = T.alloc_local((acc.shape[0] // 2,), "uint32")
             mma.pack_fragment(results.dtype, words, acc)
-            for i in T.vectorized(2):
+            for i in T.vectorized(words.shape[0]):
                 results.out[out_row * partials.float4s + T.cast(column, "int64"), i] = words[i]
             if column == 0:
                 results.lse[out_row, 0] = normalizer.lse
@@ -266,13 +281,14 @@ def _combine_row(
 ) -> tuple[Buffer, Normalizer]:
     """Return float4 number ``column`` of a row's output over all parts, and the row's normalizer."""
     in_flight = _parts_in_flight(partials.value_dim)
-    acc = T.alloc_local((4,), "float32")
+    count = _values_per_float4(partials.dtype)
+    acc = T.alloc_local((count,), "float32")
     max_and_sum = T.alloc_local((2,), "float32")
-    outputs = T.alloc_local((in_flight, 4), "float32")
+    outputs = T.alloc_local((in_flight, count), "float32")
     normalizers = T.alloc_local((in_flight, 2), "float32")
     max_and_sum[0] = -infinity()
     max_and_sum[1] = 0
-    for i in T.unroll(4):
+    for i in T.unroll(count):
         acc[i] = 0
 
     # Each lane group merges its own parts. Past the last, it loads that again and takes it as empty.
@@ -286,11 +302,13 @@ def _combine_row(
             for i in T.vectorized(2):
                 normalizers[j, i] = partials.scratch[start + partials.float4s, i]
             normalizers[j, 0] = T.Select(wanted < parts, normalizers[j, 0], -infinity())
+        if partials.dtype != "float32":
+            _unpack(partials.dtype, outputs)
         _merge_into(acc, max_and_sum, outputs, normalizers, in_flight)
 
     # The lane groups merge their results.
     for level in T.unroll(args.log_lane_groups, unroll_factor=1):
-        for i in T.unroll(4):
+        for i in T.unroll(count):
             outputs[0, i] = T.shfl_xor(acc[i], 16 >> level)
         for i in T.unroll(2):
             normalizers[0, i] = T.shfl_xor(max_and_sum[i], 16 >> level)
@@ -299,11 +317,20 @@ def _combine_row(
 
 
 @macro
+def _unpack(dtype: str, outputs: Buffer) -> None:
+    """The first half of each row holds the bits of 16-bit pairs. Upcast those to fill the row."""
+    for j in T.unroll(outputs.shape[0]):
+        for i in tuple(reversed(range(int(outputs.shape[1])))):
+            bits = T.reinterpret(outputs[j, i // 2], "uint32") >> 16 * (i % 2)
+            outputs[j, i] = upcast(T.reinterpret(T.cast(bits, "uint16"), dtype))
+
+
+@macro
 def _merge_into(acc: Buffer, max_and_sum: Buffer, outputs: Buffer, normalizers: Buffer, count: int) -> None:
     """Merge the first ``count`` loaded parts into the result so far."""
     parts = [Normalizer(normalizers[j, 0], normalizers[j, 1]) for j in range(count)]
     joint, weights = merge([*parts, Normalizer(max_and_sum[0], max_and_sum[1])])
-    for i in T.unroll(4):
+    for i in T.unroll(acc.shape[0]):
         terms = [weighted(outputs[j, i], part, weights[j]) for j, part in enumerate(parts)]
         acc[i] = sum(terms, acc[i] * weights[-1])
     max_and_sum[0] = joint.max

@@ -1,332 +1,363 @@
-"""A tile of MLA decode on Hopper: 64 rows of queries against blocks of 64 keys, with WGMMA.
+"""MLA decode on Hopper: the splits of `split_kv`, in tiles of 64 rows against blocks of 64 keys, with WGMMA.
 
-This takes the place of `mma_attention` inside `split_kv`, where a token has enough heads to fill such a tile.
-The 512 columns of O are more than one warpgroup can hold, so two warpgroups have 256 each. While one computes
-S = Q K^T and its softmax, the other loads the next block by ``cp.async``, which takes pages of any size. The
-first then hands over P through shared memory, and both multiply it by their half of V, which is a part of K::
+A CTA has three warpgroups. One computes S = Q K^T and its softmax. The 512 columns of O are more than one can
+hold, so two value warpgroups have 256 each. They multiply P by their half of V, which is a part of K, and
+then at once start the copies that refill that stage (`latent_rows`)::
 
-    softmax warpgroup    Q K^T, softmax of block i    |  P V[:, 256:]  |
-    load warpgroup       loads of block i + 1         |  P V[:, :256]  |
+    score warpgroup     Q K^T, softmax of block i + 1
+    value warpgroups    P V of block i, copies of block i + 2
 
-From an FP8 cache the load warpgroup reads into registers instead, and stores the block upcast to 16 bits.
-
-Shared memory holds two stages of K, then Q, then the exchange. There is no room for a third stage, and
-prefetching into L2 in its place loses 8% on an H100.
+Q and two stages fill shared memory. So P overwrites the rotary part of its keys, and O leaves through the
+first stage. A third stage would need Q in registers, and the value warpgroups leave too few for that.
 """
 
 from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar
 
 from tileops.attention.kernels.common import fp8
 from tileops.attention.kernels.common.arguments import VECTOR
-from tileops.attention.kernels.common.mma_attention import Emit, MmaConfig, QueryTile
-from tileops.attention.kernels.common.problem import ForwardProblem, HeadTensor
+from tileops.attention.kernels.common.mma_attention import MmaConfig, store_lse
+from tileops.attention.kernels.common.problem import ForwardProblem, make_forward_problem
 from tileops.attention.kernels.common.scores import ScoreCoords, add_sink, apply_softcap_and_mask
 from tileops.attention.kernels.common.variant import AttentionVariant
-from tileops.tiles import Buffer, Expr, T, ceil_div, macro, mma, pin, round_up, wgmma
-from tileops.tiles.online_softmax import Normalizer, OnlineSoftmax, make_softmax
-from tileops.tiles.ptxas import warp_index
-from tileops.tiles.tile import OperandTile, SwizzledTile, tile_bytes
-from tileops.tiles.warp import lane_id
+from tileops.attention.kernels.decode import latent_rows
+from tileops.attention.kernels.decode.latent_rows import ROW_THREADS, LatentKeys
+from tileops.attention.kernels.decode.split_kv import (
+    TILE_OVERHEAD,
+    Split,
+    SplitArguments,
+    SplitConfig,
+    TilePart,
+    clear_padding,
+    find_split,
+    for_each_part,
+)
+from tileops.core import program
+from tileops.tiles import Buffer, Expr, T, macro, mma, pin, round_up, wgmma
+from tileops.tiles.arguments import prim_func
+from tileops.tiles.language import EXPLICIT_PASSES, vectors_at
+from tileops.tiles.online_softmax import OnlineSoftmax, make_softmax
+from tileops.tiles.ptxas import once_if, warp_index, warp_uniform
+from tileops.tiles.tile import SWIZZLE_ELEMENTS, OperandTile, SwizzledTile, address, tile_bytes
+from tileops.tiles.warp import WARP_SIZE, lane_id
 
 VALUE_DIM = 2 * wgmma.MAX_N
-_PRELUDE = r"""
-__device__ __forceinline__ void copy_vector(const void* target, const void* source, bool in_bounds) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
-               :: "r"((unsigned)__cvta_generic_to_shared(target)), "l"(source), "r"(in_bounds ? 16 : 0));
-}
-"""
-_PITCH = VALUE_DIM + 8  # The floats of a row of O in shared memory, padded for the banks.
-_WARPGROUP = 128
-_ROWS_AT_ONCE = _WARPGROUP // 8
-_P_VECTORS = 4  # Of the exchange, for each thread. One more has the state of the softmax.
+_SIDE = 64  # The rows of a tile, and the keys of a block.
+_STAGES = 2
+_VALUE_WARPS = 8
+_VALUE_THREADS = _VALUE_WARPS * WARP_SIZE
+_SCORE_THREADS = 128
+_THREADS = _VALUE_THREADS + _SCORE_THREADS
+_CTA_BARRIER, _VALUE_BARRIER, _SCORE_BARRIER = 1, 2, 3
+
+# Shared memory: the stages, Q, and a factor for each row of O, in one set for each stage and a last one.
+_LATENT_BYTES = tile_bytes(_SIDE, VALUE_DIM)
+_STAGE_BYTES = tile_bytes(_SIDE, VALUE_DIM + SWIZZLE_ELEMENTS)
+_Q = _STAGES * _STAGE_BYTES
+_FACTORS = _Q + _STAGE_BYTES
+_SMEM_BYTES = _FACTORS + (_STAGES + 1) * _SIDE * 4
 
 
 @dataclass(frozen=True)
-class LatentConfig(MmaConfig):
+class LatentConfig(SplitConfig):
     """The one shape of this schedule, in which a column warp is a warpgroup."""
 
-    row_warps: int = 4
-    key_warps: int = 1
-    column_warps: int = 2
-    warp_keys: int = 64
-    stages: int = 2
+    mma: MmaConfig = MmaConfig(row_warps=4, key_warps=1, column_warps=3, warp_keys=_SIDE, stages=_STAGES)  # noqa: RUF009  (immutable)
+    ctas_per_sm: int = 1
+    min_split_cost: int = TILE_OVERHEAD
+    held: int = 320
+    max_uncut_cost: ClassVar[int] = TILE_OVERHEAD + 4
 
-    @property
-    def prelude(self) -> str:
-        return _PRELUDE
-
-    def load_block(self, problem: ForwardProblem, k: SwizzledTile, tile: QueryTile, first_key: Expr) -> None:
-        """Have the load warpgroup fill a stage, or start to, in a group of ``cp.async``."""
-        (_upcast_block if problem.variant.fp8_cache else _load_block)(problem, k, tile, first_key)
-
-    def mask_keys(self, problem: ForwardProblem, scores: Buffer, tile: QueryTile, first_key: Expr) -> None:
-        """Hide the keys of a block that no row of the tile sees, if the window does not say it all."""
-
-    def stage_bytes(self, variant: AttentionVariant) -> int:
-        """A stage has 16 bits a value, whatever the cache has."""
-        return tile_bytes(self.block_keys, variant.head_dim)
-
-    def q_offset(self, variant: AttentionVariant) -> int:
-        return self.stages * self.stage_bytes(variant)
-
-    def exchange_offset(self, variant: AttentionVariant) -> int:
-        return self.q_offset(variant) + tile_bytes(self.tile_rows, variant.head_dim)
-
-    def smem_bytes(self, variant: AttentionVariant) -> int:
-        """The epilogue reuses the shared memory of K and Q."""
-        return self.exchange_offset(variant) + (_P_VECTORS + 1) * _WARPGROUP * 16
+    def partial_dtype(self, variant: AttentionVariant) -> str:
+        """In float32, a part would be twice the bytes of a block of keys."""
+        return variant.dtype
 
 
-@macro
-def attend(
-    unscaled: ForwardProblem,
-    config: LatentConfig,
-    smem: Buffer,
-    tile: QueryTile,
-    first_block: Expr,
-    blocks: Expr,
-    with_sinks: Expr,
-    emit: Emit,
-) -> None:
-    """`mma_attention.attend`."""
-    problem = unscaled.with_k_scale()
-    variant = problem.variant
-    warp = warp_index()
-    row = warp % 4 * 16 + lane_id() // 4  # The first of this thread's two.
-    loads = warp < 4
-    depth = round_up(variant.head_dim, 16)
-    stage_bytes = config.stage_bytes(variant)
-    half_bytes = tile_bytes(config.block_keys, wgmma.MAX_N)
-    q = wgmma.make_operand(OperandTile(None, True, config.tile_rows, depth, config.q_offset(variant)), smem)
-    acc_s = T.alloc_local((config.block_keys // 2,), "float32")
-    p = T.alloc_local((config.block_keys // 4,), "uint32")
-    acc_o = T.alloc_local((wgmma.MAX_N // 2,), "float32")
-    state = T.alloc_local((4,), "float32")
-    exchange = _Exchange(smem, config.exchange_offset(variant))
+@program(EXPLICIT_PASSES, by_address=True)
+def latent_wgmma(variant: AttentionVariant, config: LatentConfig) -> Any:
+    def body(args: SplitArguments) -> None:
+        kernel(LatentKeys(make_forward_problem(variant, args.forward)), args, config)
 
-    # Prologue: start the loads of Q and of the first block.
-    if blocks > 0:
-        if loads:
-            config.load_block(
-                problem, SwizzledTile(smem, 0, config.block_keys), tile, pin(first_block * config.block_keys)
-            )
-        else:
-            _load_q(problem, SwizzledTile(smem, config.q_offset(variant), config.tile_rows), tile)
-    tokens, heads = zip(tile.token_and_head(row), tile.token_and_head(row + 8), strict=True)
-    tile_tokens = (tile.first_token, tile.first_token + tile.tokens - 1)
-    for r in T.unroll(acc_o.shape[0]):
-        acc_o[r] = 0
-    softmax = make_softmax(problem.softmax_scale)
-
-    # Mainloop.
-    for step in T.unroll(blocks, unroll_factor=1):
-        stage = pin((step & 1) * stage_bytes)
-        column = pin((first_block + step) * config.block_keys)
-        T.ptx_wait_group(0)  # Wait for this thread's copies, and show them to the tensor cores.
-        T.fence_proxy_async()
-        T.sync_threads()  # Wait for all the others' too, and until both P V have left the other stage.
-        if loads:
-            if step + 1 < blocks:
-                other_stage = SwizzledTile(smem, stage_bytes - stage, config.block_keys)
-                config.load_block(problem, other_stage, tile, column + config.block_keys)
-        else:
-            k = wgmma.make_operand(OperandTile(None, True, config.block_keys, depth, stage), smem)
-            wgmma.issue(acc_s, variant.dtype, q, k, accumulate=False)
-            T.wait_wgmma(0)
-            T.warpgroup_fence_operand(acc_s)
-            coords = ScoreCoords(tile.window, tile.queries.index, tokens, heads, tile_tokens, column)
-            apply_softcap_and_mask(problem, acc_s, coords)
-            config.mask_keys(problem, acc_s, tile, column)
-            softmax.update(acc_s)
-            mma.pack_fragment(variant.dtype, p, acc_s)
-            for half in (0, 1):
-                state[half] = T.Select(softmax.corrected[0] != 0, softmax.correction[half], T.float32(1))
-                state[2 + half] = 0
-            exchange.write(p, 0)
-            exchange.write(state, _P_VECTORS)
-            T.fence_proxy_async()  # Or TileLang adds one before P V, for both warpgroups.
-        T.sync_threads()  # Wait for P.
-        exchange.read(p, 0)
-        exchange.read(state, _P_VECTORS)
-        if T.any_sync(T.Or(state[0] != 1, state[1] != 1)) != 0:
-            for r in T.unroll(acc_o.shape[0]):
-                acc_o[r] *= state[r // 2 % 2]
-        v_tile = OperandTile(None, False, wgmma.MAX_N, config.block_keys, stage + warp // 4 * half_bytes)
-        T.warpgroup_fence_operand(acc_o)
-        wgmma.issue(acc_o, variant.dtype, p, wgmma.make_operand(v_tile, smem), accumulate=True)
-        T.wait_wgmma(0)
-        T.warpgroup_fence_operand(acc_o)
-
-    # Epilogue. The load warpgroup first takes over the maxima and the sums.
-    T.sync_threads()  # Wait until all have read the exchange.
-    if T.Not(loads):
-        for half in (0, 1):
-            state[half] = softmax.row_max[half]
-            state[2 + half] = softmax.row_sum[half]
-        exchange.write(state, _P_VECTORS)
-    T.sync_threads()  # Wait for those, and until both P V have left the stages, which are overwritten.
-    exchange.read(state, _P_VECTORS)
-    for half in (0, 1):
-        softmax.row_max[half] = state[half]
-        softmax.row_sum[half] = state[2 + half]
-    _write_output(problem, smem, softmax, acc_o, row, warp // 4 * wgmma.MAX_N)
-    T.sync_threads()  # Wait for all of O.
-    _emit_rows(problem, smem, tile, warp, config.threads // 32, with_sinks, emit)
-    T.sync_threads()  # Wait until it has been read, before the next tile loads.
-
-
-@macro
-def _write_output(
-    problem: ForwardProblem,
-    smem: Buffer,
-    softmax: OnlineSoftmax,
-    acc_o: Buffer,
-    row: Expr,
-    first_column: Expr,
-) -> None:
-    """Write the normalized O to the start of shared memory, with each row's normalizer after it."""
-    pairs = T.view(smem, (smem.shape[0] // 8, 2), "float32")
-    pair = T.alloc_local((2,), "float32")
-    for half in (0, 1):
-        normalizer, inverse = softmax.finalize(half)
-        factor = problem.times_v_scale(inverse)
-        start = pin((row + 8 * half) * (_PITCH // 2))
-        if T.And(first_column == 0, lane_id() % 4 == 0):
-            pairs[start + VALUE_DIM // 2, 0] = normalizer.max
-            pairs[start + VALUE_DIM // 2, 1] = normalizer.sum
-        for j in T.unroll(acc_o.shape[0] // 4):
-            for i in T.unroll(2):
-                pair[i] = acc_o[4 * j + 2 * half + i] * factor
-            for i in T.vectorized(2):
-                pairs[start + first_column // 2 + 4 * j + lane_id() % 4, i] = pair[i]
-
-
-@macro
-def _emit_rows(
-    problem: ForwardProblem,
-    smem: Buffer,
-    tile: QueryTile,
-    warp: Expr,
-    warps: int,
-    with_sinks: Expr,
-    emit: Emit,
-) -> None:
-    """Have each warp ``emit`` whole rows."""
-    float4s = T.view(smem, (smem.shape[0] // 16, 4), "float32")
-    values = T.alloc_local((VECTOR,), "float32")
-    for iteration in T.unroll(ceil_div(tile.tokens * tile.heads - warp, warps), unroll_factor=2):
-        row = pin(iteration * warps + warp)
-        start = pin(row * (_PITCH // 4))
-        of_keys = Normalizer(*[pin(float4s[start + VALUE_DIM // 4, i]) for i in (0, 1)])
-        normalizer, keys_weight = add_sink(problem, of_keys, tile.token_and_head(row)[1], with_sinks)
-        for first_vector in tuple(range(0, VALUE_DIM // VECTOR, 32)):
-            for half in (0, 1):
-                for i in T.vectorized(4):
-                    values[4 * half + i] = float4s[start + 2 * (first_vector + lane_id()) + half, i]
-            if problem.variant.sinks_dtype is not None:
-                for i in T.unroll(VECTOR):
-                    values[i] *= keys_weight
-            emit(row, first_vector + lane_id(), values, normalizer)
+    return prim_func(SplitArguments, body)
 
 
 @dataclass(frozen=True)
-class _Exchange:
-    """Vectors that each thread of the softmax warpgroup writes, for the thread in its place in the other."""
+class _Cta:
+    """What both roles work with.
 
+    Attributes:
+        loaded, scored: A barrier for each stage: its keys have landed; its P and factors are written.
+        done: How many blocks this thread has been through in earlier tiles, modulo two passes of the stages.
+    """
+
+    keys: LatentKeys
+    split: Split
     smem: Buffer
-    offset: int
+    warp: Expr
+    loaded: Buffer
+    scored: Buffer
+    done: Buffer
+
+    @property
+    def row(self) -> Expr:
+        """The first of this thread's two rows of S and of O."""
+        return self.warp % 4 * 16 + lane_id() // 4
+
+    def stage(self, step: Expr) -> Expr:
+        return pin(T.cast(T.truncmod(self._count(step), T.uint32(_STAGES)), "int32"))
+
+    def phase(self, step: Expr) -> Expr:
+        return T.cast(T.truncdiv(self._count(step), T.uint32(_STAGES)) & T.uint32(1), "int32")
+
+    def block(self, step: Expr) -> SwizzledTile:
+        return SwizzledTile(self.smem, pin(self.stage(step) * _STAGE_BYTES), _SIDE)
+
+    def factors(self, number: Expr) -> tuple[Buffer, Expr]:
+        """Return the set of that number: a buffer, and the index in it of this thread's first row."""
+        return T.view(self.smem, (_SMEM_BYTES // 4,), "float32"), _FACTORS // 4 + number * _SIDE + self.row
 
     @macro
-    def write(self, registers: Buffer, first_vector: int) -> None:
-        vectors, start = self._place(registers, first_vector)
-        for j in T.unroll(registers.shape[0] // 4):
-            for i in T.vectorized(4):
-                vectors[start + j * _WARPGROUP, i] = registers[4 * j + i]
+    def finish_tile(self, blocks: Expr) -> None:
+        self.done[0] = T.truncmod(self.done[0] + blocks, 2 * _STAGES)
+        T.sync_threads(_CTA_BARRIER, _THREADS)  # Wait until O has left shared memory.
 
-    @macro
-    def read(self, registers: Buffer, first_vector: int) -> None:
-        vectors, start = self._place(registers, first_vector)
-        for j in T.unroll(registers.shape[0] // 4):
-            for i in T.vectorized(4):
-                registers[4 * j + i] = vectors[start + j * _WARPGROUP, i]
-
-    def _place(self, registers: Buffer, first_vector: int) -> tuple[Buffer, Expr]:
-        vectors = T.view(self.smem, (self.smem.shape[0] // 16, 4), str(registers.dtype))
-        return vectors, self.offset // 16 + first_vector * _WARPGROUP + T.get_thread_binding() % _WARPGROUP
+    def _count(self, step: Expr) -> Expr:
+        return T.cast(self.done[0] + step, "uint32")
 
 
 @macro
-def _load_q(problem: ForwardProblem, q: SwizzledTile, tile: QueryTile) -> None:
-    for iteration in T.unroll(q.rows // _ROWS_AT_ONCE, unroll_factor=1):
-        row = _own_row(iteration)
-        load_row(q, row, problem.q, tile.queries.index_in(problem.q, *tile.token_and_head(row)), True)
+def kernel(keys: LatentKeys, args: SplitArguments, config: LatentConfig, prelude: str = "") -> None:
+    scratch = vectors_at(args.scratch, 4, "float32")
+    preludes = fp8.prelude(keys.problem.variant.fp8_cache) + latent_rows.PRELUDE + prelude
+    with T.Kernel(args.ctas, threads=_THREADS, name="latent_wgmma", prelude=preludes) as cta_index:
+        smem = T.alloc_shared((_SMEM_BYTES,), "uint8")
+        loaded = T.alloc_barrier([_VALUE_THREADS] * _STAGES)
+        scored = T.alloc_barrier([_SCORE_THREADS] * _STAGES)
+        done = T.alloc_local((1,), "int32")
+        done[0] = 0
+        split = find_split(keys.problem, scratch, args, config, cta_index)
+        clear_padding(split)
+        cta = _Cta(keys, split, smem, warp_index(), loaded, scored, done)
+        if cta.warp < _VALUE_WARPS:
+            for_each_part(split, partial(_multiply_values, cta))
+        else:
+            for_each_part(split, partial(_compute_scores, cta))
+
+
+@macro
+def _compute_scores(cta: _Cta, part: TilePart) -> None:
+    """The score warpgroup's work on a tile."""
+    problem = cta.keys.problem.with_k_scale()
+    dtype = problem.variant.dtype
+    tile = part.tile
+    held = cta.split.config.held
+    rest = round_up(problem.variant.head_dim, 16) - held
+    acc_s = T.alloc_local((_SIDE // 2,), "float32")
+    earlier_sum = T.alloc_local((2,), "float32")
+
+    # Prologue.
+    q = _load_q(cta, part)
+    tokens, heads = zip(tile.token_and_head(cta.row), tile.token_and_head(cta.row + 8), strict=True)
+    tile_tokens = (tile.first_token, tile.first_token + tile.tokens - 1)
+    softmax = make_softmax(problem.softmax_scale)
+    for half in (0, 1):
+        earlier_sum[half] = 0
+
+    # Mainloop.
+    for step in T.unroll(warp_uniform(part.blocks), unroll_factor=1):
+        k = cta.block(step)
+        column = pin((part.first_block + step) * _SIDE)
+        mask_keys = cta.keys.key_mask(tile, column)
+        T.mbarrier_wait_parity(cta.loaded[cta.stage(step)], cta.phase(step))  # Wait for the block's copies,
+        T.fence_proxy_async()  # and show them to the tensor cores.
+        if held:
+            wgmma.issue(acc_s, dtype, q, _k_major(cta, held, k.offset), accumulate=False)
+        operands = [_k_major(cta, rest, start + tile_bytes(_SIDE, held)) for start in (_Q, k.offset)]
+        wgmma.issue(acc_s, dtype, *operands, accumulate=held > 0)
+        T.wait_wgmma(0)
+        T.warpgroup_fence_operand(acc_s)
+        coords = ScoreCoords(tile.window, tile.queries.index, tokens, heads, tile_tokens, column)
+        apply_softcap_and_mask(problem, acc_s, coords)
+        mask_keys(acc_s)
+        softmax.update(acc_s)
+        _publish_p(cta, step, acc_s, softmax, earlier_sum)
+
+    # Epilogue.
+    for half in (0, 1):
+        softmax.row_sum[half] += earlier_sum[half]
+        _finalize_row(cta, problem, part, softmax, half)
+    T.sync_threads(_CTA_BARRIER, _THREADS)  # The value warpgroups wait here for the last factors.
+    cta.finish_tile(part.blocks)
+
+
+def _k_major(cta: _Cta, depth: int, offset: Expr) -> wgmma.Operand:
+    return wgmma.make_operand(OperandTile(None, k_major=True, mn=_SIDE, k=depth, offset=offset), cta.smem)
+
+
+@macro
+def _load_q(cta: _Cta, part: TilePart) -> Buffer:
+    """Copy Q to shared memory, and return its first columns as an A fragment."""
+    q = cta.keys.problem.q
+    fragment = T.alloc_local((max(cta.split.config.held // 4, 1),), "uint32")
+    tile = SwizzledTile(cta.smem, _Q, _SIDE)
+    rows_at_once = _SCORE_THREADS // ROW_THREADS
+    for iteration in T.unroll(_SIDE // rows_at_once, unroll_factor=1):
+        row = pin(iteration * rows_at_once + T.get_thread_binding() % _SCORE_THREADS // ROW_THREADS)
+        start = part.tile.queries.index_in(q, *part.tile.token_and_head(row))
+        latent_rows.copy_head(tile, row, q, start, True)
     T.ptx_commit_group()
+    T.ptx_wait_group(0)
+    T.sync_threads(_SCORE_BARRIER, _SCORE_THREADS)  # Wait for the copies of the whole warpgroup.
+    mma.load_fragment(fragment, tile, cta.warp % 4 * 16)
+    return fragment
 
 
 @macro
-def _load_block(problem: ForwardProblem, k: SwizzledTile, tile: QueryTile, first_key: Expr) -> None:
-    """Start to copy a block of K, with zeros past the sequence's end."""
-    keys = tile.keys
-    # All pages are looked up before the first copy, so that their latencies overlap.
-    rows = own_rows(k.rows)
-    starts = [keys.index_in(problem.k, pin(T.min(first_key + row, keys.length - 1)), 0) for row in rows]
-    for j in tuple(range(len(rows))):
-        load_row(k, rows[j], problem.k, starts[j], first_key + rows[j] < keys.length)
-    T.ptx_commit_group()
+def _publish_p(cta: _Cta, step: Expr, p: Buffer, softmax: OnlineSoftmax, earlier_sum: Buffer) -> None:
+    """Hand a block's probabilities to the value warpgroups, with the factors that correct O."""
+    dtype = cta.keys.problem.variant.dtype
+    stage = cta.stage(step)
+    floats, first = cta.factors(stage)
+    for half in (0, 1):
+        factor = pin(T.Select(softmax.corrected[0] != 0, softmax.correction[half], T.float32(1)))
+        if lane_id() % 4 == 0:
+            floats[first + 8 * half] = factor
+        # A compensated sum, since a tile may have millions of keys. The softmax keeps only what rounding drops.
+        earlier = pin(T.call_pure_extern("float32", "__fmul_rn", earlier_sum[half], factor))
+        earlier_sum[half] = earlier + softmax.row_sum[half]
+        softmax.row_sum[half] -= earlier_sum[half] - earlier
+    T.sync_threads(_SCORE_BARRIER, _SCORE_THREADS)  # Wait until every warp's Q K^T has read the rotary keys.
+    target = SwizzledTile(cta.smem, stage * _STAGE_BYTES + _LATENT_BYTES, _SIDE)
+    _store_accumulator(cta, dtype, target, p)
+    T.fence_proxy_async()
+    T.mbarrier_arrive(cta.scored[stage])
+
+
+def _store_accumulator(cta: _Cta, dtype: str, tile: SwizzledTile, acc: Buffer) -> None:
+    """Round this warp's 16 rows to ``dtype``, and write them to a tile."""
+    for block in range(int(acc.shape[0]) // 8):
+        words = [mma.pack(dtype, acc[r], acc[r + 1]) for r in range(8 * block, 8 * block + 8, 2)]
+        byte = tile.byte(cta.warp % 4 * 16 + lane_id() % 16, 2 * block + lane_id() // 16, lane_id() % 8)
+        wgmma.stmatrix_packed(address(cta.smem, pin(byte)), words)
 
 
 @macro
-def _upcast_block(problem: ForwardProblem, k: SwizzledTile, tile: QueryTile, first_key: Expr) -> None:
-    """`_load_block` from an FP8 cache, which is complete on return. Four threads take a row."""
-    keys = tile.keys
-    thread = T.get_thread_binding()
-    row_vectors = problem.k.dim // VECTOR
-    panels = ceil_div(row_vectors, 4)
-    rows = [first + thread // 4 for first in range(0, k.rows, _WARPGROUP // 4)]
-    starts = [keys.index_in(problem.k, pin(T.min(first_key + row, keys.length - 1)), 0) for row in rows]
-    smem_vectors = T.view(k.smem, (k.smem.shape[0] // 16, 4), "uint32")
-    quantized = T.alloc_local((len(rows), panels, 4), "uint32")
-    values = T.alloc_local((4,), "uint32")
-    # Issue all loads before the first use. Out of bounds, one repeats the last key or vector: that key is
-    # masked, and that vector is never multiplied.
-    for j in tuple(range(len(rows))):
-        for panel in T.unroll(panels):
-            source = pin(starts[j] + T.cast(T.min(4 * panel + thread % 4, row_vectors - 1), "int64"))
-            for i in T.vectorized(4):
-                quantized[j, panel, i] = problem.k.vectors[source, i]
-    for j in tuple(range(len(rows))):
-        for panel in T.unroll(panels):
-            for half in (0, 1):  # A vector of FP8 becomes two of 16 bits.
-                for i in (0, 1, 2, 3):
-                    word = quantized[j, panel, 2 * half + i // 2]
-                    values[i] = fp8.upcast_adjacent(problem.variant.dtype, word, i % 2)
-                target = pin(k.byte(rows[j], 8 * panel + thread % 4 * 2 + half, thread // 4 % 8) // 16)
-                for i in T.vectorized(4):
-                    smem_vectors[target, i] = values[i]
-    T.fence_proxy_async()  # Or TileLang adds one before P V, for both warpgroups.
+def _finalize_row(
+    cta: _Cta, problem: ForwardProblem, part: TilePart, softmax: OnlineSoftmax, half: int
+) -> None:
+    """Store a row's LSE or normalizer, and leave the factor that normalizes its O."""
+    tile = part.tile
+    partials = cta.split.partials
+    row = cta.row + 8 * half
+    token, head = tile.token_and_head(row)
+    of_keys, inverse = softmax.finalize(half)
+    normalizer, keys_weight = add_sink(problem, of_keys, head, part.is_first)
+    floats, first = cta.factors(_STAGES)
+    if lane_id() % 4 == 0:
+        floats[first + 8 * half] = problem.times_v_scale(inverse * keys_weight)
+        if part.is_whole:
+            if row < tile.tokens * tile.heads:
+                store_lse(problem, tile.queries.index_in(problem.lse, token, head), normalizer)
+        else:
+            partials.write_normalizer(partials.row_start(part.slot, row), normalizer)
 
 
-def _own_row(iteration: Expr) -> Expr:
-    return iteration * _ROWS_AT_ONCE + T.get_thread_binding() % _WARPGROUP // 8
+@macro
+def _multiply_values(cta: _Cta, part: TilePart) -> None:
+    """A value warpgroup's work on a tile. The steps before the first only fill the stages."""
+    keys = cta.keys
+    blocks = warp_uniform(part.blocks)
+    acc_o = T.alloc_local((wgmma.MAX_N // 2,), "float32")
+    starts = T.alloc_local((2,), "int64")
+    rows = [T.get_thread_binding() // ROW_THREADS + half * (_SIDE // 2) for half in (0, 1)]
+    for r in T.unroll(acc_o.shape[0]):
+        acc_o[r] = 0
+
+    # Mainloop.
+    for ahead in T.unroll(blocks + _STAGES, unroll_factor=1):
+        # Look the next keys up while P is not ready anyway. A start of -1 stands for no key.
+        for half in (0, 1):
+            starts[half] = -1
+        for _ in once_if(ahead < blocks):
+            first_key = pin((part.first_block + ahead) * _SIDE)
+            found = keys.find(part.tile, [first_key + row for row in rows])
+            for half, (start, has_key) in tuple(enumerate(found)):
+                starts[half] = T.Select(has_key, start, T.int64(-1))
+        for _ in once_if(ahead >= _STAGES):
+            _multiply_block(cta, ahead - _STAGES, acc_o)
+        for _ in once_if(ahead < blocks):
+            k = cta.block(ahead)
+            for half in (0, 1):
+                keys.copy_row(k, rows[half], pin(T.max(starts[half], 0)), starts[half] >= 0)
+            if not keys.upcasts:
+                T.cp_async_barrier_noinc(cta.loaded[cta.stage(ahead)])
+        if keys.upcasts:
+            T.ptx_commit_group()
+            for _ in once_if(T.And(ahead > 0, ahead <= blocks)):
+                T.ptx_wait_group(1)  # Wait for this thread's copies of the block before.
+                for half in (0, 1):
+                    keys.upcast_row(cta.block(ahead - 1), rows[half])
+                T.fence_proxy_async()
+                T.mbarrier_arrive(cta.loaded[cta.stage(ahead - 1)])
+
+    # Epilogue.
+    T.sync_threads(_CTA_BARRIER, _THREADS)  # Wait for the last factors.
+    _store_output(cta, part, acc_o)
+    cta.finish_tile(blocks)
 
 
-def own_rows(rows: int) -> list[Expr]:
-    """Return the rows of a tile in whose `load_row` this thread takes part."""
-    return [_own_row(iteration) for iteration in range(rows // _ROWS_AT_ONCE)]
+@macro
+def _multiply_block(cta: _Cta, step: Expr, acc_o: Buffer) -> None:
+    """O = O * factors + P V. On return the block's stage is free."""
+    stage = cta.stage(step)
+    offset = pin(stage * _STAGE_BYTES)
+    floats, first = cta.factors(stage)
+    T.mbarrier_wait_parity(cta.scored[stage], cta.phase(step))  # Wait for the score warpgroup's P.
+    factors = [pin(floats[first + 8 * half]) for half in (0, 1)]
+    if T.any_sync(T.Or(factors[0] != 1, factors[1] != 1)) != 0:
+        for r in tuple(range(int(acc_o.shape[0]))):
+            acc_o[r] *= factors[r // 2 % 2]
+    v = OperandTile(None, False, wgmma.MAX_N, _SIDE, offset + cta.warp // 4 * (_LATENT_BYTES // 2))
+    operands = _k_major(cta, _SIDE, offset + _LATENT_BYTES), wgmma.make_operand(v, cta.smem)
+    T.warpgroup_fence_operand(acc_o)
+    wgmma.issue(acc_o, cta.keys.problem.variant.dtype, *operands, accumulate=True)
+    T.wait_wgmma(0)
+    T.warpgroup_fence_operand(acc_o)
+    T.sync_threads(_VALUE_BARRIER, _VALUE_THREADS)  # Wait for the other warpgroup's P V.
 
 
-def load_row(tile: SwizzledTile, row: Expr, tensor: HeadTensor, start: Expr, in_bounds: Expr) -> None:
-    """Have eight threads start to copy a row, one vector each of every panel."""
-    thread = T.get_thread_binding()
-    vectors = tensor.dim // VECTOR
-    for panel in range(ceil_div(vectors, 8)):
-        vector = panel * 8 + thread % 8
-        source = start + T.cast(T.min(vector, vectors - 1), "int64")
-        byte = tile.byte(row, vector, thread // 8 % 8)
-        copy_vector(tile.smem, byte, tensor, source, T.And(in_bounds, vector < vectors))
+@macro
+def _store_output(cta: _Cta, part: TilePart, acc_o: Buffer) -> None:
+    """Normalize this warp's 16 rows by 256 columns of O, and store them a row at a time."""
+    problem = cta.keys.problem
+    partials = cta.split.partials
+    tile = part.tile
+    own = SwizzledTile(cta.smem, pin(cta.warp // 4 * (_LATENT_BYTES // 2)), _SIDE)
+    vectors = T.view(cta.smem, (_SMEM_BYTES // 16, 4), "uint32")
+    words = T.alloc_local((4,), "uint32")
+    as_floats = T.view(words, (4,), "float32")
+    floats, first = cta.factors(_STAGES)
+    factors = [pin(floats[first + 8 * half]) for half in (0, 1)]
+    for r in tuple(range(int(acc_o.shape[0]))):
+        acc_o[r] *= factors[r // 2 % 2]
+    _store_accumulator(cta, problem.variant.dtype, own, acc_o)
+    T.sync_warp()  # Wait for the writes of the other lanes.
 
-
-def copy_vector(smem: Buffer, byte: Expr, tensor: HeadTensor, vector: Expr, in_bounds: Expr) -> None:
-    """`cp_async.load_vector`, after which TileLang puts no proxy fence. The next P V must not wait for it."""
-    pointers = T.access_ptr(smem[pin(byte)], "r"), T.access_ptr(tensor.vectors[vector, 0], "r")
-    T.evaluate(T.call_extern("handle", "copy_vector", *pointers, in_bounds))
+    # Each lane finds the place of one row in the output.
+    first_row = pin(cta.warp % 4 * 16)
+    out_rows = tile.queries.index_in(problem.lse, *tile.token_and_head(first_row + lane_id()))
+    vector = pin(cta.warp // 4 * WARP_SIZE + lane_id())
+    for i in T.unroll(T.min(tile.tokens * tile.heads - first_row, 16), unroll_factor=4):
+        source = pin(own.byte(first_row + i, lane_id(), i % 8) // 16)
+        for v in T.vectorized(4):
+            words[v] = vectors[source, v]
+        out_row = pin(T.shfl_sync(out_rows, i))
+        if part.is_whole:
+            target = pin(out_row * (VALUE_DIM // VECTOR) + T.cast(vector, "int64"))
+            for v in T.vectorized(4):
+                problem.out.vectors[target, v] = words[v]
+        else:
+            target = pin(partials.row_start(part.slot, first_row + i) + vector)
+            for v in T.vectorized(4):
+                partials.scratch[target, v] = as_floats[v]

@@ -16,9 +16,8 @@ from tileops.attention.kernels.common.variant import (
     variant_of,
 )
 from tileops.attention.kernels.decode.combine import CombineLauncher
-from tileops.attention.kernels.decode.latent_wgmma import VALUE_DIM, LatentConfig
+from tileops.attention.kernels.decode.latent_wgmma import VALUE_DIM, LatentConfig, latent_wgmma
 from tileops.attention.kernels.decode.split_kv import (
-    MIN_SPLIT_COST,
     TILE_OVERHEAD,
     SplitArguments,
     SplitConfig,
@@ -64,7 +63,7 @@ class SplitLauncher:
     """Both launches, for the decode kernel and for the short sequences of a mixed batch.
 
     Args:
-        program: Another than `split_kv` around the same kernel, which may take ``more`` arguments.
+        program: Another than `split_kv` that has its splits. It may take ``more`` arguments.
     """
 
     def __init__(
@@ -73,7 +72,9 @@ class SplitLauncher:
         self._program = program or split_kv(variant, config)
         self._may_cut = not variant.batch_invariant
         self._is_dense = variant.layout == "dense"
-        self._combine = CombineLauncher(variant, config.mma.tile_rows, sm_count)
+        self._combine = CombineLauncher(
+            variant, config.mma.tile_rows, config.partial_dtype(variant), sm_count
+        )
         self._config = config
         self._sm_count = sm_count
 
@@ -87,7 +88,7 @@ class SplitLauncher:
         max_splits = self._combine.limit_splits(max_splits, ctas_per_split)
         if self._is_dense:
             splits = _dense_splits(
-                sizes, self._config.mma, max_splits, self._sm_count / ctas_per_split, self._may_cut
+                sizes, self._config, max_splits, self._sm_count / ctas_per_split, self._may_cut
             )
         else:
             # Batch sizes tend to be powers of two, and such a number of splits then cuts fewer tiles.
@@ -103,9 +104,10 @@ class SplitLauncher:
 
 
 def _dense_splits(
-    sizes: InputArguments, config: MmaConfig, max_splits: int, splits_for_all_sms: float, may_cut: bool
+    sizes: InputArguments, split: SplitConfig, max_splits: int, splits_for_all_sms: float, may_cut: bool
 ) -> _Splits:
     """Return the splits of a dense batch, whose lengths the host knows."""
+    config = split.mma
     queries = sizes.q_tokens
     keys = sizes.k_tokens
     tile_tokens = config.tile_rows // min(sizes.group, config.tile_rows)
@@ -116,9 +118,9 @@ def _dense_splits(
     tiles_per_split = ceil_div(tiles, max_splits)
     uncut_splits = ceil_div(tiles, tiles_per_split)
     # One CTA an SM is enough to keep memory busy, and whole tiles spare the second launch.
-    if not may_cut or uncut_splits >= 0.9 * splits_for_all_sms or blocks <= 2 * MIN_SPLIT_COST:
+    if not may_cut or uncut_splits >= 0.9 * splits_for_all_sms or blocks <= 2 * split.min_split_cost:
         return _Splits(uncut_splits, tiles_per_split * tile_cost, cuts_tiles=False)
-    split_cost = max(ceil_div(tiles * tile_cost, max_splits), MIN_SPLIT_COST)
+    split_cost = max(ceil_div(tiles * tile_cost, max_splits), split.min_split_cost)
     return _Splits(ceil_div(tiles * tile_cost, split_cost), split_cost)
 
 
@@ -126,10 +128,11 @@ class SplitKVKernel(AttentionKernel, AttentionFwdInterface):
     """The schedule for decode, on every GPU."""
 
     tuning_name = "tileops.attention.kernels.split_kv.SplitKVKernel"
+    program = staticmethod(split_kv)
 
     def __init__(self, variant: AttentionVariant, config: SplitConfig, sm_count: int) -> None:
         super().__init__(variant, config, sm_count)
-        self._launcher = SplitLauncher(variant, config, sm_count)
+        self._launcher = SplitLauncher(variant, config, sm_count, self.program(variant, config))
 
     @classmethod
     def refusal(cls, call: AttentionCall) -> str | None:
@@ -153,6 +156,7 @@ class LatentWgmmaKernel(SplitKVKernel):
 
     supported_archs = (90,)
     preferred_over = ("split_kv",)
+    program = staticmethod(latent_wgmma)
 
     @classmethod
     def refusal(cls, call: AttentionCall) -> str | None:
@@ -166,4 +170,4 @@ class LatentWgmmaKernel(SplitKVKernel):
 
     @classmethod
     def candidates(cls, call: AttentionCall) -> Sequence[SplitConfig]:
-        return [SplitConfig(LatentConfig(), ctas_per_sm=1)]
+        return [LatentConfig()]

@@ -9,7 +9,7 @@ graph serves any lengths. A tile that is cut leaves partial results in scratch m
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from tileops.attention.kernels.common import fp8, padding
 from tileops.attention.kernels.common.arguments import ForwardArguments
@@ -17,7 +17,6 @@ from tileops.attention.kernels.common.mma_attention import MmaConfig, QueryTile,
 from tileops.attention.kernels.common.problem import ForwardProblem, make_forward_problem
 from tileops.attention.kernels.common.sequences import SeqInfo, Window, sequence_at, window_of
 from tileops.attention.kernels.common.variant import AttentionVariant
-from tileops.attention.kernels.decode import latent_wgmma
 from tileops.attention.kernels.decode.combine import NO_CUT_TILE, CutTile, Partials
 from tileops.core import program
 from tileops.tiles import Buffer, Expr, T, ceil_div, macro, pin
@@ -29,13 +28,25 @@ from tileops.tiles.warp import lane_id
 
 TILE_OVERHEAD = 2
 """What a tile's prologue and epilogue cost, where a KV block costs 1. On the line it precedes the blocks."""
-MIN_SPLIT_COST = TILE_OVERHEAD + 2
 
 
 @dataclass(frozen=True)
 class SplitConfig:
+    """A CTA's shape, and how many share an SM.
+
+    Attributes:
+        min_split_cost: No split costs less.
+        max_uncut_cost: No tile that costs this much or less is cut.
+    """
+
     mma: MmaConfig
     ctas_per_sm: int
+    min_split_cost: ClassVar[int] = TILE_OVERHEAD + 2
+    max_uncut_cost: ClassVar[int] = 0
+
+    def partial_dtype(self, variant: AttentionVariant) -> str:
+        """Return the type in which the parts of a cut tile leave their O."""
+        return "float32"
 
 
 class SplitArguments(NamedTuple):
@@ -58,7 +69,7 @@ class SplitArguments(NamedTuple):
 def split_kv(variant: AttentionVariant, config: SplitConfig) -> Any:
     def body(args: SplitArguments) -> None:
         scratch = vectors_at(args.scratch, 4, "float32")
-        kernel(make_forward_problem(variant, args.forward), scratch, args, config)
+        _kernel(make_forward_problem(variant, args.forward), scratch, args, config)
 
     return prim_func(SplitArguments, body)
 
@@ -96,75 +107,141 @@ def _sequence_work(
 
 
 @macro
-def kernel(problem: ForwardProblem, scratch: Buffer, args: SplitArguments, config: SplitConfig) -> None:
-    tile_rows = config.mma.tile_rows
-    own_prelude = config.mma.prelude if isinstance(config.mma, latent_wgmma.LatentConfig) else ""
-    prelude = fp8.prelude(problem.variant.fp8_cache) + own_prelude
+def _kernel(problem: ForwardProblem, scratch: Buffer, args: SplitArguments, config: SplitConfig) -> None:
+    prelude = fp8.prelude(problem.variant.fp8_cache)
     with T.Kernel(args.ctas, threads=config.mma.threads, name="split_kv", prelude=prelude) as cta_index:
         T.annotate_min_blocks_per_sm(config.ctas_per_sm)
         smem = T.alloc_shared((config.mma.smem_bytes(problem.variant),), "uint8")
+        split = find_split(problem, scratch, args, config, cta_index)
+        for_each_part(split, partial(_attend, split, smem))
+        clear_padding(split)
 
-        # Find this CTA's split and heads. A group of more heads than a tile has rows takes several CTAs.
-        ctas_per_kv_head = pin(ceil_div(problem.group, tile_rows))
-        tile_tokens = pin(T.max(T.truncdiv(tile_rows, problem.group), 1))
-        ctas_per_split = pin(problem.k.heads * ctas_per_kv_head)
-        split = pin(T.truncdiv(cta_index, ctas_per_split))
-        in_split = cta_index - split * ctas_per_split
-        kv_head = pin(T.truncdiv(in_split, ctas_per_kv_head))
-        in_group = pin((in_split - kv_head * ctas_per_kv_head) * tile_rows)
-        first_head = pin(kv_head * problem.group + in_group)
-        heads = pin(T.min(problem.group - in_group, tile_rows))
-        partials = Partials(scratch, problem.variant.value_dim, tile_rows, args.ctas, ctas_per_split)
-        work_of = partial(_sequence_work, problem, config.mma, args.max_queries, tile_tokens)
-        wait_for_previous(problem.variant.pdl)
 
-        # Find the sequence in which the split begins.
-        seq_index = T.alloc_local((1,), "int32")
-        seq_begin = T.alloc_local((1,), "int64")  # Where that sequence begins on the line.
-        splits = pin(T.truncdiv(args.ctas, ctas_per_split))
-        if problem.variant.layout == "dense":
-            split_cost = T.cast(args.dense_split_cost, "int64")
-            _seek_dense(pin(work_of(0).cost), split_cost * T.cast(split, "int64"), seq_index, seq_begin)
-        else:
-            split_cost = _split_cost(problem, work_of, splits)
-            _seek(problem, work_of, split_cost * T.cast(split, "int64"), seq_index, seq_begin)
-        split_begin = pin(split_cost * T.cast(split, "int64"))
-        split_end = split_begin + split_cost
-        if T.And(T.get_thread_binding() == 0, T.Not(T.isnullptr(partials.scratch.data))):
-            partials.write_header(cta_index, NO_CUT_TILE)
+@dataclass(frozen=True)
+class Split:
+    """A CTA's stretch of the line, and its heads.
 
-        # Go over the tiles that overlap the split.
-        while T.And(seq_begin[0] < split_end, seq_index[0] < problem.batch):
-            work = work_of(seq_index[0])
-            first_tile = pin(
-                T.cast(T.truncdiv(T.max(split_begin - seq_begin[0], 0), work.tile_cost), "int32")
-            )
-            end_tile = T.min(ceil_div(split_end - seq_begin[0], work.tile_cost), T.cast(work.tiles, "int64"))
-            for i in T.unroll(pin(T.cast(end_tile, "int32") - first_tile), unroll_factor=1):
-                token = pin((first_tile + i) * tile_tokens)
-                tokens = pin(T.min(work.queries.length - token, tile_tokens))
-                tile = QueryTile(
-                    work.queries, work.keys, work.window, kv_head, token, tokens, first_head, heads
-                )
-                before = pin(split_begin - seq_begin[0] - T.cast(first_tile + i, "int64") * work.tile_cost)
-                _process_tile(problem, config.mma, smem, partials, cta_index, tile, work, before, split_cost)
-            seq_begin[0] += work.cost
-            seq_index[0] += 1
+    Attributes:
+        seq_index, seq_begin: The sequence that the CTA has come to, and where that begins on the line.
+    """
 
-        if problem.variant.padded:
-            threads = config.mma.threads
-            padding.clear_output(problem, cta_index * threads + T.get_thread_binding(), args.ctas * threads)
+    problem: ForwardProblem
+    config: SplitConfig
+    partials: Partials
+    cta_index: Expr
+    work_of: Callable[[Expr], _SequenceWork]
+    tile_tokens: Expr
+    kv_head: Expr
+    first_head: Expr
+    heads: Expr
+    begin: Expr
+    cost: Expr
+    seq_index: Buffer
+    seq_begin: Buffer
+
+
+@dataclass(frozen=True)
+class TilePart:
+    """A split's KV blocks of one tile. Unless that ``is_whole``, the result goes to a ``slot`` of scratch."""
+
+    tile: QueryTile
+    first_block: Expr
+    blocks: Expr
+    is_first: Expr
+    is_whole: Expr
+    slot: Expr
 
 
 @macro
-def _split_cost(problem: ForwardProblem, work_of: Callable[[Expr], _SequenceWork], splits: Expr) -> Expr:
+def find_split(
+    problem: ForwardProblem, scratch: Buffer, args: SplitArguments, config: SplitConfig, cta_index: Expr
+) -> Split:
+    """The prologue of a CTA, which also waits for the stream's previous kernel."""
+    tile_rows = config.mma.tile_rows
+
+    # Find this CTA's split and heads. A group of more heads than a tile has rows takes several CTAs.
+    ctas_per_kv_head = pin(ceil_div(problem.group, tile_rows))
+    tile_tokens = pin(T.max(T.truncdiv(tile_rows, problem.group), 1))
+    ctas_per_split = pin(problem.k.heads * ctas_per_kv_head)
+    split = pin(T.truncdiv(cta_index, ctas_per_split))
+    in_split = cta_index - split * ctas_per_split
+    kv_head = pin(T.truncdiv(in_split, ctas_per_kv_head))
+    in_group = pin((in_split - kv_head * ctas_per_kv_head) * tile_rows)
+    first_head = pin(kv_head * problem.group + in_group)
+    heads = pin(T.min(problem.group - in_group, tile_rows))
+    dtype = config.partial_dtype(problem.variant)
+    partials = Partials(scratch, problem.variant.value_dim, tile_rows, args.ctas, ctas_per_split, dtype)
+    work_of = partial(_sequence_work, problem, config.mma, args.max_queries, tile_tokens)
+    wait_for_previous(problem.variant.pdl)
+
+    # Find the sequence in which the split begins.
+    seq_index = T.alloc_local((1,), "int32")
+    seq_begin = T.alloc_local((1,), "int64")
+    splits = pin(T.truncdiv(args.ctas, ctas_per_split))
+    if problem.variant.layout == "dense":
+        split_cost = T.cast(args.dense_split_cost, "int64")
+        _seek_dense(pin(work_of(0).cost), split_cost * T.cast(split, "int64"), seq_index, seq_begin)
+    else:
+        split_cost = _split_cost(problem, work_of, splits, config.min_split_cost)
+        _seek(problem, work_of, split_cost * T.cast(split, "int64"), seq_index, seq_begin)
+    split_begin = pin(split_cost * T.cast(split, "int64"))
+    if T.And(T.get_thread_binding() == 0, T.Not(T.isnullptr(partials.scratch.data))):
+        partials.write_header(cta_index, NO_CUT_TILE)
+    return Split(
+        *(problem, config, partials, cta_index, work_of, tile_tokens, kv_head, first_head, heads),
+        *(split_begin, split_cost, seq_index, seq_begin),
+    )
+
+
+@macro
+def for_each_part(split: Split, process: Callable[[TilePart], None]) -> None:
+    """Have a thread ``process`` the part of each tile that overlaps the split."""
+    seq_index = split.seq_index
+    seq_begin = split.seq_begin
+    split_end = split.begin + split.cost
+    while T.And(seq_begin[0] < split_end, seq_index[0] < split.problem.batch):
+        work = split.work_of(seq_index[0])
+        overrun = _overrun(split.config, work)
+        passed = T.max(split.begin - seq_begin[0], 0) + overrun
+        first_tile = pin(T.cast(T.truncdiv(passed, work.tile_cost), "int32"))
+        end_tile = T.min(ceil_div(split_end - seq_begin[0], work.tile_cost), T.cast(work.tiles, "int64"))
+        for i in T.unroll(pin(T.cast(end_tile, "int32") - first_tile), unroll_factor=1):
+            token = pin((first_tile + i) * split.tile_tokens)
+            tokens = pin(T.min(work.queries.length - token, split.tile_tokens))
+            place = split.kv_head, token, tokens, split.first_head, split.heads
+            tile = QueryTile(work.queries, work.keys, work.window, *place)
+            before = pin(split.begin - seq_begin[0] - T.cast(first_tile + i, "int64") * work.tile_cost)
+            process(_part_of(split, tile, work, before, split.cost + overrun))
+        seq_begin[0] += work.cost
+        seq_index[0] += 1
+
+
+def clear_padding(split: Split) -> None:
+    """Have all threads of the grid give zeros to the tokens past the last offset."""
+    if split.problem.variant.padded:
+        threads = split.config.mma.threads
+        thread = split.cta_index * threads + T.get_thread_binding()
+        padding.clear_output(split.problem, thread, split.partials.ctas * threads)
+
+
+def _overrun(config: SplitConfig, work: _SequenceWork) -> Expr:
+    """Return how far a split may go past its end. A tile too short to cut belongs to the one it begins in."""
+    if not config.max_uncut_cost:
+        return 0
+    return pin(T.Select(work.tile_cost <= config.max_uncut_cost, work.tile_cost - 1, T.int64(0)))
+
+
+@macro
+def _split_cost(
+    problem: ForwardProblem, work_of: Callable[[Expr], _SequenceWork], splits: Expr, least: int
+) -> Expr:
     """Return an equal share of the whole batch's cost, which each warp adds up for itself."""
     of_lane = T.alloc_local((1,), "int64")
     of_lane[0] = 0
     for i in T.unroll(ceil_div(problem.batch, 32), unroll_factor=4):
         of_lane[0] += work_of(i * 32 + lane_id()).cost
     through_lane = warp_prefix_sum(of_lane[0])
-    return pin(T.max(ceil_div(T.shfl_sync(through_lane, 31), T.cast(splits, "int64")), MIN_SPLIT_COST))
+    return pin(T.max(ceil_div(T.shfl_sync(through_lane, 31), T.cast(splits, "int64")), least))
 
 
 @macro
@@ -196,47 +273,36 @@ def _seek(
 
 
 @macro
-def _process_tile(
-    problem: ForwardProblem,
-    config: MmaConfig,
-    smem: Buffer,
-    partials: Partials,
-    cta_index: Expr,
-    tile: QueryTile,
-    work: _SequenceWork,
-    before: Expr,
-    split_cost: Expr,
-) -> None:
-    """Do this split's share of a tile. ``before`` is how much of the tile's cost precedes the split."""
+def _part_of(split: Split, tile: QueryTile, work: _SequenceWork, before: Expr, split_cost: Expr) -> TilePart:
+    """Return this split's share of a tile. ``before`` is how much of the tile's cost precedes the split."""
     begin, end = (
         pin(T.cast(T.min(T.max(position, TILE_OVERHEAD), work.tile_cost), "int32"))
         for position in (before, before + split_cost)
     )
-    is_first_part = pin(before <= 0)
-    is_whole = pin(T.And(is_first_part, before + split_cost >= work.tile_cost))
-    if T.And(T.And(is_first_part, T.Not(is_whole)), T.get_thread_binding() == 0):
-        first_row = T.cast(tile.queries.index_in(problem.lse, tile.first_token, tile.first_head), "int32")
+    is_first = pin(before <= 0)
+    is_whole = pin(T.And(is_first, before + split_cost >= work.tile_cost))
+    if T.And(T.And(is_first, T.Not(is_whole)), T.get_thread_binding() == 0):
+        lse = split.problem.lse
+        first_row = T.cast(tile.queries.index_in(lse, tile.first_token, tile.first_head), "int32")
         parts = T.cast(ceil_div(work.tile_cost - before, split_cost), "int32")
-        partials.write_header(cta_index, CutTile(parts, first_row, tile.tokens, tile.heads))
-    emit = partial(_emit, problem, tile, is_whole, partials, pin(partials.slot(cta_index, is_first_part)))
+        split.partials.write_header(split.cta_index, CutTile(parts, first_row, tile.tokens, tile.heads))
+    slot = pin(split.partials.slot(split.cta_index, is_first))
     first_block = pin(work.first_block + begin - TILE_OVERHEAD)
-    body = latent_wgmma.attend if isinstance(config, latent_wgmma.LatentConfig) else attend
-    body(problem, config, smem, tile, first_block, pin(end - begin), with_sinks=is_first_part, emit=emit)
+    return TilePart(tile, first_block, pin(end - begin), is_first, is_whole, slot)
+
+
+def _attend(split: Split, smem: Buffer, part: TilePart) -> None:
+    blocks = part.first_block, part.blocks
+    emit = partial(_emit, split, part)
+    attend(split.problem, split.config.mma, smem, part.tile, *blocks, with_sinks=part.is_first, emit=emit)
 
 
 @macro
 def _emit(
-    problem: ForwardProblem,
-    tile: QueryTile,
-    is_whole: Expr,
-    partials: Partials,
-    slot: Expr,
-    row: Expr,
-    vector: Expr,
-    values: Buffer,
-    normalizer: Normalizer,
+    split: Split, part: TilePart, row: Expr, vector: Expr, values: Buffer, normalizer: Normalizer
 ) -> None:
-    if is_whole:
-        store_output(problem, tile.queries, tile.token_and_head(row), vector, values, normalizer)
+    tile = part.tile
+    if part.is_whole:
+        store_output(split.problem, tile.queries, tile.token_and_head(row), vector, values, normalizer)
     else:
-        partials.write_vector(slot, row, vector, values, normalizer)
+        split.partials.write_vector(part.slot, row, vector, values, normalizer)

@@ -32,7 +32,7 @@ class PrefillArguments(NamedTuple):
 
 
 class PrefillKernel(AttentionKernel, AttentionFwdInterface):
-    """A schedule that takes a tile of one head's queries over all their keys. Its config has ``tile_rows``.
+    """A schedule that takes a tile of queries over all their keys. Its config has ``tile_rows``.
 
     A paged batch may mix prefill with decode. The decode kernel is launched first, for its short sequences.
     Where the tiles would leave half of the SMs idle, `key_splits` shares out the keys of each.
@@ -66,21 +66,27 @@ class PrefillKernel(AttentionKernel, AttentionFwdInterface):
     def arguments(self, forward: ForwardArguments, scheduler: SchedulerArguments) -> tuple[Any, ...]:
         """Return that program's launch arguments."""
 
+    def heads_in_tile(self, heads: int, group: int) -> int:
+        """Return how many query heads of one KV head share the rows of a tile."""
+        return 1
+
     def forward(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
         forward = forward_arguments(inputs)
         q = inputs.q
+        tokens, heads, _ = q.shape[-3:]
+        tile_rows = self.config.tile_rows
+        pack = self.heads_in_tile(heads, forward.inputs.group)
         decode_queries = 0
         if self.decode is not None:
-            tokens, heads, _ = q.shape
             decode_queries = max_decode_queries(tokens, forward.inputs.batch, heads, forward.inputs.group)
             self.decode.launch(q, forward, decode_queries)
-            if 2 * heads <= self.sm_count:  # A server must not compile at its first prefix-cache hit.
+            if 2 * heads <= pack * self.sm_count:  # A server must not compile at its first prefix-cache hit.
                 for program in (self.kernel, self.split, self.merge):
                     program.on(q)
-        splits = count_splits(inputs, self.config.tile_rows, self.sm_count, decode_queries)
+        splits = count_splits(inputs, tile_rows, self.sm_count, decode_queries, pack)
         if splits == 1:
             max_ctas = self.sm_count * self.ctas_per_sm
-            scheduler = scheduler_arguments(inputs, q, self.config.tile_rows, max_ctas, decode_queries)
+            scheduler = scheduler_arguments(inputs, q, tile_rows, max_ctas, decode_queries, pack)
             self.kernel.on(q)(*flatten(self.arguments(forward, scheduler)))
         else:
             parts, normalizers = new_parts(forward.out, splits)

@@ -20,6 +20,9 @@ the first and after the last, and their results are never stored.
 Consumer warpgroups wait only for the producer and for their own WGMMAs. They have no ping-pong barriers,
 which gained nothing on an H100: one's GEMMs fill the tensor cores during the other's softmax as it is.
 
+On a paged cache, a tile packs up to 8 query heads of one KV head, and each warp has 16 tokens of one of them.
+A few queries, as in a speculative step, then fill a tile, and their keys are read once for all its heads.
+
 Read `_kernel` for the roles, then `_consume` for the loop. The rest is next door:
 
 - `wgmma_cta`: the tile sizes, the register budgets, and the layout of shared memory.
@@ -102,6 +105,11 @@ class ForwardWgmmaKernel(PrefillKernel):
     def program(variant: AttentionVariant, config: ForwardWgmmaConfig) -> Program:
         return forward_wgmma(variant, config)
 
+    def heads_in_tile(self, heads: int, group: int) -> int:
+        """The tiles of a token are to be even in number, since the scheduler balances them in pairs."""
+        most = self.config.max_pack if self.variant.layout == "paged" else 1
+        return next((pack for pack in (8, 4, 2) if pack <= most and group % pack == heads % (2 * pack) == 0), 1)
+
     def arguments(self, forward: ForwardArguments, scheduler: SchedulerArguments) -> ForwardWgmmaArguments:
         page_pitch = 0
         if self.variant.layout == "paged":
@@ -113,6 +121,9 @@ class ForwardWgmmaKernel(PrefillKernel):
 @program(EXPLICIT_PASSES, by_address=True)
 def forward_wgmma(variant: AttentionVariant, config: ForwardWgmmaConfig) -> Any:
     def body(problem: ForwardProblem, args: ForwardWgmmaArguments) -> None:
+        if variant.layout == "paged":  # As in `heads_in_tile`.
+            bits = problem.group | problem.q.heads >> 1 | config.max_pack
+            problem = replace(problem, log_pack=T.popcount(T.cast((bits - 1) & ~bits, "uint32")).astype("int32"))
         _kernel(problem, args.scheduler, args.page_pitch, config)
 
     return prefill_func(ForwardWgmmaArguments, variant, body)
@@ -148,6 +159,9 @@ def _kernel(
                 padding.clear_output(problem, cta_index * WARP_SIZE + lane_id(), scheduler.ctas * WARP_SIZE)
             if variant.fp8_cache:
                 produce_from_fp8(cta, scheduler, cta_index, producer_warp)
+            elif config.gathers:
+                if cta.warp < consumer_warps + TMA_WARPS:
+                    produce_by_tma(cta, scheduler, page_pitch, cta_index, producer_warp)
             elif cta.warp < consumer_warps + TMA_WARPS and T.shuffle_elect(32):
                 # The thread is elected once, outside all loops. An election at each load starves the GEMMs.
                 produce_by_tma(cta, scheduler, page_pitch, cta_index, producer_warp)
@@ -321,11 +335,11 @@ def _finalize_softmax(cta: Cta, regs: _Registers, work: WorkTile) -> None:
     for half in (0, 1):
         keys_normalizer, inverse_sum = regs.softmax.finalize(half)
         # An attention sink takes a share of the softmax. Without one, `keys_weight` is 1.
-        normalizer, keys_weight = add_sink(problem, keys_normalizer, work.head)
+        normalizer, keys_weight = add_sink(problem, keys_normalizer, cta.warp_head(work))
         regs.o_scale[half] = problem.times_v_scale(inverse_sum * keys_weight)
-        row = _warp_row(cta, work) + lane_id() // 4 + 8 * half
-        if T.And(lane_id() % 4 == 0, row < cta.config.end_row(work)):  # Four lanes share a row.
-            store_lse(problem, work.seq.index_in(problem.lse, row, work.head), normalizer)
+        row = cta.warp_row(work) + lane_id() // 4 + 8 * half
+        if T.And(lane_id() % 4 == 0, row < cta.end_row(work)):  # Four lanes share a row.
+            store_lse(problem, work.seq.index_in(problem.lse, row, cta.warp_head(work)), normalizer)
     regs.softmax.reset()
 
 
@@ -337,8 +351,8 @@ def _store_output(cta: Cta, regs: _Registers, work: WorkTile) -> None:
     offset = cta.smem_layout.store_start + cta.warp * count * tma_copy.STORE_BUFFER_BYTES
     buffers = tma_copy.StoreBuffers(cta.smem, offset, count)
     # This skips the empty tile. TMA itself drops single rows past the sequence's end.
-    for _ in once_if(_warp_row(cta, work) < cta.config.end_row(work)):
-        coords = tma_copy.coords_of(problem, work.seq, work.head, _warp_row(cta, work))
+    for _ in once_if(cta.warp_row(work) < cta.end_row(work)):
+        coords = tma_copy.coords_of(problem, work.seq, cta.warp_head(work), cta.warp_row(work))
         tma_copy.store_rows(problem, problem.out, coords, regs.acc_o, regs.o_scale, buffers)
 
 
@@ -349,7 +363,7 @@ def _pack_p(cta: Cta, regs: _Registers) -> None:
 
 def _score_coords(cta: Cta, work: WorkTile, block: Expr) -> ScoreCoords:
     """Return where this thread's S lies in the score matrix, for the masks."""
-    first_row = _warp_row(cta, work)
+    first_row = cta.warp_row(work)
     rows = tuple(first_row + lane_id() // 4 + 8 * half for half in (0, 1))
     if cta.problem.variant.mask_dtype is not None:  # Rows past the end must not read outside the mask.
         rows = tuple(T.min(row, work.seq_rows - 1) for row in rows)
@@ -361,11 +375,6 @@ def _score_coords(cta: Cta, work: WorkTile, block: Expr) -> ScoreCoords:
         warp_rows=(first_row, first_row + 15),
         first_column=pin((work.first_block + block) * cta.config.block_keys),
     )
-
-
-def _warp_row(cta: Cta, work: WorkTile) -> Expr:
-    """Return the first of this warp's 16 rows, counted in its sequence."""
-    return work.first_row + cta.warp * 16
 
 
 def _pv_dtype(variant: AttentionVariant) -> str:

@@ -36,13 +36,16 @@ _WARPS = 4
 _PARTS_IN_FLIGHT = 8
 
 
-def count_splits(inputs: Inputs, tile_rows: int, sm_count: int, skip_up_to: int) -> int:
+def count_splits(inputs: Inputs, tile_rows: int, sm_count: int, skip_up_to: int, pack: int) -> int:
     """Return into how many parts to split the keys of each tile, from what the host knows of the lengths.
 
     Args:
         skip_up_to: Sequences of at most this many queries get no tile.
+        pack: The heads in a tile.
     """
     tokens, heads, _ = inputs.q.shape[-3:]
+    heads //= pack
+    tile_rows //= pack
     batch = batch_of(inputs)
     if inputs.k_offsets is None:
         tiles = heads * batch * ceil_div(tokens, tile_rows)

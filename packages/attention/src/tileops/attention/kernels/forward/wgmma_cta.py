@@ -74,16 +74,21 @@ class ForwardWgmmaConfig:
         return self.consumer_warpgroups * wgmma.M
 
     @property
-    def short_tile_is_last(self) -> bool:
-        """True with two warpgroups, whose tile is a whole number of KV blocks. See `first_tile_rows`."""
-        return self.tile_rows % self.block_keys == 0
+    def max_pack(self) -> int:
+        """The most heads that the rows of a tile can be shared out to, in whole warps."""
+        return self.consumer_warps & -self.consumer_warps
+
+    @property
+    def gathers(self) -> bool:
+        """Whether a block of K or V is several TMA boxes, each in a page of its own."""
+        return 0 < self.page_box_rows < self.block_keys
 
     def register_budget(self, variant: AttentionVariant) -> RegisterBudget:
         if variant.fp8_cache:
             return _FP8_CACHE
         if self.consumer_warpgroups == 3:
             return _THREE_CONSUMERS
-        return _SMALL_PAGES if self.page_box_rows == MIN_PAGE_BOX_ROWS else _TWO_CONSUMERS
+        return _SMALL_PAGES if self.gathers and not self.q_in_registers else _TWO_CONSUMERS
 
     def stage_bytes(self, variant: AttentionVariant) -> tuple[int, int, int]:
         """Return the size of a stage of Q, of K and of V."""
@@ -99,24 +104,6 @@ class ForwardWgmmaConfig:
         fp8_blocks = store_start + self.consumer_warps * self.store_buffers * STORE_BUFFER_BYTES
         queue = fp8_blocks + ((k_bytes + v_bytes) // 2 if variant.fp8_cache else 0)
         return SmemLayout(store_start, fp8_blocks, queue, queue + QUEUE_BYTES)
-
-    def first_tile_rows(self, seq_rows: Expr) -> Expr:
-        """Return the rows that a sequence's first tile stores. The other tiles follow on from there.
-
-        A sequence's length is seldom a multiple of the tile, so one of its tiles is short. With three
-        warpgroups that is the first, which a causal mask makes the cheapest. With two it is the last, so
-        that the tiles stay aligned with the KV blocks.
-        """
-        if self.short_tile_is_last:
-            return self.tile_rows
-        return (T.truncmod(T.truncdiv(seq_rows - 1, wgmma.M), self.consumer_warpgroups) + 1) * wgmma.M
-
-    def end_row(self, work: WorkTile) -> Expr:
-        """Return the row from which on a tile stores nothing: the sequence's end, or a short first tile's."""
-        if self.short_tile_is_last:
-            return work.seq_rows
-        first_tile_end = T.min(self.first_tile_rows(work.seq_rows), work.seq_rows)
-        return T.Select(work.first_row == 0, first_tile_end, work.seq_rows)
 
 
 @dataclass(frozen=True)
@@ -138,6 +125,41 @@ class Cta:
     @property
     def queue(self) -> WorkQueue:
         return WorkQueue(self.smem, self.smem_layout.queue)
+
+    @property
+    def tile_tokens(self) -> Expr:
+        return self.problem.over_pack(self.config.tile_rows)
+
+    @property
+    def _short_tile_is_last(self) -> bool:
+        return self.config.tile_rows % self.config.block_keys == 0 or self.problem.log_pack is not None
+
+    def first_tile_rows(self, seq_rows: Expr) -> Expr:
+        """Return the rows that a sequence's first tile stores. The other tiles follow on from there.
+
+        A sequence's length is seldom a multiple of the tile, so one of its tiles is short. With three
+        warpgroups on one head that is the first, which a causal mask makes the cheapest. Else it is the last,
+        so that the tiles stay aligned with the KV blocks.
+        """
+        if self._short_tile_is_last:
+            return self.tile_tokens
+        return (T.truncmod(T.truncdiv(seq_rows - 1, wgmma.M), self.config.consumer_warpgroups) + 1) * wgmma.M
+
+    def end_row(self, work: WorkTile) -> Expr:
+        """Return the row from which on a tile stores nothing: the sequence's end, or a short first tile's."""
+        if self._short_tile_is_last:
+            return work.seq_rows
+        first_tile_end = T.min(self.first_tile_rows(work.seq_rows), work.seq_rows)
+        return T.Select(work.first_row == 0, first_tile_end, work.seq_rows)
+
+    def warp_row(self, work: WorkTile) -> Expr:
+        """Return the first of this consumer warp's 16 rows, counted in its sequence."""
+        return work.first_row + self.problem.over_pack(self.warp) * 16
+
+    def warp_head(self, work: WorkTile) -> Expr:
+        """Return the head of the output that those rows belong to."""
+        splits = self.problem.key_splits
+        return work.head + self.problem.place_in_pack(self.warp) * (1 if splits is None else splits)
 
 
 def configs_for(call: AttentionCall) -> list[ForwardWgmmaConfig]:

@@ -6,7 +6,9 @@ This file has what differs: the lookup of each key, the mask of the entries that
 dequantization of FlashMLA's rows of 656 bytes.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -14,13 +16,13 @@ from torch import Tensor
 from tileops.attention.kernels.call_spec import Inputs, SparseAttentionCall, SparseAttentionFwdInterface
 from tileops.attention.kernels.common.arguments import VECTOR, Strides, forward_arguments
 from tileops.attention.kernels.common.mma_attention import QueryTile
-from tileops.attention.kernels.common.problem import ForwardProblem, make_forward_problem
+from tileops.attention.kernels.common.problem import make_forward_problem
 from tileops.attention.kernels.common.sequences import SeqInfo
 from tileops.attention.kernels.common.variant import AttentionVariant
-from tileops.attention.kernels.decode import latent_wgmma, split_kv
+from tileops.attention.kernels.decode import latent_rows, latent_wgmma
 from tileops.attention.kernels.decode.latent_wgmma import VALUE_DIM, LatentConfig
 from tileops.attention.kernels.decode.launcher import SplitLauncher
-from tileops.attention.kernels.decode.split_kv import SplitArguments, SplitConfig
+from tileops.attention.kernels.decode.split_kv import SplitArguments
 from tileops.core import Kernel, is_batch_invariant, program
 from tileops.tiles import Buffer, Expr, T, macro, mma, pin
 from tileops.tiles.arguments import Int32, Pointer, prim_func
@@ -33,7 +35,6 @@ from tileops.tiles.warp import WARP_SIZE, ballot, lane_id
 # The vectors of a quantized row: the latent in FP8, a float32 scale for each 128 of that, the rotary key.
 _FP8_VECTORS = VALUE_DIM // 16
 _ROPE_VECTORS = 8
-_SCALED_VECTORS = 8
 _PRELUDE = r"""
 #include <cuda_fp8.h>
 __device__ __forceinline__ unsigned dequantize(unsigned pair, float scale) {
@@ -63,8 +64,8 @@ class ListedLatentsKernel(Kernel, SparseAttentionFwdInterface):
     replayable = True
 
     def __init__(self, variant: AttentionVariant, paged: bool, quantized: bool, sm_count: int) -> None:
-        config = SplitConfig(_ListedConfig(paged=paged, quantized=quantized), ctas_per_sm=1)
-        self._launcher = SplitLauncher(variant, config, sm_count, listed_latents(variant, config))
+        config = LatentConfig()
+        self._launcher = SplitLauncher(variant, config, sm_count, listed_latents(variant, paged, quantized))
 
     @classmethod
     def variant_for(cls, call: SparseAttentionCall) -> AttentionVariant:
@@ -100,125 +101,85 @@ class ListedLatentsKernel(Kernel, SparseAttentionFwdInterface):
 
 
 @program(EXPLICIT_PASSES, by_address=True)
-def listed_latents(variant: AttentionVariant, config: SplitConfig) -> Any:
+def listed_latents(variant: AttentionVariant, paged: bool, quantized: bool) -> Any:
     def body(args: ListedArguments) -> None:
         problem = make_forward_problem(variant, args.split.forward)
         pages = replace(problem.pages, size=(args.lists.tokens, *problem.pages.size[1:]))
         lists = args.lists._replace(indices=vectors_at(args.lists.indices, 1, "int32"))
-        listed = _ListedProblem(**vars(replace(problem, pages=pages)), lists=lists)
-        split_kv.kernel(listed, vectors_at(args.split.scratch, 4, "float32"), args.split, config)
+        keys = _ListedKeys(replace(problem, pages=pages), lists, paged, quantized)
+        latent_wgmma.kernel(keys, args.split, LatentConfig(), _PRELUDE if quantized else "")
 
     return prim_func(ListedArguments, body)
 
 
-@dataclass(frozen=True, kw_only=True)
-class _ListedProblem(ForwardProblem):
-    lists: ListArguments
-
-
 @dataclass(frozen=True)
-class _ListedConfig(LatentConfig):
-    paged: bool = False
-    quantized: bool = False
+class _ListedKeys(latent_rows.LatentKeys):
+    """A tile's keys are the entries of its query's list, which are positions in the query's sequence."""
+
+    lists: ListArguments
+    paged: bool
+    quantized: bool
 
     @property
-    def prelude(self) -> str:
-        return super().prelude + (_PRELUDE if self.quantized else "")
+    def upcasts(self) -> bool:
+        return self.quantized
 
-    def load_block(self, problem: ForwardProblem, k: SwizzledTile, tile: QueryTile, first_key: Expr) -> None:
-        entries = _List.of(problem, self, tile)
-        (_dequantize_block if self.quantized else _copy_block)(problem, k, entries, first_key)
-
-    def mask_keys(self, problem: ForwardProblem, scores: Buffer, tile: QueryTile, first_key: Expr) -> None:
-        _mask_block(scores, _List.of(problem, self, tile), first_key)
-
-
-@dataclass(frozen=True)
-class _List:
-    """A query's ``length`` entries, from ``indices[first]`` on, which are positions among ``keys``."""
-
-    indices: Buffer
-    first: Expr
-    length: Expr
-    keys: SeqInfo
-
-    @staticmethod
-    def of(problem: ForwardProblem, config: _ListedConfig, tile: QueryTile) -> "_List":
-        assert isinstance(problem, _ListedProblem)
-        lists = problem.lists
-        sequence = pin(T.truncdiv(tile.queries.index, lists.queries_each))
-        keys = SeqInfo(sequence, 0, lists.tokens)
-        if config.paged:
-            keys = SeqInfo(sequence, 0, pin(problem.k_offsets[sequence, 0]), problem.pages)
-        first = T.cast(tile.queries.index, "int64") * T.cast(tile.keys.length, "int64")
-        return _List(lists.indices, first, tile.keys.length, keys)
-
-    def entry(self, number: Expr) -> tuple[Expr, Expr]:
-        """Return the position that an entry has, and whether there is such an entry and such a key."""
-        position = pin(self.indices[self.first + T.cast(T.min(number, self.length - 1), "int64"), 0])
-        return position, pin(T.And(number < self.length, T.And(position >= 0, position < self.keys.length)))
-
-    def find(self, problem: ForwardProblem, numbers: list[Expr]) -> list[tuple[Expr, Expr]]:
-        """Return the first vector of each entry's key, and whether it has one. The lookups overlap."""
-        entries = [self.entry(number) for number in numbers]
-        starts = [self.keys.index_in(problem.k, pin(T.Select(has, at, 0)), 0) for at, has in entries]
+    def find(self, tile: QueryTile, numbers: list[Expr]) -> list[tuple[Expr, Expr]]:
+        keys = self._sequence(tile)
+        entries = [self._entry(tile, keys, number) for number in numbers]
+        starts = [keys.index_in(self.problem.k, pin(T.Select(has, at, 0)), 0) for at, has in entries]
         pairs = zip(starts, entries, strict=True)
         return [(pin(T.Select(has, start, T.int64(0))), has) for start, (_, has) in pairs]
 
+    def key_mask(self, tile: QueryTile, first_key: Expr) -> Callable[[Buffer], None]:
+        """Each lane looks at two of the block's 64 entries."""
+        keys = self._sequence(tile)
+        numbers = [first_key + first + lane_id() for first in (0, WARP_SIZE)]
+        return partial(_mask_block, [ballot(self._entry(tile, keys, number)[1]) for number in numbers])
 
-def _copy_block(problem: ForwardProblem, k: SwizzledTile, entries: _List, first_key: Expr) -> None:
-    """Start to copy a block of K, with zeros for the entries that name no key."""
-    rows = latent_wgmma.own_rows(k.rows)
-    for row, (start, has_key) in zip(
-        rows, entries.find(problem, [first_key + row for row in rows]), strict=True
-    ):
-        latent_wgmma.load_row(k, row, problem.k, start, has_key)
-    T.evaluate(T.ptx_commit_group())
+    def copy_row(self, k: SwizzledTile, row: Expr, start: Expr, has_key: Expr) -> None:
+        if not self.quantized:
+            super().copy_row(k, row, start, has_key)
+            return
+        copy = partial(latent_rows.copy_vector, k, row, self.problem.k, start, has_key)
+        for vector in latent_rows.own_vectors(_FP8_VECTORS):
+            copy(vector, latent_rows.place_of_fp8(vector))
+        own = T.get_thread_binding() % _ROPE_VECTORS
+        copy(_FP8_VECTORS, _place_of_scales())
+        copy(_FP8_VECTORS + 1 + own, VALUE_DIM // VECTOR + own)
+
+    def upcast_row(self, k: SwizzledTile, row: Expr) -> None:
+        """A thread's four vectors are under the four scales, in order."""
+        scales = latent_rows.read_vector(k, row, _place_of_scales())
+        for j, vector in enumerate(latent_rows.own_vectors(_FP8_VECTORS)):
+            latent_rows.upcast_vector(k, row, vector, partial(_dequantize, scales[j]))
+
+    def _sequence(self, tile: QueryTile) -> SeqInfo:
+        sequence = pin(T.truncdiv(tile.queries.index, self.lists.queries_each))
+        if self.paged:
+            return SeqInfo(sequence, 0, pin(self.problem.k_offsets[sequence, 0]), self.problem.pages)
+        return SeqInfo(sequence, 0, self.lists.tokens)
+
+    def _entry(self, tile: QueryTile, keys: SeqInfo, number: Expr) -> tuple[Expr, Expr]:
+        """Return the position that an entry has, and whether there is such an entry and such a key."""
+        length = tile.keys.length
+        first = T.cast(tile.queries.index, "int64") * T.cast(length, "int64")
+        position = pin(self.lists.indices[first + T.cast(T.min(number, length - 1), "int64"), 0])
+        return position, pin(T.And(number < length, T.And(position >= 0, position < keys.length)))
 
 
-@macro
-def _dequantize_block(problem: ForwardProblem, k: SwizzledTile, entries: _List, first_key: Expr) -> None:
-    """`_copy_block` from quantized rows, whose latents are complete on return. Four threads take a row."""
-    thread = T.get_thread_binding()
-    own = thread % 4
-    rows = [first + thread // 4 for first in range(0, k.rows, WARP_SIZE)]
-    found = entries.find(problem, [first_key + row for row in rows])
-    smem_vectors = T.view(k.smem, (k.smem.shape[0] // 16, 4), "uint32")
-    panels = _FP8_VECTORS // 4
-    loaded = T.alloc_local((len(rows), panels + 1, 4), "uint32")  # The last vector has the scales.
-    values = T.alloc_local((4,), "uint32")
+def _place_of_scales() -> Expr:
+    """Each thread copies the row's scales for itself, to the spare place beside its first FP8 vector."""
+    return latent_rows.place_of_fp8(latent_rows.own_vectors(_FP8_VECTORS)[0]) ^ 1
 
-    # Issue all loads before the first use. An entry without a key reads the cache's first, and drops that.
-    for j, (start, has_key) in tuple(enumerate(found)):
-        for panel in tuple(range(panels + 1)):
-            source = pin(start + T.cast(4 * panel + (own if panel < panels else 0), "int64"))
-            for i in T.vectorized(4):
-                loaded[j, panel, i] = problem.k.vectors[source, i]
-        for first in tuple(range(0, _ROPE_VECTORS, 4)):
-            byte = k.byte(rows[j], VALUE_DIM // VECTOR + first + own, thread // 4 % 8)
-            rope = start + T.cast(_FP8_VECTORS + 1 + first + own, "int64")
-            latent_wgmma.copy_vector(k.smem, byte, problem.k, rope, has_key)
-    T.ptx_commit_group()
 
-    # A vector of FP8 becomes two of 16 bits.
-    for j, (_, has_key) in tuple(enumerate(found)):
-        for panel in T.unroll(panels):
-            bits = T.Select(has_key, loaded[j, panels, 4 * panel // _SCALED_VECTORS], T.uint32(0))
-            scale = pin(T.reinterpret(bits, "float32"))
-            for half in (0, 1):
-                for i in (0, 1, 2, 3):
-                    word = T.Select(has_key, loaded[j, panel, 2 * half + i // 2], T.uint32(0))
-                    values[i] = T.call_pure_extern("uint32", "dequantize", word >> 16 * (i % 2), scale)
-                target = pin(k.byte(rows[j], 8 * panel + 2 * own + half, thread // 4 % 8) // 16)
-                for i in T.vectorized(4):
-                    smem_vectors[target, i] = values[i]
-    T.fence_proxy_async()  # Or TileLang adds one before P V, for both warpgroups.
+def _dequantize(scale_bits: Expr, word: Expr, half: int) -> Expr:
+    return T.call_pure_extern("uint32", "dequantize", word >> 16 * half, T.reinterpret(scale_bits, "float32"))
 
 
 @macro
-def _mask_block(scores: Buffer, entries: _List, first_key: Expr) -> None:
-    """Hide the entries that name no key. Each lane looks at two of the block's 64."""
-    has_keys = [ballot(entries.entry(first_key + first + lane_id())[1]) for first in (0, WARP_SIZE)]
+def _mask_block(has_keys: list[Expr], scores: Buffer) -> None:
+    """Hide the entries that name no key."""
     if has_keys[0] & has_keys[1] != T.uint32(2**32 - 1):
         own = [pin(bits >> T.cast(lane_id() % 4 * 2, "uint32")) for bits in has_keys]
         for r in tuple(range(int(scores.shape[0]))):

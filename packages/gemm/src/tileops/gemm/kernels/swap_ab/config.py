@@ -99,6 +99,7 @@ class SwapABConfig:
     ctas_per_sm: int
     smem_bytes: int
     panels: int = 1
+    exp: int = 0
 
     @property
     def consumer_warpgroups(self) -> int:

@@ -4,7 +4,8 @@ The tensor cores accumulate FP8 with only some 14 bits. So each K step of 128 go
 own, which the CUDA cores then promote: they add it to the float32 one, times its scales if it has any. While
 one warpgroup promotes, the other runs WGMMA.
 
-Such scales lie after the stages, a float for each row of a stage. Three warps load them, in rotation.
+Such scales lie after the stages, a float for each row of a stage. Three warps fill them in rotation, by
+``cp.async``: a load into registers would queue behind the TMA loads of all stages, and set the pace.
 """
 
 from dataclasses import dataclass, replace
@@ -19,22 +20,26 @@ from tileops.tiles.pipeline import Pipeline
 from tileops.tiles.tile import SWIZZLE_BYTES, SWIZZLE_ELEMENTS
 from tileops.tiles.warp import lane_id
 
+PRELUDE = r"""
+__device__ __forceinline__ void copy_scale(const void* target, const void* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;"
+               :: "r"((unsigned)__cvta_generic_to_shared(target)), "l"(source) : "memory");
+}
+"""
 _SCALE_WARPS = 3
 _MAX_PROMOTED_TOKENS = 128  # At a time: a wider second accumulator would not fit in the registers.
-
-# A lane's scale, with the place among the stage's scales at which those of its warp start.
-_LaneScale = tuple[int, Expr]
 
 
 @dataclass(frozen=True)
 class StageScales:
     """The scales of all stages, from ``floats[start]`` on. A stage has the weight's, and then the tokens'.
 
-    ``full`` has a barrier for each stage, at which a scale warp arrives once it has written them.
+    An operand with scales for blocks has those at the start of its part. ``full`` has a barrier for each
+    stage, at which each lane of a scale warp arrives once its copies have landed.
     """
 
     floats: Buffer
-    start: int
+    start: Expr
     full: Buffer
 
     def first_vector(self, pipeline: Pipeline) -> Expr:
@@ -52,57 +57,39 @@ def load_scales(
     tile: WorkTile,
 ) -> None:
     """A scale warp's loop over K. It fills every third stage; ``countdown`` has the stages until its next."""
-    k_steps = k_range.steps_of(args, tile)
-    block_n = args.config.block_n
-    lane = lane_id()
-    # The scales of each 16 tokens are permuted, so that a consumer finds its four side by side.
-    permuted_lane = lane // 16 * 16 + lane % 8 // 2 * 4 + lane // 8 % 2 * 2 + lane % 2
-    for step in T.unroll(k_steps, unroll_factor=1):
+    for step in T.unroll(k_range.steps_of(args, tile), unroll_factor=1):
         if countdown[0] == 0:
-            loaded = _load_step_scales(args, tile, k_range.first + step)
             pipeline.producer_acquire()  # Wait until the consumers have read the stage's last scales.
-            first_vector = scales.first_vector(pipeline)
-            for start, scale in tuple(loaded):
-                is_of_weight = start < block_n or args.variant.unswapped
-                index = start + (lane if is_of_weight else permuted_lane)
-                if index < block_n + tile.padded_tokens:
-                    scales.floats[4 * first_vector + index] = scale
-            T.sync_warp()  # The elected lane waits for the writes of the others.
-            if T.shuffle_elect(32):
-                T.mbarrier_arrive(scales.full[pipeline.stage])
+            stage = replace(scales, start=4 * scales.first_vector(pipeline))
+            _copy_step_scales(args, stage, tile, pin(k_range.first + step))
+            T.cp_async_barrier_noinc(scales.full[pipeline.stage])
             countdown[0] = _SCALE_WARPS - 1
         else:
             countdown[0] -= 1
         pipeline.advance()
 
 
-def _load_step_scales(args: SwapABArgs, tile: WorkTile, k_step: Expr) -> list[_LaneScale]:
-    """Load this lane's scales of a K step. The scale of a block is multiplied into those of the rows."""
+@macro
+def _copy_step_scales(args: SwapABArgs, stage: StageScales, tile: WorkTile, k_step: Expr) -> None:
     block_n = args.config.block_n
     row_stride = T.cast(args.k // SWIZZLE_ELEMENTS, "int64")
-    last_token = tile.first_token + tile.tokens - 1
-
-    if args.variant.unswapped:
-        # The tile spans up to two blocks of `x`, and each has its own copy of the weight's scales.
-        rows = _load_row_scales(args, args.weight_scale, tile.first_column, args.n - 1, block_n, k_step)
-        blocks = {
-            offset: pin(args.x_scale[_block_row(args, tile, offset) * row_stride + k_step, 0])
-            for offset in (0, GROUP)
-        }
-        return [(offset + start, scale * block) for offset, block in blocks.items() for start, scale in rows]
-
-    tokens = _load_row_scales(
-        args, args.x_scale, tile.first_token, last_token, args.config.block_ms[-1], k_step
-    )
-    if args.variant.scaling == "group":
-        rows = _load_row_scales(args, args.weight_scale, tile.first_column, args.n - 1, block_n, k_step)
-        return rows + [(block_n + start, scale) for start, scale in tokens]
-    block_row = pin(tile.group * ceil_div(args.n, GROUP) + tile.first_column // GROUP)
-    block = pin(args.weight_scale[block_row * row_stride + k_step, 0])
-    return [(block_n + start, scale * block) for start, scale in tokens]
+    lane = lane_id()
+    if args.variant.scaling == "block":
+        block_row = pin(tile.group * ceil_div(args.n, GROUP) + tile.first_column // GROUP)
+        if lane == 0:
+            _copy_scale(stage, 0, args.weight_scale, block_row * row_stride + k_step)
+    else:
+        rows = pin(args.n - tile.first_column)
+        _copy_row_scales(args, stage, args.weight_scale, tile.first_column, rows, k_step, of_tokens=False)
+    if args.variant.unswapped:  # The tile spans up to two blocks of `x`.
+        if lane < 2:
+            block_row = pin(_block_row(args, tile, lane * GROUP))
+            _copy_scale(stage, block_n + lane, args.x_scale, block_row * row_stride + k_step)
+    else:
+        _copy_row_scales(args, stage, args.x_scale, tile.first_token, tile.tokens, k_step, of_tokens=True)
 
 
-def _block_row(args: SwapABArgs, tile: WorkTile, offset: int) -> Expr:
+def _block_row(args: SwapABArgs, tile: WorkTile, offset: Expr) -> Expr:
     """Return the row of the blocks' scales for what lies ``offset`` rows into an unswapped tile."""
     if args.variant.gated:
         row = tile.first_token + offset // GROUP * (args.m // 2)
@@ -111,19 +98,32 @@ def _block_row(args: SwapABArgs, tile: WorkTile, offset: int) -> Expr:
     return tile.group * ceil_div(args.m, GROUP) + row // GROUP if args.variant.grouped else row // GROUP
 
 
-def _load_row_scales(
-    args: SwapABArgs, scales: Buffer, first_row: Expr, last_row: Expr, count: int, k_step: Expr
-) -> list[_LaneScale]:
-    """Load the scales of ``count`` rows, one for each lane at a time. Rows past ``last_row`` repeat it."""
-    # In this form no address is kept between K steps, for which these warps have no registers.
-    row_stride = args.k // SWIZZLE_ELEMENTS
-    base = pin(first_row * T.cast(row_stride, "int64"))
-    lane_offset = pin(lane_id() * row_stride + k_step)
-    max_offset = pin(T.min(last_row - first_row, count - 1) * row_stride + k_step)
-    return [
-        (start, pin(scales[base + pin(T.min(lane_offset + start * row_stride, max_offset)), 0]))
-        for start in range(0, count, 32)
-    ]
+@macro
+def _copy_row_scales(
+    args: SwapABArgs,
+    stage: StageScales,
+    source: Buffer,
+    first_row: Expr,
+    rows: Expr,
+    k_step: Expr,
+    of_tokens: bool,
+) -> None:
+    """Copy the scales of up to ``rows`` rows, one for each lane at a time. No later row is stored."""
+    config = args.config
+    lane = lane_id()
+    row_stride = T.cast(args.k // SWIZZLE_ELEMENTS, "int64")
+    first = pin(T.cast(first_row + lane, "int64") * row_stride + T.cast(k_step, "int64"))
+    # The scales of each 16 tokens are permuted, so that a consumer finds its four side by side.
+    permuted_lane = lane // 16 * 16 + lane % 8 // 2 * 4 + lane // 8 % 2 * 2 + lane % 2
+    place = pin(config.block_n + permuted_lane if of_tokens else lane)
+    for start in tuple(range(0, config.block_ms[-1] if of_tokens else config.block_n, 32)):
+        if start + lane < rows:
+            _copy_scale(stage, place + start, source, first + start * row_stride)
+
+
+def _copy_scale(stage: StageScales, place: Expr, source: Buffer, index: Expr) -> None:
+    pointers = T.access_ptr(stage.floats[stage.start + place], "r"), T.access_ptr(source[pin(index), 0], "r")
+    T.evaluate(T.call_extern("handle", "copy_scale", *pointers))
 
 
 @macro
@@ -131,23 +131,29 @@ def mma_loop(
     args: SwapABArgs, scales: StageScales, mainloop: Mainloop, k_steps: Expr, acc: Buffer, width: int
 ) -> None:
     """The consumers' loop over K, for a tile of ``width`` tokens."""
-    pipeline = mainloop.pipeline
     for r in T.unroll(width // 2):
         acc[r] = 0
     T.sync_warp()  # This tells ptxas that the warp has converged, so the loop can use uniform registers.
-    for _ in T.unroll(k_steps, unroll_factor=1):
-        pipeline.consumer_wait()
-        if args.variant.scales_each_step:
-            T.mbarrier_wait_parity(scales.full[pipeline.stage], pipeline.phase)  # Wait for the scale warp.
-        _mma_and_promote(args, scales, mainloop, acc, 0, min(width, _MAX_PROMOTED_TOKENS))
+    if args.config.exp & 1:
+        _wait_for_stage(args, scales, mainloop.pipeline)
+    for step in T.unroll(k_steps, unroll_factor=1):
+        has_next = step + 1 < k_steps
+        if not args.config.exp & 1:
+            _wait_for_stage(args, scales, mainloop.pipeline)
         if width > _MAX_PROMOTED_TOKENS:
+            _mma_and_promote(args, scales, mainloop, acc, 0, _MAX_PROMOTED_TOKENS)
             for _ in _scheduling_fence(args):
-                _mma_and_promote(
-                    args, scales, mainloop, acc, _MAX_PROMOTED_TOKENS, width - _MAX_PROMOTED_TOKENS
-                )
-        T.sync_warp()  # The lane that releases the stage waits until the others have read their scales.
-        pipeline.advance()
-        pipeline.consumer_release_previous()
+                rest = width - _MAX_PROMOTED_TOKENS
+                _mma_and_promote(args, scales, mainloop, acc, _MAX_PROMOTED_TOKENS, rest, has_next)
+        else:
+            _mma_and_promote(args, scales, mainloop, acc, 0, width, has_next)
+
+
+@macro
+def _wait_for_stage(args: SwapABArgs, scales: StageScales, pipeline: Pipeline) -> None:
+    pipeline.consumer_wait()
+    if args.variant.scales_each_step:
+        T.mbarrier_wait_parity(scales.full[pipeline.stage], pipeline.phase)
 
 
 def _scheduling_fence(args: SwapABArgs) -> Any:
@@ -161,9 +167,19 @@ def _scheduling_fence(args: SwapABArgs) -> Any:
 
 @macro
 def _mma_and_promote(
-    args: SwapABArgs, scales: StageScales, mainloop: Mainloop, acc: Buffer, first: int, width: int
+    args: SwapABArgs,
+    scales: StageScales,
+    mainloop: Mainloop,
+    acc: Buffer,
+    first: int,
+    width: int,
+    has_next: Expr = None,
 ) -> None:
-    """Add the current K step to ``acc``, for ``width`` tokens of the tile from ``first`` on."""
+    """Add the current K step to ``acc``, for ``width`` tokens of the tile from ``first`` on.
+
+    The step's last part is told whether it ``has_next`` step, and moves on to that one's stage.
+    """
+    pipeline = mainloop.pipeline
     scaling = args.variant.scaling
     has_weight_scales = scaling in ("group", "unswapped_block")
     has_token_scales = scaling in ("group", "block")
@@ -179,19 +195,32 @@ def _mma_and_promote(
     # While they run, read the scales of this thread's two rows, and of its four tokens in each 16.
     first_vector: Expr = scales.first_vector(mainloop.pipeline) if args.variant.scales_each_step else None
     if has_weight_scales:
-        copy = first if args.variant.unswapped else 0
         for half in (0, 1):
             row, _ = wgmma.accumulator_coords(2 * half, mainloop.warp)
-            weight_scales[half] = scales.floats[4 * first_vector + copy + row]
+            weight_scales[half] = scales.floats[4 * first_vector + row]
     if has_token_scales:
         for fragment in tuple(range(width // 16)):
             vector = first_vector + (args.config.block_n + first) // 4 + fragment * 4 + lane % 4
             for v in T.vectorized(4):
                 token_scales[4 * fragment + v] = scales.floats[vector * 4 + v]
+    if scaling in ("block", "unswapped_block"):
+        place = args.config.block_n + first // GROUP if args.variant.unswapped else 0
+        block_scale = pin(scales.floats[4 * first_vector + place])
+        row_scales = weight_scales if args.variant.unswapped else token_scales
+        for i in T.unroll(row_scales.shape[0]):
+            row_scales[i] *= block_scale
+    if has_next is not None:
+        pipeline.advance()
+        if args.config.exp & 1:
+            if has_next:
+                _wait_for_stage(args, scales, pipeline)
 
     # Wait for the tensor cores, and promote.
     T.wait_wgmma(0)
     T.warpgroup_fence_operand(step_acc, num_regs=width // 2)
+    if has_next is not None:
+        T.sync_warp()  # The lane that releases the stage waits until the others have read their scales.
+        pipeline.consumer_release_previous()
     for r in T.unroll(width // 2):
         value = step_acc[r] * weight_scales[r // 2 % 2] if has_weight_scales else step_acc[r]
         acc[first // 2 + r] += value * token_scales[r // 4 * 2 + r % 2] if has_token_scales else value

@@ -100,22 +100,28 @@ def load_weights(
 def mma_loop(
     args: SwapABArgs, factors_start: int, mainloop: Mainloop, k_steps: Expr, acc: Buffer, width: int
 ) -> None:
-    """The consumers' loop over K, for a tile of ``width`` tokens."""
+    """The consumers' loop over K, for a tile of ``width`` tokens.
+
+    A K step is an even number of chunks, which alternate between two fragments. So one chunk is dequantized
+    while the WGMMAs of the one before run, from one step to the next too.
+    """
     pipeline = mainloop.pipeline
     dtype = args.variant.dtype
     panels = args.config.panels
     groups = _groups_per_stage(args)
-    registers = tuple(range(_FRAGMENT_REGISTERS))
+    chunks = max(panels, 2)
+    chunk_registers = _FRAGMENT_REGISTERS * panels // chunks
     smem_words = T.view(mainloop.smem, (mainloop.smem.shape[0] // 4,), "uint32")
     packed = T.alloc_local((_PANEL_WORDS * panels,), "uint32")
     factors = T.alloc_local((groups, 2), "uint32")  # For each of this thread's two rows.
-    fragment = T.alloc_local((_FRAGMENT_REGISTERS,), "uint32")
+    fragments = [T.alloc_local((chunk_registers,), "uint32") for _ in range(2)]
+    own_vector = pin(T.get_thread_binding() + mainloop.warp // 4 * 128 * (panels - 1))
     T.sync_warp()  # This tells ptxas that the warp has converged, so the loop can use uniform registers.
     for step in T.unroll(k_steps, unroll_factor=1):
         pipeline.consumer_wait()
 
         # From shared memory to registers: this thread's packed words and factors.
-        vector = pin(pipeline.offset // 16 + T.get_thread_binding())
+        vector = pin(pipeline.offset // 16 + own_vector)
         for panel in T.unroll(panels):
             for v in T.vectorized(_PANEL_WORDS):
                 packed[_PANEL_WORDS * panel + v] = smem_words[(vector + 128 * panel) * _PANEL_WORDS + v]
@@ -124,28 +130,27 @@ def mma_loop(
             index = (pipeline.stage * groups + i // 2) * args.config.block_n + row
             factors[i // 2, i % 2] = smem_words[factors_start // 4 + index]
 
-        for panel in tuple(range(panels)):
-            # Dequantize. The zero points are subtracted while the previous panel's WGMMAs run.
-            factor = [_factor_of(factors, panels, panel, r) for r in registers]
-            centred = [
-                _subtract_zero_point(dtype, packed[_PANEL_WORDS * panel + r // 4], r % 4, factor[r])
-                for r in registers
-            ]
-            if panel > 0:
-                T.wait_wgmma(0)  # Wait until those have read the fragment.
-            for r in registers:
-                fragment[r] = _apply_scale(dtype, centred[r], factor[r])
+        for chunk in tuple(range(chunks)):
+            # Dequantize. Registers alternate between the two rows.
+            fragment = fragments[chunk % 2]
+            first = chunk * chunk_registers
+            for r in tuple(range(first, first + chunk_registers)):
+                factor = factors[r * groups // (_FRAGMENT_REGISTERS * panels), r % 2]
+                fragment[r - first] = _dequantize(dtype, packed[r // 4], r % 4, factor)
 
             # Issue the WGMMAs.
-            T.warpgroup_fence_operand(fragment, num_regs=_FRAGMENT_REGISTERS)
-            descriptor = tokens_descriptor(args, mainloop, panel)
-            tokens = wgmma.Operand(replace(mainloop.b, mn=width, k=SWIZZLE_ELEMENTS), descriptor)
-            wgmma.issue(acc, dtype, fragment, tokens, accumulate=True if panel > 0 else step > 0)
-
-        T.wait_wgmma(0)  # Wait until the tensor cores have read the stage.
-        T.warpgroup_fence_operand(acc, num_regs=width // 2)
+            T.warpgroup_fence_operand(fragment, num_regs=chunk_registers)
+            of_panel = tokens_descriptor(args, mainloop, first // _FRAGMENT_REGISTERS)
+            descriptor = wgmma.advance_descriptor(of_panel, first % _FRAGMENT_REGISTERS // 2, 16)
+            tokens = wgmma.Operand(replace(mainloop.b, mn=width, k=4 * chunk_registers), descriptor)
+            wgmma.issue(acc, dtype, fragment, tokens, accumulate=True if chunk > 0 else step > 0)
+            T.wait_wgmma(1)  # Wait for the chunk before, which frees the other fragment.
+            if chunk == 0 and step > 0:
+                pipeline.consumer_release_previous()
         pipeline.advance()
-        pipeline.consumer_release_previous()
+    T.wait_wgmma(0)
+    T.warpgroup_fence_operand(acc, num_regs=width // 2)
+    pipeline.consumer_release_previous()
 
 
 def tokens_descriptor(args: SwapABArgs, mainloop: Mainloop, panel: int) -> Expr:
@@ -154,20 +159,10 @@ def tokens_descriptor(args: SwapABArgs, mainloop: Mainloop, panel: int) -> Expr:
     return wgmma.advance_descriptor(mainloop.descriptors[1], vectors, 16)
 
 
-def _factor_of(factors: Buffer, panels: int, panel: int, register: int) -> Expr:
-    """Return the factors for a register of a panel's fragment. Registers alternate between the two rows."""
-    groups = int(factors.shape[0])
-    group = (panel * _FRAGMENT_REGISTERS + register) * groups // (_FRAGMENT_REGISTERS * panels)
-    return factors[group, register % 2]
-
-
-def _subtract_zero_point(dtype: str, word: Expr, pair: int, factor: Expr) -> Expr:
-    return pin(_call(f"less_{dtype}", word >> pair * 4, _call(f"origin_{dtype}", factor)))
-
-
-def _apply_scale(dtype: str, values: Expr, factor: Expr) -> Expr:
+def _dequantize(dtype: str, word: Expr, pair: int, factor: Expr) -> Expr:
+    centred = _call(f"less_{dtype}", word >> pair * 4, _call(f"origin_{dtype}", factor))
     scale_in_both_halves = _call("__byte_perm", factor, 0, 0x1010)
-    return _call(f"times_{dtype}", values, scale_in_both_halves)
+    return _call(f"times_{dtype}", centred, scale_in_both_halves)
 
 
 def _call(name: str, *arguments: Expr) -> Expr:

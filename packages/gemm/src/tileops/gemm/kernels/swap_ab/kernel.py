@@ -48,6 +48,7 @@ from tileops.tiles.mainloop import Mainloop, make_mainloop
 from tileops.tiles.pipeline import MAX_STAGES
 from tileops.tiles.ptxas import warp_uniform
 from tileops.tiles.tile import SWIZZLE_BYTES, SWIZZLE_ELEMENTS, OperandTile
+from tileops.tiles.warp import WARP_SIZE
 
 # With two consumer warpgroups, the producer's warpgroup gives them most of its registers.
 _PRODUCER_REGISTERS = 40
@@ -202,7 +203,7 @@ def _schedule(args: SwapABArgs) -> None:
 
         # Prologue: set up the pipeline, and find this CTA's range of K.
         mainloop = _with_uniform_registers(make_mainloop(smem, scales_start, *_operand_tiles(args)))
-        scales_full = T.alloc_barrier([1] * MAX_STAGES) if variant.scales_each_step else None
+        scales_full = T.alloc_barrier([WARP_SIZE] * MAX_STAGES) if variant.scales_each_step else None
         smem_floats = T.view(smem, (config.smem_bytes // 4,), "float32")
         scales = fp8.StageScales(smem_floats, scales_start // 4, scales_full)
         warp = mainloop.warp
@@ -242,7 +243,9 @@ def _schedule(args: SwapABArgs) -> None:
 
 def _prelude(variant: SwapABVariant) -> str:
     if variant.gated:
-        return gated.PRELUDE
+        return fp8.PRELUDE + gated.PRELUDE
+    if variant.scales_each_step:
+        return fp8.PRELUDE
     return MXFP4_PRELUDE if variant.mxfp4 else int4.PRELUDE
 
 
