@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tileops import attention, bench
 from tileops.bench.peers import Filled, per_inputs
-from tileops.bench.sweep import Size, sweep
+from tileops.bench.sweep import SECONDS, Size, sweep
 
 aten = torch.ops.aten
 
@@ -75,7 +75,7 @@ def backends(q, k, v, causal):
 
 
 def compare(case, peers):
-    bench.Runner(case.op_type(**case.arguments), case).compare(peers)
+    bench.Runner(case.op_type(**case.arguments), case).compare(peers, seconds=SECONDS)
 
 
 @pytest.mark.survey(

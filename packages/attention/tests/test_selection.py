@@ -40,12 +40,27 @@ def launched(*sizes, **params):
 
 @pytest.mark.parametrize("layout", ["dense", "packed", "paged"])
 def test_few_queries_on_long_keys_fill_the_gpu(layout):
-    for queries, splits in (9, 16), (128, 16), (129, 8), (1000, 2):
+    by_head, packed = [(9, 16), (128, 16), (129, 8)], [(9, 64), (128, 16), (129, 13)]
+    for queries, splits in *(packed if layout == "paged" else by_head), (1000, 2):
         assert launched(layout, 1, queries, 32768)["forward_wgmma"][-1] == splits
     assert "merge_splits" in launched(layout, 1, 9, 1024)
     assert "merge_splits" not in launched(layout, 1, 9, 1008)
     assert "merge_splits" not in launched(layout, 1, 1100, 32768)
     assert "merge_splits" not in launched(layout, 1, 9, 32768, is_causal=True, window_size_left=127)
+
+
+def test_a_lone_sequence_launches_no_decode_kernel_beside_its_prefill():
+    assert "split_kv" not in launched("paged", 1, 9, 32768)
+    assert "split_kv" in launched("paged", 1, 8, 32768)
+    assert "split_kv" in launched("paged", 2, 9, 32768)
+
+
+@pytest.mark.parametrize(("kv_heads", "tokens", "splits"), [(4, 4096, 2), (1, 2048, 16), (8, 16384, 1)])
+def test_the_backward_pass_splits_the_groups_of_few_kv_heads(kv_heads, tokens, splits):
+    q, k = meta(1, tokens, 16 * kv_heads, 128).requires_grad_(), meta(1, tokens, kv_heads, 128)
+    with building_for(stated_facts(90), compile=False), dry_launches() as log:
+        attention.dense_attention(q, k, k, is_causal=True).backward(q.detach())
+    assert {arguments[-1] for program, arguments in log if "backward_wgmma" in repr(program)} == {splits}
 
 
 def test_any_paged_prefill_compiles_what_a_prefix_cache_hit_needs():
@@ -73,7 +88,7 @@ def test_many_short_sequences_take_the_prefill_kernel(batch, tokens, heads, size
 @pytest.mark.parametrize(
     ("batch", "queries", "heads", "keys", "key"),
     [
-        (32, 1, 128, 256, "split_kv"),
+        (32, 1, 128, 256, "latent_wgmma"),
         (8, 1, 128, 8192, "latent_wgmma"),
         (64, 1, 16, 4096, "split_kv"),
         (64, 2, 16, 4096, "latent_wgmma"),

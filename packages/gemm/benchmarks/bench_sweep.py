@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tileops import bench, gemm
-from tileops.bench.sweep import Size, sweep
+from tileops.bench.sweep import SECONDS, Size, sweep
 
 
 def product(layout, m, n, k):
@@ -43,4 +43,4 @@ def through(library, function, *inputs):
 @pytest.mark.survey(cases=lambda: [*products(), *batches()])
 def test_sweep(case):
     peers = {f"torch-{name}": partial(through, name, case.reference) for name in ("cublas", "cublaslt")}
-    bench.Runner(case.op_type(**case.arguments), case).compare(peers)
+    bench.Runner(case.op_type(**case.arguments), case).compare(peers, seconds=SECONDS)

@@ -39,7 +39,10 @@ def choice(m, n, k, arch=90):
         (1, 4096, 4096, 80, "gemv"),
         (1, 4096, 64, 90, "gemm_split_k"),
         (4096, 4096, 4095, 90, "gemm_padded"),
-        (4096, 4096, 27, 90, "gemm_cp_async"),
+        (4096, 4096, 27, 90, "gemm_small"),
+        (4096, 4096, 43, 90, "gemm_padded"),
+        (4096, 4096, 58, 90, "gemm_cp_async"),
+        (176, 1328, 27704, 90, "gemm_long_k"),
         (32768, 4096, 4095, 90, "gemm_padded"),
         (4096, 768, 50257, 90, "gemm_padded"),
         (128, 128, 2**20 + 1, 90, "gemm_cp_async"),
@@ -153,10 +156,21 @@ def block_fp8(*shape, rows_share_a_scale=1):
     return meta(*shape, dtype=torch.float8_e4m3fn), scales
 
 
-@pytest.mark.parametrize(("m", "splits"), [(1, 1), (32, 2), (64, 2), (128, 2), (4096, 1)])
-def test_block_fp8_splits_k_where_it_has_too_few_tiles(m, splits):
-    (x, x_scale), (weight, weight_scale) = block_fp8(m, 7168), block_fp8(4096, 7168, rows_share_a_scale=128)
-    assert config_of(GemmFP8FwdOp("block"), x, weight, x_scale, weight_scale).splits == splits
+@pytest.mark.parametrize(
+    ("m", "n", "k", "splits", "is_narrow"),
+    [
+        (1, 4096, 7168, 1, False),
+        (32, 4096, 12288, 2, False),
+        (64, 1024, 7168, 4, False),
+        (64, 4096, 7168, 1, True),
+        (256, 4096, 7168, 1, True),
+        (4096, 4096, 7168, 1, False),
+    ],
+)
+def test_block_fp8_spreads_few_tiles_over_the_gpu(m, n, k, splits, is_narrow):
+    (x, x_scale), (weight, weight_scale) = block_fp8(m, k), block_fp8(n, k, rows_share_a_scale=128)
+    config = config_of(GemmFP8FwdOp("block"), x, weight, x_scale, weight_scale)
+    assert (config.splits, config.is_narrow) == (splits, is_narrow)
 
 
 @pytest.mark.parametrize(
@@ -167,7 +181,7 @@ def test_w4a16_splits_k_on_large_tiles(m, scatters):
     assert config_of(GemmW4A16FwdOp(), *inputs).scatters == scatters
 
 
-@pytest.mark.parametrize(("rows", "unswapped"), [(8, False), (128, False), (256, True)])
+@pytest.mark.parametrize(("rows", "unswapped"), [(8, False), (128, True), (160, False), (256, True)])
 def test_long_fp8_groups_are_unswapped(rows, unswapped):
     x, x_scale = block_fp8(32 * rows, 7168)
     weight, weight_scale = block_fp8(32, 4096, 7168, rows_share_a_scale=128)

@@ -15,7 +15,7 @@ import statistics
 import subprocess
 import sys
 import time
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from importlib.util import find_spec
 from itertools import pairwise
@@ -348,31 +348,47 @@ def test_batch_invariance(qwen):
     report("generate", "generate: 128 unequal prompts, batch-invariant", times, flops, 0)
 
 
-def test_offline_batch(qwen, tmp_path):
-    """The prompts are new each time, as vLLM caches."""
+@contextmanager
+def vllm_beside(model, folder):
+    """Yield vLLM's version, and a function that gives its seconds for prompts and their new tokens."""
     if not (python := os.environ.get("VLLM_PYTHON")):
         pytest.skip("VLLM_PYTHON does not name the Python of an environment with vLLM")
-    rng = random.Random(0)
-    lengths, counts = unequal_requests(rng)
-    qwen.config.architectures = [type(qwen).__name__]
-    qwen.config.save_pretrained(tmp_path)
-    command = [*shlex.split(python), Path(__file__).with_name("vllm_peer.py"), tmp_path]
-    seconds = {"tileops": [], "vllm": []}
+    model.config.architectures = [type(model).__name__]
+    model.config.save_pretrained(folder)
+    command = [*shlex.split(python), Path(__file__).with_name("vllm_peer.py"), folder]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peer:
-        version = peer.stdout.readline().strip()
-        for repeat in range(4):
-            given = [[rng.randrange(10_000) for _ in range(length)] for length in lengths]
-            wanted = counts if repeat else [3] * len(counts)
-            print(json.dumps([given, wanted]), file=peer.stdin, flush=True)
-            seconds["vllm"].append(float(peer.stdout.readline()))
-            torch.cuda.reset_peak_memory_stats()
-            before, start = torch.cuda.memory_allocated(), Clock().start
-            with watched_if(repeat == 0):
-                results = generate(qwen, given, max_new_tokens=wanted, temperature=0.6)
-            seconds["tileops"].append(time.perf_counter() - start)
-            assert list(map(len, results)) == wanted
-    times = {name: measured(each[1:]) for name, each in seconds.items()}
+
+        def run(given, counts):
+            print(json.dumps([given, counts]), file=peer.stdin, flush=True)
+            return float(peer.stdout.readline())
+
+        yield peer.stdout.readline().strip(), run
+
+
+def in_turns(model, vllm, lengths, counts, repeats):
+    """Return the times of both engines, and our peak GiB. The prompts are new each time, as vLLM caches."""
+    rng, seconds = random.Random(len(lengths)), {"tileops": [], "vllm": []}
+    for repeat in range(1 + repeats):
+        given = [[rng.randrange(10_000) for _ in range(length)] for length in lengths]
+        wanted = counts if repeat else [min(count, 3) for count in counts]
+        seconds["vllm"].append(vllm(given, wanted))
+        torch.cuda.reset_peak_memory_stats()
+        before, start = torch.cuda.memory_allocated(), Clock().start
+        with watched_if(repeat == 0):
+            results = generate(model, given, max_new_tokens=wanted, temperature=0.6)
+        seconds["tileops"].append(time.perf_counter() - start)
+        assert list(map(len, results)) == wanted
     peak = (torch.cuda.max_memory_allocated() - before) / 2**30
+    return {name: measured(each[1:]) for name, each in seconds.items()}, peak
+
+
+def test_against_vllm(qwen, tmp_path):
+    lengths, counts = unequal_requests(random.Random(0))
+    with vllm_beside(qwen, tmp_path) as (version, vllm):
+        prefill, _ = in_turns(qwen, vllm, [4000], [1], repeats=15)
+        times, peak = in_turns(qwen, vllm, lengths, counts, repeats=3)
+    flops = 2 * 4000 * weights_in(qwen.model.layers) + 36 * 2 * 4096 * 4000**2
+    report("generate", "generate: prefill 4000", prefill, flops, 0, f"vLLM {version}")
     rate = 1e6 * sum(counts) / times["tileops"].device_us
     remark = f"{rate:.0f} tokens/s in {peak:.1f} GiB; vLLM {version}"
     flops = 2 * (sum(lengths) + sum(counts)) * weights_in(qwen.model.layers)

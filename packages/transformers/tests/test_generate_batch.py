@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 import torch
 from transformers import ContinuousBatchingConfig, GenerationConfig
+from transformers.generation.continuous_batching import input_outputs
 
 from tileops.transformers import attention, paged, patch, unpatch
 
@@ -61,6 +62,33 @@ def test_it_runs_on_the_ops_and_gives_the_greedy_tokens(tiny, prompts, kind, dev
     assert calls["GQAVarlenFwdOp"]
     assert bool(calls["GQAPagedFwdOp"]) == (kind == "qwen3")  # Transformers has no block table for a window.
     assert model.config._attn_implementation == attention.NAME
+
+
+@pytest.mark.gpu
+@pytest.mark.full
+def test_a_busy_default_stream_does_not_clear_the_first_batch(tiny, prompts, monkeypatch):
+    reset = input_outputs.HostDeviceIOPair.reset
+
+    def delayed(pair):
+        torch.cuda.synchronize()
+        busy = torch.cuda.Event()
+        torch.cuda._sleep(10**8)
+        reset(pair)
+        busy.record()
+        pending.append(busy)
+
+    def first_copy(pair, *arguments):
+        assert all(event.query() for event in pending)
+        transfer(pair, *arguments)
+
+    pending, transfer = [], input_outputs.HostDeviceIOPair.transfer_inputs_h2d
+    monkeypatch.setattr(input_outputs.HostDeviceIOPair, "reset", delayed)
+    monkeypatch.setattr(input_outputs.HostDeviceIOPair, "transfer_inputs_h2d", first_copy)
+    model, given = tiny("gemma2", "cuda", **MODELS["gemma2"]), prompts(14, 1, 60, 30, 5)
+    patch(model)
+    results = generate_batch(model, given)
+    assert pending
+    assert_greedy(tiny("gemma2", "cuda", torch.float32, **MODELS["gemma2"]), given, results, 0.1)
 
 
 def test_a_padded_step_writes_no_key_for_its_padding():

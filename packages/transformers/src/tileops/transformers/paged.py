@@ -18,7 +18,11 @@ from tileops.transformers.layers import run
 from tileops.transformers.masks import causal_or_dense
 from tileops.transformers.support import HALF_DTYPES
 from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.generation.continuous_batching import ContinuousBatchingManager, initialization
+from transformers.generation.continuous_batching import (
+    ContinuousBatchingManager,
+    initialization,
+    input_outputs,
+)
 
 NAME = "tileops|paged|flash"
 """For a name with these words, transformers builds no masks and captures CUDA graphs."""
@@ -145,10 +149,26 @@ def _with_block_tables(check: Callable[..., None]) -> Callable[..., None]:
     return unless_ours
 
 
+def _and_wait(reset: Callable[[Any], None]) -> Callable[[Any], None]:
+    """Transformers 5.17 clears its inputs on one stream, and copies the first batch over them on another.
+
+    On a busy GPU the clearing comes second, and that batch's requests get wrong tokens.
+    """
+
+    @wraps(reset)
+    def waiting(buffers: Any) -> None:
+        reset(buffers)
+        torch.cuda.current_stream(buffers.h2d_stream.device).synchronize()
+
+    return waiting
+
+
 AttentionInterface.register(NAME, attend)
 if _LAYER_UPDATES_CACHE:
     AttentionMaskInterface.register(NAME, causal_or_dense)
-# Neither of these has an extension point. Both do as they did for a model that is not patched.
+# None of these has an extension point. They do as they did for a model that is not patched.
 _manager: Any = ContinuousBatchingManager
 _manager.switch_to_cb_friendly_attn = _for_patched_models(_manager.switch_to_cb_friendly_attn)
 setattr(initialization, _CHECK, _with_block_tables(getattr(initialization, _CHECK)))
+_async_buffers: Any = input_outputs.ContinuousBatchingAsyncIOs
+_async_buffers.reset = _and_wait(_async_buffers.reset)

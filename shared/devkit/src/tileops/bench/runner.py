@@ -33,6 +33,7 @@ class Runner:
         *,
         eager: Collection[str] = (),
         check_peer: Callable[[Any, Any], None] | None = None,
+        seconds: float = 0.1,
     ) -> Row:
         """Check the op and each peer against the case's reference, then time them all.
 
@@ -44,6 +45,7 @@ class Runner:
             eager: The names of peers that no graph can capture, which are timed as eager calls.
             check_peer: Given a peer's result and the op's, raises if the first is wrong. This is for peers
                 that cannot match the reference, such as those that draw random numbers.
+            seconds: Device time to spend on each implementation.
         """
         op, case = self.op, self.case
         if all(isinstance(peer, Op) for peer in peers.values()):
@@ -56,7 +58,7 @@ class Runner:
         inputs = case.inputs(self._device)
         with capture.watching():
             self._check(functions, inputs, check_peer)
-        timings = timer.compare(functions, inputs, eager=eager)
+        timings = timer.compare(functions, inputs, seconds=seconds, eager=eager)
         measured = {
             name: Measured(round(timing.median_us, 3), round(timing.spread, 4), round(timing.host_us, 2))
             for name, timing in timings.items()

@@ -14,6 +14,7 @@ from tileops.testing import host
 
 MAX_BYTES = 2**30
 MAX_FLOPS = 2**41  # A few milliseconds on Hopper.
+SECONDS = 0.03  # To time each implementation for. A cliff is far above the noise of that.
 _MAX_DRAWS = 1000
 
 Shape = dict[str, Any]

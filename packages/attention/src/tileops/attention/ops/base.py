@@ -34,9 +34,6 @@ _NARROW_BAND = 2048
 _SMALL_DECODE_TILES = 32
 _SMALL_TILE_ELEMENTS = 2**21  # Of keys and values.
 _SMALL_DECODE_ELEMENTS = 2**24
-# The scores of a small step of MLA. At 128 heads `split_kv` is twice as fast as `latent_wgmma` for 2**20 of
-# them on an H100, and half as fast for 2**23.
-_SMALL_LATENT_SCORES = 2**21
 
 
 def as_heads(tensor: Tensor) -> Tensor:
@@ -121,10 +118,6 @@ class AttentionOp(Op):
         keys_each = keys // batch if layout == "packed" else keys
         has_window = min(inputs.left, inputs.right) < UNBOUNDED
         decode_rows = _decode_rows(layout, queries, batch, heads, group, latent)
-        if latent:
-            small_decode = queries * heads * keys <= _SMALL_LATENT_SCORES
-        else:
-            small_decode = layout == "paged" and _is_small_decode(inputs, keys)
         call = AttentionCall(
             layout=layout,
             dtype=q.dtype,
@@ -141,7 +134,7 @@ class AttentionOp(Op):
             empty=not (q.numel() and k.numel() and keys),
             page_rows=_page_rows(inputs) if layout == "paged" else 0,
             fp8_cache=inputs.cache_scales is not None,
-            small_decode=small_decode,
+            small_decode=layout == "paged" and not latent and _is_small_decode(inputs, keys),
             short_queries=layout == "dense" and not decode_rows and queries <= _SHORT_QUERIES,
             many_latent_rows=latent and queries // batch * group > 16,
             padded=inputs.out is not None and inputs.q_offsets is not None,

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tileops.core.kernel import CallSpec, KernelInterface
-from tileops.gemm.kernels.common.cost_model import Sizes
+from tileops.gemm.kernels.common.cost_model import Sizes, row_cost
 
 
 class Epilogue(NamedTuple):
@@ -91,7 +91,8 @@ class GemmCall(CallSpec):
     def sizes(self) -> Sizes:
         """Those of one plain GEMM that is as much work."""
         n = (2 * self.n if self.epilogue.gated else self.n) + sum(self.further)
-        return Sizes(self.sm_count, self.batch, self.m, n, self.k)
+        pitches = self.m if self.trans_a else self.k, self.k if self.trans_b else self.n
+        return Sizes(self.sm_count, self.batch, self.m, n, self.k, *map(row_cost, pitches))
 
 
 class GemmFwdInterface(KernelInterface):

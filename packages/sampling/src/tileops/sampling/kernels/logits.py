@@ -5,16 +5,17 @@ its token is in the nucleus, and else draws again among the larger logits. A tok
 this ends at the token that a draw from the nucleus would give, after about ``1 - log(top_p)`` rounds.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tileops.core import Program, program
 from tileops.sampling.kernels import gumbel, threshold
-from tileops.sampling.kernels.call_spec import LogitsDrawFwdInterface, MaskFwdInterface, Settings
+from tileops.sampling.kernels.call_spec import LogitsDrawFwdInterface, MaskFwdInterface, RowsCall, Settings
 from tileops.sampling.kernels.row_cluster import (
     SUM,
     Row,
@@ -51,6 +52,15 @@ class MaskKernel(RowClusterKernel, MaskFwdInterface):
 
 class LogitsDrawKernel(RowClusterKernel, LogitsDrawFwdInterface):
     """One program for all settings."""
+
+    @classmethod
+    def candidates(cls, call: RowsCall) -> Sequence[int]:
+        """The row with the most rounds of rejection sets the time, so a larger cluster pays in float32."""
+        sizes = super().candidates(call)
+        if call.dtype != torch.float32 or len(sizes) == 1:
+            return sizes
+        default = max(ctas for ctas in sizes if ctas == 2 or call.rows * ctas <= call.sm_count)
+        return list(dict.fromkeys([default, *sizes]))
 
     @staticmethod
     def program(variant: SamplingVariant, ctas: int) -> Program:

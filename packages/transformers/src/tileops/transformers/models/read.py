@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from tileops.transformers.decoder import (
     FULL_ATTENTION,
@@ -195,15 +196,25 @@ def decoder_over(model: Any, layers: tuple[Layer, ...], last_norm: Norm) -> Deco
     )
 
 
+class _OuterProducts(TorchFunctionMode):
+    """Keeps positions times frequencies out of cuBLAS, which takes 32 MiB a thread and may use TF32."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in (Tensor.matmul, Tensor.__matmul__) and args[0].shape[-1] == 1:
+            return args[0] * args[1]
+        return function(*args, **kwargs or {})
+
+
 def rotary_tables(rotary: Any, positions: Tensor, *arguments: Any) -> Any:
     """Return what the model's own rotary embedding does in float32, for a batch of one."""
     like = positions.new_empty(0, dtype=torch.float32)
     forward = original_class(rotary).forward
     # A token of text has the same position on each of M-RoPE's three axes.
     positions = positions.expand(3, 1, -1) if hasattr(rotary, "mrope_section") else positions[None]
-    if "dynamic" in str(rotary.rope_type):  # Only a short input takes it back to its first frequencies.
-        forward(rotary, like, positions[..., :1], *arguments)
-    return forward(rotary, like, positions, *arguments)
+    with _OuterProducts():
+        if "dynamic" in str(rotary.rope_type):  # Only a short input takes it back to its first frequencies.
+            forward(rotary, like, positions[..., :1], *arguments)
+        return forward(rotary, like, positions, *arguments)
 
 
 def _tables(rotary: Any, positions: Tensor) -> Mapping[str, PositionTables]:

@@ -10,6 +10,9 @@ A warpgroup does its elementwise work while its own GEMMs run::
 
 dS has two buffers, so one barrier an iteration is enough: a warpgroup that has passed it knows that the other
 has finished the dQ of the iteration before.
+
+The accumulator of a long sequence does not fit in L2, so the CTAs stream the queries in step. That gains 3 to
+6% here, and would lose 6% in `backward_wgmma`.
 """
 
 from collections.abc import Sequence
@@ -107,7 +110,14 @@ def backward_fused(variant: AttentionVariant, config: BackwardPass) -> Any:
         process_tile = partial(_process_tile, vectors_at(args.grad_q, 4, "float32"))
         smem_bytes = _dq_offset(variant, config) + CONSUMER_WARPS * WARP_FLOAT4S * 16
         backward_wgmma.kernel(
-            problem, args.scheduler, config, process_tile, smem_bytes, "backward_fused", _PRELUDE
+            problem,
+            args.scheduler,
+            config,
+            process_tile,
+            smem_bytes,
+            "backward_fused",
+            _PRELUDE,
+            in_step=True,
         )
 
     return prim_func(WgmmaArguments, body)
@@ -152,8 +162,8 @@ def _process_tile(accumulator: Buffer, cta: Cta, work: WorkTile) -> None:
     # Mainloop.
     for step in T.unroll(work.blocks, unroll_factor=1):
         for in_group in T.unroll(problem.group, unroll_factor=1):
+            query_block, _ = cta.streamed_at(work.first_block, step, in_group)
             q_head = work.head * problem.group + in_group
-            query_block = cta.streamed_block(work.first_block, step)
             first_column = pin(query_block * config.block_columns)
             coords = ScoreCoords(window, work.seq_index, rows, (), (warp_row, warp_row + 15), first_column)
 

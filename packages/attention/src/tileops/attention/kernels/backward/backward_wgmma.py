@@ -3,9 +3,6 @@
 A CTA keeps 128 resident rows in shared memory. Of its producer warpgroup, one thread loads those and another
 streams the other side through a pipeline. Each of two consumer warpgroups has 64 rows, and the GEMMs of one
 run while the other does its elementwise work. `base` describes the passes.
-
-The queries of a long sequence do not fit in L2, so the CTAs of a pass for K and V stream them in step. Of a
-pair of tiles (see `scheduler`) the first starts with the last queries, and the second ends with them.
 """
 
 from collections.abc import Callable, Sequence
@@ -144,7 +141,12 @@ def backward_wgmma(variant: AttentionVariant, config: BackwardPass) -> Any:
 
 @dataclass(frozen=True)
 class Cta:
-    """What both roles work with. A stage of either pipeline holds the `QK` tile, then the `OV` one."""
+    """What both roles work with. A stage of either pipeline holds the `QK` tile, then the `OV` one.
+
+    Attributes:
+        in_step: Whether all CTAs of a KV head stream the same queries at the same time. Of a pair of tiles
+            (see `scheduler`), the first then starts with the last queries and the second ends with them.
+    """
 
     problem: BackwardProblem
     config: BackwardPass
@@ -153,6 +155,7 @@ class Cta:
     warp: Expr
     resident: Pipeline
     streamed: Pipeline
+    in_step: bool
 
     @property
     def queue(self) -> WorkQueue:
@@ -168,9 +171,16 @@ class Cta:
         """How many heads stream past a tile: for keys, all query heads of their group."""
         return self.problem.group if self.config.rows_are_keys else 1
 
-    def streamed_block(self, first_block: Expr, step: Expr) -> Expr:
-        """Return a tile's block at that step. A tile that goes backwards has its first one negated."""
-        return pin(T.abs(first_block + step))
+    def iterations(self, blocks: Expr) -> tuple[Expr, Expr]:
+        """Return the lengths of the outer and of the inner loop over a tile's streamed blocks."""
+        return (blocks, self.streamed_heads) if self.in_step else (self.streamed_heads, blocks)
+
+    def streamed_at(self, first_block: Expr, outer: Expr, inner: Expr) -> tuple[Expr, Expr]:
+        """Return the block of an iteration, and which of the streamed heads it belongs to.
+
+        A tile that goes backwards has its first block negated.
+        """
+        return (pin(T.abs(first_block + outer)), inner) if self.in_step else (first_block + inner, outer)
 
 
 @macro
@@ -182,6 +192,7 @@ def kernel(
     smem_bytes: int,
     name: str,
     prelude: str = "",
+    in_step: bool = False,
 ) -> None:
     """The roles of a CTA, whose consumers call ``process_tile`` on each tile that the producer has loaded."""
     variant = problem.variant
@@ -191,7 +202,7 @@ def kernel(
         smem = T.alloc_shared((smem_bytes,), "uint8")
         resident = make_pipeline(0, config.resident_bytes(variant), 1, CONSUMER_WARPS)
         streamed = make_pipeline(resident.end, config.stage_bytes(variant), config.stages, CONSUMER_WARPS)
-        cta = Cta(problem, config, smem, layout, warp_index(), resident, streamed)
+        cta = Cta(problem, config, smem, layout, warp_index(), resident, streamed, in_step)
         wait_for_previous(True)  # PDL: wait for the stream's previous kernel.
         if cta.warp >= CONSUMER_WARPS:
             T.set_max_nreg(_PRODUCER_REGISTERS, 0)
@@ -227,7 +238,7 @@ def _load_tile(cta: Cta, paired: Expr, queries: SeqInfo, keys: SeqInfo, head: Ex
     lowest_block, visible = window.blocks(first_row, last_row, config.block_columns)
     blocks = pin(T.max(visible, 1))  # A tile that sees nothing takes one masked block, and so stores zeros.
     flat_head = head + (rows.index * problem.key_heads if problem.variant.layout == "dense" else 0)
-    goes_backwards = flat_head & paired == 0 if rows_are_keys else False
+    goes_backwards = flat_head & paired == 0 if cta.in_step else False
     first_block = pin(T.Select(goes_backwards, 1 - lowest_block - blocks, lowest_block))
     if cta.warp == _RESIDENT_WARP:
         work = WorkTile(
@@ -244,9 +255,11 @@ def _load_tile(cta: Cta, paired: Expr, queries: SeqInfo, keys: SeqInfo, head: Ex
     else:
         stats_bytes = config.block_columns * STATS_BYTES if rows_are_keys else 0
         first_head = pin(head * problem.group if rows_are_keys else T.truncdiv(head, problem.group))
-        for step in T.unroll(blocks, unroll_factor=1):
-            for in_group in T.unroll(cta.streamed_heads, unroll_factor=1):
-                first_column = cta.streamed_block(first_block, step) * config.block_columns
+        outers, inners = cta.iterations(blocks)
+        for outer in T.unroll(outers, unroll_factor=1):
+            for inner in T.unroll(inners, unroll_factor=1):
+                block, in_group = cta.streamed_at(first_block, outer, inner)
+                first_column = pin(block * config.block_columns)
                 coords = tma_copy.coords_of(problem, columns, first_head + in_group, first_column)
                 cta.streamed.producer_acquire()  # Wait for the consumers' GEMMs on the stage's earlier block.
                 cta.streamed.producer_expect(cta.streamed.stage_bytes + stats_bytes)
@@ -337,10 +350,10 @@ def _process_tile(cta: Cta, work: WorkTile) -> None:
         stats = softmax_grad.stats_of_rows(problem, work.seq, work.head, rows)
 
     # Mainloop.
-    for step in T.unroll(work.blocks, unroll_factor=1):
-        for in_group in T.unroll(cta.streamed_heads, unroll_factor=1):
+    for in_group in T.unroll(cta.streamed_heads, unroll_factor=1):
+        for step in T.unroll(work.blocks, unroll_factor=1):
             q_head = work.head * cta.streamed_heads + in_group
-            first_column = pin(cta.streamed_block(work.first_block, step) * config.block_columns)
+            first_column = pin((work.first_block + step) * config.block_columns)
             warp_rows = (warp_row, warp_row + 15)
             coords = ScoreCoords(
                 window, work.seq_index, rows, (q_head, q_head), warp_rows, first_column, rows_are_keys

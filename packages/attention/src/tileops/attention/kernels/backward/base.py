@@ -168,7 +168,9 @@ class BackwardKernel(AttentionKernel, AttentionBwdInterface):
         if rows:
             self._row_stats.on(q)(stats, grad_out, grad_lse, out, lse, rows, int(grad_lse is not None))
         unscheduled = SchedulerArguments(ctas=0, paired=0, skip_up_to=0)
-        args = BackwardArguments(input_arguments(inputs), unscheduled, grad_out, stats, grad_q, grad_k, grad_v)
+        args = BackwardArguments(
+            input_arguments(inputs), unscheduled, grad_out, stats, grad_q, grad_k, grad_v
+        )
         self.launch_passes(inputs, args)
         grad_sinks = None
         if inputs.sinks is not None:

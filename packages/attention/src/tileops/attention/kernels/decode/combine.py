@@ -3,18 +3,16 @@
 A split can cut at most two tiles, so each CTA has two slots: one for the rest of a tile that an earlier split
 began, and one for the first part of a tile that later splits go on with. Its header describes the latter.
 
-Rows wider than 256 make large tiles. So the last split, which needs only the former slot, then takes that of
-the first split, which needs only the latter; and `combine` has a fixed grid, not warps for every tile that
-might be cut.
+Rows wider than 256 have other headers and another kernel: see `combine_wide`.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tileops.attention.kernels.call_spec import MAX_NARROW_HEAD
 from tileops.attention.kernels.common import fp8
 from tileops.attention.kernels.common.arguments import ForwardArguments
 from tileops.attention.kernels.common.variant import AttentionVariant
@@ -22,25 +20,13 @@ from tileops.core import program
 from tileops.tiles import Buffer, Expr, T, ceil_div, macro, mma, pin
 from tileops.tiles.arguments import Int32, Pointer, flatten, prim_func
 from tileops.tiles.language import EXPLICIT_PASSES, vectors_at, wait_for_previous
-from tileops.tiles.maths import infinity, upcast
+from tileops.tiles.maths import infinity
 from tileops.tiles.online_softmax import Normalizer, merge, weighted
 from tileops.tiles.warp import lane_id
 
 _WARPS = 4
 _PARTS_IN_FLIGHT = 9  # How many parts a thread loads before it uses the first.
 _MAX_LOG_LANE_GROUPS = 3
-# Wide rows give many warps a few parts each, so more of those warps are resident, with fewer registers.
-_WIDE_PARTS_IN_FLIGHT = 4
-_WIDE_CTAS_PER_SM = 8
-_MAX_SCRATCH_BYTES = 2**25 - 2**17  # Leaves a call within 32 MiB, with the LSE that MLA does not return.
-
-
-def _parts_in_flight(value_dim: int) -> int:
-    return _WIDE_PARTS_IN_FLIGHT if value_dim > MAX_NARROW_HEAD else _PARTS_IN_FLIGHT
-
-
-def _values_per_float4(dtype: str) -> int:
-    return 4 if dtype == "float32" else 8
 
 
 @dataclass(frozen=True)
@@ -53,36 +39,59 @@ class CutTile:
     heads: Expr
 
 
-NO_CUT_TILE = CutTile(0, 0, 0, 0)
+@dataclass(frozen=True)
+class Cut:
+    """Where a split meets a tile of ``tokens`` by ``heads``, of whose cost ``before`` precedes the split."""
+
+    before: Expr
+    tile_cost: Expr
+    split_cost: Expr
+    is_first: Expr
+    is_whole: Expr
+    first_row: Callable[[], Expr]
+    tokens: Expr
+    heads: Expr
 
 
 @dataclass(frozen=True)
 class Partials:
-    """Scratch memory, as float4s: all headers, then all slots.
-
-    A slot's row is its O in ``dtype``, and then its normalizer.
-    """
+    """Scratch memory, as float4s: all headers, then all slots. A slot's row is its O, then its normalizer."""
 
     scratch: Buffer
     value_dim: int
     tile_rows: int
     ctas: Expr
     ctas_per_split: Expr
-    dtype: str
 
     @property
     def float4s(self) -> int:
         """The float4s in a row of O."""
-        return self.value_dim // _values_per_float4(self.dtype)
+        return self.value_dim // 4
 
     def slot(self, cta_index: Expr, is_first_part: Expr) -> Expr:
-        if self.value_dim > MAX_NARROW_HEAD:
-            last_split = self.ctas - self.ctas_per_split
-            cta_index = T.Select(cta_index < last_split, cta_index, cta_index - last_split)
         return 2 * cta_index + T.cast(is_first_part, "int32")
 
     def row_start(self, slot: Expr, row: Expr) -> Expr:
         return pin(self.ctas + (slot * self.tile_rows + row) * (self.float4s + 1))
+
+    @property
+    def is_recorder(self) -> Expr:
+        """Whether this is the thread of its CTA that writes the header."""
+        return T.get_thread_binding() == 0
+
+    @macro
+    def record_whole(self, cta_index: Expr) -> None:
+        """Have the CTA say that it has nothing to combine, until `record_part` says otherwise."""
+        if T.And(self.is_recorder, T.Not(T.isnullptr(self.scratch.data))):
+            self.write_header(cta_index, CutTile(0, 0, 0, 0))
+
+    @macro
+    def record_part(self, cta_index: Expr, part: Cut) -> None:
+        """Have the CTA write its header, if this part is what that describes."""
+        if T.And(T.And(part.is_first, T.Not(part.is_whole)), self.is_recorder):
+            first_row = part.first_row()
+            parts = T.cast(ceil_div(part.tile_cost - part.before, part.split_cost), "int32")
+            self.write_header(cta_index, CutTile(parts, first_row, part.tokens, part.heads))
 
     @macro
     def write_header(self, cta_index: Expr, tile: CutTile) -> None:
@@ -135,33 +144,24 @@ class CombineArguments(NamedTuple):
 class CombineLauncher:
     """The host side of `combine`."""
 
-    def __init__(self, variant: AttentionVariant, tile_rows: int, partial_dtype: str, sm_count: int) -> None:
-        self._is_wide = variant.value_dim > MAX_NARROW_HEAD
-        fixed_ctas = _WIDE_CTAS_PER_SM * sm_count if self._is_wide else 0
-        self._program = combine(
-            variant.dtype, partial_dtype, variant.value_dim, tile_rows, variant.pdl, fixed_ctas
-        )
-        self._float4s = variant.value_dim // _values_per_float4(partial_dtype)
+    def __init__(self, variant: AttentionVariant, tile_rows: int) -> None:
+        self.program = combine(variant.dtype, variant.value_dim, tile_rows, variant.pdl)
+        self._float4s = variant.value_dim // 4
         self._tile_rows = tile_rows
-        self._in_flight = _parts_in_flight(variant.value_dim)
-        self._cta_float4s = 2 * tile_rows * (self._float4s + 1)
 
     def limit_splits(self, splits: int, ctas_per_split: int) -> int:
         """Return as many of these splits as scratch memory has room for."""
-        if not self._is_wide:
-            return splits
-        room = _MAX_SCRATCH_BYTES // 16 + ctas_per_split * self._cta_float4s
-        return max(min(splits, room // (ctas_per_split * (1 + self._cta_float4s))), 1)
+        return splits
 
     def new_scratch(self, like: Tensor, ctas: int, ctas_per_split: int) -> Tensor:
-        with_slots = ctas - ctas_per_split if self._is_wide else ctas
-        return like.new_empty(ctas + with_slots * self._cta_float4s, 4, dtype=torch.float32)
+        cta_float4s = 2 * self._tile_rows * (self._float4s + 1)
+        return like.new_empty(ctas + ctas * cta_float4s, 4, dtype=torch.float32)
 
     def launch(
         self, forward: ForwardArguments, scratch: Tensor, ctas: int, ctas_per_split: int, likely_parts: int
     ) -> None:
         """Combine each cut tile. ``likely_parts`` is a guess at how many parts one has, for speed alone."""
-        log_lane_groups = min(((likely_parts - 1) // self._in_flight).bit_length(), _MAX_LOG_LANE_GROUPS)
+        log_lane_groups = min(((likely_parts - 1) // _PARTS_IN_FLIGHT).bit_length(), _MAX_LOG_LANE_GROUPS)
         arguments = CombineArguments(
             out=forward.out,
             lse=forward.lse,
@@ -173,20 +173,16 @@ class CombineLauncher:
             log_lane_groups=log_lane_groups,
             warps_per_head=ceil_div(self._float4s, 32 >> log_lane_groups),
         )
-        self._program.on(scratch)(*flatten(arguments))
+        self.program.on(scratch)(*flatten(arguments))
 
 
 @program(EXPLICIT_PASSES, by_address=True)
-def combine(dtype: str, partial_dtype: str, value_dim: int, tile_rows: int, pdl: bool, fixed_ctas: int) -> Any:
+def combine(dtype: str, value_dim: int, tile_rows: int, pdl: bool) -> Any:
     def body(args: CombineArguments) -> None:
         scratch = vectors_at(args.scratch, 4, "float32")
-        partials = Partials(scratch, value_dim, tile_rows, args.ctas, args.ctas_per_split, partial_dtype)
-        out = vectors_at(args.out, _values_per_float4(partial_dtype) // 2, "uint32")
-        results = _Results(out, vectors_at(args.lse, 1, "float32"), dtype)
-        if fixed_ctas:
-            _fixed_grid_kernel(args, partials, results, pdl, fixed_ctas)
-        else:
-            _kernel(args, partials, results, pdl)
+        partials = Partials(scratch, value_dim, tile_rows, args.ctas, args.ctas_per_split)
+        results = _Results(vectors_at(args.out, 2, "uint32"), vectors_at(args.lse, 1, "float32"), dtype)
+        _kernel(args, partials, results, pdl)
 
     return prim_func(CombineArguments, body)
 
@@ -213,35 +209,6 @@ def _kernel(args: CombineArguments, partials: Partials, results: _Results, pdl: 
         _combine_tile(args, partials, results, first_cta, head, column)
 
 
-@macro
-def _fixed_grid_kernel(
-    args: CombineArguments, partials: Partials, results: _Results, pdl: bool, ctas: int
-) -> None:
-    """Warps take the work of the cut tiles round-robin. Each finds those in the headers, 32 at a time."""
-    with T.Kernel(ctas, threads=32 * _WARPS, name="merge_parts", prelude=fp8.prelude()) as cta_index:
-        T.annotate_min_blocks_per_sm(_WIDE_CTAS_PER_SM)
-        tile_warps = pin(args.tile_heads * args.warps_per_head)
-        item = T.alloc_local(
-            (1,), "int32"
-        )  # This warp's next, counted from the first of the current headers.
-        parts = T.alloc_local((1,), "int32")
-        item[0] = cta_index * _WARPS + T.get_thread_binding() // 32
-        wait_for_previous(pdl)
-        parts[0] = partials.read_header(T.min(lane_id(), args.ctas - 1)).parts
-        for group in T.unroll(ceil_div(args.ctas, 32), unroll_factor=1):
-            is_cut = T.And(group * 32 + lane_id() < args.ctas, parts[0] > 0)
-            cut = pin(T.cast(T.ballot(is_cut), "uint32"))
-            parts[0] = partials.read_header(T.min(group * 32 + 32 + lane_id(), args.ctas - 1)).parts
-            items = pin(T.cast(T.popcount(cut), "int32") * tile_warps)
-            while item[0] < items:
-                number = pin(T.truncdiv(item[0], tile_warps))
-                first_cta = pin(group * 32 + T.call_pure_extern("int32", "__fns", cut, 0, number + 1))
-                head, column = _head_and_column(args, item[0] - number * tile_warps)
-                _combine_tile(args, partials, results, first_cta, head, column)
-                item[0] += ctas * _WARPS
-            item[0] -= items
-
-
 def _head_and_column(args: CombineArguments, warp: Expr) -> tuple[Expr, Expr]:
     """Return the head and the float4 that this thread takes, if its warp has that number in a tile."""
     head = pin(T.truncdiv(warp, args.warps_per_head))
@@ -261,9 +228,9 @@ def _combine_tile(
         row = token * tile.heads + head
         acc, normalizer = _combine_row(args, partials, first_cta, tile.parts, lane_group, row, column)
         if T.And(lane_group == 0, column < partials.float4s):
-            words = T.alloc_local((acc.shape[0] // 2,), "uint32")
+            words = T.alloc_local((2,), "uint32")
             mma.pack_fragment(results.dtype, words, acc)
-            for i in T.vectorized(words.shape[0]):
+            for i in T.vectorized(2):
                 results.out[out_row * partials.float4s + T.cast(column, "int64"), i] = words[i]
             if column == 0:
                 results.lse[out_row, 0] = normalizer.lse
@@ -280,15 +247,14 @@ def _combine_row(
     column: Expr,
 ) -> tuple[Buffer, Normalizer]:
     """Return float4 number ``column`` of a row's output over all parts, and the row's normalizer."""
-    in_flight = _parts_in_flight(partials.value_dim)
-    count = _values_per_float4(partials.dtype)
-    acc = T.alloc_local((count,), "float32")
+    in_flight = _PARTS_IN_FLIGHT
+    acc = T.alloc_local((4,), "float32")
     max_and_sum = T.alloc_local((2,), "float32")
-    outputs = T.alloc_local((in_flight, count), "float32")
+    outputs = T.alloc_local((in_flight, 4), "float32")
     normalizers = T.alloc_local((in_flight, 2), "float32")
     max_and_sum[0] = -infinity()
     max_and_sum[1] = 0
-    for i in T.unroll(count):
+    for i in T.unroll(4):
         acc[i] = 0
 
     # Each lane group merges its own parts. Past the last, it loads that again and takes it as empty.
@@ -302,13 +268,11 @@ def _combine_row(
             for i in T.vectorized(2):
                 normalizers[j, i] = partials.scratch[start + partials.float4s, i]
             normalizers[j, 0] = T.Select(wanted < parts, normalizers[j, 0], -infinity())
-        if partials.dtype != "float32":
-            _unpack(partials.dtype, outputs)
         _merge_into(acc, max_and_sum, outputs, normalizers, in_flight)
 
     # The lane groups merge their results.
     for level in T.unroll(args.log_lane_groups, unroll_factor=1):
-        for i in T.unroll(count):
+        for i in T.unroll(4):
             outputs[0, i] = T.shfl_xor(acc[i], 16 >> level)
         for i in T.unroll(2):
             normalizers[0, i] = T.shfl_xor(max_and_sum[i], 16 >> level)
@@ -317,20 +281,11 @@ def _combine_row(
 
 
 @macro
-def _unpack(dtype: str, outputs: Buffer) -> None:
-    """The first half of each row holds the bits of 16-bit pairs. Upcast those to fill the row."""
-    for j in T.unroll(outputs.shape[0]):
-        for i in tuple(reversed(range(int(outputs.shape[1])))):
-            bits = T.reinterpret(outputs[j, i // 2], "uint32") >> 16 * (i % 2)
-            outputs[j, i] = upcast(T.reinterpret(T.cast(bits, "uint16"), dtype))
-
-
-@macro
 def _merge_into(acc: Buffer, max_and_sum: Buffer, outputs: Buffer, normalizers: Buffer, count: int) -> None:
     """Merge the first ``count`` loaded parts into the result so far."""
     parts = [Normalizer(normalizers[j, 0], normalizers[j, 1]) for j in range(count)]
     joint, weights = merge([*parts, Normalizer(max_and_sum[0], max_and_sum[1])])
-    for i in T.unroll(acc.shape[0]):
+    for i in T.unroll(4):
         terms = [weighted(outputs[j, i], part, weights[j]) for j, part in enumerate(parts)]
         acc[i] = sum(terms, acc[i] * weights[-1])
     max_and_sum[0] = joint.max

@@ -9,6 +9,7 @@ then at once start the copies that refill that stage (`latent_rows`)::
 
 Q and two stages fill shared memory. So P overwrites the rotary part of its keys, and O leaves through the
 first stage. A third stage would need Q in registers, and the value warpgroups leave too few for that.
+Prefetching into L2 in its place loses 4 to 9%.
 """
 
 from dataclasses import dataclass
@@ -49,14 +50,16 @@ _VALUE_WARPS = 8
 _VALUE_THREADS = _VALUE_WARPS * WARP_SIZE
 _SCORE_THREADS = 128
 _THREADS = _VALUE_THREADS + _SCORE_THREADS
-_CTA_BARRIER, _VALUE_BARRIER, _SCORE_BARRIER = 1, 2, 3
+_VALUE_REGISTERS = 192
+_SCORE_REGISTERS = 120
+_VALUE_BARRIER, _SCORE_BARRIER = 1, 2
 
-# Shared memory: the stages, Q, and a factor for each row of O, in one set for each stage and a last one.
+# Shared memory: the stages, Q, and for each stage a factor for each row of O.
 _LATENT_BYTES = tile_bytes(_SIDE, VALUE_DIM)
 _STAGE_BYTES = tile_bytes(_SIDE, VALUE_DIM + SWIZZLE_ELEMENTS)
 _Q = _STAGES * _STAGE_BYTES
 _FACTORS = _Q + _STAGE_BYTES
-_SMEM_BYTES = _FACTORS + (_STAGES + 1) * _SIDE * 4
+_SMEM_BYTES = _FACTORS + _STAGES * _SIDE * 4
 
 
 @dataclass(frozen=True)
@@ -65,8 +68,7 @@ class LatentConfig(SplitConfig):
 
     mma: MmaConfig = MmaConfig(row_warps=4, key_warps=1, column_warps=3, warp_keys=_SIDE, stages=_STAGES)  # noqa: RUF009  (immutable)
     ctas_per_sm: int = 1
-    min_split_cost: int = TILE_OVERHEAD
-    held: int = 320
+    min_split_cost: ClassVar[int] = TILE_OVERHEAD
     max_uncut_cost: ClassVar[int] = TILE_OVERHEAD + 4
 
     def partial_dtype(self, variant: AttentionVariant) -> str:
@@ -86,9 +88,11 @@ def latent_wgmma(variant: AttentionVariant, config: LatentConfig) -> Any:
 class _Cta:
     """What both roles work with.
 
+    A tile takes a step for each block, and a last one without keys, whose factors normalize O.
+
     Attributes:
         loaded, scored: A barrier for each stage: its keys have landed; its P and factors are written.
-        done: How many blocks this thread has been through in earlier tiles, modulo two passes of the stages.
+        done: How many steps this thread has been through in earlier tiles, modulo two passes of the stages.
     """
 
     keys: LatentKeys
@@ -113,14 +117,13 @@ class _Cta:
     def block(self, step: Expr) -> SwizzledTile:
         return SwizzledTile(self.smem, pin(self.stage(step) * _STAGE_BYTES), _SIDE)
 
-    def factors(self, number: Expr) -> tuple[Buffer, Expr]:
-        """Return the set of that number: a buffer, and the index in it of this thread's first row."""
-        return T.view(self.smem, (_SMEM_BYTES // 4,), "float32"), _FACTORS // 4 + number * _SIDE + self.row
+    def factors(self, stage: Expr) -> tuple[Buffer, Expr]:
+        """Return a stage's factors: a buffer, and the index in it of this thread's first row."""
+        return T.view(self.smem, (_SMEM_BYTES // 4,), "float32"), _FACTORS // 4 + stage * _SIDE + self.row
 
     @macro
     def finish_tile(self, blocks: Expr) -> None:
-        self.done[0] = T.truncmod(self.done[0] + blocks, 2 * _STAGES)
-        T.sync_threads(_CTA_BARRIER, _THREADS)  # Wait until O has left shared memory.
+        self.done[0] = T.truncmod(self.done[0] + blocks + 1, 2 * _STAGES)
 
     def _count(self, step: Expr) -> Expr:
         return T.cast(self.done[0] + step, "uint32")
@@ -132,7 +135,7 @@ def kernel(keys: LatentKeys, args: SplitArguments, config: LatentConfig, prelude
     preludes = fp8.prelude(keys.problem.variant.fp8_cache) + latent_rows.PRELUDE + prelude
     with T.Kernel(args.ctas, threads=_THREADS, name="latent_wgmma", prelude=preludes) as cta_index:
         smem = T.alloc_shared((_SMEM_BYTES,), "uint8")
-        loaded = T.alloc_barrier([_VALUE_THREADS] * _STAGES)
+        loaded = T.alloc_barrier([(1 if keys.upcasts else 2) * _VALUE_THREADS] * _STAGES)
         scored = T.alloc_barrier([_SCORE_THREADS] * _STAGES)
         done = T.alloc_local((1,), "int32")
         done[0] = 0
@@ -140,8 +143,10 @@ def kernel(keys: LatentKeys, args: SplitArguments, config: LatentConfig, prelude
         clear_padding(split)
         cta = _Cta(keys, split, smem, warp_index(), loaded, scored, done)
         if cta.warp < _VALUE_WARPS:
+            T.set_max_nreg(_VALUE_REGISTERS, 1)
             for_each_part(split, partial(_multiply_values, cta))
         else:
+            T.set_max_nreg(_SCORE_REGISTERS, 0)
             for_each_part(split, partial(_compute_scores, cta))
 
 
@@ -151,13 +156,12 @@ def _compute_scores(cta: _Cta, part: TilePart) -> None:
     problem = cta.keys.problem.with_k_scale()
     dtype = problem.variant.dtype
     tile = part.tile
-    held = cta.split.config.held
-    rest = round_up(problem.variant.head_dim, 16) - held
+    depth = round_up(problem.variant.head_dim, 16)
     acc_s = T.alloc_local((_SIDE // 2,), "float32")
     earlier_sum = T.alloc_local((2,), "float32")
 
     # Prologue.
-    q = _load_q(cta, part)
+    _load_q(cta, part)
     tokens, heads = zip(tile.token_and_head(cta.row), tile.token_and_head(cta.row + 8), strict=True)
     tile_tokens = (tile.first_token, tile.first_token + tile.tokens - 1)
     softmax = make_softmax(problem.softmax_scale)
@@ -171,10 +175,7 @@ def _compute_scores(cta: _Cta, part: TilePart) -> None:
         mask_keys = cta.keys.key_mask(tile, column)
         T.mbarrier_wait_parity(cta.loaded[cta.stage(step)], cta.phase(step))  # Wait for the block's copies,
         T.fence_proxy_async()  # and show them to the tensor cores.
-        if held:
-            wgmma.issue(acc_s, dtype, q, _k_major(cta, held, k.offset), accumulate=False)
-        operands = [_k_major(cta, rest, start + tile_bytes(_SIDE, held)) for start in (_Q, k.offset)]
-        wgmma.issue(acc_s, dtype, *operands, accumulate=held > 0)
+        wgmma.issue(acc_s, dtype, _k_major(cta, depth, _Q), _k_major(cta, depth, k.offset), accumulate=False)
         T.wait_wgmma(0)
         T.warpgroup_fence_operand(acc_s)
         coords = ScoreCoords(tile.window, tile.queries.index, tokens, heads, tile_tokens, column)
@@ -184,10 +185,12 @@ def _compute_scores(cta: _Cta, part: TilePart) -> None:
         _publish_p(cta, step, acc_s, softmax, earlier_sum)
 
     # Epilogue.
+    last_stage = cta.stage(part.blocks)
+    T.mbarrier_wait_parity(cta.loaded[last_stage], cta.phase(part.blocks))  # Wait until its factors are read.
     for half in (0, 1):
         softmax.row_sum[half] += earlier_sum[half]
         _finalize_row(cta, problem, part, softmax, half)
-    T.sync_threads(_CTA_BARRIER, _THREADS)  # The value warpgroups wait here for the last factors.
+    T.mbarrier_arrive(cta.scored[last_stage])
     cta.finish_tile(part.blocks)
 
 
@@ -196,10 +199,8 @@ def _k_major(cta: _Cta, depth: int, offset: Expr) -> wgmma.Operand:
 
 
 @macro
-def _load_q(cta: _Cta, part: TilePart) -> Buffer:
-    """Copy Q to shared memory, and return its first columns as an A fragment."""
+def _load_q(cta: _Cta, part: TilePart) -> None:
     q = cta.keys.problem.q
-    fragment = T.alloc_local((max(cta.split.config.held // 4, 1),), "uint32")
     tile = SwizzledTile(cta.smem, _Q, _SIDE)
     rows_at_once = _SCORE_THREADS // ROW_THREADS
     for iteration in T.unroll(_SIDE // rows_at_once, unroll_factor=1):
@@ -208,9 +209,8 @@ def _load_q(cta: _Cta, part: TilePart) -> Buffer:
         latent_rows.copy_head(tile, row, q, start, True)
     T.ptx_commit_group()
     T.ptx_wait_group(0)
+    T.fence_proxy_async()
     T.sync_threads(_SCORE_BARRIER, _SCORE_THREADS)  # Wait for the copies of the whole warpgroup.
-    mma.load_fragment(fragment, tile, cta.warp % 4 * 16)
-    return fragment
 
 
 @macro
@@ -223,7 +223,7 @@ def _publish_p(cta: _Cta, step: Expr, p: Buffer, softmax: OnlineSoftmax, earlier
         factor = pin(T.Select(softmax.corrected[0] != 0, softmax.correction[half], T.float32(1)))
         if lane_id() % 4 == 0:
             floats[first + 8 * half] = factor
-        # A compensated sum, since a tile may have millions of keys. The softmax keeps only what rounding drops.
+        # A compensated sum, for tiles of millions of keys. The softmax keeps only what rounding drops.
         earlier = pin(T.call_pure_extern("float32", "__fmul_rn", earlier_sum[half], factor))
         earlier_sum[half] = earlier + softmax.row_sum[half]
         softmax.row_sum[half] -= earlier_sum[half] - earlier
@@ -253,7 +253,7 @@ def _finalize_row(
     token, head = tile.token_and_head(row)
     of_keys, inverse = softmax.finalize(half)
     normalizer, keys_weight = add_sink(problem, of_keys, head, part.is_first)
-    floats, first = cta.factors(_STAGES)
+    floats, first = cta.factors(cta.stage(part.blocks))
     if lane_id() % 4 == 0:
         floats[first + 8 * half] = problem.times_v_scale(inverse * keys_weight)
         if part.is_whole:
@@ -290,8 +290,6 @@ def _multiply_values(cta: _Cta, part: TilePart) -> None:
             k = cta.block(ahead)
             for half in (0, 1):
                 keys.copy_row(k, rows[half], pin(T.max(starts[half], 0)), starts[half] >= 0)
-            if not keys.upcasts:
-                T.cp_async_barrier_noinc(cta.loaded[cta.stage(ahead)])
         if keys.upcasts:
             T.ptx_commit_group()
             for _ in once_if(T.And(ahead > 0, ahead <= blocks)):
@@ -299,11 +297,16 @@ def _multiply_values(cta: _Cta, part: TilePart) -> None:
                 for half in (0, 1):
                     keys.upcast_row(cta.block(ahead - 1), rows[half])
                 T.fence_proxy_async()
+            if ahead > 0:
                 T.mbarrier_arrive(cta.loaded[cta.stage(ahead - 1)])
+        elif ahead <= blocks:  # One arrival orders this thread's reads of the factors, and one its copies.
+            T.mbarrier_arrive(cta.loaded[cta.stage(ahead)])
+            T.cp_async_barrier_noinc(cta.loaded[cta.stage(ahead)])
 
     # Epilogue.
-    T.sync_threads(_CTA_BARRIER, _THREADS)  # Wait for the last factors.
+    T.mbarrier_wait_parity(cta.scored[cta.stage(blocks)], cta.phase(blocks))  # Wait for the last factors.
     _store_output(cta, part, acc_o)
+    T.sync_threads(_VALUE_BARRIER, _VALUE_THREADS)  # Wait until O has left the stage that is filled next.
     cta.finish_tile(blocks)
 
 
@@ -337,7 +340,7 @@ def _store_output(cta: _Cta, part: TilePart, acc_o: Buffer) -> None:
     vectors = T.view(cta.smem, (_SMEM_BYTES // 16, 4), "uint32")
     words = T.alloc_local((4,), "uint32")
     as_floats = T.view(words, (4,), "float32")
-    floats, first = cta.factors(_STAGES)
+    floats, first = cta.factors(cta.stage(part.blocks))
     factors = [pin(floats[first + 8 * half]) for half in (0, 1)]
     for r in tuple(range(int(acc_o.shape[0]))):
         acc_o[r] *= factors[r // 2 % 2]

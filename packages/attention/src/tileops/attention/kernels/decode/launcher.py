@@ -1,12 +1,18 @@
 """The host side of decode: the config, the number of splits, and the launches of `split_kv` and `combine`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from tileops.attention.kernels.call_spec import MAX_TOKENS, AttentionCall, AttentionFwdInterface, Inputs
+from tileops.attention.kernels.call_spec import (
+    MAX_NARROW_HEAD,
+    MAX_TOKENS,
+    AttentionCall,
+    AttentionFwdInterface,
+    Inputs,
+)
 from tileops.attention.kernels.common.arguments import ForwardArguments, InputArguments, forward_arguments
 from tileops.attention.kernels.common.mma_attention import MmaConfig
 from tileops.attention.kernels.common.variant import (
@@ -16,6 +22,7 @@ from tileops.attention.kernels.common.variant import (
     variant_of,
 )
 from tileops.attention.kernels.decode.combine import CombineLauncher
+from tileops.attention.kernels.decode.combine_wide import WideCombineLauncher
 from tileops.attention.kernels.decode.latent_wgmma import VALUE_DIM, LatentConfig, latent_wgmma
 from tileops.attention.kernels.decode.split_kv import (
     TILE_OVERHEAD,
@@ -72,11 +79,18 @@ class SplitLauncher:
         self._program = program or split_kv(variant, config)
         self._may_cut = not variant.batch_invariant
         self._is_dense = variant.layout == "dense"
-        self._combine = CombineLauncher(
-            variant, config.mma.tile_rows, config.partial_dtype(variant), sm_count
-        )
+        self._combine: CombineLauncher | WideCombineLauncher
+        if variant.value_dim > MAX_NARROW_HEAD:
+            self._combine = WideCombineLauncher(variant, config.mma.tile_rows, config.partial_dtype(variant))
+        else:
+            self._combine = CombineLauncher(variant, config.mma.tile_rows)
         self._config = config
         self._sm_count = sm_count
+
+    def load(self, q: Tensor) -> None:
+        """Compile or load both programs, so that a later call need not."""
+        self._program.on(q)
+        self._combine.program.on(q)
 
     def launch(
         self, q: Tensor, forward: ForwardArguments, max_queries: int = MAX_TOKENS, more: tuple[Any, ...] = ()
@@ -128,7 +142,7 @@ class SplitKVKernel(AttentionKernel, AttentionFwdInterface):
     """The schedule for decode, on every GPU."""
 
     tuning_name = "tileops.attention.kernels.split_kv.SplitKVKernel"
-    program = staticmethod(split_kv)
+    program: Callable[..., Program] = staticmethod(split_kv)
 
     def __init__(self, variant: AttentionVariant, config: SplitConfig, sm_count: int) -> None:
         super().__init__(variant, config, sm_count)
@@ -166,7 +180,7 @@ class LatentWgmmaKernel(SplitKVKernel):
             return f"takes only latents of {VALUE_DIM}"
         if call.group <= 16 and not call.many_latent_rows:
             return "needs more than 16 heads times queries a sequence"
-        return "has too few keys to make up for its large partial results" if call.small_decode else None
+        return None
 
     @classmethod
     def candidates(cls, call: AttentionCall) -> Sequence[SplitConfig]:

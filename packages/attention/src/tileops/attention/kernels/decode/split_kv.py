@@ -11,13 +11,15 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
+from tileops.attention.kernels.call_spec import MAX_NARROW_HEAD
 from tileops.attention.kernels.common import fp8, padding
 from tileops.attention.kernels.common.arguments import ForwardArguments
 from tileops.attention.kernels.common.mma_attention import MmaConfig, QueryTile, attend, store_output
 from tileops.attention.kernels.common.problem import ForwardProblem, make_forward_problem
 from tileops.attention.kernels.common.sequences import SeqInfo, Window, sequence_at, window_of
 from tileops.attention.kernels.common.variant import AttentionVariant
-from tileops.attention.kernels.decode.combine import NO_CUT_TILE, CutTile, Partials
+from tileops.attention.kernels.decode.combine import Cut, Partials
+from tileops.attention.kernels.decode.combine_wide import WidePartials
 from tileops.core import program
 from tileops.tiles import Buffer, Expr, T, ceil_div, macro, pin
 from tileops.tiles.arguments import Int32, Pointer, prim_func
@@ -169,8 +171,9 @@ def find_split(
     in_group = pin((in_split - kv_head * ctas_per_kv_head) * tile_rows)
     first_head = pin(kv_head * problem.group + in_group)
     heads = pin(T.min(problem.group - in_group, tile_rows))
-    dtype = config.partial_dtype(problem.variant)
-    partials = Partials(scratch, problem.variant.value_dim, tile_rows, args.ctas, ctas_per_split, dtype)
+    partials = Partials(scratch, problem.variant.value_dim, tile_rows, args.ctas, ctas_per_split)
+    if problem.variant.value_dim > MAX_NARROW_HEAD:
+        partials = WidePartials(**vars(partials), dtype=config.partial_dtype(problem.variant))
     work_of = partial(_sequence_work, problem, config.mma, args.max_queries, tile_tokens)
     wait_for_previous(problem.variant.pdl)
 
@@ -185,8 +188,7 @@ def find_split(
         split_cost = _split_cost(problem, work_of, splits, config.min_split_cost)
         _seek(problem, work_of, split_cost * T.cast(split, "int64"), seq_index, seq_begin)
     split_begin = pin(split_cost * T.cast(split, "int64"))
-    if T.And(T.get_thread_binding() == 0, T.Not(T.isnullptr(partials.scratch.data))):
-        partials.write_header(cta_index, NO_CUT_TILE)
+    partials.record_whole(cta_index)
     return Split(
         *(problem, config, partials, cta_index, work_of, tile_tokens, kv_head, first_head, heads),
         *(split_begin, split_cost, seq_index, seq_begin),
@@ -281,14 +283,16 @@ def _part_of(split: Split, tile: QueryTile, work: _SequenceWork, before: Expr, s
     )
     is_first = pin(before <= 0)
     is_whole = pin(T.And(is_first, before + split_cost >= work.tile_cost))
-    if T.And(T.And(is_first, T.Not(is_whole)), T.get_thread_binding() == 0):
-        lse = split.problem.lse
-        first_row = T.cast(tile.queries.index_in(lse, tile.first_token, tile.first_head), "int32")
-        parts = T.cast(ceil_div(work.tile_cost - before, split_cost), "int32")
-        split.partials.write_header(split.cta_index, CutTile(parts, first_row, tile.tokens, tile.heads))
+    first_row = partial(_first_row, split.problem, tile)
+    cut = Cut(before, work.tile_cost, split_cost, is_first, is_whole, first_row, tile.tokens, tile.heads)
+    split.partials.record_part(split.cta_index, cut)
     slot = pin(split.partials.slot(split.cta_index, is_first))
     first_block = pin(work.first_block + begin - TILE_OVERHEAD)
     return TilePart(tile, first_block, pin(end - begin), is_first, is_whole, slot)
+
+
+def _first_row(problem: ForwardProblem, tile: QueryTile) -> Expr:
+    return T.cast(tile.queries.index_in(problem.lse, tile.first_token, tile.first_head), "int32")
 
 
 def _attend(split: Split, smem: Buffer, part: TilePart) -> None:

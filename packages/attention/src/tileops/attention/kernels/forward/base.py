@@ -79,7 +79,12 @@ class PrefillKernel(AttentionKernel, AttentionFwdInterface):
         decode_queries = 0
         if self.decode is not None:
             decode_queries = max_decode_queries(tokens, forward.inputs.batch, heads, forward.inputs.group)
-            self.decode.launch(q, forward, decode_queries)
+            # The host knows the length of a lone sequence, unless that may have padding.
+            if forward.inputs.batch > 1 or self.variant.padded or tokens <= decode_queries:
+                self.decode.launch(q, forward, decode_queries)
+            else:
+                self.decode.load(q)
+                decode_queries = 0
             if 2 * heads <= pack * self.sm_count:  # A server must not compile at its first prefix-cache hit.
                 for program in (self.kernel, self.split, self.merge):
                     program.on(q)

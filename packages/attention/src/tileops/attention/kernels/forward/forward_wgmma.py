@@ -108,7 +108,9 @@ class ForwardWgmmaKernel(PrefillKernel):
     def heads_in_tile(self, heads: int, group: int) -> int:
         """The tiles of a token are to be even in number, since the scheduler balances them in pairs."""
         most = self.config.max_pack if self.variant.layout == "paged" else 1
-        return next((pack for pack in (8, 4, 2) if pack <= most and group % pack == heads % (2 * pack) == 0), 1)
+        return next(
+            (pack for pack in (8, 4, 2) if pack <= most and group % pack == heads % (2 * pack) == 0), 1
+        )
 
     def arguments(self, forward: ForwardArguments, scheduler: SchedulerArguments) -> ForwardWgmmaArguments:
         page_pitch = 0
@@ -123,7 +125,9 @@ def forward_wgmma(variant: AttentionVariant, config: ForwardWgmmaConfig) -> Any:
     def body(problem: ForwardProblem, args: ForwardWgmmaArguments) -> None:
         if variant.layout == "paged":  # As in `heads_in_tile`.
             bits = problem.group | problem.q.heads >> 1 | config.max_pack
-            problem = replace(problem, log_pack=T.popcount(T.cast((bits - 1) & ~bits, "uint32")).astype("int32"))
+            problem = replace(
+                problem, log_pack=T.popcount(T.cast((bits - 1) & ~bits, "uint32")).astype("int32")
+            )
         _kernel(problem, args.scheduler, args.page_pitch, config)
 
     return prefill_func(ForwardWgmmaArguments, variant, body)

@@ -2,7 +2,7 @@
 
 The keys of each tile are split over several CTAs. To a prefill kernel, part ``j`` of head ``h`` is head
 ``h * splits + j`` of a wider output in scratch memory, with a normalizer in the place of each LSE. In
-`merge_splits` a warp then takes one token and head: each lane weighs one part, and all lanes sum the columns.
+`merge_splits` a warp then takes one token and head: each lane weighs two parts, and all sum the columns.
 """
 
 from collections.abc import Callable
@@ -29,11 +29,12 @@ from tileops.tiles.online_softmax import Normalizer
 from tileops.tiles.reduce import MAX, SUM, warp_reduce
 from tileops.tiles.warp import WARP_SIZE, lane_id
 
-_MAX_SPLITS = WARP_SIZE
+_MAX_SPLITS = 2 * WARP_SIZE
 _MIN_KEYS = 1024  # With fewer, the second launch costs about what splitting saves.
 _MIN_SPLIT_KEYS = 256
 _WARPS = 4
 _PARTS_IN_FLIGHT = 8
+_HALF_WARP = WARP_SIZE // 2
 
 
 def count_splits(inputs: Inputs, tile_rows: int, sm_count: int, skip_up_to: int, pack: int) -> int:
@@ -49,11 +50,11 @@ def count_splits(inputs: Inputs, tile_rows: int, sm_count: int, skip_up_to: int,
     batch = batch_of(inputs)
     if inputs.k_offsets is None:
         tiles = heads * batch * ceil_div(tokens, tile_rows)
-    else:  # Each sequence that is long enough has a first tile.
+    else:  # Take the sequences that can be long enough for equally long. Others have at most twice the tiles.
         sequences = min(batch, tokens // (skip_up_to + 1))
         if sequences == 0:
             return 1
-        tiles = heads * (sequences + (tokens - sequences) // tile_rows)
+        tiles = heads * sequences * ceil_div(tokens, sequences * tile_rows)
     if 2 * tiles > sm_count:
         return 1
     keys = inputs.k.shape[-3] * (1 if inputs.table is None else inputs.table.shape[1])
@@ -148,29 +149,42 @@ def _merge_row(
     loaded = T.alloc_local((_PARTS_IN_FLIGHT, VECTOR), problem.variant.dtype)
     values = T.alloc_local((VECTOR,), "float32")
 
-    # Each lane finds the weight of one part. That is 0 for the lanes past the last.
-    own_max = pin(T.if_then_else(lane_id() < count, normalizers[first_part + lane_id(), 0], -infinity()))
-    own_sum = pin(T.if_then_else(lane_id() < count, normalizers[first_part + lane_id(), 1], T.float32(0)))
-    joint_max = warp_reduce(own_max, MAX)
-    share = pin(own_sum * T.Select(own_max == joint_max, T.float32(1), exp_flushed(own_max - joint_max)))
-    joint_sum = warp_reduce(share, SUM)
+    # Each lane finds the weights of two neighbouring parts. Those past the last have 0.
+    own = [_load_normalizer(normalizers, first_part, 2 * lane_id() + i, count) for i in (0, 1)]
+    joint_max = warp_reduce(MAX.combine(own[0].max, own[1].max), MAX)
+    shares = [
+        pin(part.sum * T.Select(part.max == joint_max, T.float32(1), exp_flushed(part.max - joint_max)))
+        for part in own
+    ]
+    joint_sum = warp_reduce(shares[0] + shares[1], SUM)
     normalizer, keys_weight = add_sink(problem, Normalizer(joint_max, joint_sum), head, count > 0)
-    weight = pin(T.Select(joint_sum == 0, T.float32(0), share / joint_sum * keys_weight))
+    weights = [pin(T.Select(joint_sum == 0, T.float32(0), one / joint_sum * keys_weight)) for one in shares]
 
-    # Each lane sums one vector at a time. Past the last vector or part it loads that again.
-    for first_vector in tuple(range(0, row_vectors, WARP_SIZE)):
-        vector = pin(T.min(first_vector + lane_id(), row_vectors - 1))
+    # Each lane sums one vector at a time, and each half of the warp every other group of parts.
+    # Past the last vector or part it loads that again.
+    own_part = lane_id() // _HALF_WARP * _PARTS_IN_FLIGHT
+    for first_vector in tuple(range(0, row_vectors, _HALF_WARP)):
+        vector = pin(T.min(first_vector + lane_id() % _HALF_WARP, row_vectors - 1))
         for i in T.unroll(VECTOR):
             values[i] = 0
-        for iteration in T.unroll(ceil_div(count, _PARTS_IN_FLIGHT), unroll_factor=1):
+        for iteration in T.unroll(ceil_div(count, 2 * _PARTS_IN_FLIGHT), unroll_factor=1):
+            first = pin(iteration * 2 * _PARTS_IN_FLIGHT + own_part)
             for j in T.unroll(_PARTS_IN_FLIGHT):
-                part = first_part + T.min(iteration * _PARTS_IN_FLIGHT + j, count - 1)
-                at = pin(part * row_vectors + vector)
+                at = pin((first_part + T.min(first + j, count - 1)) * row_vectors + vector)
                 for i in T.vectorized(VECTOR):
                     loaded[j, i] = parts[at, i]
-            for j in T.unroll(_PARTS_IN_FLIGHT):
-                factor = pin(T.shfl_sync(weight, iteration * _PARTS_IN_FLIGHT + j))
+            for j in tuple(range(_PARTS_IN_FLIGHT)):
+                factor = pin(T.shfl_sync(weights[j % 2], (first + j) // 2))
                 for i in T.unroll(VECTOR):
                     values[i] += T.Select(factor == 0, T.float32(0), upcast(loaded[j, i]) * factor)
-        if first_vector + lane_id() < row_vectors:
+        for i in T.unroll(VECTOR):
+            values[i] += T.shfl_xor(values[i], _HALF_WARP)
+        if lane_id() < T.min(row_vectors - first_vector, _HALF_WARP):
             store_output(problem, SeqInfo(0, 0, 0), (token, head), vector, values, normalizer)
+
+
+def _load_normalizer(normalizers: Buffer, first: Expr, part: Expr, count: Expr) -> Normalizer:
+    fields = zip((0, 1), (-infinity(), T.float32(0)), strict=True)
+    return Normalizer(
+        *[pin(T.if_then_else(part < count, normalizers[first + part, i], no)) for i, no in fields]
+    )

@@ -30,7 +30,7 @@ class RegisterBudget:
 
 _TWO_CONSUMERS = RegisterBudget(producer=24, consumer=240)
 _THREE_CONSUMERS = RegisterBudget(producer=32, consumer=160)
-_SMALL_PAGES = RegisterBudget(producer=40, consumer=232)  # The producer looks up several pages for a block.
+_SMALL_PAGES = RegisterBudget(producer=40, consumer=232)  # The producer gathers several pages for a block.
 _FP8_CACHE = RegisterBudget(producer=104, consumer=200)  # Its upcast takes a fifth longer with 56.
 
 
@@ -170,10 +170,14 @@ def configs_for(call: AttentionCall) -> list[ForwardWgmmaConfig]:
         return [_fit(call, ForwardWgmmaConfig(2, block_keys, q_in_registers=False))]
     if call.value_width > 128 or call.width > 192:
         configs = [ForwardWgmmaConfig(2, 64, q_in_registers=False)]
-    elif call.width > 128 or call.mask_dtype or call.layout == "paged":
+    elif call.width > 128 or call.mask_dtype:
         configs = [ForwardWgmmaConfig(2, 128, q_in_registers=False)]
     else:
         configs = [ForwardWgmmaConfig(2, 128, q_in_registers) for q_in_registers in (True, False)]
+        if (
+            call.layout == "paged" and call.page_rows < 128
+        ):  # The producer of small pages needs the registers.
+            configs.reverse()
     if widest <= 64 and not call.mask_dtype:
         # A third warpgroup hides more of the softmax, but its taller tile fits a narrow window less well,
         # and a short sequence has no rows for it.

@@ -35,9 +35,8 @@ def produce_by_tma(
     One thread of each of the first `TMA_WARPS` runs this; or where a block gathers pages, all their threads.
     """
     # Prologue: the empty tile before the first, and a V for its P V. A new pipeline needs no wait.
-    if warp == _Q_WARP:
-        if _is_elected(cta):
-            cta.queue.put(-1, EMPTY_TILE)
+    if warp == _Q_WARP and _is_elected(cta):
+        cta.queue.put(-1, EMPTY_TILE)
     if warp == _V_WARP:
         if _is_elected(cta):
             cta.v_pipeline.producer_commit()

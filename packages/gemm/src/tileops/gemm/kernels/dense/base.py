@@ -8,7 +8,7 @@ import torch
 
 from tileops.core import Kernel, Program, is_batch_invariant, per_bucket
 from tileops.gemm.kernels.call_spec import GemmCall, ScaledGemmFwdInterface
-from tileops.gemm.kernels.common.cost_model import Sizes
+from tileops.gemm.kernels.common.cost_model import Sizes, row_cost
 from tileops.gemm.kernels.dense.arguments import Columns, GemmLaunch, GemmVariant, Strides
 from tileops.tiles.arguments import flatten
 from tileops.tiles.host import dtype_name
@@ -102,10 +102,12 @@ class GemmKernel(Kernel, ScaledGemmFwdInterface):
         total_n = (2 * n if variant.epilogue.gated else n) + sum(other.n for other in further)
         # All weights have one row stride, which one of a single row would not show.
         weight = next((other.b for other in further if other.n > 1), b)
+        a_strides, b_strides = _operand_strides(a, batch), _operand_strides(weight, batch)
+        costs = row_cost(a_strides.row), row_cost(b_strides.row)
         if variant.trans_a:
-            block = _block_by_k(k, self, batch, m, total_n)
+            block = _block_by_k(k, self, batch, m, total_n, costs)
         else:
-            block = _block_by_m(m, self, batch, total_n, k)
+            block = _block_by_m(m, self, batch, total_n, k, costs)
         launch = GemmLaunch(
             a=a,
             extra=extra,
@@ -113,8 +115,8 @@ class GemmKernel(Kernel, ScaledGemmFwdInterface):
             batch=batch,
             m=m,
             k=k,
-            a_strides=_operand_strides(a, batch),
-            b_strides=_operand_strides(weight, batch),
+            a_strides=a_strides,
+            b_strides=b_strides,
             d_strides=Strides(d.stride(0), d.stride(-2)) if variant.strided_result else Strides(0, 0),
             sm_count=self._sm_count,
             dynamic_block=block,
@@ -137,13 +139,13 @@ def _operand_strides(operand: torch.Tensor, batch: int) -> Strides:
 
 
 @per_bucket
-def _block_by_m(m: int, kernel: GemmKernel, batch: int, n: int, k: int) -> int:
-    return kernel.dynamic_block(Sizes(kernel._sm_count, batch, m, n, k))
+def _block_by_m(m: int, kernel: GemmKernel, batch: int, n: int, k: int, costs: tuple[float, float]) -> int:
+    return kernel.dynamic_block(Sizes(kernel._sm_count, batch, m, n, k, *costs))
 
 
 @per_bucket
-def _block_by_k(k: int, kernel: GemmKernel, batch: int, m: int, n: int) -> int:
-    return kernel.dynamic_block(Sizes(kernel._sm_count, batch, m, n, k))
+def _block_by_k(k: int, kernel: GemmKernel, batch: int, m: int, n: int, costs: tuple[float, float]) -> int:
+    return kernel.dynamic_block(Sizes(kernel._sm_count, batch, m, n, k, *costs))
 
 
 def dtype_refusal(call: GemmCall) -> str | None:

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from tileops.core import Kernel, is_batch_invariant
 from tileops.gemm.kernels.call_spec import GemmCall, ScaledGemmFwdInterface
+from tileops.gemm.kernels.common.cost_model import Sizes, row_cost
 from tileops.gemm.kernels.dense.base import MAX_SCRATCH_BYTES, GemmKernel, dtype_refusal
 from tileops.gemm.kernels.dense.long_k import GemmLongKKernel
 from tileops.gemm.kernels.dense.pad_rows import padded_copy, pitch_of
@@ -25,7 +26,7 @@ from tileops.tiles import ceil_div
 from tileops.tiles.language import round_up
 
 _VECTOR = 8
-_MIN_K = {1: 64, 2: 256, 4: 256}  # By alignment. Below this, the general kernel's one launch is as good.
+_MIN_K = {1: 32, 2: 256, 4: 256}  # By alignment. Below this, a kernel of one launch is as good.
 # A chunk has a multiple of these, so that it starts on a 16-byte boundary and fills its tiles.
 _CHUNK_STEPS = {"batch": 8, "m": 128, "n": 128}
 
@@ -35,6 +36,14 @@ class _PaddedCall(GemmCall):
     @property
     def alignment(self) -> int:
         return _VECTOR
+
+    @property
+    def sizes(self) -> Sizes:
+        """The rows of a copy start cache lines."""
+        sizes = super().sizes
+        pitches = self.m if self.trans_a else self.k, self.k if self.trans_b else self.n
+        costs = [1.0 if pitch % _VECTOR else row_cost(pitch) for pitch in pitches]
+        return sizes._replace(a_row_cost=costs[0], b_row_cost=costs[1])
 
 
 class _Chunk(NamedTuple):

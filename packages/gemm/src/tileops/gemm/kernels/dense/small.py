@@ -8,7 +8,7 @@ kernels would reach far past such a matrix, where TMA is slow, and TMA reads no 
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import product
 from typing import Any
@@ -25,7 +25,11 @@ from tileops.tiles.tile import SwizzledTile, address
 from tileops.tiles.warp import WARP_SIZE, lane_id, warp_id
 
 _MAX_K = 256
-_SMEM_BYTES = (24 * 1024, 56 * 1024)  # For 9 and 4 CTAs on an SM.
+# Where it is the fastest, measured on an H200.
+_SHORT_K = 40
+_SMALL_AREA = 64 * 128  # Of one result, with M in whole fragments.
+_TINY_RESULT = 2**15
+_FEW_SINGLE_LOADS = 64
 _MMA = 16  # The side of a fragment.
 _PIECE_COLUMNS = 2 * _MMA
 _PIECE_BYTES = _MMA * _PIECE_COLUMNS * 2
@@ -40,12 +44,14 @@ class SmallConfig:
 
     threads: int
     smem_bytes: int
-    force: tuple | None = None
 
     @property
     def operand_bytes(self) -> int:
         """After the operands, each warp has room for a piece of the result."""
         return self.smem_bytes - self.threads // WARP_SIZE * _PIECE_BYTES
+
+
+_CONFIGS = SmallConfig(128, 24 * 1024), SmallConfig(256, 56 * 1024)  # For 8 and 4 CTAs on an SM.
 
 
 def _pitch(columns: Expr) -> Expr:
@@ -59,10 +65,10 @@ def _operand_bytes(side: int, k: int, k_major: bool) -> int:
 
 def _best_tile(sizes: Sizes, variant: GemmVariant, config: SmallConfig) -> tuple[int, int, int]:
     """Return the shared memory and the sides of the tile that leaves the busiest SM the least work."""
-    sm_count, batch, m, n, k = sizes
+    sm_count, batch, m, n, k, *_ = sizes
     load_work = round_up(k, _MMA) * (4 if variant.load_alignment == 1 else 1)
     options = []
-    for most_m, most_n in [config.force] if config.force else product((16, 32, 64, 128), (32, 64, 128, 256)):
+    for most_m, most_n in product((16, 32, 64, 128), (32, 64, 128, 256)):
         m_tiles, n_tiles = ceil_div(m, most_m), ceil_div(n, most_n)
         block_m = round_up(ceil_div(m, m_tiles), _MMA)
         block_n = round_up(ceil_div(n, n_tiles), _PIECE_COLUMNS if n_tiles > 1 else _MMA)
@@ -83,21 +89,29 @@ class GemmSmallKernel(GemmKernel):
     def refusal(cls, call: GemmCall) -> str | None:
         if not 0 < call.k <= _MAX_K:
             return f"takes K from 1 to {_MAX_K}, got {call.k}"
+        if call.alignment == _VECTOR:
+            is_narrow = call.k <= _SHORT_K or round_up(call.m, _MMA) * call.n <= _SMALL_AREA
+            if 2 * call.batch < call.sm_count or not is_narrow:
+                return "gains over TMA only with GEMMs for half of the SMs, which are small or have a short K"
+        elif call.k > _SHORT_K:
+            is_tiny = call.batch * call.m * call.n <= _TINY_RESULT
+            if not is_tiny or (call.alignment == 1 and call.k >= _FEW_SINGLE_LOADS):
+                return f"gains with unaligned rows and K over {_SHORT_K} only on a tiny result"
         return dtype_refusal(call) or invariance_refusal()
 
     @classmethod
     def config_for(cls, call: GemmCall) -> SmallConfig:
-        smaller, larger = (SmallConfig(128, size) for size in _SMEM_BYTES)
+        smaller, larger = _CONFIGS
         nbytes, *_ = _best_tile(call.sizes, cls.variant_for(call), larger)
         return smaller if nbytes <= smaller.operand_bytes else larger
 
     @classmethod
     def candidates(cls, call: GemmCall) -> Sequence[SmallConfig]:
-        return [cls.config_for(call), SmallConfig(256, _SMEM_BYTES[-1])]
+        return list(dict.fromkeys([cls.config_for(call), _CONFIGS[-1]]))
 
     @staticmethod
     def program(variant: GemmVariant, config: SmallConfig) -> Program:
-        return gemm_small(variant, replace(config, force=None))
+        return gemm_small(variant, config)
 
     def dynamic_block(self, sizes: Sizes) -> int:
         _, block_m, block_n = _best_tile(sizes, self.variant, self.config)
@@ -243,7 +257,9 @@ def _load_fragment(fragment: Buffer, tile: _PaddedTile, mn: Expr, k: Expr, k_maj
 
 
 @macro
-def _store_piece(args: GemmArgs, acc: Buffer, smem: Buffer, offset: Expr, at: tuple[Expr, Expr, Expr]) -> None:
+def _store_piece(
+    args: GemmArgs, acc: Buffer, smem: Buffer, offset: Expr, at: tuple[Expr, Expr, Expr]
+) -> None:
     """Store 16 by 32 results, which pass through ``offset`` of ``smem`` so that lanes follow the rows."""
     dtype = args.variant.dtype
     vector = args.variant.store_alignment

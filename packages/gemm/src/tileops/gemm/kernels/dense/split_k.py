@@ -38,6 +38,7 @@ from tileops.tiles.tile import OperandTile
 
 _SMALL_M = 64  # Up to this, one tile has all rows.
 _MAX_BLOCK_M = 256
+_WIDE_N = 256
 _SHORT_K = 512
 _SHORT_K_SMEM_BYTES = 72 * 1024  # Three CTAs fit on an SM, and hide each other's prologue and epilogue.
 _RASTER_SWIZZLE = 8
@@ -95,7 +96,7 @@ def _default_small_m_config(call: GemmCall) -> SplitKConfig:
         wider = ceil_div(tiles, call.sm_count) % 2 == 0
     else:  # Half of the SMs can draw all of the bandwidth, while the next kernel starts on the others.
         wider = 0.5 < tiles / call.sm_count <= 0.8 and call.m <= 32
-    return _small_m_config(call, 128 if wider and call.k > _SHORT_K else 64, 1)
+    return _small_m_config(call, 128 if wider and call.k > _SHORT_K and call.n > 64 else 64, 1)
 
 
 def _large_m_configs(call: GemmCall) -> list[SplitKConfig]:
@@ -127,8 +128,11 @@ class GemmSplitKKernel(GemmKernel):
     def refusal(cls, call: GemmCall) -> str | None:
         if reason := alignment_refusal(call):
             return reason
-        if _has_small_m(call) or call.n % 8 or call.further or is_batch_invariant():
+        if call.n % 8 or call.further or is_batch_invariant():
             return None
+        if _has_small_m(call):
+            has_waves = call.batch > 1 and call.batch * (call.n // _WIDE_N) >= call.sm_count // 2
+            return "gains nothing on a batch whose wide tiles keep the SMs busy" if has_waves else None
         block_ns = chain(*cost_model.persistent_block_ns(call.trans_b, call.epilogue.gated))
         persistent_us, block_n = cost_model.best_persistent_block_n(call.sizes, block_ns)
         if cls.estimate_us(call) >= persistent_us:

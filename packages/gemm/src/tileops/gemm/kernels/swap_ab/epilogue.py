@@ -109,14 +109,10 @@ def store(
                     results[r] = _scale_and_round(
                         args, acc[first // 2 + r], token_scales[r // 4 * 2 + r % 2], inputs, r // 2 % 2
                     )
-                if variant.unswapped:
-                    row = warp % 4 * 16 + lane % 16
-                    vector = fragment * 2 + lane // 16
-                else:
-                    row = fragment * 16 + lane // 16 * 8 + lane % 8
-                    vector = warp % 4 * 2 + lane // 8 % 2
+                row = fragment * 16 + lane // 16 * 8 + lane % 8
+                vector = warp % 4 * 2 + lane // 8 % 2
                 offset = pin(buffer_start + row * SWIZZLE_BYTES + (vector ^ (lane % 8)) * 16)
-                wgmma.stmatrix(address(smem, offset), results, 0, transposed=not variant.unswapped)
+                wgmma.stmatrix(address(smem, offset), results, 0, transposed=True)
             _sync_warpgroup(warpgroup)  # Wait until all four warps have written the chunk.
 
             # From shared to global memory, with eight threads to a row.

@@ -2,13 +2,14 @@
 
 The tensor cores accumulate FP8 with only some 14 bits. So each K step of 128 goes into an accumulator of its
 own, which the CUDA cores then promote: they add it to the float32 one, times its scales if it has any. While
-one warpgroup promotes, the other runs WGMMA.
+one warpgroup promotes, the other runs WGMMA. A lone warpgroup on an unswapped tile has two such
+accumulators, and promotes one while its WGMMAs fill the other.
 
-Such scales lie after the stages, a float for each row of a stage. Three warps fill them in rotation, by
-``cp.async``: a load into registers would queue behind the TMA loads of all stages, and set the pace.
+Such scales lie after the stages, a float for each row of a stage. Three warps load them, in rotation.
 """
 
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 from tileops.gemm.kernels.call_spec import GROUP
@@ -20,27 +21,22 @@ from tileops.tiles.pipeline import Pipeline
 from tileops.tiles.tile import SWIZZLE_BYTES, SWIZZLE_ELEMENTS
 from tileops.tiles.warp import lane_id
 
-PRELUDE = r"""
-__device__ __forceinline__ void copy_scale(const void* target, const void* source) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;"
-               :: "r"((unsigned)__cvta_generic_to_shared(target)), "l"(source) : "memory");
-}
-"""
 _SCALE_WARPS = 3
 _MAX_PROMOTED_TOKENS = 128  # At a time: a wider second accumulator would not fit in the registers.
+_OVERLAPPED_STEPS = 4
+_WITH_WEIGHT_SCALES = "group", "unswapped_block"
+_WITH_TOKEN_SCALES = "group", "block"
+
+# A lane's scale, with the place among the stage's scales at which those of its warp start.
+_LaneScale = tuple[int, Expr]
 
 
 @dataclass(frozen=True)
 class StageScales:
-    """The scales of all stages, from ``floats[start]`` on. A stage has the weight's, and then the tokens'.
-
-    An operand with scales for blocks has those at the start of its part. ``full`` has a barrier for each
-    stage, at which each lane of a scale warp arrives once its copies have landed.
-    """
+    """The scales of all stages, from ``floats[start]`` on. A stage has the weight's, and then the tokens'."""
 
     floats: Buffer
-    start: Expr
-    full: Buffer
+    start: int
 
     def first_vector(self, pipeline: Pipeline) -> Expr:
         """Return where those of the current stage start, in vectors of four, so that loads vectorize."""
@@ -57,39 +53,56 @@ def load_scales(
     tile: WorkTile,
 ) -> None:
     """A scale warp's loop over K. It fills every third stage; ``countdown`` has the stages until its next."""
-    for step in T.unroll(k_range.steps_of(args, tile), unroll_factor=1):
+    k_steps = k_range.steps_of(args, tile)
+    block_n = args.config.block_n
+    lane = lane_id()
+    # The scales of each 16 tokens are permuted, so that a consumer finds its four side by side.
+    permuted_lane = lane // 16 * 16 + lane % 8 // 2 * 4 + lane // 8 % 2 * 2 + lane % 2
+    for step in T.unroll(k_steps, unroll_factor=1):
         if countdown[0] == 0:
+            loaded = _load_step_scales(args, tile, k_range.first + step)
             pipeline.producer_acquire()  # Wait until the consumers have read the stage's last scales.
-            stage = replace(scales, start=4 * scales.first_vector(pipeline))
-            _copy_step_scales(args, stage, tile, pin(k_range.first + step))
-            T.cp_async_barrier_noinc(scales.full[pipeline.stage])
+            first_vector = scales.first_vector(pipeline)
+            for start, scale in tuple(loaded):
+                is_of_weight = start < block_n or args.variant.unswapped
+                index = start + (lane if is_of_weight else permuted_lane)
+                if index < block_n + tile.padded_tokens:
+                    scales.floats[4 * first_vector + index] = scale
+            T.mbarrier_arrive(pipeline.full_barrier)
             countdown[0] = _SCALE_WARPS - 1
         else:
             countdown[0] -= 1
         pipeline.advance()
 
 
-@macro
-def _copy_step_scales(args: SwapABArgs, stage: StageScales, tile: WorkTile, k_step: Expr) -> None:
+def _load_step_scales(args: SwapABArgs, tile: WorkTile, k_step: Expr) -> list[_LaneScale]:
+    """Load this lane's scales of a K step. The scale of a block is multiplied into those of the rows."""
     block_n = args.config.block_n
     row_stride = T.cast(args.k // SWIZZLE_ELEMENTS, "int64")
-    lane = lane_id()
-    if args.variant.scaling == "block":
-        block_row = pin(tile.group * ceil_div(args.n, GROUP) + tile.first_column // GROUP)
-        if lane == 0:
-            _copy_scale(stage, 0, args.weight_scale, block_row * row_stride + k_step)
-    else:
-        rows = pin(args.n - tile.first_column)
-        _copy_row_scales(args, stage, args.weight_scale, tile.first_column, rows, k_step, of_tokens=False)
-    if args.variant.unswapped:  # The tile spans up to two blocks of `x`.
-        if lane < 2:
-            block_row = pin(_block_row(args, tile, lane * GROUP))
-            _copy_scale(stage, block_n + lane, args.x_scale, block_row * row_stride + k_step)
-    else:
-        _copy_row_scales(args, stage, args.x_scale, tile.first_token, tile.tokens, k_step, of_tokens=True)
+    last_token = tile.first_token + tile.tokens - 1
+
+    if args.variant.unswapped:
+        # The tile spans up to two blocks of `x`, and each has its own copy of the weight's scales.
+        rows = _load_row_scales(args, args.weight_scale, tile.first_column, args.n - 1, block_n, k_step)
+        blocks = {
+            offset: pin(args.x_scale[_block_row(args, tile, offset) * row_stride + k_step, 0])
+            for offset in range(0, args.config.block_ms[-1], GROUP)
+        }
+        copies = enumerate(blocks.values())
+        return [(copy * block_n + start, scale * block) for copy, block in copies for start, scale in rows]
+
+    tokens = _load_row_scales(
+        args, args.x_scale, tile.first_token, last_token, args.config.block_ms[-1], k_step
+    )
+    if args.variant.scaling == "group":
+        rows = _load_row_scales(args, args.weight_scale, tile.first_column, args.n - 1, block_n, k_step)
+        return rows + [(block_n + start, scale) for start, scale in tokens]
+    block_row = pin(tile.group * ceil_div(args.n, GROUP) + tile.first_column // GROUP)
+    block = pin(args.weight_scale[block_row * row_stride + k_step, 0])
+    return [(block_n + start, scale * block) for start, scale in tokens]
 
 
-def _block_row(args: SwapABArgs, tile: WorkTile, offset: Expr) -> Expr:
+def _block_row(args: SwapABArgs, tile: WorkTile, offset: int) -> Expr:
     """Return the row of the blocks' scales for what lies ``offset`` rows into an unswapped tile."""
     if args.variant.gated:
         row = tile.first_token + offset // GROUP * (args.m // 2)
@@ -98,32 +111,19 @@ def _block_row(args: SwapABArgs, tile: WorkTile, offset: Expr) -> Expr:
     return tile.group * ceil_div(args.m, GROUP) + row // GROUP if args.variant.grouped else row // GROUP
 
 
-@macro
-def _copy_row_scales(
-    args: SwapABArgs,
-    stage: StageScales,
-    source: Buffer,
-    first_row: Expr,
-    rows: Expr,
-    k_step: Expr,
-    of_tokens: bool,
-) -> None:
-    """Copy the scales of up to ``rows`` rows, one for each lane at a time. No later row is stored."""
-    config = args.config
-    lane = lane_id()
-    row_stride = T.cast(args.k // SWIZZLE_ELEMENTS, "int64")
-    first = pin(T.cast(first_row + lane, "int64") * row_stride + T.cast(k_step, "int64"))
-    # The scales of each 16 tokens are permuted, so that a consumer finds its four side by side.
-    permuted_lane = lane // 16 * 16 + lane % 8 // 2 * 4 + lane // 8 % 2 * 2 + lane % 2
-    place = pin(config.block_n + permuted_lane if of_tokens else lane)
-    for start in tuple(range(0, config.block_ms[-1] if of_tokens else config.block_n, 32)):
-        if start + lane < rows:
-            _copy_scale(stage, place + start, source, first + start * row_stride)
-
-
-def _copy_scale(stage: StageScales, place: Expr, source: Buffer, index: Expr) -> None:
-    pointers = T.access_ptr(stage.floats[stage.start + place], "r"), T.access_ptr(source[pin(index), 0], "r")
-    T.evaluate(T.call_extern("handle", "copy_scale", *pointers))
+def _load_row_scales(
+    args: SwapABArgs, scales: Buffer, first_row: Expr, last_row: Expr, count: int, k_step: Expr
+) -> list[_LaneScale]:
+    """Load the scales of ``count`` rows, one for each lane at a time. Rows past ``last_row`` repeat it."""
+    # In this form no address is kept between K steps, for which these warps have no registers.
+    row_stride = args.k // SWIZZLE_ELEMENTS
+    base = pin(first_row * T.cast(row_stride, "int64"))
+    lane_offset = pin(lane_id() * row_stride + k_step)
+    max_offset = pin(T.min(last_row - first_row, count - 1) * row_stride + k_step)
+    return [
+        (start, pin(scales[base + pin(T.min(lane_offset + start * row_stride, max_offset)), 0]))
+        for start in range(0, count, 32)
+    ]
 
 
 @macro
@@ -134,26 +134,55 @@ def mma_loop(
     for r in T.unroll(width // 2):
         acc[r] = 0
     T.sync_warp()  # This tells ptxas that the warp has converged, so the loop can use uniform registers.
-    if args.config.exp & 1:
-        _wait_for_stage(args, scales, mainloop.pipeline)
-    for step in T.unroll(k_steps, unroll_factor=1):
-        has_next = step + 1 < k_steps
-        if not args.config.exp & 1:
-            _wait_for_stage(args, scales, mainloop.pipeline)
-        if width > _MAX_PROMOTED_TOKENS:
-            _mma_and_promote(args, scales, mainloop, acc, 0, _MAX_PROMOTED_TOKENS)
-            for _ in _scheduling_fence(args):
-                rest = width - _MAX_PROMOTED_TOKENS
-                _mma_and_promote(args, scales, mainloop, acc, _MAX_PROMOTED_TOKENS, rest, has_next)
-        else:
-            _mma_and_promote(args, scales, mainloop, acc, 0, width, has_next)
+    loop = _overlapped_loop if args.config.is_narrow else _serial_loop
+    loop(args, scales, mainloop, k_steps, acc, width)
 
 
 @macro
-def _wait_for_stage(args: SwapABArgs, scales: StageScales, pipeline: Pipeline) -> None:
+def _serial_loop(
+    args: SwapABArgs, scales: StageScales, mainloop: Mainloop, k_steps: Expr, acc: Buffer, width: int
+) -> None:
+    """Only the promotion lies between a step's WGMMAs and the next's. All else is done while they run."""
+    pipeline = mainloop.pipeline
+    last_first = _MAX_PROMOTED_TOKENS if width > _MAX_PROMOTED_TOKENS else 0
     pipeline.consumer_wait()
-    if args.variant.scales_each_step:
-        T.mbarrier_wait_parity(scales.full[pipeline.stage], pipeline.phase)
+    for step in T.unroll(k_steps, unroll_factor=1):
+        if last_first:
+            part = _new_part(0, last_first)
+            _issue(args, scales, mainloop, part)
+            _promote(args, mainloop, acc, part, in_flight=0, releases=False)
+        for _ in _scheduling_fence(args) if last_first else (0,):
+            last = _new_part(last_first, width - last_first)
+            _issue(args, scales, mainloop, last)
+            pipeline.advance()
+            if step + 1 < k_steps:
+                pipeline.consumer_wait()
+            _promote(args, mainloop, acc, last, in_flight=0)
+
+
+@macro
+def _overlapped_loop(
+    args: SwapABArgs, scales: StageScales, mainloop: Mainloop, k_steps: Expr, acc: Buffer, width: int
+) -> None:
+    """ptxas serializes WGMMAs that are in flight across iterations, so each iteration has several steps."""
+    pipeline = mainloop.pipeline
+    even, odd = _new_part(0, width), _new_part(0, width)
+    parts = (even, odd) * (_OVERLAPPED_STEPS // 2)
+    for _ in T.unroll(k_steps // len(parts), unroll_factor=1):
+        pipeline.consumer_wait()
+        _issue(args, scales, mainloop, even)
+        for running, following in tuple(pairwise(parts)):
+            pipeline.advance()
+            pipeline.consumer_wait()
+            _issue(args, scales, mainloop, following)
+            _promote(args, mainloop, acc, running, in_flight=1)
+        pipeline.advance()
+        _promote(args, mainloop, acc, odd, in_flight=0)
+    for _ in T.unroll(k_steps % len(parts), unroll_factor=1):
+        pipeline.consumer_wait()
+        _issue(args, scales, mainloop, even)
+        pipeline.advance()
+        _promote(args, mainloop, acc, even, in_flight=0)
 
 
 def _scheduling_fence(args: SwapABArgs) -> Any:
@@ -165,65 +194,68 @@ def _scheduling_fence(args: SwapABArgs) -> Any:
     return T.unroll(T.min(args.clusters, 1), unroll_factor=1)
 
 
-@macro
-def _mma_and_promote(
-    args: SwapABArgs,
-    scales: StageScales,
-    mainloop: Mainloop,
-    acc: Buffer,
-    first: int,
-    width: int,
-    has_next: Expr = None,
-) -> None:
-    """Add the current K step to ``acc``, for ``width`` tokens of the tile from ``first`` on.
+@dataclass(frozen=True)
+class _Part:
+    """The registers for one K step of ``width`` tokens of the tile, from ``first`` on."""
 
-    The step's last part is told whether it ``has_next`` step, and moves on to that one's stage.
-    """
-    pipeline = mainloop.pipeline
-    scaling = args.variant.scaling
-    has_weight_scales = scaling in ("group", "unswapped_block")
-    has_token_scales = scaling in ("group", "block")
-    step_acc = T.alloc_local((width // 2,), "float32")
-    weight_scales = T.alloc_local((2,), "float32")
-    token_scales = T.alloc_local((width // 4,), "float32")
+    first: int
+    width: int
+    step_acc: Buffer
+    weight_scales: Buffer
+    token_scales: Buffer
+
+
+def _new_part(first: int, width: int) -> _Part:
+    return _Part(first, width, *(T.alloc_local((count,), "float32") for count in (width // 2, 2, width // 4)))
+
+
+@macro
+def _issue(args: SwapABArgs, scales: StageScales, mainloop: Mainloop, part: _Part) -> None:
+    """Start a part on the current stage."""
+    first, width = part.first, part.width
     lane = lane_id()
 
     # Issue the WGMMAs.
     descriptors = _stage_descriptors(mainloop, first)
-    wgmma.issue_stage(step_acc, mainloop.a, replace(mainloop.b, mn=width), descriptors, 0, False)
+    wgmma.issue_stage(part.step_acc, mainloop.a, replace(mainloop.b, mn=width), descriptors, 0, False)
 
     # While they run, read the scales of this thread's two rows, and of its four tokens in each 16.
     first_vector: Expr = scales.first_vector(mainloop.pipeline) if args.variant.scales_each_step else None
-    if has_weight_scales:
+    if args.variant.scaling in _WITH_WEIGHT_SCALES:
+        copy = first // GROUP * args.config.block_n if args.variant.unswapped else 0
         for half in (0, 1):
             row, _ = wgmma.accumulator_coords(2 * half, mainloop.warp)
-            weight_scales[half] = scales.floats[4 * first_vector + row]
-    if has_token_scales:
+            part.weight_scales[half] = scales.floats[4 * first_vector + copy + row]
+    if args.variant.scaling in _WITH_TOKEN_SCALES:
         for fragment in tuple(range(width // 16)):
             vector = first_vector + (args.config.block_n + first) // 4 + fragment * 4 + lane % 4
             for v in T.vectorized(4):
-                token_scales[4 * fragment + v] = scales.floats[vector * 4 + v]
-    if scaling in ("block", "unswapped_block"):
-        place = args.config.block_n + first // GROUP if args.variant.unswapped else 0
-        block_scale = pin(scales.floats[4 * first_vector + place])
-        row_scales = weight_scales if args.variant.unswapped else token_scales
-        for i in T.unroll(row_scales.shape[0]):
-            row_scales[i] *= block_scale
-    if has_next is not None:
-        pipeline.advance()
-        if args.config.exp & 1:
-            if has_next:
-                _wait_for_stage(args, scales, pipeline)
+                part.token_scales[4 * fragment + v] = scales.floats[vector * 4 + v]
 
-    # Wait for the tensor cores, and promote.
-    T.wait_wgmma(0)
-    T.warpgroup_fence_operand(step_acc, num_regs=width // 2)
-    if has_next is not None:
+
+@macro
+def _promote(
+    args: SwapABArgs, mainloop: Mainloop, acc: Buffer, part: _Part, in_flight: int, releases: bool = True
+) -> None:
+    """Wait for a part, after which ``in_flight`` more were issued, and add it to ``acc``.
+
+    The last part of a K step ``releases`` its stage, which is the one before the current.
+    """
+    scaling = args.variant.scaling
+    pipeline = mainloop.pipeline
+    T.wait_wgmma(in_flight)
+    T.warpgroup_fence_operand(part.step_acc, num_regs=part.width // 2)
+    if releases and args.config.is_narrow:
+        # Each lane arrives for itself, which racecheck can follow. A large tile would lose 5% by that.
+        T.mbarrier_arrive(pipeline.empty[T.Select(pipeline.stage == 0, pipeline.stages, pipeline.stage) - 1])
+    elif releases:
         T.sync_warp()  # The lane that releases the stage waits until the others have read their scales.
         pipeline.consumer_release_previous()
-    for r in T.unroll(width // 2):
-        value = step_acc[r] * weight_scales[r // 2 % 2] if has_weight_scales else step_acc[r]
-        acc[first // 2 + r] += value * token_scales[r // 4 * 2 + r % 2] if has_token_scales else value
+    for r in T.unroll(part.width // 2):
+        value = part.step_acc[r]
+        by_row = value * part.weight_scales[r // 2 % 2] if scaling in _WITH_WEIGHT_SCALES else value
+        scaled = by_row * part.token_scales[r // 4 * 2 + r % 2] if scaling in _WITH_TOKEN_SCALES else by_row
+        acc[part.first // 2 + r] += scaled
 
 
 def _stage_descriptors(mainloop: Mainloop, first_token: int) -> tuple[Expr, Expr]:

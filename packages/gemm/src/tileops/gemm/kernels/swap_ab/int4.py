@@ -102,8 +102,7 @@ def mma_loop(
 ) -> None:
     """The consumers' loop over K, for a tile of ``width`` tokens.
 
-    A K step is an even number of chunks, which alternate between two fragments. So one chunk is dequantized
-    while the WGMMAs of the one before run, from one step to the next too.
+    Each half of a K step has fragments of its own, and is dequantized while the WGMMAs of the other run.
     """
     pipeline = mainloop.pipeline
     dtype = args.variant.dtype
@@ -114,7 +113,7 @@ def mma_loop(
     smem_words = T.view(mainloop.smem, (mainloop.smem.shape[0] // 4,), "uint32")
     packed = T.alloc_local((_PANEL_WORDS * panels,), "uint32")
     factors = T.alloc_local((groups, 2), "uint32")  # For each of this thread's two rows.
-    fragments = [T.alloc_local((chunk_registers,), "uint32") for _ in range(2)]
+    fragments = [T.alloc_local((chunk_registers,), "uint32") for _ in range(chunks)]
     own_vector = pin(T.get_thread_binding() + mainloop.warp // 4 * 128 * (panels - 1))
     T.sync_warp()  # This tells ptxas that the warp has converged, so the loop can use uniform registers.
     for step in T.unroll(k_steps, unroll_factor=1):
@@ -132,7 +131,7 @@ def mma_loop(
 
         for chunk in tuple(range(chunks)):
             # Dequantize. Registers alternate between the two rows.
-            fragment = fragments[chunk % 2]
+            fragment = fragments[chunk]
             first = chunk * chunk_registers
             for r in tuple(range(first, first + chunk_registers)):
                 factor = factors[r * groups // (_FRAGMENT_REGISTERS * panels), r % 2]
@@ -144,8 +143,9 @@ def mma_loop(
             descriptor = wgmma.advance_descriptor(of_panel, first % _FRAGMENT_REGISTERS // 2, 16)
             tokens = wgmma.Operand(replace(mainloop.b, mn=width, k=4 * chunk_registers), descriptor)
             wgmma.issue(acc, dtype, fragment, tokens, accumulate=True if chunk > 0 else step > 0)
-            T.wait_wgmma(1)  # Wait for the chunk before, which frees the other fragment.
-            if chunk == 0 and step > 0:
+            if (chunk + 1) % (chunks // 2) == 0:
+                T.wait_wgmma(chunks // 2)  # Wait for the other half, which frees its fragments.
+            if chunk + 1 == chunks // 2 and step > 0:
                 pipeline.consumer_release_previous()
         pipeline.advance()
     T.wait_wgmma(0)

@@ -9,7 +9,7 @@ leaves SMs idle, the CTAs of a cluster split K.
 
 Shared memory holds the pipeline's stages, then the scales of each stage, and then the epilogue's buffers.
 `scheduler` hands out the tiles, `fp8`, `int4` and `mxfp4` have those types' mainloops, and `epilogue` stores.
-Under a gate, `gated` does.
+`unswapped` stores such a tile, and `gated` one under a gate.
 """
 
 from collections.abc import Callable, Sequence
@@ -29,7 +29,7 @@ from tileops.gemm.kernels.call_spec import (
     QuantizedGemmFwdInterface,
 )
 from tileops.gemm.kernels.common.mxfp4 import PRELUDE as MXFP4_PRELUDE
-from tileops.gemm.kernels.swap_ab import epilogue, fp8, gated, int4, mxfp4, split_k
+from tileops.gemm.kernels.swap_ab import epilogue, fp8, gated, int4, mxfp4, split_k, unswapped
 from tileops.gemm.kernels.swap_ab.arguments import SwapABArgs, swap_ab_function
 from tileops.gemm.kernels.swap_ab.config import (
     LONG_GROUP,
@@ -41,11 +41,11 @@ from tileops.gemm.kernels.swap_ab.config import (
     tiling_for,
 )
 from tileops.gemm.kernels.swap_ab.scheduler import KRange, WorkTile, for_each_tile
-from tileops.tiles import Expr, T, ceil_div, cluster, macro, pin, tma, wgmma
+from tileops.tiles import Buffer, Expr, T, ceil_div, cluster, macro, mma, pin, tma, wgmma
 from tileops.tiles.host import dtype_name
 from tileops.tiles.language import EXPLICIT_PASSES
-from tileops.tiles.mainloop import Mainloop, make_mainloop
-from tileops.tiles.pipeline import MAX_STAGES
+from tileops.tiles.mainloop import Mainloop
+from tileops.tiles.pipeline import MAX_STAGES, make_dynamic_pipeline
 from tileops.tiles.ptxas import warp_uniform
 from tileops.tiles.tile import SWIZZLE_BYTES, SWIZZLE_ELEMENTS, OperandTile
 from tileops.tiles.warp import WARP_SIZE
@@ -174,9 +174,14 @@ def gemm_swap_ab(variant: SwapABVariant, config: SwapABConfig) -> Any:
     return swap_ab_function(_schedule, variant, config)
 
 
+def _stores_by_tma(variant: SwapABVariant) -> bool:
+    return variant.unswapped and not variant.gated
+
+
 def _smem_offsets(args: SwapABArgs) -> tuple[int, int]:
     """Return the bytes at which the stages' scales and the epilogue's buffers start."""
-    epilogue_start = args.config.smem_bytes - epilogue.smem_bytes(args.config)
+    storer = unswapped if _stores_by_tma(args.variant) else epilogue
+    epilogue_start = args.config.smem_bytes - storer.smem_bytes(args.config)
     if args.variant.scales_each_step:  # A float for each row of 128 bytes adds a 32nd to the stages.
         return epilogue_start * 32 // 33 // SWIZZLE_BYTES * SWIZZLE_BYTES, epilogue_start
     return epilogue_start - MAX_STAGES * int4.stage_factor_bytes(args), epilogue_start
@@ -202,10 +207,9 @@ def _schedule(args: SwapABArgs) -> None:
         smem = T.alloc_shared((config.smem_bytes,), "uint8")
 
         # Prologue: set up the pipeline, and find this CTA's range of K.
-        mainloop = _with_uniform_registers(make_mainloop(smem, scales_start, *_operand_tiles(args)))
-        scales_full = T.alloc_barrier([WARP_SIZE] * MAX_STAGES) if variant.scales_each_step else None
+        mainloop = _make_mainloop(args, smem, scales_start)
         smem_floats = T.view(smem, (config.smem_bytes // 4,), "float32")
-        scales = fp8.StageScales(smem_floats, scales_start // 4, scales_full)
+        scales = fp8.StageScales(smem_floats, scales_start // 4)
         warp = mainloop.warp
         cluster_index = pin(cta // splits)
         rank = cta % splits
@@ -239,13 +243,15 @@ def _schedule(args: SwapABArgs) -> None:
             mma_loop = partial(_mma_loop, args, scales, scales_start)
             consume = partial(_consume_tile, args, mainloop, mma_loop, k_range.steps, epilogue_start, rank)
             for_each_tile(args, cluster_index, consume)
+            if _stores_by_tma(variant):
+                T.tma_store_wait(0)  # Shared memory must outlive this warp's last TMA stores.
 
 
 def _prelude(variant: SwapABVariant) -> str:
     if variant.gated:
-        return fp8.PRELUDE + gated.PRELUDE
-    if variant.scales_each_step:
-        return fp8.PRELUDE
+        return gated.PRELUDE
+    if variant.unswapped:
+        return mma.PRELUDE
     return MXFP4_PRELUDE if variant.mxfp4 else int4.PRELUDE
 
 
@@ -272,10 +278,16 @@ def _operand_tiles(args: SwapABArgs) -> tuple[OperandTile, OperandTile]:
     return weights, tokens
 
 
-def _with_uniform_registers(mainloop: Mainloop) -> Mainloop:
-    """Let ptxas keep the descriptors in uniform registers, since an FP8 mainloop leaves it no others."""
-    a, b = mainloop.descriptors
-    return replace(mainloop, descriptors=(warp_uniform(a), warp_uniform(b)), warp=warp_uniform(mainloop.warp))
+def _make_mainloop(args: SwapABArgs, smem: Buffer, total_bytes: int) -> Mainloop:
+    """The lanes of a scale warp are producers too. An FP8 mainloop has only uniform registers to spare."""
+    a, b = _operand_tiles(args)
+    producers = 1 + WARP_SIZE if args.variant.scales_each_step else 1
+    releases = a.mn // 16 * (WARP_SIZE if args.config.is_narrow else 1)
+    pipeline = make_dynamic_pipeline(0, b.end, total_bytes, releases, producers)
+    warp = pin(T.get_warp_idx_sync())
+    of_a, of_b = wgmma.make_descriptor(a, smem, warp), wgmma.make_descriptor(b, smem)
+    descriptors = warp_uniform(of_a), warp_uniform(of_b)
+    return Mainloop(smem, a, b, pipeline, warp_uniform(warp), descriptors)
 
 
 def _mma_loop(
@@ -294,7 +306,7 @@ def _mma_loop(
 @macro
 def _prefetch_weights(args: SwapABArgs, n_tile: Expr, first_k_step: Expr) -> None:
     """Prefetch this CTA's first weights into L2, which it may do before the previous kernel is done."""
-    weight = args.weight
+    weight = args.x if args.variant.unswapped else args.weight
     thread = T.get_thread_binding()
     for step in T.unroll(2 if args.variant.int4 else 4):
         line = step * _PREFETCH_THREADS + thread
@@ -302,9 +314,9 @@ def _prefetch_weights(args: SwapABArgs, n_tile: Expr, first_k_step: Expr) -> Non
             matrix = T.min(n_tile, weight.shape[0] - 1)
             row = first_k_step * 4 * args.config.panels + line // 4
             column = line % 4 * SWIZZLE_ELEMENTS
-        else:  # Eight K steps of each of the tile's 64 rows.
+        else:  # Eight K steps of each of the tile's first 64 rows.
             matrix = 0
-            row = n_tile * 64 + line // 8
+            row = n_tile * (args.block_m if args.variant.unswapped else 64) + line // 8
             column = (first_k_step + line % 8) * SWIZZLE_ELEMENTS
         if T.And(thread < _PREFETCH_THREADS, T.And(row < weight.shape[1], column < weight.shape[2])):
             T.prefetch_l2(weight[matrix, row, column])
@@ -412,6 +424,8 @@ def _multiply_tile(
     # Epilogue.
     if args.variant.gated:
         gated.store(args, smem, epilogue_start, tile, mainloop.warp, acc)
+    elif args.variant.unswapped:
+        unswapped.store(args, smem, epilogue_start, tile, mainloop.warp, acc)
     elif config.scatters:
         total = split_k.reduce_scatter(args, smem, tile, stored, acc)
         epilogue.store(args, smem, epilogue_start, stored, mainloop.warp, total, inputs)

@@ -70,10 +70,14 @@ def _for_each_dense_tile(
     for iteration in T.serial(ceil_div(m_tiles * n_tiles - cluster, args.clusters)):
         index = pin(cluster + iteration * args.clusters)
         _, m_tile, n_tile = rasterize(index, m_tiles, n_tiles, _RASTER_SWIZZLE)
-        # An unswapped tile is not shifted back from the edge, since it must start with a block of scales.
+        # A tile is shifted back only from the edge of the true tokens, since a weight has blocks of scales.
         first_token = pin(m_tile * block_m) if args.variant.unswapped else tile_start(m_tile, block_m, args.m)
         tokens = pin(T.min(args.m - first_token, block_m))
-        process(WorkTile(0, first_token, tokens, block_m, pin(n_tile * args.config.block_n), args.n))
+        block_n = args.config.block_n
+        first_column = (
+            tile_start(n_tile, block_n, args.n) if args.variant.unswapped else pin(n_tile * block_n)
+        )
+        process(WorkTile(0, first_token, tokens, block_m, first_column, args.n))
 
 
 @macro
