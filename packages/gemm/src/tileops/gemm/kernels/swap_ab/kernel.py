@@ -31,13 +31,12 @@ from tileops.gemm.kernels.call_spec import (
 from tileops.gemm.kernels.common.mxfp4 import PRELUDE as MXFP4_PRELUDE
 from tileops.gemm.kernels.swap_ab import epilogue, fp8, gated, int4, mxfp4, split_k, unswapped
 from tileops.gemm.kernels.swap_ab.arguments import SwapABArgs, swap_ab_function
+from tileops.gemm.kernels.swap_ab.candidates import candidates, gated_config
 from tileops.gemm.kernels.swap_ab.config import (
     LONG_GROUP,
     Scaling,
     SwapABConfig,
     SwapABVariant,
-    candidates,
-    gated_config,
     tiling_for,
 )
 from tileops.gemm.kernels.swap_ab.scheduler import KRange, WorkTile, for_each_tile
