@@ -174,9 +174,8 @@ def configs_for(call: AttentionCall) -> list[ForwardWgmmaConfig]:
         configs = [ForwardWgmmaConfig(2, 128, q_in_registers=False)]
     else:
         configs = [ForwardWgmmaConfig(2, 128, q_in_registers) for q_in_registers in (True, False)]
-        if (
-            call.layout == "paged" and call.page_rows < 128
-        ):  # The producer of small pages needs the registers.
+        # The producer of small pages needs the registers.
+        if call.layout == "paged" and call.page_rows < 128:
             configs.reverse()
     if widest <= 64 and not call.mask_dtype:
         # A third warpgroup hides more of the softmax, but its taller tile fits a narrow window less well,
