@@ -129,7 +129,7 @@ class Pipeline:
 
     def matrix(self, given, name):
         scale = given.get(f"{name}_scale", given.get(f"{name}_factors"))
-        return dequantized(given[name], scale, given.get(f"{name}_order"), self.params.get("per"))
+        return dequantized(given[name], scale, given.get(f"{name}_order"), self.params.get("per", "block"))
 
 
 @pytest.fixture(autouse=True)
@@ -159,6 +159,7 @@ LAYERS = [
     *bench.cases(moe.FusedMoEExpertsInt4FwdOp),
     *bench.cases(moe.FusedMoEExpertsMXFP4FwdOp),
     *bench.cases(moe.MoEGemvFwdOp),
+    *bench.cases(moe.MoEGemvFP8FwdOp),
     *bench.cases(moe.MoEGemvMXFP4FwdOp),
 ]
 
@@ -166,7 +167,7 @@ LAYERS = [
 @pytest.mark.parametrize("case", LAYERS, ids=str)
 def test_layer(case):
     peer = Pipeline(case)
-    check = partial(close, 0.1 if case.binding.indices.get("W") == torch.float8_e4m3fn else 0.03)
+    check = partial(close, 0.1 if case.binding.inputs["down"].dtype == torch.float8_e4m3fn else 0.03)
     bench.Runner(case.op_type(**case.arguments), case).compare({"torch.compile": peer}, check_peer=check)
 
 

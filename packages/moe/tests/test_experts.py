@@ -145,6 +145,33 @@ def test_fp8_by_row(device, tokens, activation):
     layer.check(moe.fused_moe_experts, [*values, *scales], [keep(m) for m in matrices], keep, per="row")
 
 
+@pytest.mark.parametrize(
+    ("tokens", "hidden", "inner", "activation", "options"),
+    [
+        (1, 384, 128, "silu", {}),
+        (4, 3456, 1152, "silu", {"biased": True, "dtype": torch.float16}),
+        (3, 384, 256, "clamped_swiglu", {"biased": True}),
+        (2, 128, 384, "relu2", {}),
+    ],
+    ids=lambda value: "-".join(value) if isinstance(value, dict) else None,
+)
+def test_fp8_blocks_of_a_few_tokens(device, tokens, hidden, inner, activation, options):
+    def quantize(x, rows):
+        blocks = x.float().unflatten(-1, (-1, 128)).unflatten(-3, (-1, rows))
+        scale = blocks.abs().amax((-3, -1), keepdim=True) * (1 / 448)
+        q = (blocks / scale).to(FP8)
+        return q.view(x.shape), scale[..., 0, :, 0].contiguous(), (q.float() * scale).view(x.shape)
+
+    layer = Layer(device, tokens, hidden, inner, activation, **options)
+    matrices = layer.matrices()
+    for matrix in matrices:  # A scale from a neighbouring block is far off.
+        factors = 2.0 ** torch.randint(-2, 2, (E, matrix.shape[1] // 128, matrix.shape[2] // 128))
+        matrix *= factors.repeat_interleave(128, 1).repeat_interleave(128, 2).to(device)
+        matrix[-1] = math.nan
+    values, scales, decoded = zip(*(quantize(matrix, 128) for matrix in matrices), strict=True)
+    layer.check(moe.fused_moe_experts, [*values, *scales], decoded, lambda x: quantize(x, 1)[2])
+
+
 @pytest.mark.parametrize(("tokens", "reordered"), [(1, False), (9, True), (37, False), (150, True)])
 @pytest.mark.parametrize("groups", [(5, 3), (1, 1)], ids=["groups-of-64", "one-group"])
 def test_int4(device, tokens, reordered, groups):

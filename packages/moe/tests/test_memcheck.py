@@ -30,6 +30,8 @@ for tokens in (1, 9, 37):
     packed = ints(torch.int32, 999, 3, 6, 5, 512), ints(torch.int32, 999, 3, 5, 3, 512)
     orders = ints(torch.int32, 999, 3, 320), ints(torch.int32, 999, 3, 192)
     f.fused_moe_experts_int4(*routed, *packed, new(3, 5, 384, 2), new(3, 3, 320, 2), *rest, *orders)
+    fp8 = [new(3, *shape).to(torch.float8_e4m3fn) for shape in ((256, 384), (384, 128))]
+    f.fused_moe_experts(new(tokens, 384), *routed[1:], *fp8, new(3, 2, 3).float(), new(3, 3, 1).float())
 torch.cuda.synchronize()
 """
 

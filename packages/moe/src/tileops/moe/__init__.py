@@ -12,6 +12,7 @@ from tileops.moe.functional import (
 from tileops.moe.ops.experts import (
     MoEActivationBwdOp,
     MoEActivationFwdOp,
+    MoEGemvFP8FwdOp,
     MoEGemvFwdOp,
     MoEGemvMXFP4FwdOp,
     MoEReorderFwdOp,
@@ -37,6 +38,7 @@ __all__ = [
     "MoECombineFwdOp",
     "MoEExpertsBwdOp",
     "MoEExpertsFwdOp",
+    "MoEGemvFP8FwdOp",
     "MoEGemvFwdOp",
     "MoEGemvMXFP4FwdOp",
     "MoEPermuteFwdOp",

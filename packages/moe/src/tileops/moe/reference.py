@@ -385,6 +385,24 @@ def moe_gemv_fwd(
     )
 
 
+def moe_gemv_fp8_fwd(
+    x: Tensor,
+    weights: Tensor,
+    ids: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    gate_up_scale: Tensor,
+    down_scale: Tensor,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    **params: Any,
+) -> Tensor:
+    return fused_moe_experts_fwd(
+        x, weights, ids, gate_up, down, gate_up_scale, down_scale, gate_up_bias, down_bias, residual, **params
+    )
+
+
 moe_gemv_mxfp4_fwd = fused_moe_experts_mxfp4_fwd
 
 

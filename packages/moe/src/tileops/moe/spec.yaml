@@ -1,7 +1,7 @@
 format: 1
 
 # M tokens of width H, each with K experts. The router knows N experts, and a rank holds E of inner width I.
-# F is 2 where gate_up has both, and 1 without a gate. With 4-bit weights, H and I are P and Q times 64.
+# F is 2 where gate_up has both, and 1 without a gate. With 4-bit weights, H and I are P and Q times 64, and in MoEGemvFP8FwdOp times 128.
 _shared:
   op: &op {family: moe, status: implemented}
   float: &float "DType[bfloat16 | float16 | float32]"
@@ -221,6 +221,31 @@ MoEGemvFwdOp:
   workloads:
     - {M: 1, K: 8, H: 2048, I: 768, E: 32, T: bfloat16, some: [residual], label: qwen3-30b-32-experts-1}
 
+MoEGemvFP8FwdOp:
+  <<: *op
+  signature:
+    forall: {M: Dim, K: Dim, E: Dim, P: Dim, Q: Dim, T: *half}
+    params: *experts
+    let: {<<: *projections, H: 128 * P, I: 128 * Q}
+    shape_rules: [M <= 64, *paired, *numbered, *held, P > 0 and Q > 0, *unbiased]
+    inputs:
+      x: {dtype: T, shape: "[M, 128 * P]"}
+      weights: *weights
+      ids: *ids
+      gate_up: &e4m3 {dtype: float8_e4m3fn, shape: "[E, F * I, H]", values: "uniform(-448, 448)"}
+      down: {<<: *e4m3, shape: "[E, H, 128 * Q]"}
+      gate_up_scale: &by_block {dtype: float32, shape: "[E, F * Q, P]", values: "uniform(0.00005, 0.00015)"}
+      down_scale: {<<: *by_block, shape: "[E, P, Q]"}
+      gate_up_bias: *gate_up_bias
+      down_bias: *down_bias
+      residual: *residual
+    outputs: {y: *x}
+  roofline:
+    flops: 2 * M * K * H * I * (F + 1)
+    bytes: 4 * M * H + (F + 1) * H * I * E * (1 - (1 - 1 / E) ** (M * K))
+  workloads:
+    - {M: 1, K: 8, P: 16, Q: 6, E: 32, T: bfloat16, some: [residual], label: qwen3-30b-32-experts-1}
+
 MoEGemvMXFP4FwdOp:
   <<: *op
   signature: &mxfp4
@@ -349,6 +374,7 @@ FusedMoEExpertsFwdOp:
   composition:
     - {name: shared, op: LinearFwdOp}
     - {name: gemv, op: MoEGemvFwdOp}
+    - {name: gemv_fp8, op: MoEGemvFP8FwdOp}
     - {name: with_gradients, op: MoEExpertsFwdOp}
     - {name: quantize, op: QuantizeFwdOp}
     - {name: permute, op: MoEPermuteFwdOp}

@@ -59,7 +59,10 @@ class ActivationCall(CallSpec):
 
 @dataclass(frozen=True, kw_only=True)
 class GemvCall(CallSpec):
-    """Tokens in ``dtype``, and weights in that or in MXFP4. The last three say which inputs are passed."""
+    """Tokens in ``dtype``, and weights in that, in MXFP4 or in FP8 with block scales.
+
+    ``gate_up_bias``, ``down_bias`` and ``residual`` say which inputs are passed.
+    """
 
     hidden: int
     inner: int
@@ -71,10 +74,11 @@ class GemvCall(CallSpec):
     gate_up_bias: bool
     down_bias: bool
     residual: bool
+    fp8: bool = False
 
 
 class Projection(NamedTuple):
-    """``gate_up`` or ``down`` of all experts, with its outputs on axis 1. MXFP4 has a ``scale``."""
+    """``gate_up`` or ``down`` of all experts, with its outputs on axis 1. FP8 and MXFP4 have a ``scale``."""
 
     weight: Tensor
     scale: Tensor | None

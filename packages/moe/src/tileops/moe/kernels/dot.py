@@ -1,4 +1,4 @@
-"""One CTA's dot products of a few weight rows, in 16 bits or MXFP4, with a vector of activations.
+"""One CTA's dot products of a few weight rows, in 16 bits, FP8 or MXFP4, with a vector of activations.
 
 Threads stride along K with 16-byte loads, and issue all loads of an iteration before they use the first.
 
@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tileops.gemm.kernels.common import mxfp4
+from tileops.moe.kernels import dot_fp8
 from tileops.tiles import Buffer, Expr, T, ceil_div, macro, pin
 from tileops.tiles.warp import lane_id
 
@@ -58,10 +59,13 @@ class DotOperands:
     ``weights`` and ``x`` are rows of four ``uint32``. All counts are in such vectors of weights.
 
     Attributes:
-        scales: Those of MXFP4 weights, one for each vector; or None for weights in ``dtype``.
+        dtype: That of the activations.
+        scales: Those of MXFP4 weights, one for each vector; those of FP8 weights, one for each block; or None
+            for weights in ``dtype``.
         start: Where the first row starts, as an ``int64``; and ``x_start``, where the activations do.
         row_offsets: Of each row from the first.
         active: Whether the thread loads anything. If not, its sums are zero.
+        scale_starts: With FP8 weights, where the scales start of each equal run of the rows.
     """
 
     dtype: str
@@ -75,6 +79,21 @@ class DotOperands:
     lane: Expr
     lanes: int
     active: Expr
+    scale_starts: Sequence[Expr] = ()
+
+    @property
+    def is_fp8(self) -> bool:
+        return len(self.scale_starts) > 0
+
+    @property
+    def is_mxfp4(self) -> bool:
+        return self.scales is not None and not self.is_fp8
+
+    @property
+    def x_vectors(self) -> int:
+        """The vectors of activations that go with one of weights."""
+        weights = dot_fp8.VECTOR if self.is_fp8 else mxfp4.BLOCK if self.is_mxfp4 else 8
+        return weights // (4 if self.dtype == "float32" else 8)
 
 
 @macro
@@ -83,8 +102,7 @@ def partial_sums(config: DotConfig, operands: DotOperands, after_first_loads: Ca
 
     ``after_first_loads`` runs once, when the first weights are under way and no activation has been read.
     """
-    quantized = operands.scales is not None
-    x_vectors = mxfp4.BLOCK // 8 if quantized else 1
+    x_vectors = operands.x_vectors
     rows = tuple(range(config.rows))
     T.annotate_min_blocks_per_sm(config.ctas_per_sm)
     sums = T.alloc_shared((config.rows, config.threads // QUAD), "float32")
@@ -102,14 +120,22 @@ def partial_sums(config: DotConfig, operands: DotOperands, after_first_loads: Ca
         first = pin(operands.start + T.cast(position, "int64"))
         for r in rows:
             _load_if("weights", weight_words[r, 0], operands.weights[first + operands.row_offsets[r], 0], on)
-            if quantized:
+            if operands.is_mxfp4:
                 scale_bytes[r] = _load_byte_if(operands.scales, first + operands.row_offsets[r], on)
+        block_scales = [_load_block_scale(operands, start, position) for start in operands.scale_starts]
         if iteration == 0:
             after_first_loads()
         x_first = pin((operands.x_start + T.cast(position, "int64")) * x_vectors)
         for i in tuple(range(x_vectors)):
             _load_if("activations", x_words[i * _WORDS], operands.x[x_first + i, 0], on)
-        _multiply(operands.dtype, acc, weight_words, scale_bytes if quantized else None, x_words)
+        if operands.is_fp8:
+            of_rows = [
+                T.Select(on != 0, block_scales[r * len(block_scales) // config.rows], T.float32(0))
+                for r in rows
+            ]
+            dot_fp8.multiply(acc, weight_words, of_rows, x_words, operands.dtype)
+        else:
+            _multiply(operands.dtype, acc, weight_words, scale_bytes if operands.is_mxfp4 else None, x_words)
 
     # Quad g has its diagonal elements in lane g // 2, in the register of parity g % 2.
     quad = lane_id() // QUAD
@@ -117,7 +143,7 @@ def partial_sums(config: DotConfig, operands: DotOperands, after_first_loads: Ca
         for r in rows:
             value = T.Select(quad % 2 == 0, acc[2 * r], acc[2 * r + 1])
             sums[r, T.get_thread_binding() // QUAD] = (
-                mxfp4.rescale(operands.dtype, value) if quantized else value
+                mxfp4.rescale(operands.dtype, value) if operands.is_mxfp4 else value
             )
     T.sync_threads()  # Wait for every warp's sums.
     return sums
@@ -130,6 +156,12 @@ def _load_if(kind: str, target: Expr, source: Expr, on: Expr) -> None:
 
 def _load_byte_if(source: Buffer, place: Expr, on: Expr) -> Expr:
     return T.call_extern("uint32", "load_byte_if", T.address_of(source[place, 0]), on)
+
+
+def _load_block_scale(operands: DotOperands, start: Expr, position: Expr) -> Expr:
+    """Past the row's end, this loads its last scale again."""
+    block = T.min(position, operands.length - 1) // dot_fp8.BLOCK_LANES
+    return pin(operands.scales[pin(start + T.cast(block, "int64")), 0])
 
 
 @macro

@@ -7,6 +7,8 @@ an expert through L2.
 
 The first launch lets the second start only after it has itself waited for the kernel before. So the second
 can read ``ids``, and have its first weights in registers, while the first still runs.
+
+With FP8 weights the second launch quantizes the activation, so the first leaves that in float32.
 """
 
 from collections.abc import Sequence
@@ -14,10 +16,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from tileops.core import Kernel, program
 from tileops.gemm.kernels.common import mxfp4
+from tileops.moe.kernels import dot_fp8
 from tileops.moe.kernels.activation import apply_activation, is_interleaved, projections
 from tileops.moe.kernels.call_spec import GemvCall, GemvFwdInterface, Projection
 from tileops.moe.kernels.dot import PRELUDE, QUAD, DotConfig, DotOperands, partial_sums
@@ -48,6 +52,21 @@ class GemvVariant(NamedTuple):
     has_residual: bool
     weights_on_input: bool
     pdl: bool
+    fp8: bool = False
+
+    @property
+    def inner_dtype(self) -> str:
+        """That of the activation, between the two launches."""
+        return "float32" if self.fp8 else self.dtype
+
+    @property
+    def prelude(self) -> str:
+        return PRELUDE + (dot_fp8.PRELUDE if self.fp8 else "")
+
+    def group_lanes(self, threads: int) -> int:
+        """Return how many of a CTA's threads share an expert: whole quads, and in FP8 whole blocks."""
+        unit = dot_fp8.BLOCK_LANES if self.fp8 else QUAD
+        return threads // (1 if self.activation else self.top_k) // unit * unit
 
 
 @dataclass(frozen=True)
@@ -73,7 +92,7 @@ class _Arguments(NamedTuple):
 
 
 class GemvKernel(Kernel, GemvFwdInterface):
-    """The schedule for weights in 16 bits and in MXFP4."""
+    """The schedule for weights in 16 bits, in FP8 blocks and in MXFP4."""
 
     replayable = True
 
@@ -82,11 +101,14 @@ class GemvKernel(Kernel, GemvFwdInterface):
         self.kernel = gemv(variants[0], config.gate_up)
         self._down = gemv(variants[1], config.down)
         self._inner = variants[0].columns
+        self._inner_dtype = getattr(torch, variants[0].inner_dtype)
 
     @classmethod
     def variants_for(cls, call: GemvCall) -> tuple[GemvVariant, GemvVariant]:
-        variant = partial(GemvVariant, dtype_name(call.dtype), call.mxfp4, call.top_k, pdl=call.arch >= 90)
-        vector = mxfp4.BLOCK if call.mxfp4 else 8
+        variant = partial(
+            GemvVariant, dtype_name(call.dtype), call.mxfp4, call.top_k, pdl=call.arch >= 90, fp8=call.fp8
+        )
+        vector = mxfp4.BLOCK if call.mxfp4 else dot_fp8.VECTOR if call.fp8 else 8
         return (
             variant(
                 call.inner,
@@ -103,8 +125,7 @@ class GemvKernel(Kernel, GemvFwdInterface):
 
     @classmethod
     def candidates(cls, call: GemvCall) -> Sequence[GemvConfig]:
-        first, second = cls.variants_for(call)
-        return [GemvConfig(_config_for(first.row_vectors, 1), _config_for(second.row_vectors, call.top_k))]
+        return [GemvConfig(*map(_config_for, cls.variants_for(call)))]
 
     def forward(
         self,
@@ -117,39 +138,35 @@ class GemvKernel(Kernel, GemvFwdInterface):
         first_expert: int,
     ) -> Tensor:
         routing = weights, ids, x.shape[0], gate_up.weight.shape[0], first_expert
-        activated = x.new_empty((*ids.shape, self._inner))
+        activated = x.new_empty((*ids.shape, self._inner), dtype=self._inner_dtype)
         y = x.new_empty(x.shape)
         self.kernel.on(x)(x, *gate_up, None, activated, *routing)
         self._down.on(x)(activated, *down, residual, y, *routing)
         return y
 
 
-def _group_lanes(threads: int, groups: int) -> int:
-    """Return the size of each of a CTA's thread groups, in whole quads."""
-    return threads // groups // QUAD * QUAD
-
-
-def _config_for(row_vectors: int, groups: int) -> DotConfig:
-    """The CTA's ``groups`` cover a row each with the fewest idle threads, and then in the fewest steps."""
-    sizes = [threads for threads in (384, 256, 128, 96) if _group_lanes(threads, groups)]
-    threads = min(sizes, key=lambda threads: threads * ceil_div(row_vectors, _group_lanes(threads, groups)))
+def _config_for(variant: GemvVariant) -> DotConfig:
+    """The CTA's groups cover a row each with the fewest idle threads, and then in the fewest steps."""
+    sizes = [threads for threads in (384, 256, 128, 96) if variant.group_lanes(threads)]
+    threads = min(sizes, key=lambda size: size * ceil_div(variant.row_vectors, variant.group_lanes(size)))
     return DotConfig(threads, rows=8, ctas_per_sm=_THREADS_PER_SM // threads)
 
 
 @program(EXPLICIT_PASSES, by_address=True)
 def gemv(variant: GemvVariant, config: DotConfig) -> Any:
     schedule = _gate_up if variant.activation else _down
-    return prim_func(_Arguments, lambda args: schedule(variant, config, _as_buffers(variant.dtype, args)))
+    return prim_func(_Arguments, lambda args: schedule(variant, config, _as_buffers(variant, args)))
 
 
-def _as_buffers(dtype: str, args: _Arguments) -> _Arguments:
+def _as_buffers(variant: GemvVariant, args: _Arguments) -> _Arguments:
+    dtype = variant.dtype
     return args._replace(
         x=vectors_at(args.x, 4, "uint32"),
         matrices=vectors_at(args.matrices, 4, "uint32"),
-        scales=vectors_at(args.scales, 1, "uint8"),
+        scales=vectors_at(args.scales, 1, "float32" if variant.fp8 else "uint8"),
         bias=vectors_at(args.bias, 1, dtype),
         residual=vectors_at(args.residual, 1, dtype),
-        y=vectors_at(args.y, 1, dtype),
+        y=vectors_at(args.y, 1, variant.inner_dtype if variant.activation else dtype),
         weights=vectors_at(args.weights, 1, "float32"),
         ids=vectors_at(args.ids, 1, "int32"),
     )
@@ -162,7 +179,7 @@ def _gate_up(variant: GemvVariant, config: DotConfig, args: _Arguments) -> None:
     columns = config.rows // len(parts)
     pairs = args.tokens * variant.top_k
     grid = pairs * (variant.columns // columns)
-    with T.Kernel(grid, threads=config.threads, prelude=PRELUDE, name="moe_gate_up") as cta:
+    with T.Kernel(grid, threads=config.threads, prelude=variant.prelude, name="moe_gate_up") as cta:
         inputs = T.alloc_local((3,), "float32")  # Any routing weight, and the biases of gate and up.
         thread = T.get_thread_binding()
 
@@ -180,7 +197,7 @@ def _gate_up(variant: GemvVariant, config: DotConfig, args: _Arguments) -> None:
         start = pin(first_row * variant.row_vectors)
 
         # Mainloop.
-        operands = _operands(variant, args, start, x_start, rows, thread, config.threads, on_rank)
+        operands = _operands(variant, args, first_row, start, x_start, rows, thread, config.threads, on_rank)
         own_rows = [first_row + (part * part_stride + column * column_stride) for part in parts]
         load_inputs = partial(_load_gate_up_inputs, variant, args, inputs, pair, own_rows)
         sums = partial_sums(config, operands, load_inputs)
@@ -198,7 +215,7 @@ def _gate_up(variant: GemvVariant, config: DotConfig, args: _Arguments) -> None:
             result = apply_activation(activation, values)
             if thread % _COLUMN_LANES == 0:
                 args.y[_times(pair, variant.columns) + (tile * columns + column), 0] = T.cast(
-                    result, variant.dtype
+                    result, variant.inner_dtype
                 )
 
 
@@ -214,10 +231,10 @@ def _load_gate_up_inputs(
 @macro
 def _down(variant: GemvVariant, config: DotConfig, args: _Arguments) -> None:
     columns = config.rows
-    lanes = _group_lanes(config.threads, variant.top_k)
+    lanes = variant.group_lanes(config.threads)
     steps = tuple(range(ceil_div(variant.top_k, _COLUMN_LANES)))
     grid = args.tokens * (variant.columns // columns)
-    with T.Kernel(grid, threads=config.threads, prelude=PRELUDE, name="moe_down") as cta:
+    with T.Kernel(grid, threads=config.threads, prelude=variant.prelude, name="moe_down") as cta:
         residual = T.alloc_local((1,), "float32")
         inputs = T.alloc_local((len(steps), 2), "float32")  # The weight and bias of each of `own_ks`.
         thread = T.get_thread_binding()
@@ -229,13 +246,14 @@ def _down(variant: GemvVariant, config: DotConfig, args: _Arguments) -> None:
         own_ks = [i * _COLUMN_LANES + thread % _COLUMN_LANES for i in steps]
         pair = pin(token * variant.top_k + T.min(thread // lanes, variant.top_k - 1))
         expert, on_rank = _local_expert(args, pair)
-        start = pin((_times(expert, variant.columns) + tile * columns) * variant.row_vectors)
+        first_row = _times(expert, variant.columns) + tile * columns
+        start = pin(first_row * variant.row_vectors)
         active = T.And(on_rank, thread < lanes * variant.top_k)
 
         # Mainloop. It waits for the first launch once its first weights are under way.
         x_start = _times(pair, variant.row_vectors)
         operands = _operands(
-            variant, args, start, x_start, tuple(range(columns)), thread % lanes, lanes, active
+            variant, args, first_row, start, x_start, tuple(range(columns)), thread % lanes, lanes, active
         )
         load_inputs = partial(
             _load_down_inputs, variant, args, residual, inputs, token, tile * columns + column, own_ks
@@ -291,6 +309,7 @@ def _weighted_output(
 def _operands(
     variant: GemvVariant,
     args: _Arguments,
+    first_row: Expr,
     start: Expr,
     x_start: Expr,
     rows: Sequence[int],
@@ -298,10 +317,13 @@ def _operands(
     lanes: int,
     active: Expr,
 ) -> DotOperands:
+    # The gates of a CTA lie in one block of FP8 weights, and so do its ups.
+    runs = rows[:: len(rows) // (projections(variant.activation) if variant.activation else 1)]
+    row_blocks = variant.row_vectors // dot_fp8.BLOCK_LANES
     return DotOperands(
-        dtype=variant.dtype,
+        dtype=variant.dtype if variant.activation else variant.inner_dtype,
         weights=args.matrices,
-        scales=args.scales if variant.mxfp4 else None,
+        scales=args.scales if variant.mxfp4 or variant.fp8 else None,
         x=args.x,
         start=start,
         x_start=x_start,
@@ -310,6 +332,7 @@ def _operands(
         lane=lane,
         lanes=lanes,
         active=active,
+        scale_starts=[pin((first_row + row) // dot_fp8.BLOCK * row_blocks) for row in runs if variant.fp8],
     )
 
 

@@ -119,6 +119,7 @@ class _GemvOp(Op):
             gate_up_bias=gate_up.bias is not None,
             down_bias=down.bias is not None,
             residual=residual is not None,
+            fp8=gate_up.weight.dtype == torch.float8_e4m3fn,
             device=x.device,
         )
         y: Tensor = self.kernel_for("gemv", call)(x, weights, ids, gate_up, down, residual, self.first_expert)
@@ -143,9 +144,7 @@ class MoEGemvFwdOp(_GemvOp):
         return self._run(x, weights, ids, first, Projection(down, None, down_bias), residual)
 
 
-class MoEGemvMXFP4FwdOp(_GemvOp):
-    """`FusedMoEExpertsMXFP4FwdOp` for a few tokens. It reads an expert's weights once for each pair."""
-
+class _ScaledGemvOp(_GemvOp):
     def forward(
         self,
         x: Tensor,
@@ -161,3 +160,11 @@ class MoEGemvMXFP4FwdOp(_GemvOp):
     ) -> Tensor:
         first = Projection(gate_up, gate_up_scale, gate_up_bias)
         return self._run(x, weights, ids, first, Projection(down, down_scale, down_bias), residual)
+
+
+class MoEGemvFP8FwdOp(_ScaledGemvOp):
+    """`FusedMoEExpertsFwdOp` in FP8 blocks for a few tokens. It reads an expert's weights for each pair."""
+
+
+class MoEGemvMXFP4FwdOp(_ScaledGemvOp):
+    """`FusedMoEExpertsMXFP4FwdOp` for a few tokens. It reads an expert's weights once for each pair."""

@@ -17,7 +17,13 @@ from tileops.gemm import (
     LinearFwdOp,
 )
 from tileops.moe.ops.base import ExpertsOp, LayerOp
-from tileops.moe.ops.experts import Activation, MoEGemvFwdOp, MoEGemvMXFP4FwdOp, MoEReorderFwdOp
+from tileops.moe.ops.experts import (
+    Activation,
+    MoEGemvFP8FwdOp,
+    MoEGemvFwdOp,
+    MoEGemvMXFP4FwdOp,
+    MoEReorderFwdOp,
+)
 from tileops.moe.ops.routing import FusedTopKFwdOp, Scoring
 from tileops.moe.ops.training import MoEExpertsFwdOp
 from tileops.quantization import QuantizeFwdOp, SiLUAndMulQuantizeFwdOp
@@ -97,12 +103,9 @@ class FusedMoEExpertsFwdOp(ExpertsOp):
             transposed=self.transposed,
             target=target,
         )
-        self._gemv = MoEGemvFwdOp(
-            first_expert=self.first_expert,
-            activation=self.activation,
-            weights_on_input=self.weights_on_input,
-            target=target,
-        )
+        of_gemvs = {param.name: self.params[param.name] for param in MoEGemvFwdOp.spec.params}
+        self._gemv = MoEGemvFwdOp(**of_gemvs, target=target)
+        self._gemv_fp8 = MoEGemvFP8FwdOp(**of_gemvs, target=target)
 
     def forward(
         self,
@@ -124,6 +127,11 @@ class FusedMoEExpertsFwdOp(ExpertsOp):
             residual = self._shared(
                 self._activation(self._shared(x, shared_gate_up)), shared_down, None, residual
             )
+        if gate_up_scale is not None and self.per == "block" and _has_few_pairs(ids, experts):
+            y: Tensor = self._gemv_fp8(
+                x, weights, ids, gate_up, down, gate_up_scale, down_scale, gate_up_bias, down_bias, residual
+            )
+            return y
         if gate_up_scale is not None:
             gemm = self._gemm_fp8[x.dtype]
             rows, scale = self._quantize(x)
@@ -146,7 +154,7 @@ class FusedMoEExpertsFwdOp(ExpertsOp):
             trained: Tensor = self._trained(x, weights, ids, gate_up, down, residual)[0]
             return trained
         elif not self.transposed and _has_few_pairs(ids, experts):
-            y: Tensor = self._gemv(x, weights, ids, gate_up, down, gate_up_bias, down_bias, residual)
+            y = self._gemv(x, weights, ids, gate_up, down, gate_up_bias, down_bias, residual)
             return y
         else:
             rows, offsets, places, _ = self._permute(experts, x, ids)
