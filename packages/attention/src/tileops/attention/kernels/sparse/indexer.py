@@ -1,10 +1,12 @@
 """The lightning indexer on Hopper: ``sum over h of weight[h] * relu(q[h] . k)``, from FP8, with WGMMA.
 
-A CTA keeps 128 rows of Q in shared memory, which are all heads of a few tokens, and streams a chunk of the
-keys past them by TMA. It computes K Q^T, 64 keys for each of two warpgroups, so that a thread has many heads
-of two keys: it sums those with weights that it keeps in registers, and four lanes add up their sums. One
-elected thread also issues the loads, which leaves the registers for two CTAs an SM. The GEMMs of one
-warpgroup run during the sums of the other three.
+A CTA is one warpgroup. It keeps 128 rows of Q in shared memory, which are all heads of a few tokens, and
+streams a chunk of the keys past them by TMA. It computes K Q^T, 64 keys at a time, so that a thread has many
+heads of two keys: it sums those with weights that it keeps in registers, and four lanes add up their sums.
+An elected thread issues the loads. An SM has three CTAs, and the GEMM of one runs during the others' sums.
+
+Both operands are upcast to float16: Q on its way to shared memory, and K in registers. WGMMA on FP8 has twice
+the rate, but keeps only some 14 bits of its sums, which is too few for a score whose heads cancel.
 """
 
 from dataclasses import dataclass, replace
@@ -15,28 +17,33 @@ import torch
 from torch import Tensor
 
 from tileops.attention.kernels.call_spec import IndexerFwdInterface
+from tileops.attention.kernels.common import fp8
 from tileops.attention.kernels.common.arguments import Strides, strides_of
 from tileops.core import Kernel, program
-from tileops.tiles import Buffer, Expr, T, ceil_div, macro, maths, pin, tma, wgmma
+from tileops.tiles import Buffer, Expr, T, ceil_div, macro, maths, mma, pin, tma, wgmma
 from tileops.tiles.arguments import Int32, Pointer, flatten, prim_func
 from tileops.tiles.language import EXPLICIT_PASSES, vectors_at, wait_for_previous
 from tileops.tiles.pipeline import Pipeline, make_pipeline
 from tileops.tiles.ptxas import warp_index
 from tileops.tiles.reduce import SUM, warp_reduce, warp_redux
-from tileops.tiles.tile import SWIZZLE_BYTES, SWIZZLE_ELEMENTS, OperandTile
+from tileops.tiles.tile import SWIZZLE_ELEMENTS, OperandTile, SwizzledTile
 from tileops.tiles.warp import WARP_SIZE, lane_id
 
-_ROWS = 128  # Of the tile of Q, and of a block of K. A head is one swizzled row.
-_TILE_BYTES = _ROWS * SWIZZLE_BYTES
-_WARPS = 8
+_ROWS = 128  # Of the tile of Q.
+_HEAD_SIZE = 128  # In FP8 a head is one swizzled row.
+_HEAD_VECTORS = _HEAD_SIZE // 16
+_KEYS = wgmma.M  # Of a block.
+_Q_BYTES = 2 * _ROWS * _HEAD_SIZE
+_BLOCK_BYTES = _KEYS * _HEAD_SIZE
+_WARPS = 4
 _THREADS = _WARPS * WARP_SIZE
 _STAGES = 5
-_BLOCKS_AHEAD = _STAGES - 2  # So the loading thread seldom waits for the other warpgroup.
-_CTAS_PER_SM = 2
+_BLOCKS_AHEAD = _STAGES - 2  # So the loading thread seldom waits for the other warps.
+_CTAS_PER_SM = 3
 _WAVES = 4
-_MIN_CHUNK_BLOCKS = 4
-_MAX_CHUNK_BLOCKS = 64
-_FP8 = "float8_e4m3fn"
+_MIN_CHUNK_BLOCKS = 8
+_MAX_CHUNK_BLOCKS = 128
+_DTYPE = "float16"
 
 
 class IndexerArguments(NamedTuple):
@@ -75,7 +82,7 @@ class IndexerKernel(Kernel, IndexerFwdInterface):
         batch, keys, groups, _ = k.shape
         queries = q.shape[1]
         out = q.new_empty(batch, queries, keys, groups, dtype=torch.float32)
-        blocks = batch * groups * ceil_div(queries, self._tile_tokens) * ceil_div(keys, _ROWS)
+        blocks = batch * groups * ceil_div(queries, self._tile_tokens) * ceil_div(keys, _KEYS)
         even_share = blocks // (_WAVES * _CTAS_PER_SM * self._sm_count)
         arguments = IndexerArguments(
             q=q,
@@ -91,7 +98,7 @@ class IndexerKernel(Kernel, IndexerFwdInterface):
             queries=queries,
             keys=keys,
             groups=groups,
-            chunk=min(max(even_share, _MIN_CHUNK_BLOCKS), _MAX_CHUNK_BLOCKS) * _ROWS,
+            chunk=min(max(even_share, _MIN_CHUNK_BLOCKS), _MAX_CHUNK_BLOCKS) * _KEYS,
         )
         self.kernel.on(out)(*flatten(arguments))
         return out
@@ -143,11 +150,10 @@ def _kernel(args: IndexerArguments, group: int) -> None:
     tiles = ceil_div(args.queries, _ROWS // group)
     chunks = ceil_div(args.keys, args.chunk)
     ctas = tiles * chunks * args.groups * args.batch
-    with T.Kernel(ctas, threads=_THREADS, name="lightning_indexer", prelude=maths.PRELUDE) as cta_index:
+    with T.Kernel(ctas, threads=_THREADS, name="lightning_indexer", prelude=fp8.prelude(True)) as cta_index:
         T.annotate_min_blocks_per_sm(_CTAS_PER_SM)
-        smem = T.alloc_shared(((1 + _STAGES) * _TILE_BYTES,), "uint8")
-        q_pipeline = make_pipeline(0, _TILE_BYTES, 1, _WARPS)
-        k_pipeline = make_pipeline(_TILE_BYTES, _TILE_BYTES, _STAGES, _WARPS)
+        smem = T.alloc_shared((_Q_BYTES + _STAGES * _BLOCK_BYTES,), "uint8")
+        k_pipeline = make_pipeline(_Q_BYTES, _BLOCK_BYTES, _STAGES, _WARPS)
 
         # Neighbouring CTAs have the same keys.
         of_keys = pin(T.truncdiv(cta_index, tiles))
@@ -162,12 +168,12 @@ def _kernel(args: IndexerArguments, group: int) -> None:
         # Find the blocks in which some token has a key. The rest of the chunk is only filled.
         lowest = warp_redux(args.starts[tile.query(lane_id()), 0], "min")
         highest = pin(T.min(T.max(warp_redux(args.ends[tile.query(lane_id()), 0], "max"), 0), chunk_end))
-        first_key = pin(T.truncdiv(T.min(T.max(lowest, chunk_start), chunk_end), _ROWS) * _ROWS)
-        blocks = pin(ceil_div(T.max(highest - first_key, 0), _ROWS))
+        first_key = pin(T.truncdiv(T.min(T.max(lowest, chunk_start), chunk_end), _KEYS) * _KEYS)
+        blocks = pin(ceil_div(T.max(highest - first_key, 0), _KEYS))
         if blocks > 0:
-            _score(tile, smem, q_pipeline, k_pipeline, first_key, blocks)
+            _score(tile, smem, k_pipeline, first_key, blocks)
         _fill(tile, chunk_start, first_key)
-        _fill(tile, pin(T.min(first_key + blocks * _ROWS, chunk_end)), chunk_end)
+        _fill(tile, pin(T.min(first_key + blocks * _KEYS, chunk_end)), chunk_end)
 
 
 @macro
@@ -180,19 +186,13 @@ def _fill(tile: _Tile, start: Expr, end: Expr) -> None:
 
 
 @macro
-def _score(
-    tile: _Tile, smem: Buffer, q_pipeline: Pipeline, k_pipeline: Pipeline, first_key: Expr, blocks: Expr
-) -> None:
+def _score(tile: _Tile, smem: Buffer, k_pipeline: Pipeline, first_key: Expr, blocks: Expr) -> None:
     args = tile.args
     warp = warp_index()
     quad_lane = lane_id() % 4
     stores = ceil_div(tile.tokens, 4)  # The lanes of a quad take turns at the tokens.
-    q_tile, k_tile = (
-        OperandTile(None, True, _ROWS, SWIZZLE_ELEMENTS, offset, packed_dtype=_FP8)
-        for offset in (0, _TILE_BYTES)
-    )
-    q = wgmma.make_operand(q_tile, smem)
-    k = wgmma.make_operand(k_tile, smem, warp)
+    q = wgmma.make_operand(OperandTile(None, True, _ROWS, _HEAD_SIZE), smem)
+    k = T.alloc_local((_HEAD_SIZE // 4,), "uint32")
     acc = T.alloc_local((_ROWS // 2,), "float32")
     weights = T.alloc_local((_ROWS // 4,), "float32")
     ranges = T.alloc_local((stores, 2), "int32")
@@ -202,9 +202,8 @@ def _score(
 
     # Prologue: start the loads, and read this thread's weights and ranges.
     if warp == 0 and T.shuffle_elect(32):
-        _load_q(tile, smem, q_pipeline)
         for ahead in T.unroll(T.min(blocks, _BLOCKS_AHEAD), unroll_factor=1):
-            _load_k(tile, smem, producer, first_key + ahead * _ROWS)
+            _load_k(tile, smem, producer, first_key + ahead * _KEYS)
     for i in tuple(range(_ROWS // 4)):
         flat_head = tile.query(i // 2 * 8 // tile.group) * args.groups + tile.key_head
         weights[i] = args.weights[
@@ -213,18 +212,21 @@ def _score(
     for j in T.unroll(stores):
         ranges[j, 0] = args.starts[tile.query(4 * j + quad_lane), 0]
         ranges[j, 1] = args.ends[tile.query(4 * j + quad_lane), 0]
-    q_pipeline.consumer_wait()  # Wait for Q.
+    _load_q(tile, smem)
+    T.fence_proxy_async()
+    T.sync_threads()  # Wait for all of Q.
 
     # Mainloop.
     for step in T.unroll(blocks, unroll_factor=1):
-        own_key = pin(first_key + step * _ROWS + warp * 16 + lane_id() // 4)
+        own_key = pin(first_key + step * _KEYS + warp * 16 + lane_id() // 4)
         if warp == 0 and step + _BLOCKS_AHEAD < blocks and T.shuffle_elect(32):
-            _load_k(tile, smem, producer, first_key + (step + _BLOCKS_AHEAD) * _ROWS)
+            _load_k(tile, smem, producer, first_key + (step + _BLOCKS_AHEAD) * _KEYS)
         for half in (0, 1):
             at = tile.index(tile.sequence, T.min(own_key + 8 * half, args.keys - 1))
             scales[half] = T.if_then_else(args.has_k_scale != 0, args.k_scale[at, 0], T.float32(1))
         k_pipeline.consumer_wait()  # Wait for this block of K.
-        wgmma.issue(acc, _FP8, k.in_stage(k_pipeline), q, accumulate=False)
+        _upcast_k(k, SwizzledTile(smem, k_pipeline.offset, _KEYS), warp * 16)
+        wgmma.issue(acc, _DTYPE, k, q, accumulate=False)
         T.wait_wgmma(0)
         T.warpgroup_fence_operand(acc)
         k_pipeline.consumer_release()
@@ -251,37 +253,47 @@ def _score_of_lane(tile: _Tile, acc: Buffer, weights: Buffer, first_token: int, 
     )
 
 
-def _load_q(tile: _Tile, smem: Buffer, pipeline: Pipeline) -> None:
+@macro
+def _load_q(tile: _Tile, smem: Buffer) -> None:
+    """Of each 16 columns, `_upcast_k` takes the first half of every word first. Q is stored in that order."""
     args = tile.args
-    group_bytes = T.int64(tile.group * SWIZZLE_BYTES)
-    token_bytes = group_bytes * T.cast(args.groups, "int64")
-    shape = [args.batch, args.queries, args.groups, tile.group]
-    strides = [token_bytes * T.cast(args.queries, "int64"), token_bytes, group_bytes, SWIZZLE_BYTES]
-    coords = [tile.sequence, tile.first_token, tile.key_head, 0]
-    _load(args.q, shape, strides, [1, tile.tokens, 1, tile.group], coords, smem, pipeline)
+    steps = tuple(range(_ROWS * _HEAD_VECTORS // _THREADS))
+    smem_vectors = T.view(smem, (smem.shape[0] // 16, 4), "uint32")
+    words = T.alloc_local((len(steps), 4), "uint32")
+    upcast = T.alloc_local((4,), "uint32")
+    vector = T.get_thread_binding() % _HEAD_VECTORS
+    rows = [pin((step * _THREADS + T.get_thread_binding()) // _HEAD_VECTORS) for step in steps]
+    for step in steps:
+        flat_head = tile.query(rows[step] // tile.group) * args.groups + tile.key_head
+        source = pin((flat_head * tile.group + rows[step] % tile.group) * _HEAD_VECTORS + vector)
+        for i in T.vectorized(4):
+            words[step, i] = args.q[source, i]
+    for step, half in tuple((step, half) for step in steps for half in (0, 1)):
+        for i in T.unroll(4):
+            upcast[i] = fp8.upcast_adjacent(_DTYPE, words[step, i], half)
+        target = pin(SwizzledTile(smem, 0, _ROWS).byte(rows[step], 2 * vector + half, rows[step] % 8) // 16)
+        for i in T.vectorized(4):
+            smem_vectors[target, i] = upcast[i]
+
+
+@macro
+def _upcast_k(fragment: Buffer, block: SwizzledTile, first_row: Expr) -> None:
+    """Load a warp's 16 keys as the A operand."""
+    words = T.alloc_local((4,), "uint32")
+    for step in T.unroll(_HEAD_VECTORS // 2):
+        mma.ldmatrix(words, 0, 4, block, first_row + lane_id() % 16, 2 * step + lane_id() // 16)
+        for r in T.unroll(8):
+            fragment[8 * step + r] = fp8.upcast_adjacent(_DTYPE, words[r // 4 * 2 + r % 2], r // 2 % 2)
 
 
 def _load_k(tile: _Tile, smem: Buffer, pipeline: Pipeline, first_key: Expr) -> None:
+    """Start to load a block into the next stage. To TMA, two FP8 values are one 16-bit element."""
     args = tile.args
-    strides = [16 * stride for stride in args.k_strides]
-    coords = [tile.sequence, first_key, tile.key_head]
-    pipeline.producer_acquire()  # Wait for both warpgroups' GEMMs on the stage's earlier block.
-    _load(args.k, [args.batch, args.keys, args.groups], strides, [1, _ROWS, 1], coords, smem, pipeline)
+    shape = [args.batch, args.keys, args.groups, SWIZZLE_ELEMENTS]
+    strides = [*(16 * stride for stride in args.k_strides), 2]
+    descriptor = tma.tensor_map(args.k.data, "float16", shape, strides, [1, _KEYS, 1, SWIZZLE_ELEMENTS])
+    coords = [tile.sequence, first_key, tile.key_head, 0]
+    pipeline.producer_acquire()  # Wait for every warp to have read the stage's earlier block.
+    pipeline.producer_expect(_BLOCK_BYTES)
+    tma.issue_load(descriptor, coords, T.access_ptr(smem[pipeline.offset], "r"), pipeline.full_barrier)
     pipeline.advance()
-
-
-def _load(
-    tensor: Buffer,
-    shape: list[Expr],
-    strides: list[Expr],
-    box: list[int],
-    coords: list[Expr],
-    smem: Buffer,
-    pipeline: Pipeline,
-) -> None:
-    """Start to load a box of whole heads into a stage. To TMA, two FP8 values are one 16-bit element."""
-    descriptor = tma.tensor_map(
-        tensor.data, "float16", [*shape, SWIZZLE_ELEMENTS], [*strides, 2], [*box, SWIZZLE_ELEMENTS]
-    )
-    pipeline.producer_expect(_TILE_BYTES)
-    tma.issue_load(descriptor, [*coords, 0], T.access_ptr(smem[pipeline.offset], "r"), pipeline.full_barrier)
