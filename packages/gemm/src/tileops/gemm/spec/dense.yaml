@@ -219,7 +219,8 @@ LinearActBwdOp:
     inputs:
       grad_y: {dtype: T, shape: "[*L, N]"}
       x: {dtype: T, shape: "[*L, K]"}
-      weight: {dtype: T, shape: "[N, K]"}
+      # As a layer is initialized. Where z is far from 0, a slope is 0 or 1 and tells nothing of z.
+      weight: {dtype: T, shape: "[N, K]", values: "uniform(-(3 / (K + 1)) ** 0.5, (3 / (K + 1)) ** 0.5)"}
       bias: {dtype: T, shape: "[N]", optional: true}
     outputs:
       grad_z: {dtype: T, shape: "[*L, N]"}
