@@ -9,6 +9,7 @@ from tileops.core import accuracy, building_for, dispatch, stated_facts
 from tileops.core.program import programs_for
 from tileops.gemm.kernels.logits import chunks
 from tileops.testing.memory import Watch
+from tileops.testing.sanitizer import memcheck
 
 # No tile divides these. The second has rows that TMA cannot read.
 SIZES = [pytest.param(4296, 72, id="aligned"), pytest.param(203, 36, id="odd")]
@@ -146,6 +147,37 @@ def test_it_compiles_into_one_graph():
     torch.testing.assert_close(with_gradients(compiled, x, weight), with_gradients(loss, x, weight))
 
 
+@pytest.mark.usefixtures("small_chunks")
+def test_labels_that_cancel_across_chunks_leave_the_small_terms(device):
+    x, weight, _ = inputs_of(device, 384, 4296, 2056)
+    labels = torch.arange(384, device=device) % 128 // 2  # Each class twice in each chunk.
+    x[256:] = -x[:128]
+    labels[128:256] += 64
+
+    def loss_by(function):
+        return lambda *given: with_gradients(lambda x, weight: (function(x, weight),), *given)
+
+    theirs = loss_by(lambda x, weight: functional.cross_entropy(scores_of(x, weight, None), labels))
+    ours = loss_by(lambda x, weight: gemm.linear_cross_entropy(x, weight, labels))
+    results = theirs(x.float(), weight.float()), theirs(x, weight), ours(x, weight)
+    truth, own, found = (grad_weight[:64].float() for _, _, grad_weight in results)
+    assert (found - truth).norm() <= 2 * (own - truth).norm()
+
+
+@pytest.mark.gpu
+@pytest.mark.full
+def test_no_access_is_out_of_bounds():
+    memcheck("""
+import torch
+from tileops import gemm
+for classes, hidden in (4296, 72), (203, 36):
+    x, weight = (torch.randn(rows, hidden).bfloat16().cuda().requires_grad_() for rows in (37, classes))
+    labels = torch.tensor([classes - 1, -100, classes, 0, -1] * 7 + [0, classes - 1]).cuda()
+    gemm.linear_cross_entropy(x, weight, labels).backward()
+torch.cuda.synchronize()
+""")
+
+
 def llama_head(trains_weight):
     like = {"device": "meta", "dtype": torch.bfloat16}
     x = torch.empty(8192, 4096, **like, requires_grad=True)
@@ -161,4 +193,4 @@ def test_a_step_of_llama_takes_little_beyond_its_gradients(trains_weight, gemms,
     assert inputs[0].nbytes < watch.allocated < gib * 2**30
     with programs_for(stated_facts(90)) as programs:
         gemm.linear_cross_entropy(*inputs)
-    assert len(programs) == gemms + 2  # With the rows' and the sums'.
+    assert len(programs) == gemms + 2 + 2 * trains_weight  # With those of the rows, sums and labels' terms.

@@ -1,7 +1,8 @@
 """A linear layer and a function of its logits, which exist only for a chunk of rows at a time.
 
 For each chunk, a GEMM writes the logits, and `rows` reduces them and overwrites them with their gradients. A
-second GEMM then gives those rows of the input's gradient, and a third adds to the weight's in place.
+second GEMM then gives those rows of the input's gradient, and a third adds to the weight's in place, all but
+the `label_terms`.
 
 The GEMMs are `persistent`, or `cp_async` where TMA cannot serve. Nothing is chosen by the token count.
 """
@@ -28,7 +29,9 @@ from tileops.gemm.kernels.dense.arguments import GemmVariant
 from tileops.gemm.kernels.dense.base import GemmKernel
 from tileops.gemm.kernels.dense.cp_async import GemmCpAsyncKernel
 from tileops.gemm.kernels.dense.persistent import BLOCK_M, GemmTMAKernel
+from tileops.gemm.kernels.logits.label_terms import LabelTerms, add_terms, take_terms
 from tileops.gemm.kernels.logits.rows import RowsVariant, logit_rows
+from tileops.tiles.arguments import flatten
 from tileops.tiles.host import dtype_name
 
 _CHUNK_BYTES = 128 * 2**20
@@ -91,6 +94,8 @@ class _ChunksKernel(Kernel):
         self._logits = gemms[0].build()
         self._for_x, self._for_weight = (None if gemm is None else gemm.build() for gemm in gemms[1:])
         self.kernel = logit_rows(variant)
+        self._take_terms = take_terms(variant.dtype, variant.label_dtype)
+        self._add_terms = add_terms(variant.dtype, variant.label_dtype)
         self._options = options
 
     @classmethod
@@ -112,7 +117,11 @@ class _ChunksKernel(Kernel):
         classes, hidden = weight.shape
         tokens, step = labels.numel(), _chunk_rows(classes)
         grad_x = None if self._for_x is None else x.new_empty(x.shape)
-        grad_weight = None if self._for_weight is None else weight.new_zeros(weight.shape)
+        grad_weight, terms = None, []
+        if self._for_weight is not None:
+            grad_weight = weight.new_zeros(weight.shape)
+            spans = x.new_zeros(classes, 2, dtype=torch.int32)
+            terms = flatten(LabelTerms(labels, x.new_empty(tokens), spans, tokens, classes, self._options[0]))
         scratch = x.new_empty(min(step, tokens), classes)
         for start in range(0, tokens, step):
             chunk = slice(start, start + step)
@@ -124,7 +133,10 @@ class _ChunksKernel(Kernel):
             if self._for_x is not None and grad_x is not None:
                 self._for_x.run(logits, weight, grad_x.view(tokens, hidden)[chunk], None, None)
             if self._for_weight is not None and grad_weight is not None:
+                self._take_terms.on(x)(*terms, logits, start, len(rows))
                 self._for_weight.run(logits, rows, grad_weight, None, grad_weight)
+        if grad_weight is not None and tokens:
+            self._add_terms.on(x)(*terms, x, grad_weight, hidden)
         return grad_x, grad_weight
 
 
