@@ -101,9 +101,17 @@ def test_in_float32_a_patched_model_computes_what_it_did(tiny, hybrid):
 )
 @pytest.mark.parametrize(("run", "unpatched"), RUNS, ids=[run.__name__ for run, _ in RUNS])
 def test_in_bfloat16_it_is_as_near_to_float32_as_it_was(tiny, hybrid, device, run, unpatched):
-    model, twin = with_patched_twin(tiny(hybrid, device))
+    def make(dtype):
+        model = tiny(hybrid, device, dtype)
+        if hybrid == "nemotron_h":
+            # As in the real model. With a D near 0, a group of two heads can all but cancel in one token,
+            # and the norm then magnifies that token's rounding above all other errors.
+            model.model.layers[0].mixer.D.data.fill_(1)
+        return model
+
+    model, twin = with_patched_twin(make(torch.bfloat16))
     ours, theirs = run(twin), unpatched(model)
-    for name, truth in unpatched(tiny(hybrid, device, torch.float32)).items():
+    for name, truth in unpatched(make(torch.float32)).items():
         # The error of a few numbers, one for each head, varies too much to be held to twice another's.
         allowed = (2 if truth.numel() > 16 else 4) * (theirs[name] - truth).norm() + 2**-5 * truth.norm()
         assert (ours[name] - truth).norm() <= allowed, name
