@@ -43,16 +43,22 @@ def test_few_queries_on_long_keys_fill_the_gpu(layout):
     by_head, packed = [(9, 16), (128, 16), (129, 8)], [(9, 64), (128, 16), (129, 13)]
     for queries, splits in *(packed if layout == "paged" else by_head), (1000, 2):
         assert launched(layout, 1, queries, 32768)["forward_wgmma"][-1] == splits
-    assert "merge_splits" in launched(layout, 1, 9, 1024)
-    assert "merge_splits" not in launched(layout, 1, 9, 1008)
+    assert "merge_splits" in launched(layout, 1, 9, 768)
+    assert "merge_splits" not in launched(layout, 1, 9, 752)
     assert "merge_splits" not in launched(layout, 1, 1100, 32768)
     assert "merge_splits" not in launched(layout, 1, 9, 32768, is_causal=True, window_size_left=127)
 
 
 def test_a_lone_sequence_launches_no_decode_kernel_beside_its_prefill():
     assert "split_kv" not in launched("paged", 1, 9, 32768)
-    assert "split_kv" in launched("paged", 1, 8, 32768)
-    assert "split_kv" in launched("paged", 2, 9, 32768)
+    assert "split_kv" in launched("paged", 1, 8, 262144)
+    assert "split_kv" in launched("paged", 2, 9, 262144)
+
+
+def test_a_small_paged_batch_launches_no_decode_kernel_either():
+    assert set(launched("paged", 8, 5, 64, 24, 3)) == {"forward_wgmma"}
+    assert "split_kv" in launched("paged", 128, 5, 64, 24, 3)
+    assert "split_kv" in launched("paged", 8, 5, 32768, 24, 3)
 
 
 @pytest.mark.parametrize(("kv_heads", "tokens", "splits"), [(4, 4096, 2), (1, 2048, 16), (8, 16384, 1)])
@@ -74,6 +80,12 @@ def test_any_paged_prefill_compiles_what_a_prefix_cache_hit_needs():
 def test_a_large_group_decodes_up_to_8_queries():
     assert "split_kv" in launched("dense", 1, 8, 32768, 64, 4)
     assert "split_kv" not in launched("dense", 1, 9, 32768, 64, 4)
+
+
+def test_a_tiny_dense_batch_decodes_up_to_16_queries():
+    assert "split_kv" in launched("dense", 4, 16, 512, 64, 4)
+    for sizes in (5, 16, 512), (1, 17, 512), (4, 16, 513):
+        assert "split_kv" not in launched("dense", *sizes, 64, 4)
 
 
 @pytest.mark.parametrize(("batch", "tokens", "heads", "size"), [(64, 64, 32, 128), (256, 50, 12, 64)])

@@ -30,6 +30,10 @@ from tileops.tiles.host import VECTOR_BYTES, check_count
 
 _SHORT_QUERIES = 128
 _NARROW_BAND = 2048
+# With so few queries and keys, in one wave of decode tiles, prefill takes twice as long.
+_TINY_QUERIES = 16
+_TINY_KEYS = 512
+_TINY_ROWS = 32 * 132
 # A small decode step has a tile for each sequence and KV head. Beyond these limits `split_kv` is the faster.
 _SMALL_DECODE_TILES = 32
 _SMALL_TILE_ELEMENTS = 2**21  # Of keys and values.
@@ -117,7 +121,7 @@ class AttentionOp(Op):
             keys *= inputs.table.shape[1]
         keys_each = keys // batch if layout == "packed" else keys
         has_window = min(inputs.left, inputs.right) < UNBOUNDED
-        decode_rows = _decode_rows(layout, queries, batch, heads, group, latent)
+        decode_rows = _decode_rows(layout, queries, keys, batch, heads, group, latent)
         call = AttentionCall(
             layout=layout,
             dtype=q.dtype,
@@ -144,11 +148,14 @@ class AttentionOp(Op):
         return call, inputs
 
 
-def _decode_rows(layout: str, queries: int, batch: int, heads: int, group: int, latent: bool) -> int:
+def _decode_rows(
+    layout: str, queries: int, keys: int, batch: int, heads: int, group: int, latent: bool
+) -> int:
     """Return `AttentionCall.decode_rows`. MLA has no prefill kernel, so it always counts as decode."""
     if layout == "dense":
         is_decode = queries <= max_decode_queries(batch * queries, batch, heads, group)
-        return _tile_rows(queries * group) if is_decode else 0
+        is_tiny = queries <= _TINY_QUERIES and keys <= _TINY_KEYS and batch * queries * heads <= _TINY_ROWS
+        return _tile_rows(queries * group) if is_decode or is_tiny else 0
     if queries <= batch:  # The host knows no lengths, so decode is a batch of at most a token a sequence.
         return _tile_rows(group)
     return _tile_rows(queries // batch * group) if latent else 0

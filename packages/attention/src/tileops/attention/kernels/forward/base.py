@@ -19,11 +19,17 @@ from tileops.attention.kernels.decode.split_kv import SplitConfig
 from tileops.attention.kernels.forward.key_splits import (
     MergeSplitsArguments,
     count_splits,
+    estimate_work,
     merge_splits,
     new_parts,
 )
 from tileops.core import Program
+from tileops.tiles import ceil_div
 from tileops.tiles.arguments import flatten
+
+# The decode kernel's two launches take 3 to 11 us even with nothing to do: more than a small batch saves.
+_MAX_KEYS_WITHOUT_DECODE = 2048
+_TILE_OVERHEAD_KEYS = 256
 
 
 class PrefillArguments(NamedTuple):
@@ -34,8 +40,9 @@ class PrefillArguments(NamedTuple):
 class PrefillKernel(AttentionKernel, AttentionFwdInterface):
     """A schedule that takes a tile of queries over all their keys. Its config has ``tile_rows``.
 
-    A paged batch may mix prefill with decode. The decode kernel is launched first, for its short sequences.
-    Where the tiles would leave half of the SMs idle, `key_splits` shares out the keys of each.
+    A paged batch may mix prefill with decode. The decode kernel is launched first, for its short sequences,
+    unless the batch is small. Where the tiles would leave half of the SMs idle, `key_splits` shares out the
+    keys of each.
     """
 
     ctas_per_sm = 1
@@ -70,6 +77,14 @@ class PrefillKernel(AttentionKernel, AttentionFwdInterface):
         """Return how many query heads of one KV head share the rows of a tile."""
         return 1
 
+    def _is_small(self, inputs: Inputs, pack: int) -> bool:
+        """Return whether tiles for all sequences, short ones too, leave each SM only a few keys to read."""
+        tile_rows = self.config.tile_rows
+        tiles, keys = estimate_work(inputs, tile_rows, 0, pack)
+        tile_keys = max(keys // count_splits(inputs, tile_rows, self.sm_count, 0, pack), _TILE_OVERHEAD_KEYS)
+        rereads = inputs.q.shape[-2] // (inputs.k.shape[-2] * pack)  # Decode reads a KV head's keys once.
+        return 0 < ceil_div(tiles, self.sm_count) * tile_keys * rereads <= _MAX_KEYS_WITHOUT_DECODE
+
     def forward(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
         forward = forward_arguments(inputs)
         q = inputs.q
@@ -80,7 +95,8 @@ class PrefillKernel(AttentionKernel, AttentionFwdInterface):
         if self.decode is not None:
             decode_queries = max_decode_queries(tokens, forward.inputs.batch, heads, forward.inputs.group)
             # The host knows the length of a lone sequence, unless that may have padding.
-            if forward.inputs.batch > 1 or self.variant.padded or tokens <= decode_queries:
+            may_have_decode = forward.inputs.batch > 1 or tokens <= decode_queries
+            if self.variant.padded or (may_have_decode and not self._is_small(inputs, pack)):
                 self.decode.launch(q, forward, decode_queries)
             else:
                 self.decode.load(q)

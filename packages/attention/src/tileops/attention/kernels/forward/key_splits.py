@@ -30,8 +30,8 @@ from tileops.tiles.reduce import MAX, SUM, warp_reduce
 from tileops.tiles.warp import WARP_SIZE, lane_id
 
 _MAX_SPLITS = 2 * WARP_SIZE
-_MIN_KEYS = 1024  # With fewer, the second launch costs about what splitting saves.
-_MIN_SPLIT_KEYS = 256
+_MIN_KEYS = 768  # With fewer, the second launch costs about what splitting saves.
+_MIN_SPLIT_KEYS = 128
 _WARPS = 4
 _PARTS_IN_FLIGHT = 8
 _HALF_WARP = WARP_SIZE // 2
@@ -44,6 +44,14 @@ def count_splits(inputs: Inputs, tile_rows: int, sm_count: int, skip_up_to: int,
         skip_up_to: Sequences of at most this many queries get no tile.
         pack: The heads in a tile.
     """
+    tiles, keys = estimate_work(inputs, tile_rows, skip_up_to, pack)
+    if not 0 < 2 * tiles <= sm_count or keys < _MIN_KEYS:
+        return 1
+    return min(sm_count // tiles, keys // _MIN_SPLIT_KEYS, _MAX_SPLITS)
+
+
+def estimate_work(inputs: Inputs, tile_rows: int, skip_up_to: int, pack: int) -> tuple[int, int]:
+    """Return about how many tiles there are, and the most keys that one can see. See `count_splits`."""
     tokens, heads, _ = inputs.q.shape[-3:]
     heads //= pack
     tile_rows //= pack
@@ -52,16 +60,9 @@ def count_splits(inputs: Inputs, tile_rows: int, sm_count: int, skip_up_to: int,
         tiles = heads * batch * ceil_div(tokens, tile_rows)
     else:  # Take the sequences that can be long enough for equally long. Others have at most twice the tiles.
         sequences = min(batch, tokens // (skip_up_to + 1))
-        if sequences == 0:
-            return 1
-        tiles = heads * sequences * ceil_div(tokens, sequences * tile_rows)
-    if 2 * tiles > sm_count:
-        return 1
+        tiles = sequences and heads * sequences * ceil_div(tokens, sequences * tile_rows)
     keys = inputs.k.shape[-3] * (1 if inputs.table is None else inputs.table.shape[1])
-    keys = min(keys, inputs.left + inputs.right + tile_rows)
-    if keys < _MIN_KEYS or tiles == 0:
-        return 1
-    return min(sm_count // tiles, keys // _MIN_SPLIT_KEYS, _MAX_SPLITS)
+    return tiles, min(keys, inputs.left + inputs.right + tile_rows)
 
 
 def new_parts(out: Tensor, splits: int) -> tuple[Tensor, Tensor]:
