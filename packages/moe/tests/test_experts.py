@@ -1,6 +1,7 @@
 """Each kind of expert and each format, against a loop over the pairs on weights that are decoded here.
 
-Up to four tokens take the GEMVs, where the format has them. More take grouped GEMMs, in three tile sizes.
+Up to four tokens, or one in FP8, take the GEMVs, where the format has them.
+More take grouped GEMMs, in three tile sizes.
 """
 
 import math
@@ -169,7 +170,12 @@ def test_fp8_blocks_of_a_few_tokens(device, tokens, hidden, inner, activation, o
         matrix *= factors.repeat_interleave(128, 1).repeat_interleave(128, 2).to(device)
         matrix[-1] = math.nan
     values, scales, decoded = zip(*(quantize(matrix, 128) for matrix in matrices), strict=True)
-    layer.check(moe.fused_moe_experts, [*values, *scales], decoded, lambda x: quantize(x, 1)[2])
+
+    def by_gemvs(*inputs, gate_up_bias, down_bias, residual, **params):
+        return moe.MoEGemvFP8FwdOp(**params)(*inputs, gate_up_bias, down_bias, residual)
+
+    function = moe.fused_moe_experts if tokens == 1 else by_gemvs
+    layer.check(function, [*values, *scales], decoded, lambda x: quantize(x, 1)[2])
 
 
 @pytest.mark.parametrize(("tokens", "reordered"), [(1, False), (9, True), (37, False), (150, True)])

@@ -133,7 +133,9 @@ def partial_sums(config: DotConfig, operands: DotOperands, after_first_loads: Ca
                 T.Select(on != 0, block_scales[r * len(block_scales) // config.rows], T.float32(0))
                 for r in rows
             ]
-            dot_fp8.multiply(acc, weight_words, of_rows, x_words, operands.dtype)
+            # With expert parallelism most warps have nothing loaded, and this arithmetic is not free.
+            if T.call_extern("int32", "__any_sync", T.uint32(0xFFFFFFFF), on) != 0:
+                dot_fp8.multiply(acc, weight_words, of_rows, x_words, operands.dtype)
         else:
             _multiply(operands.dtype, acc, weight_words, scale_bytes if operands.is_mxfp4 else None, x_words)
 

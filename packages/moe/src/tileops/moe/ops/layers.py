@@ -35,13 +35,14 @@ _MAX_GEMV_TOKENS = 16
 _MIN_GATED_ROWS = 192  # Of an average expert. The gated GEMM pads each one's to a multiple of 64.
 
 
-def _has_few_pairs(ids: Tensor, experts: int) -> bool:
+def _has_few_pairs(ids: Tensor, experts: int, *, fp8: bool = False) -> bool:
     """Return whether GEMVs are to serve, which they do until many pairs share an expert.
 
     A compiled graph for any count of tokens keeps to the GEMMs.
     """
     tokens, top_k = ids.shape
-    return _may_specialize(tokens <= min(max(experts // top_k, _MIN_GEMV_TOKENS), _MAX_GEMV_TOKENS))
+    most = max(experts // (2 * top_k), 1) if fp8 else max(experts // top_k, _MIN_GEMV_TOKENS)
+    return _may_specialize(tokens <= min(most, _MAX_GEMV_TOKENS))
 
 
 def _may_specialize(condition: bool) -> bool:
@@ -127,7 +128,7 @@ class FusedMoEExpertsFwdOp(ExpertsOp):
             residual = self._shared(
                 self._activation(self._shared(x, shared_gate_up)), shared_down, None, residual
             )
-        if gate_up_scale is not None and self.per == "block" and _has_few_pairs(ids, experts):
+        if gate_up_scale is not None and self.per == "block" and _has_few_pairs(ids, experts, fp8=True):
             y: Tensor = self._gemv_fp8(
                 x, weights, ids, gate_up, down, gate_up_scale, down_scale, gate_up_bias, down_bias, residual
             )
