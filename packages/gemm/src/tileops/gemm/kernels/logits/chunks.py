@@ -120,6 +120,9 @@ class _ChunksKernel(Kernel):
         grad_weight, terms = None, []
         if self._for_weight is not None:
             grad_weight = weight.new_zeros(weight.shape)
+            for program in (self._take_terms, self._add_terms):  # A longer batch is not to compile.
+                program.on(x)
+        if grad_weight is not None and tokens > step:  # One chunk is rounded only once as it is.
             spans = x.new_zeros(classes, 2, dtype=torch.int32)
             terms = flatten(LabelTerms(labels, x.new_empty(tokens), spans, tokens, classes, self._options[0]))
         scratch = x.new_empty(min(step, tokens), classes)
@@ -133,9 +136,10 @@ class _ChunksKernel(Kernel):
             if self._for_x is not None and grad_x is not None:
                 self._for_x.run(logits, weight, grad_x.view(tokens, hidden)[chunk], None, None)
             if self._for_weight is not None and grad_weight is not None:
-                self._take_terms.on(x)(*terms, logits, start, len(rows))
+                if terms:
+                    self._take_terms.on(x)(*terms, logits, start, len(rows))
                 self._for_weight.run(logits, rows, grad_weight, None, grad_weight)
-        if grad_weight is not None and tokens:
+        if terms:
             self._add_terms.on(x)(*terms, x, grad_weight, hidden)
         return grad_x, grad_weight
 
