@@ -45,6 +45,26 @@ def test_closely_packed_values_give_the_exact_set(rows, device):
     )
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize(("rows", "size"), [(12, 16383), (12, 300001), (12, 151936), (140, 151936)])
+def test_top_k_finds_its_tokens_wherever_they_lie(rows, size, dtype):
+    logits = torch.randn(rows, size, generator=torch.Generator().manual_seed(0))
+    logits[1], logits[2] = logits[1].sort().values, logits[2].sort(descending=True).values
+    logits[3, : size // 2] = -INF
+    logits[4, 3::4096] += 9  # All of one thread.
+    logits[5] = logits[5].round()
+    logits[:, -1] = 4
+    top_k = torch.tensor([1, 32, 33, 50, 20, 64, 513, 1024, 1025, 257, 8192, 8193]).repeat(12)[:rows]
+    logits, top_k = logits.to("cuda", dtype), top_k.cuda()
+    lowest = logits.topk(8193).values.gather(1, top_k[:, None] - 1)
+    masked = logits.masked_fill(logits < lowest, -INF)
+    assert torch.equal(sampling.top_k_mask(logits, top_k), masked)
+    draw, seeds = sampling.SamplingFromLogitsFwdOp(), torch.arange(rows, device="cuda")
+    top_p = torch.full((rows,), 0.8, device="cuda")
+    assert torch.equal(draw(logits, seeds, None, top_k, top_p), draw(masked, seeds, None, None, top_p))
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
 @pytest.mark.parametrize(

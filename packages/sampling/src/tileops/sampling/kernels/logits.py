@@ -25,6 +25,7 @@ from tileops.sampling.kernels.row_cluster import (
     for_each_vector,
     launch,
     reduce_row,
+    with_marks,
 )
 from tileops.tiles import Buffer, Expr, T, macro, pin
 from tileops.tiles.host import row_stride
@@ -96,7 +97,7 @@ def from_logits(variant: SamplingVariant, ctas: int, samples: bool) -> Any:
 def _sample(
     logits: Expr, stride: Expr, settings: Settings, seeds: Expr, result: Expr, cluster: RowCluster
 ) -> None:
-    row = cluster.row_at(logits, cluster.row * stride)
+    row = with_marks(cluster.row_at(logits, cluster.row * stride))
     tokens = vectors_at(result, 1, "int64")
     key = gumbel.key_of(vectors_at(seeds, 1, "int64")[cluster.row, 0])
     # Of many rows, some take several rounds. Those cost more than the two passes of a 16-bit threshold.
@@ -143,7 +144,7 @@ def _above(bound: Expr, otherwise: Expr, function: Callable[..., Expr], *argumen
 
 
 def _mask(logits: Expr, stride: Expr, settings: Settings, result: Expr, cluster: RowCluster) -> None:
-    row = cluster.row_at(logits, cluster.row * stride)
+    row = with_marks(cluster.row_at(logits, cluster.row * stride))
     filtered = threshold.filter_logits(cluster, row, settings)
     masked = cluster.row_at(result, cluster.row * T.cast(cluster.width, "int64"))
     for_each_vector(cluster, [row], partial(_store_masked, masked, filtered.threshold))

@@ -1,13 +1,14 @@
 """The threads that share a row: one CTA, or a cluster of them where the rows are too few to fill the GPU.
 
-The row is read again for each pass, from L1 or L2.
+The row is read again for each pass, from L1 or L2. Once few tokens matter, as under top-k, each thread marks
+where it has any, and later passes read only that.
 """
 
 import operator
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import partial, reduce
 from typing import NamedTuple
 
 from tileops.core import Kernel, Program
@@ -21,6 +22,7 @@ from tileops.tiles.reduce import ReduceOp, cluster_reduce
 
 THREADS = 1024
 _LOADS_IN_FLIGHT = 4  # Of a thread. With one, a pass over a long row is bound by latency.
+_MARK_BITS = 32
 _MIN_CLUSTER_WIDTH = 16384  # A shorter row always has one CTA.
 
 SUM = ReduceOp(operator.add, 0)
@@ -80,10 +82,17 @@ class RowClusterKernel(Kernel):
 
 @dataclass(frozen=True)
 class Row:
-    """A row that begins at vector ``start`` of a tensor."""
+    """A row that begins at vector ``start`` of a tensor.
+
+    Attributes:
+        is_marked: A variable that says whether `mark_candidates` has run, in a row that `with_marks` gave.
+        marks: Another, with a bit for each equal run of this thread's vectors.
+    """
 
     vectors: Buffer
     start: Expr
+    is_marked: Buffer | None = None
+    marks: Buffer | None = None
 
 
 @dataclass(frozen=True)
@@ -100,6 +109,16 @@ class RowCluster:
     def is_leader(self) -> Expr:
         """Whether this is the cluster's first thread."""
         return T.And(self.rank == 0, T.get_thread_binding() == 0)
+
+    @property
+    def threads(self) -> int:
+        return self.ctas * THREADS
+
+    def own_vectors(self) -> tuple[Expr, Expr]:
+        """Return this thread's first vector of a row, and how many it has. They are `threads` apart."""
+        first = pin(self.rank * THREADS + T.get_thread_binding())
+        vectors = self.width // self.variant.vector
+        return first, pin(T.truncdiv(vectors - first + self.threads - 1, self.threads))
 
     def row_at(self, address: Expr, offset: Expr) -> Row:
         """Return the row that begins ``offset`` values after an address."""
@@ -146,9 +165,8 @@ def launch(
 def for_each_vector(cluster: RowCluster, rows: list[Row], body: Callable[[Expr, list[Buffer]], None]) -> None:
     """Call ``body(index, vectors)`` for this thread's vectors, with a local array from each of ``rows``."""
     vector = cluster.variant.vector
-    stride = cluster.ctas * THREADS
-    first = pin(cluster.rank * THREADS + T.get_thread_binding())
-    count = pin(T.truncdiv(cluster.width // vector - first + stride - 1, stride))
+    stride = cluster.threads
+    first, count = cluster.own_vectors()
     steps = tuple(range(_LOADS_IN_FLIGHT // len(rows)))
     loaded = [[T.alloc_local((vector,), cluster.variant.dtype) for _ in rows] for _ in steps]
     for iteration in T.unroll(ceil_div(count, len(steps)), unroll_factor=1):
@@ -165,25 +183,90 @@ def for_each_vector(cluster: RowCluster, rows: list[Row], body: Callable[[Expr, 
 
 
 def for_each_token(cluster: RowCluster, rows: list[Row], body: Callable[[Expr, list[Expr]], None]) -> None:
-    """Call ``body(token, values)`` for this thread's tokens, in order, with a float32 from each row."""
+    """Call ``body(token, values)`` for this thread's tokens, in order, with a float32 from each row.
+
+    Of a lone row that is marked, it may leave out any token that is no candidate.
+    """
     vector = cluster.variant.vector
 
     def for_vector(index: Expr, loaded: list[Buffer]) -> None:
         for v in range(vector):
             body(index * vector + v, [pin(upcast(values[v])) for values in loaded])
 
-    for_each_vector(cluster, rows, for_vector)
+    if len(rows) == 1 and rows[0].marks is not None:
+        _for_each_candidate(cluster, rows[0], for_vector)
+    else:
+        for_each_vector(cluster, rows, for_vector)
 
 
 @macro
+def with_marks(row: Row) -> Row:
+    """Return the row with what `mark_candidates` needs."""
+    is_marked = T.alloc_local((1,), "bool")
+    is_marked[0] = False
+    return replace(row, is_marked=is_marked, marks=T.alloc_local((1,), "uint32"))
+
+
+@macro
+def mark_candidates(cluster: RowCluster, row: Row, lowest: Expr, own_maximum: Expr) -> None:
+    """Make the tokens from ``lowest`` on the candidates. ``own_maximum`` is that of this thread's."""
+    row.is_marked[0] = True
+    row.marks[0] = 0
+    if own_maximum >= lowest:
+        for_each_vector(cluster, [row], partial(_mark, cluster, row, lowest, _run_shift(cluster)))
+
+
+@macro
+def _mark(
+    cluster: RowCluster, row: Row, lowest: Expr, shift: Expr, index: Expr, loaded: list[Buffer]
+) -> None:
+    largest = reduce(MAX.combine, [upcast(loaded[0][v]) for v in tuple(range(cluster.variant.vector))])
+    bit = T.uint32(1) << T.cast(index // cluster.threads >> shift, "uint32")
+    row.marks[0] |= T.Select(largest >= lowest, bit, T.uint32(0))
+
+
+def _run_shift(cluster: RowCluster) -> Expr:
+    """Return the logarithm of the vectors that share a mark."""
+    shortest = ceil_div(cluster.width // cluster.variant.vector, cluster.threads * _MARK_BITS)
+    return pin(32 - T.call_pure_extern("int32", "__clz", shortest - 1))
+
+
+@macro
+def _for_each_candidate(cluster: RowCluster, row: Row, body: Callable[[Expr, list[Buffer]], None]) -> None:
+    if row.is_marked[0]:
+        first, count = cluster.own_vectors()
+        shift = _run_shift(cluster)
+        values = T.alloc_local((cluster.variant.vector,), cluster.variant.dtype)
+        pending = T.alloc_local((1,), "uint32")
+        pending[0] = row.marks[0]
+        while pending[0] != 0:
+            start = pin(T.call_pure_extern("int32", "__ffs", pending[0]) - 1 << shift)
+            pending[0] &= pending[0] - T.uint32(1)
+            for step in T.unroll(T.min(1 << shift, count - start), unroll_factor=1):
+                index = pin(first + (start + step) * cluster.threads)
+                for v in T.vectorized(cluster.variant.vector):
+                    values[v] = row.vectors[row.start + T.cast(index, "int64"), v]
+                body(index, [values])
+    else:
+        for_each_vector(cluster, [row], body)
+
+
 def reduce_row(
     cluster: RowCluster, row: Row, op: ReduceOp, initial: Expr, term: Callable[[Expr, Expr], Expr]
 ) -> Expr:
     """Return the reduction of ``term(token, value)`` over a row."""
+    return cluster.reduce(reduce_own(cluster, row, op, initial, term), op)
+
+
+@macro
+def reduce_own(
+    cluster: RowCluster, row: Row, op: ReduceOp, initial: Expr, term: Callable[[Expr, Expr], Expr]
+) -> Expr:
+    """The same over this thread's tokens."""
     accumulator = T.alloc_local((1,), initial.dtype)
     accumulator[0] = initial
     for_each_token(cluster, [row], partial(_accumulate, accumulator, op, term))
-    return cluster.reduce(accumulator[0], op)
+    return accumulator[0]
 
 
 @macro

@@ -7,7 +7,16 @@ from functools import partial
 from tileops.sampling.kernels.call_spec import Settings
 from tileops.sampling.kernels.gumbel import GOLDEN_RATIO, MIN_TEMPERATURE
 from tileops.sampling.kernels.radix_select import Weight, radix_select
-from tileops.sampling.kernels.row_cluster import MAX, SUM, Row, RowCluster, reduce_row
+from tileops.sampling.kernels.row_cluster import (
+    MAX,
+    MIN,
+    SUM,
+    Row,
+    RowCluster,
+    mark_candidates,
+    reduce_own,
+    reduce_row,
+)
 from tileops.tiles import Expr, T, macro, pin
 from tileops.tiles.language import vectors_at
 from tileops.tiles.maths import cuda, infinity, upcast
@@ -64,7 +73,10 @@ def filter_logits(cluster: RowCluster, row: Row, addresses: Settings) -> Filtere
 def apply_temperature_and_top_k(
     cluster: RowCluster, row: Row, addresses: Settings
 ) -> tuple[FilteredLogits, Expr, Expr]:
-    """Return the logits that these leave, the row's top-p, and the smallest logit that its min-p keeps."""
+    """Return the logits that these leave, the row's top-p, and the smallest logit that its min-p keeps.
+
+    The row is one `with_marks`.
+    """
     given_temperature = _load_setting(cluster, addresses.temperature, "float32", default=1)
     top_p = _load_setting(cluster, addresses.top_p, "float32", default=1)
     min_p = _load_setting(cluster, addresses.min_p, "float32", default=0)
@@ -73,18 +85,34 @@ def apply_temperature_and_top_k(
     # Temperature. Greedy sampling keeps only the maximum.
     is_random = pin(given_temperature >= MIN_TEMPERATURE)
     temperature = pin(T.Select(is_random, T.min(given_temperature, 1 / MIN_TEMPERATURE), T.float32(1)))
-    maximum = reduce_row(cluster, row, MAX, -infinity(), lambda _, x: x)
+    own_maximum = pin(reduce_own(cluster, row, MAX, -infinity(), lambda _, x: x))
+    maximum = cluster.reduce(own_maximum, MAX)
     threshold = T.alloc_local((1,), "float32")
     threshold[0] = T.Select(is_random, -infinity(), maximum)
 
     # Top-k: each token weighs 1. Conditions are pinned, as TileLang evaluates one anew for each statement.
     if pin(T.And(T.And(top_k > 0, top_k < cluster.width), threshold[0] < maximum)):
-        count = T.cast(top_k, "uint32")
-        threshold[0] = radix_select(cluster, row, (threshold[0], maximum), count, lambda *_: T.uint32(1))
+        count = pin(T.cast(top_k, "uint32"))
+        lowest = _top_k_bound(cluster, count, own_maximum)
+        if lowest > -infinity():
+            mark_candidates(cluster, row, lowest, own_maximum)
+        threshold[0] = radix_select(cluster, row, (lowest, maximum), count, lambda *_: T.uint32(1))
 
     min_p_threshold = T.Select(min_p > 0, maximum + temperature * cuda("logf", T.min(min_p, 1)), -infinity())
     logits = FilteredLogits(pin(threshold[0]), maximum, temperature, pin(1 / temperature), is_random)
     return logits, top_p, pin(min_p_threshold)
+
+
+def _top_k_bound(cluster: RowCluster, count: Expr, own_maximum: Expr) -> Expr:
+    """Return a value that at least ``count`` logits reach, and as a rule only a few times as many.
+
+    It is the least of the maxima of at least that many groups of threads, or -inf if the threads are fewer.
+    """
+    of_group = own_maximum
+    for lanes in (1, 2, 4, 8, 16):
+        joined = MAX.combine(of_group, pin(T.shfl_xor(of_group, lanes)))
+        of_group = pin(T.Select(count <= cluster.threads // (2 * lanes), joined, of_group))
+    return pin(cluster.reduce(T.Select(count <= cluster.threads, of_group, -infinity()), MIN))
 
 
 def needs_top_p(logits: FilteredLogits, top_p: Expr) -> Expr:
