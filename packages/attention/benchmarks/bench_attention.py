@@ -153,18 +153,17 @@ def backward_peers(case):
 
 
 def packed_peer(case, offsets, keys=None):
-    """The kernel of ``torch.nn.attention.varlen.varlen_attn``."""
+    """The kernel of ``torch.nn.attention.varlen.varlen_attn``.
+
+    cuDNN's is no peer: torch builds its graph anew for each packed call, which takes 67 to 76 ms.
+    """
     longest = [int(one.diff().max()) for one in offsets]
 
     def peer(q, k, v, *_):
         out, lse = flash_forward(q, *(keys or (k, v)), case.arguments, offsets, longest)[:2]
         return (out, lse.mT) if "lse" in case.binding.outputs else out
 
-    def cudnn(q, k, v, *_):
-        options = (*offsets, *longest, True, 0.0, case.arguments["is_causal"], False)
-        return aten._cudnn_attention_forward(q, k, v, None, *options, scale=case.arguments["sm_scale"])[0]
-
-    return {"varlen": peer, **({"cudnn-packed": cudnn} if case.op_type is attention.GQAVarlenFwdOp else {})}
+    return {"varlen": peer}
 
 
 def gathered(cache, table, lengths):
@@ -406,7 +405,7 @@ CASES += [
 
 @pytest.mark.parametrize("case", [case for case in CASES if not is_wide(case)], ids=str)
 def test_attention(case):
-    bench.Runner(case.op_type(**case.arguments), case).compare(peers_of(case), eager=["cudnn-packed"])
+    bench.Runner(case.op_type(**case.arguments), case).compare(peers_of(case))
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if is_wide(case)], ids=str)
