@@ -129,10 +129,10 @@ class FusedMoEExpertsFwdOp(ExpertsOp):
                 self._activation(self._shared(x, shared_gate_up)), shared_down, None, residual
             )
         if gate_up_scale is not None and self.per == "block" and _has_few_pairs(ids, experts, fp8=True):
-            y: Tensor = self._gemv_fp8(
+            of_fp8: Tensor = self._gemv_fp8(
                 x, weights, ids, gate_up, down, gate_up_scale, down_scale, gate_up_bias, down_bias, residual
             )
-            return y
+            return of_fp8
         if gate_up_scale is not None:
             gemm = self._gemm_fp8[x.dtype]
             rows, scale = self._quantize(x)
@@ -155,7 +155,7 @@ class FusedMoEExpertsFwdOp(ExpertsOp):
             trained: Tensor = self._trained(x, weights, ids, gate_up, down, residual)[0]
             return trained
         elif not self.transposed and _has_few_pairs(ids, experts):
-            y = self._gemv(x, weights, ids, gate_up, down, gate_up_bias, down_bias, residual)
+            y: Tensor = self._gemv(x, weights, ids, gate_up, down, gate_up_bias, down_bias, residual)
             return y
         else:
             rows, offsets, places, _ = self._permute(experts, x, ids)

@@ -91,8 +91,8 @@ class Row:
 
     vectors: Buffer
     start: Expr
-    is_marked: Buffer | None = None
-    marks: Buffer | None = None
+    is_marked: Buffer = None
+    marks: Buffer = None
 
 
 @dataclass(frozen=True)
@@ -203,15 +203,16 @@ def for_each_token(cluster: RowCluster, rows: list[Row], body: Callable[[Expr, l
 def with_marks(row: Row) -> Row:
     """Return the row with what `mark_candidates` needs."""
     is_marked = T.alloc_local((1,), "bool")
+    marks = T.alloc_local((1,), "uint32")
     is_marked[0] = False
-    return replace(row, is_marked=is_marked, marks=T.alloc_local((1,), "uint32"))
+    marks[0] = 0
+    return replace(row, is_marked=is_marked, marks=marks)
 
 
 @macro
 def mark_candidates(cluster: RowCluster, row: Row, lowest: Expr, own_maximum: Expr) -> None:
     """Make the tokens from ``lowest`` on the candidates. ``own_maximum`` is that of this thread's."""
     row.is_marked[0] = True
-    row.marks[0] = 0
     if own_maximum >= lowest:
         for_each_vector(cluster, [row], partial(_mark, cluster, row, lowest, _run_shift(cluster)))
 
