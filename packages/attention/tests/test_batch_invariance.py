@@ -1,9 +1,8 @@
 """Under the switch, a query's bits depend on nothing but itself and its own keys."""
 
-import itertools
-
 import pytest
 import torch
+from attention_checks import integers, normal, offsets
 
 from tileops import attention
 from tileops.core import accuracy, building_for, stated_facts
@@ -11,18 +10,6 @@ from tileops.core.program import dry_launches
 
 pytestmark = pytest.mark.usefixtures("batch_invariant")
 TOKENS = 200
-
-
-def normal(*shape):
-    return torch.randn(shape).to("cuda", torch.bfloat16)
-
-
-def integers(values):
-    return torch.tensor(values, dtype=torch.int32, device="cuda")
-
-
-def offsets(lengths):
-    return integers([0, *itertools.accumulate(lengths)])
 
 
 def assert_same(found, expected):

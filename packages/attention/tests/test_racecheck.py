@@ -23,6 +23,12 @@ f.mla_paged_attention(new(140, 32, 576), latents, table.repeat(70, 1), ints(*[70
 cache = new(80, 16, 1, 128)
 f.paged_attention(new(30, 8, 128), cache, cache, table, lengths, ints(0, 21, 30))
 """,
+    "indexer": """
+q, k = (new(1, n, heads, 128).to(torch.float8_e4m3fn) for n, heads in ((9, 64), (700, 1)))
+ranges = ints([0] * 9), ints([700, 3, 0] * 3)
+logits = f.lightning_indexer(q, k, new(1, 9, 64).float(), *ranges, new(1, 700, 1).float())
+f.top_k_select(logits, *ranges, 70)
+""",
     "backward": """
 q, k = new(1, 600, 4, 128), new(1, 600, 1, 128)
 for deterministic in True, False:

@@ -1,10 +1,10 @@
 """Tiles that hold several query heads, and groups of heads that are split over several tiles."""
 
-import itertools
 import math
 
 import pytest
 import torch
+from attention_checks import normal, offsets
 
 from tileops import attention
 from tileops.core import accuracy, dispatch
@@ -12,19 +12,6 @@ from tileops.testing.memory import Watch
 
 pytestmark = [pytest.mark.gpu, pytest.mark.full]
 BANDS = [{}, {"is_causal": True}, {"is_causal": True, "window_size_left": 1100}]
-
-
-@pytest.fixture(autouse=True)
-def seed():
-    torch.manual_seed(0)
-
-
-def normal(*shape):
-    return torch.randn(shape).to("cuda", torch.bfloat16)
-
-
-def offsets(lengths):
-    return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device="cuda")
 
 
 def check(op, key, *inputs):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tileops.testing.sanitizer import memcheck
+from tileops.testing.sanitizer import memcheck, racecheck
 
 SOURCE = """
 import torch
@@ -40,3 +40,22 @@ torch.cuda.synchronize()
 @pytest.mark.full
 def test_no_access_is_out_of_bounds():
     memcheck(SOURCE)
+
+
+GEMVS = """
+import torch
+from tileops import moe as f
+new = lambda *shape: torch.randn(shape).bfloat16().cuda()
+routed = new(2, 384), new(2, 3).float(), torch.tensor([[2, -1, 3], [0, 1, 2]], dtype=torch.int32).cuda()
+weights = new(3, 256, 384), new(3, 384, 128)
+f.fused_moe_experts(*routed, *weights)
+fp8 = [weight.to(torch.float8_e4m3fn) for weight in weights]
+f.fused_moe_experts(*routed, *fp8, new(3, 2, 3).float(), new(3, 3, 1).float())
+torch.cuda.synchronize()
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.full
+def test_the_gemvs_do_not_race():
+    racecheck(GEMVS)

@@ -71,7 +71,7 @@ def train(config, name, how, ids):
         )
         options = {"skip_logits": True} if name == "tileops" else {}  # In training, it is Liger's default.
         torch.cuda.reset_peak_memory_stats()
-        for repeat in range(10):
+        for repeat in range(9 if ids.numel() <= 8192 else 5):
             torch.cuda.synchronize()
             start = time.perf_counter()
             with capture.watching() if name == "tileops" and not repeat else nullcontext():
@@ -81,7 +81,7 @@ def train(config, name, how, ids):
             optimiser.zero_grad()
             torch.cuda.synchronize()
             seconds.append(time.perf_counter() - start)
-    low, median, high = statistics.quantiles(seconds[3:], n=4, method="inclusive")
+    low, median, high = statistics.quantiles(seconds[2:], n=4, method="inclusive")
     taken = Measured(round(1e6 * median, 1), round((high - low) / median, 4), 0.0)
     return taken, loss.item(), (torch.cuda.max_memory_allocated() - before) / 2**30
 

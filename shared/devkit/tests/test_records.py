@@ -190,3 +190,13 @@ def test_code_may_move_and_lose_its_comments(tmp_path):
     assert digest("N = 1\n", 'import os\ndef f(x: int, y):\n    z = x - y\n    return f"{z:>{x}}"\n') == first
     assert digest('def f(a, b):\n    c = b - a\n    return f"{c:>{a}}"\nN = 1\n') != first
     assert digest('def f(a, b):\n    c = a - b\n    return f"{c:<{a}}"\nN = 1\n') != first
+
+
+def test_a_helper_in_a_module_beside_the_test_counts(tmp_path):
+    def digest(folder, used, unused):
+        (folder := tmp_path / folder).mkdir()
+        (folder / "checks.py").write_text(f"LIMIT = {used}\nOTHER = {unused}\ndef check(x): assert x < LIMIT")
+        (folder / "test_a.py").write_text("from checks import check\ndef test_a(): check(0)")
+        return sources.definition_digest(folder / "test_a.py", "test_a")
+
+    assert digest("a", 1, 1) == digest("b", 1, 2) != digest("c", 2, 1)

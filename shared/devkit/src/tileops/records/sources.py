@@ -37,7 +37,10 @@ def code_digest(files: Iterable[Path]) -> str:
 
 
 def definition_digest(path: Path, name: str) -> str:
-    """Return the digest of what a module defines as ``name``, and of all that it defines for that."""
+    """Return the digest of what a module defines as ``name``, and of all that it defines for that.
+
+    What it imports from a module in the same folder counts as its own.
+    """
     definitions = _definitions(path)
     reached: set[str] = set()
     pending = [name]
@@ -53,6 +56,8 @@ def _definitions(path: Path) -> dict[str, tuple[str, set[str]]]:
     """Return the text of each function and constant, and the names in it. A parameter may name a fixture."""
     found: dict[str, tuple[str, set[str]]] = {}
     for node in _module(path).body:
+        if isinstance(node, ast.ImportFrom) and (beside := path.with_name(f"{node.module}.py")).exists():
+            found |= _definitions(beside)
         if isinstance(node, ast.FunctionDef):
             node.decorator_list = []  # Marks and lists of cases: another case changes none of the others.
             names = [node.name]
