@@ -1,12 +1,14 @@
 """With `set_batch_invariant`, a token's logits are the same bits in any batch."""
 
 import random
+from contextlib import nullcontext
 
 import pytest
 import torch
 from transformers import DynamicCache
 
 from tileops.core import Op, set_batch_invariant
+from tileops.records import capture
 from tileops.transformers import generate, patch, quantize_fp8
 from tileops.transformers.engine import runner, scheduler
 
@@ -133,16 +135,17 @@ def test_each_prompt_has_one_bit_pattern_in_random_batches(tiny, prompts, name, 
     model, rng = build(tiny, name, "cuda"), random.Random(0)
     given = prompts(1, 5, 63, 127, 130, *([300, 1500, 5000] if batches > 3 else []))
     alone = [generate(model, [prompt], max_new_tokens=4, logprobs=True) for prompt in given]
+    weights = [1 / max(len(prompt), 130) for prompt in given]  # Or the longest would be most of the time.
     for _ in range(batches):
         monkeypatch.setattr(scheduler, "PREFILL_CHUNK", rng.choice([48, 200, 8192]))
-        chosen = [
-            (rng.randrange(len(given)), rng.randrange(3)) for _ in range(rng.randint(2, 2 + batches // 3))
-        ]
+        size = rng.randint(2, 2 + batches // 3)
+        chosen = [(at, rng.randrange(3)) for at in rng.choices(range(len(given)), weights, k=size)]
         # The first tokens that were decoded are now prefilled.
         batch = [given[at] + alone[at][0][0][:known] for at, known in chosen]
         counts = [4 - known for _, known in chosen]
-        results = generate(
-            model, batch, max_new_tokens=counts, logprobs=True, max_batch=rng.choice([2, 7, 256])
-        )
+        with capture.ignoring() if batches > 3 else nullcontext():
+            results = generate(
+                model, batch, max_new_tokens=counts, logprobs=True, max_batch=rng.choice([2, 7, 256])
+            )
         for (at, known), *found in zip(chosen, *results, strict=True):
             assert found == [values[0][known:] for values in alone[at]]

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tileops.bench import read_results
+from tileops.core import building_for, stated_facts
 from tileops.records import capture, command, plugin, sources
 from tileops.records.ir import script_digest
 from tileops.testing import host
@@ -134,6 +135,17 @@ def test_watching_leaves_torch_compile_whole(family):
     with capture.watching():
         compiled = torch.compile(module.ScaleFwdOp(), fullgraph=True, backend="eager")
         assert compiled(torch.ones(1, 2)).tolist() == [[2, 2]]
+
+
+def test_ignored_calls_are_left_out(family):
+    module = __import__(f"tileops.{next((family.root / 'src/tileops').iterdir()).name}", fromlist=["*"])
+    capture.seen.clear()
+    with capture.watching(), building_for(stated_facts(90), compile=False):
+        with capture.ignoring():
+            module.ScaleFwdOp()(torch.ones(1, 8, device="meta"))
+        assert not capture.seen
+        module.ScaleFwdOp()(torch.ones(1, 8, device="meta"))
+    assert len(capture.seen) == 1
 
 
 SCRIPT = """

@@ -108,6 +108,14 @@ def test_a_rough_check_allows_more_rounding_and_no_other_result():
             expected.check_roughly(wrong)
 
 
+def test_a_rough_check_takes_the_infinities_of_the_truth_and_no_others():
+    expected = expect(torch.reciprocal, [x := torch.tensor([0.0, 1.0, 2.0])])
+    expected.check_roughly(1 / x)
+    for wrong in ([torch.inf, 1.1, 0.5], [-torch.inf, 1, 0.5], [9, 1, 0.5], [torch.inf, torch.inf, 0.5]):
+        with pytest.raises(AccuracyError):
+            expected.check_roughly(torch.tensor(wrong))
+
+
 def test_at_a_step_either_side_is_right_and_nothing_else():
     def above_one(x):
         return at_a_step(lambda lean: (x > 1 + lean * 1e-4).long())

@@ -112,11 +112,15 @@ class Expectation:
         for at, (output, want) in enumerate(zip(outputs, self._outputs, strict=True)):
             if want is None or not want.dtype.is_floating_point or output.shape != want.truth.shape:
                 _check(output, want, f"output {at}")
-            elif (
-                not (error := (output.to(want.truth.dtype) - want.truth).norm())
-                <= _ROUGHLY * want.truth.norm()
-            ):
-                raise AccuracyError(f"output {at} is off by {error / want.truth.norm():.1%} of its norm")
+                continue
+            # An infinity that is right would leave no norm to compare with.
+            is_infinite = want.truth.isinf() & (output == want.truth)
+            error, size = (
+                torch.linalg.vector_norm(values.masked_fill(is_infinite, 0), dtype=torch.float64)
+                for values in (output.to(want.truth.dtype) - want.truth, want.truth)
+            )
+            if not error / size.clamp(min=_FLUSHED) <= _ROUGHLY:
+                raise AccuracyError(f"output {at} is off by {error / size:.1%} of its norm")
 
 
 def expect(reference: Callable[..., Any], inputs: Inputs, mutated: Sequence[int] = ()) -> Expectation:

@@ -50,6 +50,16 @@ def watching() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def ignoring() -> Iterator[None]:
+    """Leave this thread's calls out, as a test must that repeats its ops at thousands of sizes."""
+    before, _depth.inside = _depth.inside, True
+    try:
+        yield
+    finally:
+        _depth.inside = before
+
+
 def report_to_the_test() -> None:
     """In a process that a test has started, make the calls from here on count as the test's."""
     if path := os.environ.get(FILE_VARIABLE):
