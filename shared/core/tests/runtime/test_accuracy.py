@@ -116,6 +116,14 @@ def test_a_rough_check_takes_the_infinities_of_the_truth_and_no_others():
             expected.check_roughly(torch.tensor(wrong))
 
 
+def test_a_rough_check_takes_fp8():
+    x, fp8 = torch.arange(4.0), torch.float8_e4m3fn
+    expected = expect(lambda x: x.to(fp8), [x])
+    expected.check_roughly(x.to(fp8))
+    with pytest.raises(AccuracyError):
+        expected.check_roughly((2 * x).to(fp8))
+
+
 def test_at_a_step_either_side_is_right_and_nothing_else():
     def above_one(x):
         return at_a_step(lambda lean: (x > 1 + lean * 1e-4).long())

@@ -113,11 +113,12 @@ class Expectation:
             if want is None or not want.dtype.is_floating_point or output.shape != want.truth.shape:
                 _check(output, want, f"output {at}")
                 continue
+            value = output.to(want.truth.dtype)
             # An infinity that is right would leave no norm to compare with.
-            is_infinite = want.truth.isinf() & (output == want.truth)
+            is_infinite = want.truth.isinf() & (value == want.truth)
             error, size = (
                 torch.linalg.vector_norm(values.masked_fill(is_infinite, 0), dtype=torch.float64)
-                for values in (output.to(want.truth.dtype) - want.truth, want.truth)
+                for values in (value - want.truth, want.truth)
             )
             if not error / size.clamp(min=_FLUSHED) <= _ROUGHLY:
                 raise AccuracyError(f"output {at} is off by {error / size:.1%} of its norm")
