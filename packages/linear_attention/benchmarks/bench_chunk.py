@@ -5,7 +5,6 @@ what its forward pass has saved. The time of a training step is the sum of the t
 """
 
 import os
-from functools import partial
 
 import pytest
 import torch
@@ -13,7 +12,7 @@ from torch.nn.functional import softplus
 
 from tileops import bench
 from tileops import linear_attention as la
-from tileops.bench.peers import Specialist, backward_of, installed
+from tileops.bench.peers import Specialist, backward_of, installed, training_memory
 
 # Or FLA hands its calls to those libraries.
 os.environ.update(FLA_FLASH_QLA="0", FLA_FLASH_KDA="0")
@@ -40,9 +39,10 @@ def with_fused_gates(function):
     return peer
 
 
-def make_peer(module, case, *, fuses_gates):
+def forward_of(module, case):
     function = getattr(module, FUNCTIONS[kind_of(case)])
-    function = function if fuses_gates else with_fused_gates(function)
+    if module.__name__ == "flash_qla" or kind_of(case) == "DeltaNet":
+        function = with_fused_gates(function)
     names = [name for name in case.binding.inputs if not name.startswith("grad_")]
     options = {name: value for name, value in case.arguments.items() if value}
     if "lower_bound" in options:
@@ -55,6 +55,11 @@ def make_peer(module, case, *, fuses_gates):
         given = {name: tensor for name, tensor in zip(names, inputs, strict=False) if tensor is not None}
         return function(**(given | options))
 
+    return forward
+
+
+def make_peer(module, case):
+    forward = forward_of(module, case)
     return forward if case.op_type.spec.backward else backward_of(case, forward)
 
 
@@ -72,12 +77,20 @@ CASES = [
 
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_chunk(case):
-    libraries = [Specialist("FLA", ("fla.ops",), partial(make_peer, fuses_gates=kind_of(case) != "DeltaNet"))]
+    libraries = [Specialist("FLA", ("fla.ops",), make_peer)]
     indices = case.binding.indices
     if (
         kind_of(case) == "GDN"
         and indices["K"] == indices["V"] == 128
         and torch.cuda.get_device_capability()[0] >= 9
     ):
-        libraries.append(Specialist("FlashQLA", ("flash_qla",), partial(make_peer, fuses_gates=False)))
+        libraries.append(Specialist("FlashQLA", ("flash_qla",), make_peer))
     bench.Runner(case.op_type(**case.arguments), case).compare(installed(case, libraries))
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if not case.op_type.spec.backward], ids=str)
+def test_training_takes_no_more_memory_than_flas(case):
+    peer = forward_of(pytest.importorskip("fla.ops"), case)
+    op = getattr(la, f"{kind_of(case)}FwdOp")(**case.arguments, output_final_state=False)
+    ours = training_memory(case, lambda *inputs: op(*inputs[: len(op.spec.inputs)]))
+    assert ours <= training_memory(case, peer)

@@ -8,7 +8,7 @@ import torch
 
 from tileops import linear_attention as la
 from tileops.core import accuracy
-from tileops.testing.sanitizer import memcheck
+from tileops.testing.sanitizer import memcheck, racecheck
 
 pytestmark = pytest.mark.gpu
 KINDS = ["GDN", "KDA", "GLA", "DeltaNet"]
@@ -206,3 +206,8 @@ torch.cuda.synchronize()
 @pytest.mark.full
 def test_no_access_is_out_of_bounds():
     memcheck(SOURCE)
+
+
+@pytest.mark.full
+def test_no_access_to_shared_memory_races():
+    racecheck(SOURCE)

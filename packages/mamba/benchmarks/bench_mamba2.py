@@ -4,6 +4,7 @@ The backward op repeats the part of the forward pass that it needs, while a peer
 what its forward pass has saved.
 """
 
+import importlib
 import math
 
 import pytest
@@ -12,7 +13,7 @@ from torch._functorch import config as autograd_config
 from torch.nn.functional import softplus
 
 from tileops import bench, mamba
-from tileops.bench.peers import backward_of, installed, specialist
+from tileops.bench.peers import backward_of, installed, specialist, training_memory
 
 
 def as_peer(case, forward):
@@ -30,8 +31,26 @@ def offsets_of(case):
     return None if offsets is None else offsets.long()
 
 
-@specialist("FLA", "fla.ops")
-def simple_gla(ops, case):
+def with_16_bit_states(function):
+    return lambda **arguments: function(**arguments | {"states_in_fp32": False})
+
+
+@pytest.fixture(autouse=True)
+def _let_flas_backward_pass_run(monkeypatch):
+    """On Hopper with Triton 3.4 to 3.7.0, FLA refuses its Triton kernel for the gradients of q, k and g.
+
+    Its TileLang kernel takes only 16-bit states, which also spare it time and memory.
+    """
+    try:
+        utils, chunk = map(importlib.import_module, ("fla.utils", "fla.ops.simple_gla.chunk"))
+    except ImportError:
+        return
+    if utils.IS_NVIDIA_HOPPER and utils.TRITON_ABOVE_3_4_0 and not utils.TRITON_ABOVE_3_7_1:
+        for name in "chunk_fwd_h", "chunk_bwd_dh":
+            monkeypatch.setattr(chunk, name, with_16_bit_states(getattr(chunk, name)))
+
+
+def on_simple_gla(ops, case):
     offsets = offsets_of(case)
     limits = limits_of(case)
 
@@ -52,7 +71,12 @@ def simple_gla(ops, case):
         )
         return after(y, x, D), states
 
-    return as_peer(case, forward)
+    return forward
+
+
+@specialist("FLA", "fla.ops")
+def simple_gla(ops, case):
+    return as_peer(case, on_simple_gla(ops, case))
 
 
 @specialist("Triton", "mamba_ssm.ops.triton.ssd_combined")
@@ -75,3 +99,11 @@ def ssd_combined(module, case):
 @pytest.mark.parametrize("case", [*bench.cases(mamba.Mamba2FwdOp), *bench.cases(mamba.Mamba2BwdOp)], ids=str)
 def test_mamba2(case):
     bench.Runner(case.op_type(**case.arguments), case).compare(installed(case, [simple_gla, ssd_combined]))
+
+
+@pytest.mark.parametrize("case", bench.cases(mamba.Mamba2BwdOp), ids=str)
+def test_training_takes_no_more_memory_than_flas(case):
+    peer = on_simple_gla(pytest.importorskip("fla.ops"), case)
+    op = mamba.Mamba2FwdOp(**case.arguments)
+    ours = training_memory(case, lambda *inputs: op(*inputs[: len(op.spec.inputs)]))
+    assert ours <= training_memory(case, peer)

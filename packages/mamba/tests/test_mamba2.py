@@ -8,7 +8,7 @@ import torch
 
 from tileops.core import accuracy
 from tileops.mamba import Mamba2BwdOp, Mamba2FwdOp, SSDRecurrentFwdOp
-from tileops.testing.sanitizer import memcheck
+from tileops.testing.sanitizer import memcheck, racecheck
 
 pytestmark = pytest.mark.gpu
 BY_TOKEN = ("x", "dt", "B", "C")
@@ -136,3 +136,8 @@ torch.cuda.synchronize()
 @pytest.mark.full
 def test_no_access_is_out_of_bounds():
     memcheck(SOURCE)
+
+
+@pytest.mark.full
+def test_no_access_to_shared_memory_races():
+    racecheck(SOURCE)

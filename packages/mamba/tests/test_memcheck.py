@@ -2,7 +2,7 @@
 
 import pytest
 
-from tileops.testing.sanitizer import memcheck
+from tileops.testing.sanitizer import memcheck, racecheck
 
 SOURCE = """
 import torch
@@ -26,3 +26,9 @@ torch.cuda.synchronize()
 @pytest.mark.full
 def test_no_access_is_out_of_bounds():
     memcheck(SOURCE)
+
+
+@pytest.mark.gpu
+@pytest.mark.full
+def test_no_access_to_shared_memory_races():
+    racecheck(SOURCE)

@@ -98,6 +98,20 @@ def backward_of(case: Case, forward: Function) -> Function:
     return peer
 
 
+def training_memory(case: Case, forward: Function) -> int:
+    """Return the peak bytes of ``forward`` and its backward pass, beyond the inputs of a backward op's case.
+
+    It is that of a second step, since a peer's autotuner takes memory in the first.
+    """
+    grad, *inputs = case.inputs()
+    leaves = [t.requires_grad_() for t in inputs if t is not None and t.is_floating_point()]
+    for _ in range(2):
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        torch.autograd.grad(forward(*inputs)[0], leaves, grad)
+    return torch.cuda.max_memory_allocated() - before
+
+
 class Filled(Case):
     """A case with other contents than the spec's in some inputs.
 
