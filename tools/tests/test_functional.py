@@ -1,5 +1,6 @@
 """``tileops.functional`` over the families of this workspace."""
 
+import importlib
 from collections import Counter
 
 import pytest
@@ -89,3 +90,24 @@ def test_a_name_that_is_missing_says_what_to_do(monkeypatch):
     monkeypatch.delitem(vars(F), "softplus", raising=False)
     with pytest.raises(AttributeError, match="tileops-elementwise"):
         _ = F.softplus
+
+
+@pytest.mark.parametrize(
+    ("family", "theirs", "ours"),
+    [
+        ("gemm", "GEMMFwdOp", "GemmFwdOp"),
+        ("gemm", "BMMFwdOp", "BmmFwdOp"),
+        ("gemm", "GroupedGEMMFwdOp", "GroupedGemmFwdOp"),
+        ("elementwise", "ReLUFwdOp", "ReluFwdOp"),
+        ("elementwise", "LeakyReLUFwdOp", "LeakyReluFwdOp"),
+        ("elementwise", "GELUFwdOp", "GeluFwdOp"),
+        ("elementwise", "SiLUFwdOp", "SiluFwdOp"),
+        ("elementwise", "SELUFwdOp", "SeluFwdOp"),
+        ("elementwise", "ELUFwdOp", "EluFwdOp"),
+    ],
+)
+def test_an_op_in_another_case_is_an_error_that_gives_ours(family, theirs, ours):
+    for module in f"tileops.{family}", "tileops.ops":
+        with pytest.raises(ImportError, match=rf"has no {theirs}: .*\b{ours}"):
+            exec(f"from {module} import {theirs}")
+        assert not hasattr(importlib.import_module(module), theirs)

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import models_page
 from manual import performance, reference
 from tileops.bench.results import Measured, Results, Row
 from workspace import MEMBERS
@@ -43,3 +44,7 @@ def test_the_reference_shows_derived_signatures():
     assert "op = AddFwdOp(alpha=1, *, scalar=None, target=None)\n" in page
     assert "op = MaskedFillFwdOp(value, *, target=None)\n" in page
     assert "op = ReluFwdOp(*, target=None)\n" in page
+
+
+def test_the_page_on_models_is_current():
+    assert models_page.PAGE.read_text("utf-8") == models_page.page(), "run tools/models_page.py"

@@ -189,3 +189,22 @@ def test_a_models_table_has_each_peer_and_the_remark(stored, capsys):
         ["decode", "compiled", "Less memory", "6.00", "12.00", "2.00x", "80%"],
         ["decode", "eager", "", "6.00", "48.00", "8.00x", "80%"],
     ]
+
+
+def test_a_headline_has_the_named_cases_against_their_fastest_peers(stored, capsys):
+    stored.unlink()
+    write_results(stored, measured(row("decode", 6000.0, compiled=3000.0, eager=48000.0), row("b", 1, a=1)))
+    assert main([str(stored), "--headline", "decode"]) == 0
+    assert capsys.readouterr().out.replace(" ", "").splitlines()[2:4] == [
+        "|decode|compiled|6.00|3.00|0.50x|",
+        "",
+    ]
+    assert main([str(stored), "--headline", "prefill"]) == 2
+    assert "no case 'prefill'" in capsys.readouterr().err
+
+
+def test_an_overview_counts_the_rarer_peers_together(stored, capsys):
+    stored.unlink()
+    write_results(stored, measured(*(row(str(at), 1, **{peer: 2}) for at, peer in enumerate("aaabbccde"))))
+    assert main([str(stored), "--overview"]) == 0
+    assert "| a (3), b (2), c (2), others (2) |" in capsys.readouterr().out

@@ -1,5 +1,7 @@
 """Gated activations, and torch's common pointwise functions with its broadcasting and promotion."""
 
+from typing import TYPE_CHECKING
+
 from tileops.elementwise.functional import (
     abs,
     add,
@@ -139,6 +141,7 @@ from tileops.elementwise.ops.unary import (
     TanhFwdOp,
     TruncFwdOp,
 )
+from tileops.manifest.missing import correcting_case
 
 __all__ = [
     "AbsFwdOp",
@@ -276,3 +279,6 @@ __all__ = [
     "trunc",
     "where",
 ]
+
+if not TYPE_CHECKING:  # A type checker would then admit any name.
+    __getattr__ = correcting_case(__name__, __all__)

@@ -1,5 +1,7 @@
 """GEMMs, dense and grouped: in float16, bfloat16 and float32, and on quantized operands."""
 
+from typing import TYPE_CHECKING
+
 from tileops.gemm.functional import (
     bmm,
     fp8_linear,
@@ -54,6 +56,7 @@ from tileops.gemm.ops.projections import (
     QKVLinearBwdOp,
     QKVLinearFwdOp,
 )
+from tileops.manifest.missing import correcting_case
 
 __all__ = [
     "BmmBwdOp",
@@ -113,3 +116,6 @@ __all__ = [
     "qkv_linear",
     "repack_int4",
 ]
+
+if not TYPE_CHECKING:  # A type checker would then admit any name.
+    __getattr__ = correcting_case(__name__, __all__)

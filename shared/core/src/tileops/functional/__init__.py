@@ -5,7 +5,6 @@ Those that torch has take its names and arguments. A name that no family has is 
 
 import difflib
 import inspect
-import sys
 from collections.abc import Callable, Iterator
 from importlib import import_module
 from typing import Any
@@ -28,13 +27,12 @@ def __getattr__(name: str) -> Any:
     for known, function in _functions():
         if known == name:
             return globals().setdefault(name, function)
+    from tileops.manifest.missing import no_such_name
     from tileops.manifest.published import remedy
 
     near = difflib.get_close_matches(name, __dir__(), 1, cutoff=0.8)
     why = remedy(name) or (f"did you mean {near[0]}?" if near else "no family has a function of that name")
-    # `from tileops.functional import x` would put a message of its own in place of an AttributeError's.
-    importing = sys._getframe(1).f_code.co_name == "_handle_fromlist"
-    raise (ImportError if importing else AttributeError)(f"tileops.functional has no {name}: {why}")
+    raise no_such_name(__name__, name, why)
 
 
 def __dir__() -> list[str]:

@@ -1,6 +1,5 @@
 """Every op of the installed families. A family is imported when one of its ops is first asked for."""
 
-import sys
 from typing import Any
 
 
@@ -10,13 +9,12 @@ def __getattr__(name: str) -> Any:
     if name.startswith("_"):
         raise AttributeError(name)
     from tileops.core.catalog import op_class
+    from tileops.manifest.missing import no_such_name
 
     try:
         return globals().setdefault(name, op_class(name))
     except LookupError as error:
-        # `from tileops.ops import X` would put a message of its own in place of an AttributeError's.
-        importing = sys._getframe(1).f_code.co_name == "_handle_fromlist"
-        raise (ImportError if importing else AttributeError)(f"tileops.ops has no {name}: {error}") from None
+        raise no_such_name(__name__, name, str(error)) from None
 
 
 def __dir__() -> list[str]:

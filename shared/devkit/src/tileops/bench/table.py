@@ -14,6 +14,7 @@ from tileops.bench.results import HOST_GROUP, Results, Row, read_results, summar
 _OPENING = re.compile(r"^<!-- tileops table (.+?) -->\r?$", re.MULTILINE)
 _CLOSING = "<!-- end of table -->"
 _FENCE = re.compile(r"^```", re.MULTILINE)
+_PEERS_NAMED = 3
 
 
 def render_table(
@@ -69,6 +70,21 @@ def _model_lines(rows: Sequence[Row]) -> list[str]:
     return _markdown(("Case", "Peer", "Remark"), ("Time, ms", "Peer, ms", "Speed-up", "Roofline"), cells)
 
 
+def headline_lines(results: Results, cases: Sequence[str]) -> list[str]:
+    """A line for each of these cases of a whole model, against its fastest peer."""
+    rows = {row.case: row for row in results.rows}
+    if missing := [case for case in cases if case not in rows]:
+        raise ValueError(f"the results have no case {missing[0]!r}")
+    cells = (
+        (
+            *(row.case, row.fastest_peer, f"{row.ours.device_us / 1000:.2f}"),
+            *(f"{row.peers[row.fastest_peer].device_us / 1000:.2f}", f"{row.ratio:.2f}x"),
+        )
+        for row in map(rows.__getitem__, cases)
+    )
+    return _markdown(("Case", "Fastest peer"), ("Time, ms", "Peer, ms", "Speed-up"), cells)
+
+
 def _host_lines(rows: Sequence[Row]) -> list[str]:
     cells = (
         (
@@ -84,13 +100,15 @@ def _host_lines(rows: Sequence[Row]) -> list[str]:
 
 
 def overview_lines(all_results: Sequence[Results]) -> list[str]:
-    """A line for each family: how often each peer was the fastest, and the speed-up against that one."""
+    """A line for each family: its most frequent fastest peers, and the speed-up against the fastest."""
     cells = []
     for results in all_results:
         rows = [row for row in results.rows if row.group != HOST_GROUP]
         if not rows:
             raise ValueError(f"the results of {results.family} have no rows")
-        peers = Counter(row.fastest_peer for row in rows).most_common()
+        peers = Counter(row.fastest_peer for row in rows).most_common(_PEERS_NAMED)
+        if others := len(rows) - sum(count for _, count in peers):
+            peers.append(("others", others))
         ratios = [row.ratio for row in rows]
         figures = str(len(rows)), f"{geometric_mean(ratios):.2f}x", f"{min(ratios):.2f}x"
         cells.append((results.family, ", ".join(f"{name} ({count})" for name, count in peers), *figures))
@@ -137,6 +155,9 @@ def _rendered(folder: Path, options: argparse.Namespace) -> str:
         all_results = [read_results(folder / file) for file in (options.file, *options.overview)]
         gpus = " and ".join(dict.fromkeys(results.card for results in all_results))
         return "\n".join([*overview_lines(all_results), "", f"{gpus}."])
+    if options.headline:
+        results = read_results(folder / options.file)
+        return "\n".join([*headline_lines(results, options.headline), "", f"{results.card}."])
     kind = {name: getattr(options, name) for name in ("summary", "model", "host")}
     return render_table(read_results(folder / options.file), op=options.op, **kind)
 
@@ -150,6 +171,9 @@ def _parser() -> argparse.ArgumentParser:
         "--summary", action="store_true", help="geometric mean and minimum of each op and group"
     )
     mode.add_argument("--model", action="store_true", help="a line for each peer, in milliseconds")
+    mode.add_argument(
+        "--headline", nargs="+", metavar="CASE", help="these cases of a model, each against its fastest peer"
+    )
     mode.add_argument("--host", action="store_true", help="the cases that compare host time")
     mode.add_argument(
         "--overview", nargs="*", type=Path, metavar="FILE", help="a line for this file, and for each of these"

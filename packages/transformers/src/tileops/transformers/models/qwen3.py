@@ -1,4 +1,4 @@
-"""Qwen3: Qwen2 with a norm of each head of Q and K, which `read.attention` finds."""
+"""Qwen3: Qwen2 with a norm of each head of Q and K."""
 
 from tileops.transformers.models.qwen2 import decoder_of
 from transformers import Qwen3ForCausalLM

@@ -54,7 +54,7 @@ class Scheme(ABC):
 
 
 class FineGrainedFP8(Scheme):
-    """DeepSeek's and Qwen's: a scale for each block. One for the whole weight is repeated for each row."""
+    """DeepSeek's and Qwen's FP8, with a scale for each block of 128 by 128, or one for the whole weight."""
 
     scale_name = "weight_scale_inv"
     input_scale_name = "activation_scale"
@@ -94,7 +94,7 @@ class FineGrainedFP8(Scheme):
 
 
 class CompressedTensors(FineGrainedFP8):
-    """LLM Compressor's ``float-quantized``. Each group of layers has a scheme of its own."""
+    """LLM Compressor's FP8, with a scale for each channel, block or weight, chosen by group of layers."""
 
     scale_name = "weight_scale"
     input_scale_name = "input_scale"
@@ -138,7 +138,7 @@ class CompressedTensors(FineGrainedFP8):
 
 
 class AWQ(Scheme):
-    """AutoAWQ's ``gemm``: a word has eight outputs."""
+    """AutoAWQ's 4 bits, in its ``gemm`` layout: a word has eight outputs."""
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         super().__init__(settings)
@@ -187,7 +187,10 @@ class AWQ(Scheme):
 
 
 class GPTQ(AWQ):
-    """GPTQModel's and AutoGPTQ's: a word has eight inputs, and ``g_idx`` has each input's group."""
+    """GPTQModel's and AutoGPTQ's 4 bits, v1 and v2, also with ``desc_act`` and ``dynamic``.
+
+    A word has eight inputs, and ``g_idx`` has each input's group.
+    """
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         Scheme.__init__(self, settings)
