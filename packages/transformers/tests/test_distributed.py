@@ -1,4 +1,4 @@
-"""`on_ranks.py` under torchrun."""
+"""The scripts `on_ranks.py` and `training_on_ranks.py` under torchrun."""
 
 import subprocess
 import sys
@@ -9,9 +9,10 @@ import pytest
 
 @pytest.mark.full
 @pytest.mark.parametrize(("device", "ranks"), [("cpu", 2), pytest.param("cuda", 1, marks=pytest.mark.gpu)])
-def test_dtensors_tensor_parallelism_and_fsdp(device, ranks):
+@pytest.mark.parametrize("name", ["on_ranks.py", "training_on_ranks.py"])
+def test_dtensors_tensor_parallelism_and_fsdp(name, device, ranks):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    script = Path(__file__).with_name("on_ranks.py")
+    script = Path(__file__).with_name(name)
     done = subprocess.run(
         [*torchrun, f"--nproc-per-node={ranks}", script, device], capture_output=True, text=True, timeout=900
     )

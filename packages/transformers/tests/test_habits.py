@@ -82,6 +82,29 @@ def test_hooks_on_the_tables_and_on_one_norm_take_effect(tiny):
         assert error(model(IDS).logits, expected) < 0.05
 
 
+@pytest.mark.filterwarnings("ignore:Full backward hook is firing")
+@pytest.mark.parametrize("register", ["register_full_backward_hook", "register_full_backward_pre_hook"])
+@pytest.mark.parametrize("kind", ["qwen3", "qwen3_moe", "qwen3_5_text", "granitemoehybrid"])
+def test_every_backward_hook_runs(tiny, kind, register):
+    """Tensor parallelism sums the gradients of the heads' norms in one."""
+    model, ran = tiny(kind).train(), []
+    patch(model)
+    for name, module in model.named_modules():
+        if not module._modules:
+            getattr(module, register)(lambda *_, name=name: ran.append(name))
+
+    def hooks_of_a_step():
+        ran.clear()
+        model(IDS, labels=IDS, skip_logits=True).loss.backward()
+        return set(ran)
+
+    patched = hooks_of_a_step()
+    unpatch(model)
+    assert patched == hooks_of_a_step()
+    assert "lm_head" in patched
+    assert len(generate(model.eval(), IDS[:1, :8], max_new_tokens=2)[0]) == 2
+
+
 def test_the_loss_has_a_functional_gradient(tiny):
     model = tiny(dtype=torch.float32)
 

@@ -29,7 +29,9 @@ from tileops.transformers.parts import (
 )
 from tileops.transformers.parts.base import Part, Replacement, arguments_of, subclass
 from tileops.transformers.quantized import QuantizedModule
+from tileops.transformers.quantized.targets import is_experts
 from tileops.transformers.support import HALF_DTYPES, has_hub_kernel, has_own_forward, original_class
+from tileops.transformers.tensor_parallel import is_sharded, set_class
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
@@ -96,7 +98,7 @@ def patch(model: Any) -> PatchReport:
             continue
         if has_hub_kernel(module):
             del vars(module)["forward"], vars(module)["_kernel_repo"]
-        module.__class__ = kind
+        set_class(module, kind)
     for one in filter(_has_recurrent_layers, models):
         documents.add_hook(one)
 
@@ -130,7 +132,7 @@ def unpatch(model: Any) -> None:
         if original_class(module) is type(module) and not isinstance(module, layer.DecoderLayer):
             raise ValueError(f"{name} has become a {type(module).__name__} since it was patched")
     for module in patched.values():
-        module.__class__ = original_class(module)
+        set_class(module, original_class(module))
     for module in filter(experts.uses_interface, model.modules()):
         experts.leave_interface(module)
     for module in model.modules():
@@ -172,7 +174,8 @@ def _choose(model: nn.Module, parts: list[Part]) -> tuple[dict[str, type[nn.Modu
             continue
         if isinstance(module, QuantizedModule):  # It runs on the ops as it is.
             continue
-        is_wrapped = has_own_forward(module)
+        has_weights = isinstance(module, nn.Linear) or is_experts(module)
+        is_wrapped = has_own_forward(module) and not (has_weights and is_sharded(module))
         if not is_wrapped and (key := probe.likeness(module)) not in known:
             known[key] = next(filter(None, (part.class_for(module) for part in parts)), None)
         if not is_wrapped and (kind := known[key]):

@@ -47,7 +47,9 @@ def original_forward(module: Any) -> Callable[..., Any]:
 
 
 def has_hooks(module: nn.Module) -> bool:
-    """Return whether a module has forward hooks, other than those of transformers and of `patch`."""
+    """Return whether a call of the module would run hooks, but for transformers' and `patch`'s own."""
+    if (module._backward_hooks or module._backward_pre_hooks) and torch.is_grad_enabled():
+        return True
     if not (module._forward_hooks or module._forward_pre_hooks):
         return False
     for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values()):

@@ -181,6 +181,8 @@ def _trial(module: Any, settings: tuple[Form, int, tuple[str, ...], bool]) -> An
     shapes = form.shapes(count, hidden, inner)
     for seed, name in enumerate(names, 1):
         setattr(module, name, nn.Parameter(probe.randn(*shapes[name], seed=seed)))
+    if "num_experts" in vars(module):  # Under expert parallelism it has counted only this rank's.
+        module.num_experts = count
     x = probe.activations(width=hidden).detach()
     weights, ids = probe.randn(probe.TOKENS, count).topk(min(count, 2))
     if is_sorted:

@@ -39,6 +39,7 @@ def check_config(config: Any) -> Any:
     return import_module(architectures()[model_type])
 
 
+@torch.no_grad()  # A backward hook is then no obstacle.
 def decoder_of(model: Any) -> Decoder:
     """Return the fused decoder over a model's own weights, if that computes what the model would."""
     if not isinstance(model, PreTrainedModel):
