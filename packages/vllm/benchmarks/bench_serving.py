@@ -46,7 +46,7 @@ MODELS = {
     "Qwen3-8B": ("qwen3", QWEN3_8B),
     "Qwen3-8B, FP8": ("qwen3", QWEN3_8B | {"quantization_config": FP8}),
     "Qwen3-30B-A3B": ("qwen3_moe", QWEN3_30B),
-    "Qwen3.5-9B": ("qwen3_5_text", {"architectures": ["Qwen3_5ForCausalLM"]}),
+    "Qwen3.5-9B": ("qwen3_5_text", {"architectures": ["Qwen3_5ForCausalLM"], "mamba_ssm_dtype": "float32"}),
 }
 
 

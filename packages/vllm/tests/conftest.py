@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 # vLLM is to report nothing, and to find its own address without asking the network.
 os.environ |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
@@ -27,6 +28,14 @@ SIZES = {
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 WINDOW = {"sliding_window": 20}
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 256}
+RECURRENT_FIRST = {"layer_types": ["linear_attention", "full_attention"]}
+GDN = RECURRENT_FIRST | {
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+MAMBA2 = {"mamba_n_heads": 8, "mamba_d_state": 16, "mamba_chunk_size": 16}
 OWN = {
     "llama": {
         "tie_word_embeddings": True,
@@ -46,10 +55,32 @@ OWN = {
         "kv_lora_rank": 256,
         **dict.fromkeys(("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"), 64),
     },
-    "qwen3_5_text": {
-        "layer_types": ["linear_attention", "full_attention"],
-        **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), 32),
-        **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads"), 2),
+    "qwen3_5_text": GDN | {"mamba_ssm_dtype": "float32"},
+    "qwen3_next": GDN | EXPERTS | {"num_experts": 2, "shared_expert_intermediate_size": 64},
+    "nemotron_h": {
+        "layers_block_type": ["mamba", "attention", "mlp"],
+        "num_hidden_layers": 3,
+        "mamba_num_heads": 4,
+        "mamba_head_dim": 32,
+        "n_groups": 2,
+        "ssm_state_size": 16,
+        "chunk_size": 16,
+    },
+    "granitemoehybrid": MAMBA2 | RECURRENT_FIRST | {"num_local_experts": 0, "head_dim": 32},
+    "falcon_h1": MAMBA2 | {"mamba_d_ssm": 256, "ssm_multipliers": [0.5, 1.5, 0.75, 1.25, 2.0]},
+    "lfm2": {"layer_types": ["conv", "full_attention"], "head_dim": 32, "conv_dim": 128, "block_dim": 128},
+    # Without MLA, whose kernels for this model need a GPU.
+    "kimi_linear": {
+        "layer_types": ["linear_attention"] * 2,
+        "mlp_layer_types": ["dense"] * 2,
+        "first_k_dense_replace": 2,
+        "linear_attn_config": {
+            "kda_layers": [1, 2],
+            "full_attn_layers": [],
+            "num_heads": 2,
+            "head_dim": 32,
+            "short_conv_kernel_size": 4,
+        },
     },
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
     "gpt_oss": WINDOW | {"num_local_experts": 4, "num_experts_per_tok": 2},
@@ -106,17 +137,25 @@ def log():
 @pytest.fixture
 def tiny(tmp_path_factory):
     """Makes a random model in float32, with no weight of 0 or 1. It is saved in its ``folder``."""
-    from transformers import AutoConfig, AutoModelForCausalLM
+    import transformers
+    from transformers import AutoModelForCausalLM
+    from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
     def make(kind="qwen3", seed=0, sizes=SIZES, **changes):
         ids = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))
-        config = AutoConfig.for_model(kind, **sizes | ids | OWN.get(kind, {}) | changes)
+        # Not by AutoConfig, with which vLLM registers classes of its own.
+        config = getattr(transformers, CONFIG_MAPPING_NAMES[kind])(
+            **sizes | ids | OWN.get(kind, {}) | changes
+        )
         config._experts_implementation = "eager"
         model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
         generator = torch.Generator().manual_seed(seed)
         for name, weight in model.state_dict().items():
             values = torch.randn(weight.shape, generator=generator)
-            weight.copy_((1 + values / 4 if "norm" in name else values / 16).bfloat16())
+            values = 1 + values / 4 if "norm" in name else values / 16
+            # A recurrent layer's result is to depend on its state, and that on tokens long past.
+            values = 8 * values if weight.dim() == 3 and "conv" in name else values
+            weight.copy_((16 * values - 4 if "A_log" in name else values).bfloat16())
         model.folder = tmp_path_factory.mktemp(kind)
         model.save_pretrained(model.folder)
         return model
@@ -199,6 +238,23 @@ def differences():
 @pytest.fixture
 def error(differences):
     return lambda *given, **named: differences(*given, **named).abs().max().item()
+
+
+class Allocations(TorchDispatchMode):
+    """Notes the most elements of any new tensor."""
+
+    most = 0
+
+    def __torch_dispatch__(self, function, types, given=(), named=None):
+        result = function(*given, **named or {})
+        if isinstance(result, torch.Tensor) and not (function.is_view or function._schema.is_mutable):
+            self.most = max(self.most, result.numel())
+        return result
+
+
+@pytest.fixture
+def allocations():
+    return Allocations
 
 
 @pytest.fixture

@@ -43,13 +43,17 @@ CPUWorker._maybe_get_memory_pool_context = lambda self, tag: nullcontext()
 CPUWorker.count_fused_layers = lambda self: sum(
     getattr(module, "fused", None) is not None for module in self.get_model().modules()
 )
+CPUWorker.count_recurrent_parts = lambda self: tuple(
+    sum(isinstance(module, kind) for module in self.get_model().modules())
+    for kind in (recurrent.TileopsRecurrent, recurrent.TileopsNorm)
+)
 registry._run_in_subprocess = lambda function: function()
 
 # What vLLM's own kernels and quantization methods ask of the GPU.
 from vllm import _cpu_ops
 from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
 from vllm.model_executor.layers.attention import mla_attention
-from vllm.model_executor.layers.mamba.ops import causal_conv1d
+from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
 from vllm.model_executor.layers.quantization import auto_awq, auto_gptq, fp8
 from vllm.v1.attention.backends.mla.prefill.cpu_sdpa import CPUSDPAMLAPrefillBackend
 
@@ -59,16 +63,16 @@ def _gather_latents(src_cache, dst, block_table, cu_seq_lens, seq_starts, **_):
     _cpu_ops.gather_mla_context_cache_cpu(src_cache=src_cache, dst=dst, **places)
 
 
-class _GridOnACopy:
-    """This kernel's grid function assigns to its argument, which the interpreter passes on to the kernel."""
+def _every_expert(self, layer, x, router_logits, **_):
+    """vLLM's own experts, for a model in which each token takes them all."""
+    assert layer.top_k == len(layer.w2_weight)
+    gate, up = torch.einsum("th,eih->tei", x, layer.w13_weight).chunk(2, -1)
+    weighted = torch.nn.functional.silu(gate) * up * router_logits.softmax(-1).to(x.dtype)[..., None]
+    return torch.einsum("tei,ehi->th", weighted, layer.w2_weight)
 
-    kernel = causal_conv1d._causal_conv1d_fwd_kernel
 
-    def __getitem__(self, grid):
-        return self.kernel[lambda meta: grid(dict(meta))]
-
-
-causal_conv1d._causal_conv1d_fwd_kernel = _GridOnACopy()
+UnquantizedFusedMoEMethod.is_monolithic = True
+UnquantizedFusedMoEMethod.apply_monolithic = _every_expert
 torch.ops._C.static_scaled_fp8_quant = lambda out, x, scale, *_: out.copy_((x / scale).clamp(-448, 448))
 FixFunctionalizationPass.__call__ = lambda self, graph: None
 mla_attention.get_mla_prefill_backend = lambda config: CPUSDPAMLAPrefillBackend
@@ -79,9 +83,9 @@ fp8.select_fp8_moe_backend = lambda **_: (None, None)
 auto_gptq.verify_marlin_supported = auto_awq.verify_marlin_supported = lambda **_: None
 auto_awq.AutoAWQLinearMethod = auto_awq.AutoAWQMarlinLinearMethod
 
-from tileops import attention
+from tileops import attention, linear_attention, mamba
 from tileops.core import stated_facts
-from tileops.vllm import support
+from tileops.vllm import recurrent, support
 
 support.gpu = lambda: stated_facts(90)
 support.DTYPES += (torch.float32,)
@@ -101,3 +105,6 @@ _take_float32(attention.GQAPagedOutFwdOp)
 _take_float32(attention.PagedKVCacheWriteFwdOp)
 _take_float32(attention.MLAPagedOutFwdOp)
 _take_float32(attention.MLAKVCacheWriteFwdOp)
+_take_float32(linear_attention.GDNFwdOp)
+_take_float32(linear_attention.KDAFwdOp)
+_take_float32(mamba.Mamba2FwdOp)

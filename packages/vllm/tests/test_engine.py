@@ -3,8 +3,6 @@
 import pytest
 import torch
 
-from tileops.linear_attention import GDNFwdOp
-
 EXACT = 1e-4
 FUSED = (
     "gemma2",
@@ -150,30 +148,6 @@ def test_eagle3_gets_the_hidden_states(kind, tiny, engine, prompts, complete, er
     assert "runs 1 attention layer" in log[1]
     expected = model(torch.tensor([prompt]), output_hidden_states=True).hidden_states
     torch.testing.assert_close(seen[0], [expected[layer][0] for layer in layers], atol=EXACT, rtol=0)
-    assert error(outputs, model) < EXACT
-
-
-def test_a_hybrid_model(tiny, engine, prompts, complete, error, log, monkeypatch):
-    """Its recurrent layers stay vLLM's, and keep their states in the same memory as our pages."""
-    import triton.language as tl
-
-    def prefill(q, k, v, g, beta, initial_state, cu_seqlens, **_):
-        """vLLM's kernel for this does not run in Triton's interpreter. Its states are transposed."""
-        inputs = q, k, v, g, beta, initial_state.mT, cu_seqlens
-        out, states = GDNFwdOp(output_final_state=True).reference(*inputs)
-        return out, states.mT
-
-    layer = "vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn"
-    monkeypatch.setattr(f"{layer}.scatter_states", lambda pool, new, at: pool.index_copy_(0, at.long(), new))
-    monkeypatch.setattr(f"{layer}.fla_chunk_gated_delta_rule", prefill)
-    # The interpreter replaces Triton's functions at each launch, which this alias would miss.
-    monkeypatch.setattr(
-        "vllm.third_party.flash_linear_attention.ops.fused_recurrent.exp", lambda x: tl.exp(x)
-    )
-    model = tiny("qwen3_5_text")
-    with engine(model.folder, block_size=None) as llm:
-        outputs = complete(llm, prompts(20, 3), tokens=2)
-    assert "runs 1 attention layer" in log[0]
     assert error(outputs, model) < EXACT
 
 

@@ -6,7 +6,6 @@ from itertools import product
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from tileops.core import dispatch, stated_facts
 from tileops.core.program import programs_for
@@ -81,20 +80,8 @@ def test_steps_read_persistent_buffers(tiny, engine, prompts, complete, monkeypa
     assert len(tables) == len(slots) == 1
 
 
-class Allocations(TorchDispatchMode):
-    """Notes the most elements of any tensor that is not a view."""
-
-    most = 0
-
-    def __torch_dispatch__(self, function, types, given=(), named=None):
-        result = function(*given, **named or {})
-        if isinstance(result, torch.Tensor) and not function.is_view:
-            self.most = max(self.most, result.numel())
-        return result
-
-
 @pytest.mark.parametrize("cache_dtype", ["auto", "fp8"])
-def test_no_step_copies_the_cache(cache_dtype, tiny, engine):
+def test_no_step_copies_the_cache(cache_dtype, tiny, engine, allocations):
     """An op copies an input whose strides its kernel does not take. This is each of vLLM's layouts."""
     from vllm.v1.kv_cache_interface import KVCacheLayout
 
@@ -111,12 +98,12 @@ def test_no_step_copies_the_cache(cache_dtype, tiny, engine):
         caches = torch.empty_permuted(shape, layout.stride_order, dtype=dtype, device="meta")
         pages = layer.pages(caches[1])
         x, slots = warmup.blank(torch.bfloat16, tokens, 128), warmup.blank(torch.int64, tokens)
-        with torch.no_grad(), programs_for(stated_facts(90)), dispatch.eager(), Allocations() as allocations:
+        with torch.no_grad(), programs_for(stated_facts(90)), dispatch.eager(), allocations() as seen:
             q = fused.queries(x, slots, pages, slots)
             pages.write(q[:, :2], q[:, 2:], slots)
             step = attention.Metadata(tokens, *warmup.blank_sequences(2, 64))
             settings.attend(q, pages, step, torch.empty_like(q))
-        assert 0 < allocations.most < pages.keys.numel() // 4, layout
+        assert 0 < seen.most < pages.keys.numel() // 4, layout
 
 
 def test_a_padded_step(tiny, engine, prompts, complete, error, monkeypatch):

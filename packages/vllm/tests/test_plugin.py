@@ -93,6 +93,9 @@ def test_stock_behaviour(arch, compiling, reason, tiny, engine, log, monkeypatch
         ("PixtralForConditionalGeneration", ["MistralLarge4ForCausalLM"], True),
         ("PixtralForConditionalGeneration", ["MistralForCausalLM"], False),
         ("Qwen3_5ForConditionalGeneration", None, False),
+        ("NemotronHForCausalLM", None, False),
+        ("KimiLinearForCausalLM", None, False),
+        ("KimiK3ForConditionalGeneration", ["KimiLinearForCausalLM"], True),
         ("UnknownForCausalLM", None, False),
     ],
 )

@@ -14,16 +14,18 @@ from torch import nn
 
 from tileops import gemm
 from tileops.core import set_batch_invariant
-from tileops.vllm import attention, binding, fused, linear, mla, shards, support, warmup
+from tileops.vllm import attention, binding, fused, linear, mla, recurrent, shards, support, warmup
 from tileops.vllm.plugin import SWITCH, logger
 from vllm import envs
 from vllm.distributed.parallel_state import is_global_first_rank
 from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.model_executor.models.interfaces import supports_multimodal
 
 _CACHE_FACTOR = "TILEOPS_VLLM_LAYERS"
+_RECURRENT_PARTS = recurrent.TileopsRecurrent, recurrent.TileopsNorm
 
 
 def load(stock: Callable[..., Any], loader: Any, config: Any, model_config: Any, prefix: str) -> Any:
@@ -59,7 +61,7 @@ class _Loading:
 
     def create(self, create: Callable[..., Any], arguments: dict[str, Any]) -> Any:
         """Build the model, and decide what is ours before vLLM arranges weights for its own kernels."""
-        linear_refusal = support.linear_refusal(self._config)
+        linear_refusal = support.linear_refusal(self._config, self._model_config)
         with ExitStack() as stack:
             stack.enter_context(_replaced(Attention, "__init__", self._attention_constructor()))
             stack.enter_context(_replaced(MLAAttention, "__init__", self._mla_constructor()))
@@ -67,6 +69,9 @@ class _Loading:
             if not (linear_refusal or self._model_config.use_mla):
                 stack.enter_context(linear.kernels_first())
             model = create(**arguments)
+        self._reasons |= recurrent.adopt_all(
+            model, support.recurrent_refusal(self._config, self._model_config)
+        )
         unbounded = _of_unbounded_inputs(model)
         for layer in linear.layers_of(model):
             if reason := linear_refusal or unbounded.get(layer):
@@ -89,6 +94,7 @@ class _Loading:
             length = self._model_config.max_model_len
             fused.install(model, self._matches, self._template.decoder, self._config, length)
         bypassed = {module for match in self._matches for module in match.module.modules()}
+        bypassed |= recurrent.convolutions_of(model)
         linears = [layer for layer in linear.layers_of(model) if layer not in bypassed]
         ours = [layer for layer in linears if linear.kernel_of(layer) is not None]
         summary = self._summary(set(model.modules()) - bypassed, set(linears))
@@ -98,6 +104,7 @@ class _Loading:
         calls = chain(
             *(match.attention.fused.calls() for match in self._matches),
             *(linear.calls(layer, self._model_config.dtype) for layer in ours),
+            *(part.calls() for part in model.modules() if isinstance(part, _RECURRENT_PARTS)),
         )
         warmup.compile_for(self._config, calls)
 
@@ -131,13 +138,18 @@ class _Loading:
         return __init__
 
     def _summary(self, unfused: set[Any], linears: set[Any]) -> str:
-        ours = Counter({"fused decoder": len(self._matches), "attention": 0, "MLA": 0, "linear": 0})
+        ours = Counter(dict.fromkeys(("fused decoder", "attention", "MLA", "recurrent", "linear"), 0))
+        ours["fused decoder"] = len(self._matches)
         theirs: Counter[tuple[str, str]] = Counter()
         for layer in unfused:
             if isinstance(layer, attention.TileopsAttention):
                 ours["attention"] += 1
             elif isinstance(getattr(layer, "impl", None), mla.TileopsMLAImpl):
                 ours["MLA"] += 1
+            elif isinstance(layer, recurrent.TileopsRecurrent):
+                ours["recurrent"] += 1
+            elif isinstance(layer, MambaBase):
+                theirs["recurrent", self._reasons.get(layer, f"no backend for {type(layer).__name__}")] += 1
             elif isinstance(layer, AttentionLayerBase):
                 kind = "attention" if isinstance(layer, Attention) else type(layer).__name__
                 theirs[kind, self._reasons.get(layer, "no backend for it")] += 1
@@ -148,6 +160,8 @@ class _Loading:
             elif layer in linears:
                 method = type(getattr(layer, "scheme", None) or layer.quant_method).__name__
                 theirs["linear", self._reasons.get(layer, f"no kernel for this form of {method}")] += 1
+            elif layer in self._reasons:
+                theirs["norm", self._reasons[layer]] += 1
         runs = ", ".join(_layers(count, kind) for kind, count in ours.items() if count) or "no layer"
         sentences = [f"tileops runs {runs}."]
         if not self._matches:

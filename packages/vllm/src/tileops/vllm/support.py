@@ -6,12 +6,16 @@ import torch
 
 from tileops.core import DeviceFacts
 from tileops.core.device import facts_of
+from vllm import envs
 from vllm.platforms import current_platform
 
 ARCH = 90
 DTYPES: tuple[torch.dtype, ...] = (torch.float16, torch.bfloat16)
 
 _DRAFTERS = ("draft_model", "eagle", "eagle3", "mtp")
+_BACKENDS = ("gdn_prefill_backend", "kda_prefill_backend", "decode_backend")
+_ONLY_RECURRENT = "KimiLinearForCausalLM"  # Its MLA and its GEMMs are its own.
+_PLAIN_MODELS = ("vllm.models.nemotron_h", "vllm.models.qwen3_5")
 
 
 def gpu() -> DeviceFacts | None:
@@ -45,20 +49,23 @@ def engine_refusal(config: Any, model_config: Any) -> str | None:
 
 
 def _is_specialized(model_config: Any) -> bool:
-    """The models under ``vllm.models`` reach into their backends and their weights. Qwen3.5 does neither."""
+    """The models under ``vllm.models`` reach into their backends and weights, but for the plain ones."""
     names = {
         *model_config.architectures,
         *(getattr(model_config.hf_text_config, "architectures", None) or ()),
     }
+    names.discard(_ONLY_RECURRENT)
     modules = [getattr(model_config.registry.models.get(name), "module_name", "") for name in names]
-    return any(one.startswith("vllm.models.") and one != "vllm.models.qwen3_5" for one in modules)
+    return any(one.startswith("vllm.models.") and one not in _PLAIN_MODELS for one in modules)
+
+
+def _splits_context(parallel: Any) -> bool:
+    return bool(parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1)
 
 
 def attention_refusal(config: Any, model_config: Any) -> str | None:
     """Return why no layer can have our attention backend."""
     attention = config.attention_config
-    parallel = config.parallel_config
-    context_ranks = parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
     speculative = config.speculative_config
     return first_reason(
         {
@@ -67,17 +74,40 @@ def attention_refusal(config: Any, model_config: Any) -> str | None:
             "attention within images is bidirectional": model_config.is_mm_prefix_lm,
             "the window spares a prefix": model_config.rswa_window is not None,
             "KV sharing's fast prefill is on": config.cache_config.kv_sharing_fast_prefill,
-            "context parallelism is on": context_ranks > 1,
+            "context parallelism is on": _splits_context(config.parallel_config),
             "adaptive verification is on": speculative and speculative.enable_adaptive_verification,
         }
     )
 
 
-def linear_refusal(config: Any) -> str | None:
+def recurrent_refusal(config: Any, model_config: Any) -> str | None:
+    """Return why no recurrent layer can run on our kernels."""
+    extras = config.additional_config if isinstance(config.additional_config, dict) else {}
+    mamba = config.mamba_config
+    needs_checkpoints = (
+        config.cache_config.enable_prefix_caching and not config.scheduler_config.enable_chunked_prefill
+    )
+    is_chosen = mamba.backend.name != "TRITON" or any(extras.get(key, "auto") != "auto" for key in _BACKENDS)
+    return first_reason(
+        {
+            "speculative decoding rolls states back": config.speculative_config is not None,
+            "the model does not generate": model_config.runner_type == "pooling",
+            "prefix caching is on without chunked prefill": needs_checkpoints,
+            "ReplaySSM is on": config.cache_config.use_replayssm,
+            "another recurrent backend is chosen": is_chosen,
+            "states are rounded stochastically": mamba.enable_stochastic_rounding,
+            "a decode must give the bits of a prefill": envs.VLLM_BATCH_INVARIANT,
+            "context parallelism is on": _splits_context(config.parallel_config),
+        }
+    )
+
+
+def linear_refusal(config: Any, model_config: Any) -> str | None:
     """Return why no linear layer can run on our GEMMs."""
     return first_reason(
         {
             "another linear backend is chosen": config.kernel_config.linear_backend != "auto",
+            "vLLM has GEMMs of its own for this model": _ONLY_RECURRENT in model_config.architectures,
         }
     )
 
