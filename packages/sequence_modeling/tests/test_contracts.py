@@ -1,0 +1,10 @@
+"""The tests that follow from the specs."""
+
+from tileops.testing import contract_tests
+
+TestContracts = contract_tests(
+    "sequence_modeling",
+    lengths=("L", "B", "S"),
+    at_most={"B": 3},
+    scratch={"MHCPreBwdOp": 40 * 2**20, "EngramGateConvBwdOp": 160 * 2**20},
+)
