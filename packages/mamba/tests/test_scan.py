@@ -159,3 +159,14 @@ def test_65536_tokens_do_not_drift():
     _, state = mamba.selective_scan_fn(u, torch.ones_like(u), A, B, B, return_last_state=True)
     truth = u.double() @ B.double().mT
     assert (state - truth).abs().max() <= 256 * 2**-23 * truth.abs().max()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("sequences", [4096, 4097, 4223])
+def test_the_gradients_of_parameters_sum_over_many_sequences(sequences):
+    by_token, by_state = (sequences, 1, 3), (sequences, 1, 1, 2)
+    shapes = by_token, by_token, by_token, (3, 2), by_state, by_state, (3,), by_token, (3,), (sequences, 3, 2)
+    inputs = draw("cuda", FP32, *shapes)
+    inputs[3] = -inputs[3].abs()
+    op = mamba.SelectiveScanBwdOp(delta_softplus=True)
+    check(op, op.reference, inputs)

@@ -36,6 +36,10 @@ from tileops.tiles.language import EXPLICIT_PASSES
 from tileops.tiles.strided import Strided, View
 from tileops.tiles.warp import WARP_SIZE, lane_id, warp_id
 
+# A column's sum is serial, so more rows than this are first folded into a few, side by side.
+_MOST_ROWS = 4096
+_FOLDED_ROWS = 64
+
 
 class ScanBwdKernel(Kernel, ScanBwdInterface):
     """The kernel for any batch."""
@@ -65,12 +69,15 @@ class ScanBwdKernel(Kernel, ScanBwdInterface):
         def scratch(*shape: int) -> Tensor:
             return u.new_empty(shape, dtype=torch.float32)
 
+        def partials(rows: int, *shape: int) -> Tensor:
+            return scratch(rows + _FOLDED_ROWS if rows > _MOST_ROWS else rows, *shape)
+
         # Each has a row for each sequence, each block of channels, or each warp of a sequence.
-        of_A = scratch(sequences, *inputs.A.shape)
+        of_A = partials(sequences, *inputs.A.shape)
         of_B, of_C = (
-            scratch(operands.blocks, u.shape[0] * u.shape[1], *inputs.B.shape[2:]) for _ in range(2)
+            partials(operands.blocks, u.shape[0] * u.shape[1], *inputs.B.shape[2:]) for _ in range(2)
         )
-        of_D, of_bias = (scratch(sequences * warps, u.shape[2]) for _ in range(2))
+        of_D, of_bias = (partials(sequences * warps, u.shape[2]) for _ in range(2))
         for name, tensor in (("A", inputs.A), ("B", inputs.B)):
             check_count(f"the gradient of a selective scan: {name}", "elements", tensor.numel())
         if operands.ctas:
@@ -83,11 +90,21 @@ class ScanBwdKernel(Kernel, ScanBwdInterface):
             tensors = _Gradients._make(map(Strided.of, (grad_y, grad_states, *results)))
             self._program.on(u)(*flatten(_Arguments(operands, checkpoints, tensors)))
         sums = (of_A, grads.A), (of_B, grads.B), (of_C, grads.C), (of_D, grads.D), (of_bias, grads.delta_bias)
-        for partials, grad in sums:
+        for rows, grad in sums:
             if grad is not None and grad.numel():
-                add_up = self._sums["float32" if grad.dtype == torch.float32 else self._form.dtype]
-                add_up.on(u)(partials, grad, partials, grad, 1, partials.shape[0], grad.numel())
+                self._add_up(rows, grad)
         return tuple(grads[:-1])
+
+    def _add_up(self, partials: Tensor, grad: Tensor) -> None:
+        """Past `_MOST_ROWS`, the last rows are spare. Whole groups are folded into them, after the rest."""
+        width = grad.numel()
+        if partials.shape[0] > _MOST_ROWS:
+            groups = partials.shape[0] // _FOLDED_ROWS - 1
+            folded = partials[partials.shape[0] - _FOLDED_ROWS :]
+            self._sums["float32"].on(grad)(partials, folded, None, None, 1, groups, _FOLDED_ROWS * width)
+            partials = partials[groups * _FOLDED_ROWS :]
+        add_up = self._sums["float32" if grad.dtype == torch.float32 else self._form.dtype]
+        add_up.on(grad)(partials, grad, partials, grad, 1, partials.shape[0], width)
 
 
 class _Gradients(NamedTuple):
