@@ -216,3 +216,19 @@ def test_the_exact_result_passes_where_fp32_cancels_in_a_whole_row(approximate):
     grad, noise = torch.randn(2, 257, 136, generator=generator)
     inputs = [grad.half(), (torch.linspace(-12, 4, 257)[:, None] + noise).half()]
     expect(reference, inputs).check(reference(*(one.double() for one in inputs)).half())
+
+
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128])
+def test_complex_numbers_may_differ_by_rounding_and_no_more(dtype):
+    x = torch.randn(64, 1000, dtype=dtype, generator=torch.Generator().manual_seed(0))
+    expectation = expect(torch.fft.fft, [x])
+    result = torch.fft.fft(x * 3) / 3
+    assert 0 < expectation.check(result) <= 1
+    expectation.check_roughly(result * 1.01)
+    with pytest.raises(AccuracyError, match="of its norm"):
+        expectation.check_roughly(result.conj())
+    with pytest.raises(AccuracyError, match="expected complex numbers"):
+        expectation.check(torch.view_as_real(result).flatten(1))
+    result[3, 5] += 100j * torch.finfo(dtype).eps * result.abs().mean()
+    with pytest.raises(AccuracyError, match=r"1 of 128000 elements are wrong; the worst, at \(3, 11\)"):
+        expectation.check(result)

@@ -7,7 +7,9 @@ off by the sum of:
 - half a step at the mean size of the output, for another order of summation where terms cancel;
 - three times torch's worst error beyond the rounding of its own output.
 
-The rounding of the largest element thus gives the others no slack. Integers must be equal.
+The rounding of the largest element thus gives the others no slack. Integers must be equal. A complex number
+counts as its two parts. Nothing is wider than fp64, so there torch's error is how far its result moves when
+the inputs' last bits do.
 
 The last two terms are the slack. A row that is much smaller than the others gets less of it, by its own mean
 size, unless the reference uses autograd: see `_row_slack`. No row gets more.
@@ -79,6 +81,7 @@ class _Expected:
     error: float = 0.0
     slack: float = 0.0
     rows: _Rows | None = None
+    is_complex: bool = False
 
 
 class Expectation:
@@ -110,10 +113,10 @@ class Expectation:
         if len(outputs) != len(self._outputs):
             raise AccuracyError(f"expected {len(self._outputs)} outputs, got {len(outputs)}")
         for at, (output, want) in enumerate(zip(outputs, self._outputs, strict=True)):
-            if want is None or not want.dtype.is_floating_point or output.shape != want.truth.shape:
+            if want is None or not want.dtype.is_floating_point or _parts(output).shape != want.truth.shape:
                 _check(output, want, f"output {at}")
                 continue
-            value = output.to(want.truth.dtype)
+            value = _parts(output).to(want.truth.dtype)
             # An infinity that is right would leave no norm to compare with.
             is_infinite = want.truth.isinf() & (value == want.truth)
             error, size = (
@@ -134,9 +137,18 @@ def expect(reference: Callable[..., Any], inputs: Inputs, mutated: Sequence[int]
     """
     narrow = any(t is not None and t.dtype in (torch.float16, torch.bfloat16) for t in inputs)
     wide = torch.float32 if narrow else torch.float64
+    inexact = {
+        t.dtype.to_real() for t in inputs if t is not None and (t.is_floating_point() or t.is_complex())
+    }
+    widest = inexact == {torch.float64}
 
     def results(convert: Callable[[torch.Tensor], torch.Tensor]) -> list[Any]:
-        given = [t if t is None or t.dtype not in _WIDENED else convert(t) for t in inputs]
+        def converted(tensor: torch.Tensor) -> torch.Tensor:
+            if tensor.is_complex():
+                return torch.complex(converted(tensor.real), converted(tensor.imag))
+            return convert(tensor) if tensor.dtype in (inexact if widest else _WIDENED) else tensor
+
+        given = [t if t is None else converted(t) for t in inputs]
         given = [t.clone() if t is not None and at in mutated else t for at, t in enumerate(given)]
         return [*as_tuple(reference(*given), 0), *(given[at] for at in mutated)]
 
@@ -145,7 +157,8 @@ def expect(reference: Callable[..., Any], inputs: Inputs, mutated: Sequence[int]
     def shaken(tensor: torch.Tensor) -> torch.Tensor:
         """Move each value by as much as rounding it could have."""
         noise = torch.rand(tensor.shape, generator=generator, dtype=wide, device=tensor.device)
-        return tensor.to(wide) * (1 + (noise - 0.5) * (torch.finfo(tensor.dtype).eps / 2))
+        steps = 2 if widest else 0.5  # Less would be rounded away in fp64.
+        return tensor.to(wide) * (1 + (noise - 0.5) * (torch.finfo(tensor.dtype).eps * steps))
 
     with torch.no_grad(), without_autocast(device_of(inputs)), without_tf32():
         nodes = _get_sequence_nr()
@@ -176,7 +189,7 @@ def expect(reference: Callable[..., Any], inputs: Inputs, mutated: Sequence[int]
             return [one for one in found if one.shape == truths[at].shape]
 
         expected = [
-            None if truth is None else _expected(truth, own, partial(sampled, at), by_rows)
+            None if truth is None else _expected(truth, own, partial(sampled, at), by_rows, widest)
             for at, (truth, own) in enumerate(zip(truths, owns, strict=True))
         ]
     count = len(expected) - len(mutated)
@@ -234,9 +247,16 @@ def without_tf32() -> Iterator[None]:
 
 
 def _expected(
-    truth: torch.Tensor, own: torch.Tensor, samples: Callable[[], list[torch.Tensor]], by_rows: bool
+    truth: torch.Tensor,
+    own: torch.Tensor,
+    samples: Callable[[], list[torch.Tensor]],
+    by_rows: bool,
+    widest: bool = False,
 ) -> _Expected:
     """``samples`` gives the truth for inputs shaken by their rounding, and in fp64, if it can be afforded."""
+    if own.is_complex():
+        parts = _expected(_parts(truth), _parts(own), lambda: list(map(_parts, samples())), by_rows, widest)
+        return replace(parts, is_complex=True)
     also_right = vars(truth).get("also_right", ())
     if not own.is_floating_point() or not own.numel():
         return _Expected(truth, own.dtype, also_right)
@@ -248,7 +268,7 @@ def _expected(
     mean = float(size.sum(dtype=torch.float64)) / max(int(size.count_nonzero()), 1)
     errors = _distance(own, truth).sub_(size, alpha=info.eps / 2)
     error = max(0.0, float(errors.max()))
-    if truth.numel() < _FEW:
+    if truth.numel() < _FEW or widest:
         error = max([error, *(float(_distance(sample, truth).max()) for sample in samples())])
     slack = _MARGIN * error + step / 2 * mean + info.tiny * info.eps
     whole = _Expected(truth, own.dtype, also_right, step, mean, error, slack)
@@ -299,6 +319,13 @@ def _pooled(error: torch.Tensor, mean: torch.Tensor) -> torch.Tensor:
     return torch.empty_like(error).index_copy_(0, order, of_smaller.maximum(of_larger))
 
 
+def _parts(values: torch.Tensor) -> torch.Tensor:
+    """Return complex numbers as real rows of twice the length, and any others as they are."""
+    if not values.is_complex():
+        return values
+    return torch.view_as_real(torch.atleast_1d(values).resolve_conj()).flatten(-2)
+
+
 def _as_rows(values: torch.Tensor, length: int) -> torch.Tensor:
     """Return whole runs of ``length`` elements, as a view if ``values`` is contiguous."""
     return values.reshape(-1)[: values.numel() // length * length].view(-1, length)
@@ -317,6 +344,10 @@ def _step(dtype: torch.dtype) -> float:
 
 
 def _check(actual: Any, expected: _Expected | None, name: str) -> float:
+    if expected is not None and expected.is_complex:
+        if not (isinstance(actual, torch.Tensor) and actual.is_complex()):
+            raise AccuracyError(f"{name}: expected complex numbers, got {getattr(actual, 'dtype', actual)}")
+        actual, name = _parts(actual), f"{name}, as real and imaginary parts"
     want = None if expected is None else (tuple(expected.truth.shape), expected.dtype)
     got = (tuple(actual.shape), actual.dtype) if isinstance(actual, torch.Tensor) else actual
     if got != want:

@@ -20,7 +20,8 @@ def _gradient_names(op: Op, call: Call) -> set[str]:
         spec = gradient._backward_class(type(op)).spec
         return {tensor.name for tensor in (*spec.inputs, *spec.outputs)}
     tensors = {**call.binding.inputs, **call.binding.outputs}
-    floats = {name for name, meta in tensors.items() if meta is not None and meta.dtype.is_floating_point}
+    dtypes = {name: meta.dtype for name, meta in tensors.items() if meta is not None}
+    floats = {name for name, dtype in dtypes.items() if dtype.is_floating_point or dtype.is_complex}
     return set() if floats.isdisjoint(call.binding.outputs) else {f"grad_{name}" for name in floats}
 
 
