@@ -1,0 +1,48 @@
+"""Boxes of pixels, which one TMA load brings into a tile, a pixel a row.
+
+A tap of the filter is the same box, shifted. TMA's zero fill beyond the image is the padding.
+"""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from operator import mul
+
+from tileops.convolution.kernels.call_spec import ConvCall
+from tileops.convolution.kernels.common.multistage import gemm_refusal
+from tileops.tiles import Buffer, Expr, T
+from tileops.tiles.tile import SWIZZLE_ELEMENTS
+
+BLOCK_M = 128
+CONSUMER_WARPS = BLOCK_M // 16
+THREADS = 32 * CONSUMER_WARPS + 128  # The producer is a whole warpgroup, so that it can give up registers.
+PRODUCER_REGISTERS = 40
+CONSUMER_REGISTERS = 232
+MAX_SIDE = 256
+"""The most pixels that a box may span on an axis, with those that a stride skips."""
+_MAX_STRIDE = 4  # So that 64 pixels fit.
+
+# Of the driver's CUtensorMap: the data types; no interleaving, the 128-byte swizzle and promotion, zero fill.
+_DATA_TYPES = {"float16": 6, "bfloat16": 9}
+_MODES = (0, 3, 2, 0)
+
+
+def tma_refusal(call: ConvCall) -> str | None:
+    if call.source_channels <= SWIZZLE_ELEMENTS // 2:
+        return f"needs over 32 channels in a group of the source, got {call.source_channels}"
+    if (stride := max(window.source_stride for window in call.windows)) > _MAX_STRIDE:
+        return f"takes strides up to {_MAX_STRIDE}, got {stride}"
+    return gemm_refusal(call, use_wgmma=True)
+
+
+def image_map(
+    image: Buffer, shape: Sequence[Expr], box: Sequence[Expr], strides: Sequence[int] = (1, 1, 1)
+) -> Expr:
+    """Return the descriptor of a packed image, for boxes of 64 channels whose pixels are ``strides`` apart.
+
+    `tileops.tiles.tma.tensor_map` has no such strides. The driver takes the innermost axis first.
+    """
+    steps = (1, *reversed(strides), 1)
+    spans = map(mul, (SWIZZLE_ELEMENTS, *reversed(box)), steps)
+    pitches = accumulate((T.cast(size, "int64") for size in shape[:0:-1]), mul, initial=image.dtype.bytes)
+    header = _DATA_TYPES[str(image.dtype)], len(shape), image.data
+    return T.create_tma_descriptor(*header, *reversed(shape), *pitches, *spans, *steps, *_MODES)

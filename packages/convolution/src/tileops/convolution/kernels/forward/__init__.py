@@ -1,0 +1,1 @@
+"""The convolution and its transpose, which is the gradient of the input."""

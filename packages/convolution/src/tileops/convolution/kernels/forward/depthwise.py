@@ -1,0 +1,189 @@
+"""The depthwise convolution, on the CUDA cores. It reads the source where it lies, without shared memory.
+
+A thread owns a strip of pixels, and loads each source pixel of a row of taps once for all of them. With
+channels last it takes a vector of channels, and a warp lies along those. With channels first a warp lies
+along the width, and the strip along the height if the filter has one.
+"""
+
+from math import prod
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from tileops.convolution.kernels.call_spec import ConvCall, ConvFwdInterface
+from tileops.convolution.kernels.common.epilogue import ConvVariant, Target, TargetArguments
+from tileops.convolution.kernels.common.geometry import (
+    Divisor,
+    Geometry,
+    Phase,
+    count_phases,
+    filter_tap,
+    phases_of,
+    unravel,
+)
+from tileops.convolution.kernels.common.pack import pack
+from tileops.convolution.kernels.common.strips import STRIP, Strip, depthwise_refusal, load_strip
+from tileops.core import Kernel, program
+from tileops.tiles import Buffer, Expr, T, ceil_div, macro, pin
+from tileops.tiles.arguments import Int64, flatten, prim_func
+from tileops.tiles.host import check_count, dense
+from tileops.tiles.language import EXPLICIT_PASSES, wait_for_previous
+from tileops.tiles.maths import upcast
+from tileops.tiles.ptxas import once_if
+from tileops.tiles.strided import Strided, View
+
+_THREADS = 128
+_MAX_INT32_THREADS = 2**30
+
+
+class _Arguments(NamedTuple):
+    source: Strided
+    weight: Strided
+    target: TargetArguments
+    geometry: Geometry
+    vectors: Divisor
+    threads: Int64
+
+
+class ConvDepthwiseKernel(Kernel, ConvFwdInterface):
+    """The schedule for groups of one channel."""
+
+    replayable = True
+    by_bucket = True
+
+    def __init__(self, variant: ConvVariant, channels_last: bool) -> None:
+        axis = 2 if channels_last or variant.windows[1].max_taps == 1 else 1
+        self._variant = variant
+        self._strip = Strip(axis, variant.windows[axis])
+        self._channels_last = channels_last
+
+    @classmethod
+    def refusal(cls, call: ConvCall) -> str | None:
+        return depthwise_refusal(call)
+
+    @classmethod
+    def variant_for(cls, call: ConvCall) -> ConvVariant:
+        return ConvVariant.of(call, call.groups)
+
+    def forward(
+        self,
+        source: Tensor,
+        weight: Tensor,
+        target: Tensor,
+        padding: tuple[int, ...],
+        bias: Tensor | None,
+        residual: Tensor | None,
+        grad: Tensor | None,
+    ) -> None:
+        variant = self._variant
+        batch, channels, *sizes = source.shape
+        filters = dense(weight).view(1, 1, channels, -1)
+        filters = filters[0, 0].mT if variant.store_vector == 1 else pack(filters).view(-1, channels)
+        geometry = Geometry.of(source, target, padding, variant.windows, self._strip.box)
+        vectors = channels // variant.store_vector
+        threads = batch * geometry.boxes * vectors
+        check_count("a convolution", "tiles", ceil_div(threads, _THREADS) * count_phases(variant.windows))
+        pixels = source.view(batch, channels, prod(sizes)).mT
+        arguments = _Arguments(
+            Strided.of(pixels),
+            Strided.of(filters),
+            TargetArguments.of(variant, target, bias, residual, grad),
+            geometry,
+            Divisor.of(vectors),
+            threads,
+        )
+        index_type = "int32" if threads <= _MAX_INT32_THREADS else "int64"
+        conv_depthwise(variant, self._strip, self._channels_last, index_type).on(source)(*flatten(arguments))
+
+
+@program(EXPLICIT_PASSES, by_address=True)
+def conv_depthwise(variant: ConvVariant, strip: Strip, channels_last: bool, index_type: str) -> Any:
+    return prim_func(_Arguments, lambda args: _schedule(args, variant, strip, channels_last, index_type))
+
+
+def _view(tensor: Strided, variant: ConvVariant, rank: int) -> View:
+    vector = variant.store_vector
+    return (
+        tensor.elements(variant.dtype, rank) if vector == 1 else tensor.vectors(variant.dtype, rank, vector)
+    )
+
+
+def _locate(
+    args: _Arguments, strip: Strip, channels_last: bool, index: Expr
+) -> tuple[Expr, Expr, list[Expr]]:
+    """Return a thread's image, its vector of channels, and the first pixel of its strip."""
+    if channels_last:
+        box, channel = unravel(index, (args.vectors,))
+        image, *coords = args.geometry.locate(box)
+    else:
+        plane, *coords = args.geometry.locate(index)
+        image, channel = unravel(plane, (args.vectors,))
+    return (
+        T.cast(image, "int32"),
+        channel,
+        [coord * side for coord, side in zip(coords, strip.box, strict=True)],
+    )
+
+
+@macro
+def _schedule(
+    args: _Arguments, variant: ConvVariant, strip: Strip, channels_last: bool, index_type: str
+) -> None:
+    vector = variant.store_vector
+    source = _view(args.source, variant, 3)
+    weight = _view(args.weight, variant, 2)
+    target = Target(variant, args.target, args.geometry)
+    phase_count = count_phases(variant.windows)
+    ctas = T.cast(ceil_div(args.threads, _THREADS) * phase_count, "int32")
+    with T.Kernel(ctas, threads=_THREADS, name="conv_depthwise") as cta:
+        T.annotate_min_blocks_per_sm(3)
+        acc = T.alloc_local((STRIP, vector), "float32")
+        filters = T.alloc_local((vector,), variant.dtype)
+
+        # Prologue.
+        phases = phases_of(args.geometry, variant.windows, cta)
+        index = pin(T.cast(T.truncdiv(cta, phase_count), index_type) * _THREADS + T.get_thread_binding())
+        image, channel, coords = _locate(args, strip, channels_last, index)
+        wait_for_previous(variant.pdl)
+        for _ in once_if(index < args.threads):
+            for v in T.unroll(vector):
+                bias = target.bias(channel * vector + v)
+                for pixel in T.unroll(STRIP):
+                    acc[pixel, v] = bias
+
+            # Mainloop: over the rows of taps, and the spans of each.
+            along = phases[strip.axis]
+            for z in T.serial(phases[0].taps):
+                for across in T.serial(phases[3 - strip.axis].taps):
+                    for span in T.serial(ceil_div(along.taps, strip.span)):
+                        first_tap = span * strip.span
+                        taps = (z, across, first_tap) if strip.axis == 2 else (z, first_tap, across)
+                        corner = [
+                            pin(Phase.source(*parts)) for parts in zip(phases, coords, taps, strict=True)
+                        ]
+                        values = load_strip(strip, source, args.geometry.source_sizes, image, corner, channel)
+                        for tap in tuple(range(strip.span)):
+                            for _ in once_if(first_tap + tap < along.taps):
+                                weight.load((filter_tap(phases, strip.moved(taps, tap)), channel), filters)
+                                for pixel in tuple(range(STRIP)):
+                                    for v in T.unroll(vector):
+                                        value = values[strip.slot(pixel, tap) * vector + v]
+                                        acc[pixel, v] += upcast(value) * upcast(filters[v])
+
+            # Epilogue.
+            for pixel in T.unroll(STRIP):
+                exists, offset = target.pixel(phases, image, strip.moved(coords, pixel))
+                for _ in once_if(exists):
+                    _store(target, (offset, channel), acc, pixel)
+
+
+@macro
+def _store(target: Target, index: tuple[Expr, Expr], acc: Buffer, pixel: Expr) -> None:
+    vector = target.variant.store_vector
+    residual = T.alloc_local((vector,), target.variant.dtype)
+    grad = T.alloc_local((vector,), target.variant.dtype)
+    results = T.alloc_local((vector,), target.variant.dtype)
+    target.load_inputs(index, residual, grad, 0)
+    for v in T.unroll(vector):
+        results[v] = target.finish(acc[pixel, v], residual[v], grad[v])
+    target.result.store(index, results)
