@@ -1,0 +1,1 @@
+"""The kernels, one schedule a file."""
