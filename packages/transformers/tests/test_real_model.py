@@ -1,14 +1,24 @@
 """Real weights, fetched from the hub, all under the Apache 2.0 licence.
 
 SmolLM2 is by Hugging Face, the BERT all-MiniLM-L6-v2 by Sentence Transformers, and Whisper by OpenAI.
+The text for training is Python's language reference, as the standard library has it.
 """
 
+from pydoc_data.topics import topics
 from unittest import mock
 
+import peft
 import pytest
 import torch
 from huggingface_hub import constants, snapshot_download
-from transformers import AutoFeatureExtractor, AutoModel, AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    AutoFeatureExtractor,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    Trainer,
+    TrainingArguments,
+)
 
 from tileops import cli
 from tileops.core import Op
@@ -105,6 +115,84 @@ def test_the_greedy_text_is_the_unpatched_models(folder, device, dtype):
     assert text(generate(model, **inputs, max_new_tokens=24)) == expected
     patch(model)
     assert own() == expected
+
+
+def rows_of_text(folder, tokens):
+    ids = torch.tensor(AutoTokenizer.from_pretrained(folder)("\n".join(topics.values())).input_ids)
+    return ids[: len(ids) // tokens * tokens].view(-1, tokens)
+
+
+@pytest.mark.nightly
+def test_gradients_are_as_near_to_float32_as_unpatched(folder, device):
+    ids = rows_of_text(folder, 64)[:2].to(device)
+
+    def gradients(dtype, prepare=lambda model: None):
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device).train()
+        prepare(model)
+        model(ids, labels=ids, **{"skip_logits": True} if prepare is patch else {}).loss.backward()
+        return torch.cat([weight.grad.float().flatten() for weight in model.parameters()])
+
+    truth = gradients(torch.float32)
+    assert (gradients(torch.bfloat16, patch) - truth).norm() <= (gradients(torch.bfloat16) - truth).norm()
+
+
+def fine_tuned(model, rows, folder, *, lora, patched, steps, rate=1e-3, seed=0):
+    """Return the loss on a tenth of the rows, after `Trainer` has had the others."""
+    torch.manual_seed(seed)
+    if lora:
+        model = peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear"))
+    if patched:
+        patch(model)
+
+    def collate(batch):
+        ids = torch.stack(batch)
+        return {"input_ids": ids, "labels": ids} | ({"skip_logits": True} if patched else {})
+
+    settings = TrainingArguments(
+        folder,
+        max_steps=steps,
+        per_device_train_batch_size=2,
+        gradient_accumulation_steps=2,
+        learning_rate=rate,
+        bf16=True,
+        use_cpu=model.device.type == "cpu",
+        seed=seed,
+        save_strategy="no",
+        remove_unused_columns=False,
+        label_names=["labels"],
+        prediction_loss_only=True,
+        disable_tqdm=True,
+    )
+    trainer = Trainer(model, settings, collate, [row for at, row in enumerate(rows) if at % 10])
+    trainer.train()
+    return trainer.evaluate(list(rows[::10]))["eval_loss"]
+
+
+@pytest.mark.parametrize("lora", [False, True], ids=["full", "LoRA"])
+def test_trainer_takes_the_same_steps(folder, tiny, tmp_path, lora):
+    rows = rows_of_text(folder, 32)[:20] % 512
+    first, unpatched, patched = (
+        fine_tuned(tiny(dtype=torch.float32), rows, tmp_path, lora=lora, patched=patched, steps=steps)
+        for patched, steps in ((False, 1), (False, 5), (True, 5))
+    )
+    assert abs(patched - unpatched) < 0.05 * (first - unpatched)
+
+
+@pytest.mark.gpu
+@pytest.mark.nightly
+@pytest.mark.parametrize("lora", [False, True], ids=["full", "LoRA"])
+def test_fine_tuning_ends_within_the_spread_of_seeds(folder, tmp_path, lora):
+    rows = rows_of_text(folder, 128)
+
+    def loss(steps=200, **settings):
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).cuda()
+        return fine_tuned(
+            model, rows, tmp_path, lora=lora, steps=steps, rate=1e-3 if lora else 1e-4, **settings
+        )
+
+    unpatched = [loss(patched=False, seed=seed) for seed in range(3)]
+    assert max(unpatched) < 0.9 * loss(1, patched=False)
+    assert abs(loss(patched=True) - unpatched[0]) <= max(unpatched) - min(unpatched)
 
 
 @pytest.mark.parametrize("flags", [[], ["--fp8"]], ids=str)
