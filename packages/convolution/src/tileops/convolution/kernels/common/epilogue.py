@@ -17,12 +17,14 @@ from tileops.tiles import Buffer, Expr, T, macro, pin, wgmma
 from tileops.tiles.activations import activate, backpropagate
 from tileops.tiles.arguments import Int64, Pointer
 from tileops.tiles.host import dtype_name
-from tileops.tiles.language import vectors_at
+from tileops.tiles.language import EXPLICIT_PASSES, vectors_at
 from tileops.tiles.maths import maths_for, upcast
 from tileops.tiles.ptxas import once_if
 from tileops.tiles.strided import View
 from tileops.tiles.warp import lane_id
 
+# With plain stores, nvcc splits every other vector of `store_tile` into four.
+STORING_PASSES = {**EXPLICIT_PASSES, "tl.enable_lower_ldgstg": True}
 WARPGROUP = 128
 CHUNK = 32
 _PITCH = wgmma.M + 4  # The padding avoids bank conflicts.
@@ -92,7 +94,10 @@ class Target:
 
     def pixel(self, phases: Sequence[Phase], image: Expr, coords: Sequence[Expr]) -> Pixel:
         """Return the pixel at these coordinates among those of a phase."""
-        at = [pin(phase.target(coord)) for phase, coord in zip(phases, coords, strict=True)]
+        at = [
+            pin(coord * phase.window.phases + phase.number)
+            for phase, coord in zip(phases, coords, strict=True)
+        ]
         sizes = self.geometry.target_sizes
         offset = T.cast(image, "int64") * self.args.batch_stride
         offset += T.cast(ravel(at, sizes), "int64") * self.args.pixel_stride

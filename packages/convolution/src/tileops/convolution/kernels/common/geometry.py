@@ -87,20 +87,13 @@ class Phase(NamedTuple):
     taps: Expr
     origin: Expr
 
-    def source(self, pixel: Expr, tap: Expr = 0) -> Expr:
-        """Return the coordinate in the source that a tap of this phase reads for one of its pixels."""
-        return pixel * self.window.source_stride + self.origin + tap * self.window.source_step
-
-    def target(self, pixel: Expr) -> Expr:
-        return pixel * self.window.phases + self.number
-
 
 def phase_sizes(target: Tensor, windows: Windows) -> list[int]:
     """On the host, return the most pixels that a phase has along each axis."""
     return [ceil_div(size, window.phases) for size, window in zip(target.shape[2:], windows, strict=True)]
 
 
-def count_phases(windows: Windows) -> int:
+def count_phases(windows: Sequence[Window]) -> int:
     return prod(window.phases for window in windows)
 
 
@@ -122,6 +115,14 @@ def _phase(window: Window, axis: Axis, number: Expr) -> Phase:
     count = T.Select(T.truncmod(residue, common) == 0, ceil_div(window.size - first_tap, window.tap_step), 0)
     origin = T.truncdiv(shifted - first_tap * window.dilation, window.stride)
     return Phase(window, number, first_tap, pin(count), pin(origin))
+
+
+def source_coords(phases: Sequence[Phase], pixel: Sequence[Expr], taps: Sequence[Expr]) -> list[Expr]:
+    """Return where in the source a phase's tap reads for one of its pixels."""
+    return [
+        pin(at * phase.window.source_stride + phase.origin + tap * phase.window.source_step)
+        for phase, at, tap in zip(phases, pixel, taps, strict=True)
+    ]
 
 
 def filter_tap(phases: Sequence[Phase], taps: Sequence[Expr]) -> Expr:

@@ -15,10 +15,10 @@ from tileops.convolution.kernels.common.epilogue import ConvVariant, Target, Tar
 from tileops.convolution.kernels.common.geometry import (
     Divisor,
     Geometry,
-    Phase,
     count_phases,
     filter_tap,
     phases_of,
+    source_coords,
     unravel,
 )
 from tileops.convolution.kernels.common.pack import pack
@@ -158,9 +158,7 @@ def _schedule(
                     for span in T.serial(ceil_div(along.taps, strip.span)):
                         first_tap = span * strip.span
                         taps = (z, across, first_tap) if strip.axis == 2 else (z, first_tap, across)
-                        corner = [
-                            pin(Phase.source(*parts)) for parts in zip(phases, coords, taps, strict=True)
-                        ]
+                        corner = source_coords(phases, coords, taps)
                         values = load_strip(strip, source, args.geometry.source_sizes, image, corner, channel)
                         for tap in tuple(range(strip.span)):
                             for _ in once_if(first_tap + tap < along.taps):

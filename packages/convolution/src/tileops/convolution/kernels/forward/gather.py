@@ -14,7 +14,7 @@ from typing import Any, ClassVar, NamedTuple
 from torch import Tensor
 
 from tileops.convolution.kernels.call_spec import ConvCall
-from tileops.convolution.kernels.common.epilogue import ConvVariant, Pixel, Target, store_tile
+from tileops.convolution.kernels.common.epilogue import STORING_PASSES, ConvVariant, Pixel, Target, store_tile
 from tileops.convolution.kernels.common.geometry import (
     Divisor,
     Geometry,
@@ -25,6 +25,7 @@ from tileops.convolution.kernels.common.geometry import (
     inside,
     phases_of,
     ravel,
+    source_coords,
     unravel,
 )
 from tileops.convolution.kernels.common.multistage import (
@@ -40,7 +41,7 @@ from tileops.core import program
 from tileops.tiles import Buffer, Expr, T, ceil_div, macro, pin, wgmma
 from tileops.tiles.arguments import Int32, flatten, prim_func
 from tileops.tiles.host import check_count
-from tileops.tiles.language import EXPLICIT_PASSES, vectors_at, wait_for_previous
+from tileops.tiles.language import vectors_at, wait_for_previous
 from tileops.tiles.ptxas import once_if, warp_index
 from tileops.tiles.tile import SwizzledTile
 
@@ -97,7 +98,7 @@ class ConvGatherWgmmaKernel(ConvGatherKernel):
     use_wgmma = True
 
 
-@program(EXPLICIT_PASSES, by_address=True)
+@program(STORING_PASSES, by_address=True)
 def conv_gather(variant: ConvVariant, config: GatherConfig) -> Any:
     return prim_func(_Arguments, lambda args: _schedule(args, variant, config))
 
@@ -146,7 +147,7 @@ def _schedule(args: _Arguments, variant: ConvVariant, config: GatherConfig) -> N
             # A pixel past the batch repeats the last one, and is not stored.
             index = T.min(n_tile * config.block_n + own_row(config, i), geometry.batch * geometry.boxes - 1)
             image, z, y, x = geometry.locate(index)
-            corner = [phase.source(coord) for phase, coord in zip(phases, (z, y, x), strict=True)]
+            corner = source_coords(phases, (z, y, x), (0, 0, 0))
             for axis in (0, 1, 2):
                 corners[i, axis] = corner[axis]
             corners[i, 3] = ravel(corner, geometry.source_sizes, image)

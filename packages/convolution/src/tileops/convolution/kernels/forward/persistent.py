@@ -28,6 +28,7 @@ from tileops.convolution.kernels.common.boxes import (
 )
 from tileops.convolution.kernels.common.epilogue import (
     STAGING_BYTES,
+    STORING_PASSES,
     WARPGROUP,
     ConvVariant,
     Pixel,
@@ -37,11 +38,11 @@ from tileops.convolution.kernels.common.epilogue import (
 from tileops.convolution.kernels.common.geometry import (
     Divisor,
     Geometry,
-    Phase,
     count_phases,
     filter_tap,
     phase_sizes,
     phases_of,
+    source_coords,
     unravel,
 )
 from tileops.convolution.kernels.forward.base import ImplicitGemmKernel, Operands
@@ -50,7 +51,7 @@ from tileops.core.symbolic import at_launch
 from tileops.tiles import Buffer, Expr, T, ceil_div, macro, pin, round_up, tma, wgmma
 from tileops.tiles.arguments import Int32, flatten, prim_func
 from tileops.tiles.host import check_count
-from tileops.tiles.language import EXPLICIT_PASSES, vectors_at
+from tileops.tiles.language import vectors_at
 from tileops.tiles.mainloop import Mainloop, make_mainloop
 from tileops.tiles.pipeline import usable_smem
 from tileops.tiles.tile import SWIZZLE_BYTES, SWIZZLE_ELEMENTS, OperandTile, address
@@ -150,7 +151,7 @@ def _box_side(axis: int, *problem: Any) -> int:
     return choose_box(*problem)[axis]
 
 
-@program(EXPLICIT_PASSES, by_address=True)
+@program(STORING_PASSES, by_address=True)
 def conv_tma(variant: ConvVariant, config: PersistentConfig) -> Any:
     return prim_func(_Arguments, lambda args: _schedule(args, variant, config))
 
@@ -176,6 +177,7 @@ class _Tile:
         ]
         self.row = pin(T.min(m_tile * BLOCK_M, operands.rows - _box_rows(operands)))
         self.repeated_rows = m_tile * BLOCK_M - self.row
+        self.taps = prod(phase.taps for phase in self.phases)
 
 
 def _box_rows(operands: Operands) -> Expr:
@@ -225,7 +227,6 @@ def _schedule(args: _Arguments, variant: ConvVariant, config: PersistentConfig) 
 def _load_tile(args: _Arguments, mainloop: Mainloop, tile: _Tile) -> None:
     """A box fills only as many rows as it has. The others keep stale values, whose results are not stored."""
     operands = args.operands
-    pipeline = mainloop.pipeline
     depth, height, width = tile.phases
     channels = operands.vectors.value * _VECTOR
     weight_map = tma.tensor_map(
@@ -240,26 +241,39 @@ def _load_tile(args: _Arguments, mainloop: Mainloop, tile: _Tile) -> None:
         mainloop.b.tensor, shape, args.box.sides, [phase.window.source_stride for phase in tile.phases]
     )
     nbytes = pin((_box_rows(operands) + prod(args.box.sides)) * SWIZZLE_BYTES)
+    load = partial(_load_step, mainloop, nbytes, weight_map, source_map)
     for z in T.unroll(depth.taps, unroll_factor=1):
         for y in T.unroll(height.taps, unroll_factor=1):
             for x in T.unroll(width.taps, unroll_factor=1):
                 tap = pin(filter_tap(tile.phases, (z, y, x)))
-                coords = [
-                    pin(Phase.source(*parts))
-                    for parts in zip(tile.phases, tile.corner[1:], (z, y, x), strict=True)
-                ]
+                shifted = source_coords(tile.phases, tile.corner[1:], (z, y, x))
                 for step in T.unroll(_channel_steps(operands), unroll_factor=1):
                     channel = step * SWIZZLE_ELEMENTS
-                    pipeline.producer_acquire()
-                    pipeline.producer_expect(nbytes)
-                    a_at = address(mainloop.smem, pipeline.offset)
-                    b_at = address(mainloop.smem, pipeline.offset + mainloop.b.offset)
-                    tma.issue_load(
-                        weight_map, (tile.group, tile.row, tap, channel), a_at, pipeline.full_barrier
+                    load(
+                        (tile.group, tile.row, tap, channel),
+                        (tile.corner[0], *shifted, tile.group * channels + channel),
                     )
-                    source_at = tile.corner[0], *coords, tile.group * channels + channel
-                    tma.issue_load(source_map, source_at, b_at, pipeline.full_barrier)
-                    pipeline.advance()
+    if count_phases([phase.window for phase in tile.phases]) > 1 and tile.taps == 0:
+        # No tap reaches this phase. One step of zeros, from out of bounds, clears the accumulator.
+        load((-1, 0, 0, 0), (0, 0, 0, 0, -SWIZZLE_ELEMENTS))
+
+
+@macro
+def _load_step(
+    mainloop: Mainloop,
+    nbytes: Expr,
+    weight_map: Expr,
+    source_map: Expr,
+    weight_at: tuple[Expr, ...],
+    source_at: tuple[Expr, ...],
+) -> None:
+    pipeline = mainloop.pipeline
+    pipeline.producer_acquire()
+    pipeline.producer_expect(nbytes)
+    tma.issue_load(weight_map, weight_at, address(mainloop.smem, pipeline.offset), pipeline.full_barrier)
+    pointer = address(mainloop.smem, pipeline.offset + mainloop.b.offset)
+    tma.issue_load(source_map, source_at, pointer, pipeline.full_barrier)
+    pipeline.advance()
 
 
 @macro
@@ -267,7 +281,7 @@ def _consume(
     args: _Arguments, mainloop: Mainloop, target: Target, acc: Buffer, staging: int, tile: _Tile
 ) -> None:
     operands = args.operands
-    k_steps = pin(prod([phase.taps for phase in tile.phases]) * _channel_steps(operands))
+    k_steps = pin(T.max(tile.taps * _channel_steps(operands), 1))
     first_row = mainloop.warp // 4 * wgmma.M
     rows = pin(operands.rows - tile.row - first_row)
     if T.any_sync(T.Or(first_row + wgmma.M <= tile.repeated_rows, rows <= 0)) != 0:
@@ -284,11 +298,7 @@ def _consume(
                 )
                 if exists:
                     T.prefetch_l2(target.residual.vectors[offset + channel // _VECTOR, 0])
-        if count_phases(target.variant.windows) == 1 or T.any_sync(k_steps > 0) != 0:
-            mainloop.mma(k_steps, acc, _BLOCK_NS)
-        else:  # No tap reaches this phase.
-            for r in T.unroll(acc.shape[0]):
-                acc[r] = 0
+        mainloop.mma(k_steps, acc, _BLOCK_NS)
         store_tile(target, acc, mainloop.smem, staging, mainloop.warp, (channel, rows), columns, locate)
 
 

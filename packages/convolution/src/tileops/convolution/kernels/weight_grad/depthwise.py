@@ -19,11 +19,11 @@ from tileops.convolution.kernels.call_spec import (
 from tileops.convolution.kernels.common.geometry import (
     Divisor,
     Geometry,
-    Phase,
     digits,
     inside,
     phases_of,
     ravel,
+    source_coords,
     unravel,
 )
 from tileops.convolution.kernels.common.pack import pack_image, vector_of
@@ -167,7 +167,7 @@ def _schedule(args: _Arguments, variant: WeightGradVariant, vector: int, has_sou
             coords = depth, height, box * STRIP
             grads = load_strip(Strip(2, _POINT), grad, geometry.target_sizes, image, coords, channel)
             if has_source:
-                corner = [pin(Phase.source(*parts)) for parts in zip(phases, coords, taps, strict=True)]
+                corner = source_coords(phases, coords, taps)
                 values = load_strip(strip, source, geometry.source_sizes, image, corner, channel)
             for tap in tuple(range(strip.span)):
                 for pixel in tuple(range(STRIP)):

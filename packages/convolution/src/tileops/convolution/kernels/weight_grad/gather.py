@@ -17,6 +17,7 @@ from tileops.convolution.kernels.common.geometry import (
     inside,
     phases_of,
     ravel,
+    source_coords,
     unravel,
 )
 from tileops.convolution.kernels.common.multistage import (
@@ -160,9 +161,7 @@ def _load(loader: _Loader, step: Expr, a: SwizzledTile, b: SwizzledTile) -> None
             at = T.cast(pixel, "int64") * grad_pitch + (group * operands.grad_vectors + vector)
             copy_vector(a, row, panel, grad, at, T.And(is_pixel, vector < operands.grad_vectors))
         for panel in T.unroll(columns.shape[0]):
-            coords = [
-                pin(phases[axis].source(coord, columns[panel, axis])) for axis, coord in enumerate((z, y, x))
-            ]
+            coords = source_coords(phases, (z, y, x), [columns[panel, axis] for axis in (0, 1, 2)])
             at = (
                 T.cast(pin(ravel(coords, geometry.source_sizes, image)), "int64") * source_pitch
                 + columns[panel, 3]

@@ -23,7 +23,14 @@ from tileops.convolution.kernels.common.boxes import (
     image_map,
     tma_refusal,
 )
-from tileops.convolution.kernels.common.geometry import Divisor, Geometry, digits, phases_of, unravel
+from tileops.convolution.kernels.common.geometry import (
+    Divisor,
+    Geometry,
+    digits,
+    phases_of,
+    source_coords,
+    unravel,
+)
 from tileops.convolution.kernels.weight_grad.base import (
     Operands,
     SlicedKernel,
@@ -195,7 +202,7 @@ def _produce(
                 tma.issue_load(grad_map, coords, pointer, pipeline.full_barrier)
         for panel in T.unroll(panels):
             if panel < b_panels:
-                shifted = [phases[axis].source(corner[1 + axis], columns[panel, axis]) for axis in (0, 1, 2)]
+                shifted = source_coords(phases, corner[1:], [columns[panel, axis] for axis in (0, 1, 2)])
                 pointer = address(mainloop.smem, pipeline.offset + mainloop.b.offset + panel * _PANEL_BYTES)
                 tma.issue_load(
                     source_map, (corner[0], *shifted, columns[panel, 3]), pointer, pipeline.full_barrier
