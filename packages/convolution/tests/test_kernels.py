@@ -28,6 +28,7 @@ GAPS = {
     "dilation": (1, 2, 2),
 }
 PATCHES = {"image": (3, 1, 17, 26), "filter": (1, 8, 8), "stride": (1, 8, 8)}
+TILING = {"image": (3, 4, 30, 42), "filter": (2, 14, 14), "stride": (2, 14, 14)}  # Its width is folded.
 
 
 def case(kernel, cin, cout, window, **more):
@@ -49,6 +50,9 @@ class TestForward(TestBase):
         case("conv_gather_wgmma", 3, 64, STEM, T=torch.float16, some=("bias",), activation="relu"),
         case("conv_gather_wgmma", 8, 136, SAME | {"image": (1, 1, 95, 90)}, **FUSED),  # The largest tile.
         case("conv_gather_wgmma", 12, 18, GAPS, groups=3, **FIRST, **FUSED),
+        case("conv_gather_wgmma", 3, 72, TILING),
+        case("conv_gather_wgmma", 3, 72, TILING, **FIRST),
+        case("conv_gather_wgmma", 3, 72, PATCHES),
         case("conv_gather", 20, 72, EVEN, **FUSED),
         case("conv_gather", 20, 72, SAME, **FLOAT, **FUSED),
         case("conv_gather", 4, 8, STRIDED, groups=4, **FLOAT, **FIRST),

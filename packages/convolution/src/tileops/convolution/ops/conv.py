@@ -23,6 +23,7 @@ from tileops.convolution.kernels.forward.persistent import ConvTMAKernel
 from tileops.convolution.kernels.weight_grad.depthwise import BiasGradKernel, WeightGradDepthwiseKernel
 from tileops.convolution.kernels.weight_grad.gather import WeightGradGatherKernel, WeightGradGatherWgmmaKernel
 from tileops.convolution.kernels.weight_grad.split_k import WeightGradTMAKernel
+from tileops.convolution.ops.patches import fold_width, is_row_of_patches
 from tileops.convolution.window import paddings
 from tileops.core import Kernel, KernelInterface, Op, tensor_core_roof
 
@@ -65,13 +66,16 @@ class _InMemoryOp(ConvolutionOp):
     def _zeros_before(self, weight: Tensor) -> tuple[int, ...]:
         return tuple(before for before, _ in paddings(self.padding, weight.shape[2:], self.dilation))
 
-    def _describe(
-        self, source: Tensor, weight: Tensor, target: Tensor, epilogue: Epilogue, transposed: bool = False
-    ) -> ConvCall:
+    def _windows(self, weight: Tensor, transposed: bool = False) -> tuple[Window, ...]:
         axes = zip(weight.shape[2:], self.stride, self.dilation, strict=True)
+        return tuple(Window(size, stride, dilation, transposed) for size, stride, dilation in axes)
+
+    def _describe(
+        self, source: Tensor, target: Tensor, windows: tuple[Window, ...], epilogue: Epilogue
+    ) -> ConvCall:
         return ConvCall(
             dtype=source.dtype,
-            windows=tuple(Window(size, stride, dilation, transposed) for size, stride, dilation in axes),
+            windows=windows,
             groups=self.groups,
             source_channels=source.shape[1] // self.groups,
             target_channels=target.shape[1] // self.groups,
@@ -91,7 +95,11 @@ class _InMemoryOp(ConvolutionOp):
         y = x.new_empty(grad_y.shape if grad_y is not None else outputs["y"].shape)  # type: ignore[union-attr]
         target = self._channels_second(y)
         epilogue = Epilogue(bias is not None, residual is not None, self.activation, grad_y is not None)
-        kernel = self.kernel_for("conv", self._describe(x, weight, target, epilogue))
+        windows = self._windows(weight)
+        if self.groups == 1 and padding[2] == 0 and is_row_of_patches(x, windows[2]):
+            x, weight = fold_width(x, windows[2].size), fold_width(weight, windows[2].size)
+            windows = (*windows[:2], Window(1, 1, 1))
+        kernel = self.kernel_for("conv", self._describe(x, target, windows, epilogue))
         kernel(x, weight, target, padding, bias, residual, grad_y)
         return y
 
@@ -156,14 +164,13 @@ class ConvBwdOp(_InMemoryOp):
         grad = self._channels_second(grad_y if grad_z is None else grad_z)
         x = self._channels_second(x)
         padding = self._zeros_before(weight)
-        call = self._describe(x, weight, grad, Epilogue())
+        call = self._describe(x, grad, self._windows(weight), Epilogue())
         if not call.is_depthwise and call.target_channels % vector_of(grad.dtype) == 0:
             grad = pack_image(grad, 1).permute(0, 4, 1, 2, 3)  # Once, for all three kernels.
         if grad_x is not None:
             target = self._channels_second(grad_x)
-            kernel = self.kernel_for(
-                "conv", self._describe(grad, weight, target, Epilogue(), transposed=True)
-            )
+            windows = self._windows(weight, transposed=True)
+            kernel = self.kernel_for("conv", self._describe(grad, target, windows, Epilogue()))
             kernel(grad, weight, target, padding, None, None, None)
         return (
             grad_x,
