@@ -54,6 +54,29 @@ def test_indexer(case):
     compare(case, {"torch.compile": case.compiled(indexer)}, check_peer=same_in_range)
 
 
+def paged_indexer(q, k_cache, k_scale_cache, weights, table, lengths, ends, offsets):
+    """For sequences that have equally many queries, and fill their rows of the table."""
+    q, weights, ends = (tensor.unflatten(0, (len(table), -1)) for tensor in (q, weights, ends))
+    k, k_scale = (cache[table].flatten(1, 2)[:, :, None] for cache in (k_cache, k_scale_cache))
+    return indexer(q, k, weights, torch.zeros_like(ends), ends, k_scale).flatten(0, 1)[..., 0]
+
+
+@pytest.mark.parametrize("case", bench.cases(attention.FP8LightningIndexerPagedFwdOp), ids=str)
+def test_paged_indexer(case):
+    compare(case, {"torch.compile": case.compiled(paged_indexer)}, check_peer=same_in_range)
+
+
+def write_keys(k, k_cache, k_scale_cache, slots):
+    scale = k.float().abs().amax(-1) / 448
+    k_cache.flatten(0, 1)[slots] = (k.float() / scale[:, None]).to(k_cache.dtype)
+    k_scale_cache.flatten()[slots] = scale
+
+
+@pytest.mark.parametrize("case", bench.cases(attention.IndexerKCacheWriteFwdOp), ids=str)
+def test_indexer_write(case):
+    compare(case, {"torch": write_keys, "torch.compile": case.compiled(write_keys)})
+
+
 @pytest.mark.parametrize("case", bench.cases(attention.TopKSelectFwdOp), ids=str)
 def test_top_k(case):
     """Torch gets logits that are already -inf outside their ranges, as the indexer leaves them."""

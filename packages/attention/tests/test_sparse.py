@@ -4,10 +4,10 @@ import math
 
 import pytest
 import torch
+from sparse_checks import integers, normal, watched
 
 from tileops import attention
-from tileops.core import accuracy, dispatch
-from tileops.testing.memory import Watch
+from tileops.core import accuracy
 
 FP8 = torch.float8_e4m3fn
 
@@ -16,24 +16,6 @@ FP8 = torch.float8_e4m3fn
 def device(request):
     torch.manual_seed(0)
     return request.param
-
-
-def normal(device, *shape, dtype=torch.bfloat16):
-    return torch.randn(shape).to(device, dtype)
-
-
-def integers(device, values):
-    return torch.as_tensor(values).to(device, torch.int32)
-
-
-def watched(function, *inputs, **options):
-    """Call it so that whatever a kernel leaves unwritten is NaN, and a write past an output shows."""
-    if inputs[0].device.type == "cpu":
-        return function(*inputs, **options)
-    with dispatch.eager(), Watch() as watch:
-        result = function(*inputs, **options)
-    assert not list(watch.overruns())
-    return result
 
 
 def best_of(row, start, end, top_k):

@@ -25,6 +25,8 @@ from tileops.attention.ops.sparse import (
     DSADenseFwdOp,
     DSAPagedFwdOp,
     FP8LightningIndexerFwdOp,
+    FP8LightningIndexerPagedFwdOp,
+    IndexerKCacheWriteFwdOp,
     TopKSelectFwdOp,
 )
 from tileops.attention.ops.varlen import GQAVarlenFwdOp, GQAVarlenLseFwdOp
@@ -137,6 +139,27 @@ def lightning_indexer(
     """Score the keys in each query's range for sparse attention; see `FP8LightningIndexerFwdOp`."""
     logits: Tensor = shared_op(FP8LightningIndexerFwdOp)(q, k, weights, starts, ends, k_scale)
     return logits
+
+
+def paged_lightning_indexer(
+    q: Tensor,
+    k_cache: Tensor,
+    k_scale_cache: Tensor,
+    weights: Tensor,
+    block_table: Tensor,
+    cache_seqlens: Tensor,
+    ends: Tensor,
+    cu_seqlens_q: Tensor | None = None,
+) -> Tensor:
+    """Score the keys of a paged cache for packed queries; see `FP8LightningIndexerPagedFwdOp`."""
+    op = shared_op(FP8LightningIndexerPagedFwdOp)
+    logits: Tensor = op(q, k_cache, k_scale_cache, weights, block_table, cache_seqlens, ends, cu_seqlens_q)
+    return logits
+
+
+def write_indexer_cache(k: Tensor, k_cache: Tensor, k_scale_cache: Tensor, slot_mapping: Tensor) -> None:
+    """Quantize new keys into the cache of `paged_lightning_indexer`; see `IndexerKCacheWriteFwdOp`."""
+    shared_op(IndexerKCacheWriteFwdOp)(k, k_cache, k_scale_cache, slot_mapping)
 
 
 def top_k_select(logits: Tensor, starts: Tensor, ends: Tensor, top_k: int) -> Tensor:

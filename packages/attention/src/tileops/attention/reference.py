@@ -393,6 +393,35 @@ def fp8_lightning_indexer_fwd(
     return accuracy.no_finer_than(torch.bfloat16, logits.contiguous())
 
 
+def fp8_lightning_indexer_paged_fwd(
+    index_q: Tensor,
+    k_cache: Tensor,
+    k_scale_cache: Tensor,
+    weights: Tensor,
+    block_table: Tensor,
+    cache_seqlens: Tensor,
+    ends: Tensor,
+    cu_seqlens_q: Tensor | None = None,
+) -> Tensor:
+    logits = weights.new_full((len(weights), block_table.shape[1] * k_cache.shape[1]), -math.inf)
+    offsets = range(len(weights) + 1) if cu_seqlens_q is None else cu_seqlens_q.tolist()
+    for at, (start, end) in enumerate(pairwise(offsets)):
+        places = block_table[at : at + 1], cache_seqlens[at : at + 1]
+        k, scale = (_gathered(cache, *places)[None, :, None] for cache in (k_cache, k_scale_cache))
+        q, factors, limits = (tensor[None, start:end] for tensor in (index_q, weights, ends))
+        scores = fp8_lightning_indexer_fwd(q, k, factors, torch.zeros_like(limits), limits, scale)
+        logits[start:end, : k.shape[1]] = scores[0, ..., 0]
+    return logits
+
+
+def indexer_k_cache_write_fwd(
+    index_k: Tensor, k_cache: Tensor, k_scale_cache: Tensor, slot_mapping: Tensor
+) -> None:
+    scale = index_k.float().abs().amax(-1).clamp(min=2.0**-100) * (1 / 448)
+    k = (index_k.float() / scale[:, None]).clamp(-448, 448).to(k_cache.dtype)
+    paged_kv_cache_write_fwd(k, scale.to(k_scale_cache.dtype), k_cache, k_scale_cache, slot_mapping)
+
+
 def top_k_select_fwd(logits: Tensor, starts: Tensor, ends: Tensor, *, top_k: int) -> Tensor:
     keys = logits.shape[2]
     rows = logits.mT

@@ -246,6 +246,50 @@ class IndexerFwdInterface(KernelInterface):
 
 
 @dataclass(frozen=True, kw_only=True)
+class PagedIndexerCall(CallSpec):
+    """FP8 heads of 128, with ``group`` query heads for the one key head.
+
+    Attributes:
+        page_rows: The largest power of two, up to 64, that divides the page size.
+        decode: Whether there are no more queries than sequences.
+    """
+
+    group: int
+    page_rows: int
+    decode: bool
+
+
+class PagedIndexerFwdInterface(KernelInterface):
+    """The scores of the lightning indexer, over a paged cache."""
+
+    request = PagedIndexerCall
+
+    @abstractmethod
+    def forward(
+        self,
+        q: Tensor,
+        k: Tensor,
+        k_scale: Tensor,
+        weights: Tensor,
+        table: Tensor,
+        lengths: Tensor,
+        ends: Tensor,
+        q_offsets: Tensor | None,
+    ) -> Tensor:
+        """Return new scores. Only the caches may have strides. The elements of ``k`` are FP8 pairs."""
+
+
+class IndexerCacheWriteFwdInterface(KernelInterface):
+    """Quantizing each token's key into its slot of the indexer's cache."""
+
+    request = CacheWriteCall
+
+    @abstractmethod
+    def forward(self, k: Tensor, k_cache: Tensor, k_scale: Tensor, slots: Tensor) -> None:
+        """Write both caches, and skip a token whose slot they do not have. ``k_scale`` has any strides."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class TopKSelectCall(CallSpec):
     """Logits of float32."""
 

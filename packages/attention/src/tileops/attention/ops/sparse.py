@@ -1,16 +1,22 @@
 """DeepSeek's sparse attention (DSA): an indexer scores the keys, and each query attends to its best."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
+from tileops.attention.kernels.cache.indexer_write import IndexerWriteKernel
 from tileops.attention.kernels.call_spec import (
     UNBOUNDED,
+    CacheWriteCall,
+    IndexerCacheWriteFwdInterface,
     IndexerCall,
     IndexerFwdInterface,
     Inputs,
+    PagedIndexerCall,
+    PagedIndexerFwdInterface,
     SparseAttentionCall,
     SparseAttentionFwdInterface,
     TopKSelectCall,
@@ -19,6 +25,7 @@ from tileops.attention.kernels.call_spec import (
 from tileops.attention.kernels.decode.latent_wgmma import VALUE_DIM
 from tileops.attention.kernels.sparse.indexer import IndexerKernel
 from tileops.attention.kernels.sparse.listed_latents import ListedLatentsKernel
+from tileops.attention.kernels.sparse.paged_indexer import PagedIndexerKernel
 from tileops.attention.kernels.sparse.top_k import TopKSelectKernel
 from tileops.attention.ops.base import as_heads, as_pairs
 from tileops.core import Kernel, KernelInterface, Op, tensor_core_roof
@@ -54,6 +61,68 @@ class FP8LightningIndexerFwdOp(Op):
         call = IndexerCall(group=index_q.shape[2] // k.shape[2], device=k.device)
         logits: Tensor = self.kernel_for("indexer", call)(index_q, k, weights, starts, ends, index_k_scale)
         return logits
+
+
+class FP8LightningIndexerPagedFwdOp(Op):
+    """`FP8LightningIndexerFwdOp` for packed queries, on the cache of `IndexerKCacheWriteFwdOp`.
+
+    Sequences are as in `MLAPagedFwdOp`, on pages of a multiple of 16 slots. A query has a logit for each
+    position that the table has room for. It is -inf from the query's entry of ``ends`` on, which under a
+    causal mask is its own position plus one, and from its sequence's length on. The batch may be padded:
+    tokens past the last offset get only -inf.
+    """
+
+    kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {"paged_indexer_wgmma": PagedIndexerKernel}
+    interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"indexer": PagedIndexerFwdInterface}
+    strided_inputs = ("k_cache", "k_scale_cache")
+
+    def roof_key(self) -> str:
+        return tensor_core_roof(torch.float8_e4m3fn)
+
+    def forward(
+        self,
+        index_q: Tensor,
+        k_cache: Tensor,
+        k_scale_cache: Tensor,
+        weights: Tensor,
+        block_table: Tensor,
+        cache_seqlens: Tensor,
+        ends: Tensor,
+        cu_seqlens_q: Tensor | None = None,
+    ) -> Tensor:
+        check_count(f"an input of {self.spec.name}", "heads in all", weights.numel())
+        k = as_heads(as_pairs(k_cache.unsqueeze(2), torch.float16))
+        call = PagedIndexerCall(
+            group=index_q.shape[1],
+            page_rows=math.gcd(k.shape[1], 64),
+            decode=len(index_q) <= len(block_table),
+            device=k.device,
+        )
+        places = block_table, cache_seqlens, ends, cu_seqlens_q
+        logits: Tensor = self.kernel_for("indexer", call)(index_q, k, k_scale_cache, weights, *places)
+        return logits
+
+
+class IndexerKCacheWriteFwdOp(Op):
+    """Quantize each token's ``index_k`` to FP8 (e4m3), and write it and its scale to the token's slot.
+
+    The scale is the key's largest magnitude over 448. Slots are as in `PagedKVCacheWriteFwdOp`.
+    """
+
+    kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {"indexer_write": IndexerWriteKernel}
+    interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"write": IndexerCacheWriteFwdInterface}
+    strided_inputs = ("index_k", "k_cache", "k_scale_cache")
+
+    def forward(self, index_k: Tensor, k_cache: Tensor, k_scale_cache: Tensor, slot_mapping: Tensor) -> None:
+        check_count(f"the cache of {self.spec.name}", "slots", k_scale_cache.numel())
+        check_count(f"an input of {self.spec.name}", "tokens", len(index_k))
+        call = CacheWriteCall(
+            slot_dtype=slot_mapping.dtype, quantize_from=index_k.dtype, device=index_k.device
+        )
+        written = as_heads(k_cache)
+        self.kernel_for("write", call)(as_heads(index_k), written, k_scale_cache, slot_mapping)
+        if written is not k_cache:
+            k_cache.copy_(written)
 
 
 class TopKSelectFwdOp(Op):

@@ -29,6 +29,67 @@ FP8LightningIndexerFwdOp:
     - {B: 1, S: 512, N: 65536, G: 1, R: 32, some: [index_k_scale], label: glm-5-512-of-65536}
     - {B: 32, S: 1, N: 32768, G: 1, R: 64, some: [index_k_scale], label: deepseek-v3.2-decode-32x32768}
 
+# Here the B sequences have S queries together.
+_index_cache:
+  keys: &index_keys {dtype: float8_e4m3fn, shape: "[P, Z, 128]"}
+  scales: &index_scales {dtype: float32, shape: "[P, Z]", values: "uniform(0.5, 1.5)"}
+  lengths: &lengths
+    {dtype: int32, shape: "[B]", values: "W * Z if P > 0 else 0", requires: ["0 <= entry <= min(W * Z, 2**29)"]}
+  table: &table
+    dtype: int32
+    shape: "[B, W]"
+    values: "randint(0, max(P, 1))"
+    requires: ["at[1] * Z >= cache_seqlens[at[0]] or 0 <= entry < P"]
+
+FP8LightningIndexerPagedFwdOp:
+  <<: *op
+  signature:
+    forall: {B: Dim, S: Dim, R: Dim, P: Dim, Z: Dim, W: Dim}
+    shape_rules:
+      - B > 0
+      - Z % 16 == 0 and Z > 0
+      - W * Z <= 2**29
+      - R >= 8 and 128 % R == 0
+      - present(cu_seqlens_q) or S == B
+    inputs:
+      index_q: {dtype: float8_e4m3fn, shape: "[S, R, 128]"}
+      k_cache: *index_keys
+      k_scale_cache: *index_scales
+      weights: {dtype: float32, shape: "[S, R]"}
+      block_table: *table
+      cache_seqlens: *lengths
+      ends: {dtype: int32, shape: "[S]", values: "[max(W * Z - (S - 1 - s) % ceil_div(S, B), 0) for s in range(S)]"}
+      cu_seqlens_q:
+        dtype: int32
+        shape: "[B + 1]"
+        values: "[S * b // B for b in range(B + 1)]"
+        requires: ["entry == 0 if at[0] == 0 else entry >= cu_seqlens_q[at[0] - 1]", entry <= S]
+        optional: true
+    outputs:
+      logits: {dtype: float32, shape: "[S, W * Z]"}
+  roofline:
+    flops: "256 * R * S * (W * Z - min(S / B, W * Z) / 2)"
+    bytes: "132 * (min(P, B * W) * Z + S * R) + 4 * S * W * Z"
+  workloads:
+    - {B: 2, S: 1024, R: 64, Z: 128, W: 64, P: 128, some: [cu_seqlens_q], label: deepseek-v3.2-2x512-of-8192}
+    - {B: 32, S: 32, R: 64, Z: 64, W: 512, P: 16384, label: deepseek-v3.2-decode-32x32768}
+    - {B: 4, S: 4, R: 32, Z: 64, W: 2048, P: 8192, label: glm-5-decode-4x131072}
+
+IndexerKCacheWriteFwdOp:
+  <<: *op
+  signature:
+    forall: {S: Dim, P: Dim, Z: Dim, T: "DType[float16 | bfloat16]", I: "DType[int64 | int32]"}
+    inputs:
+      index_k: {dtype: T, shape: "[S, 128]"}
+      k_cache: {<<: *index_keys, mutated: true}
+      k_scale_cache: {<<: *index_scales, mutated: true}
+      slot_mapping: {dtype: I, shape: "[S]", values: "distinct(-1, max(P * Z, S))"}
+    outputs: {}
+  roofline: {flops: "0", bytes: "S * (388 + itemsize(I))"}
+  workloads:
+    - {S: 8192, P: 256, Z: 64, T: bfloat16, I: int64, label: deepseek-v3.2-8192}
+    - {S: 32, P: 256, Z: 64, T: bfloat16, I: int64, label: deepseek-v3.2-32}
+
 TopKSelectFwdOp:
   <<: *op
   signature:
@@ -95,13 +156,8 @@ DSAPagedFwdOp:
     inputs:
       q: *q
       kv_cache: {dtype: C, shape: "[P, Z, X]"}
-      block_table:
-        dtype: int32
-        shape: "[B, W]"
-        values: "randint(0, max(P, 1))"
-        requires: ["at[1] * Z >= cache_seqlens[at[0]] or 0 <= entry < P"]
-      cache_seqlens:
-        {dtype: int32, shape: "[B]", values: "W * Z if P > 0 else 0", requires: ["0 <= entry <= min(W * Z, 2**29)"]}
+      block_table: *table
+      cache_seqlens: *lengths
       indices: {dtype: int32, shape: "[B, S, 1, L]", values: "randint(-1, W * Z + 1)", requires: [-1 <= entry <= W * Z]}
       sinks: *sinks
     outputs: *outputs

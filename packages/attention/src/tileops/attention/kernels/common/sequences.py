@@ -95,3 +95,41 @@ def sequence_of_token(offsets: Buffer, batch: Expr, token: Expr) -> Expr:
         low[0] += passed
         span[0] = T.min(span[0] - passed, step - 1)
     return pin(low[0])
+
+
+@dataclass(frozen=True)
+class PackedTiles:
+    """Tiles of ``size`` tokens that each lie within one sequence of a packed batch of ``tokens`` in all.
+
+    A sequence's first tile follows from its offset and its number alone, so no scan is needed, and at most
+    one of its tiles is empty. The tokens past the last offset count as sequence number ``batch``. Where
+    ``has_offsets`` is 0, each sequence has one token.
+    """
+
+    offsets: Buffer
+    batch: Expr
+    tokens: Expr
+    size: int
+    has_offsets: Expr = 1
+
+    @property
+    def count(self) -> Expr:
+        return self._first_tile(self.tokens, self.batch + 1)
+
+    def find(self, tile: Expr) -> tuple[SeqInfo, Expr]:
+        """Have a warp find a tile's sequence, and its first row in that. An empty tile's is past the end."""
+        index = sequence_of_token(self, self.batch, tile)
+        start = pin(self._offset(index))
+        end = pin(T.if_then_else(index < self.batch, self._offset(index + 1), self.tokens))
+        first_row = pin((tile - self._first_tile(start, index)) * self.size)
+        return SeqInfo(index, start, pin(end - start)), first_row
+
+    def __getitem__(self, at: tuple[Expr, int]) -> Expr:
+        """Return a sequence's first tile, as if from a buffer of offsets that count tiles."""
+        return self._first_tile(self._offset(at[0]), at[0])
+
+    def _offset(self, index: Expr) -> Expr:
+        return T.if_then_else(self.has_offsets != 0, self.offsets[index, 0], index)
+
+    def _first_tile(self, offset: Expr, index: Expr) -> Expr:
+        return T.truncdiv(offset + index * (self.size - 1), self.size)
