@@ -11,17 +11,12 @@ from torch import Tensor
 from tileops.convolution.window import PerAxis, paddings
 
 _aten = torch.ops.aten
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "relu": F.relu,
-    "gelu": F.gelu,
-    "gelu_tanh": partial(F.gelu, approximate="tanh"),
-    "silu": F.silu,
-}
-_DERIVATIVES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "relu": partial(_aten.threshold_backward, threshold=0),
-    "gelu": _aten.gelu_backward,
-    "gelu_tanh": partial(_aten.gelu_backward, approximate="tanh"),
-    "silu": _aten.silu_backward,
+# Each activation, and its derivative times a gradient.
+_ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {
+    "relu": (F.relu, partial(_aten.threshold_backward, threshold=0)),
+    "silu": (F.silu, _aten.silu_backward),
+    "gelu": (F.gelu, _aten.gelu_backward),
+    "gelu_tanh": (partial(F.gelu, approximate="tanh"), partial(_aten.gelu_backward, approximate="tanh")),
 }
 
 
@@ -43,7 +38,7 @@ def conv3d_fwd(
         _padded(x, paddings(padding, weight.shape[2:], dilation)), weight, bias, stride, 0, dilation, groups
     )
     z = z if residual is None else z + residual
-    return z if activation is None else _ACTIVATIONS[activation](z)
+    return z if activation is None else _ACTIVATIONS[activation][0](z)
 
 
 conv1d_fwd = conv2d_fwd = conv3d_fwd
@@ -80,7 +75,7 @@ def conv_bwd(
     grad_z = grad_y
     if activation is not None:
         z = conv_fwd(x, weight, bias, residual, activation=None, channels_last=channels_last, **window)
-        grad_z = _DERIVATIVES[activation](grad_y, z)
+        grad_z = _ACTIVATIONS[activation][1](grad_y, z)
     axis = 4 if channels_last else 1
     grad = grad_z.movedim(axis, 1)
     pads = paddings(window["padding"], weight.shape[2:], window["dilation"])

@@ -15,6 +15,17 @@ from torch import Tensor
 from tileops.core import CallSpec, KernelInterface
 from tileops.tiles import ceil_div
 
+Padding = tuple[int, ...]
+"""The zeros before each axis, in the forward pass."""
+
+
+class Fused(NamedTuple):
+    """The inputs of an `Epilogue`. ``residual`` and ``grad`` lie in memory as the target does."""
+
+    bias: Tensor | None = None
+    residual: Tensor | None = None
+    grad: Tensor | None = None
+
 
 class Window(NamedTuple):
     """The filter along one axis. It is compiled in.
@@ -100,21 +111,8 @@ class ConvFwdInterface(KernelInterface):
     request = ConvCall
 
     @abstractmethod
-    def forward(
-        self,
-        source: Tensor,
-        weight: Tensor,
-        target: Tensor,
-        padding: tuple[int, ...],
-        bias: Tensor | None,
-        residual: Tensor | None,
-        grad: Tensor | None,
-    ) -> None:
-        """Write all of ``target``. ``residual`` and ``grad`` lie in memory as that does.
-
-        ``weight``, with any strides, and ``padding``, the zeros before each axis, are those of the forward
-        pass, even if the windows are transposed.
-        """
+    def forward(self, source: Tensor, weight: Tensor, target: Tensor, padding: Padding, fused: Fused) -> None:
+        """Write all of ``target``. ``weight`` has any strides, and is that of the forward pass."""
 
 
 class ConvWeightBwdInterface(KernelInterface):
@@ -123,7 +121,7 @@ class ConvWeightBwdInterface(KernelInterface):
     request = ConvCall
 
     @abstractmethod
-    def forward(self, grad: Tensor, source: Tensor, padding: tuple[int, ...]) -> Tensor:
+    def forward(self, grad: Tensor, source: Tensor, padding: Padding) -> Tensor:
         """Return it, contiguous, given the target's gradient. It has the same bits on each run."""
 
 

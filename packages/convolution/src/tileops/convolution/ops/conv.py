@@ -1,6 +1,6 @@
 """The two ops that run the kernels, for every rank."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY
 from math import prod
 from typing import ClassVar
@@ -14,6 +14,8 @@ from tileops.convolution.kernels.call_spec import (
     ConvFwdInterface,
     ConvWeightBwdInterface,
     Epilogue,
+    Fused,
+    Padding,
     Window,
 )
 from tileops.convolution.kernels.common.pack import pack_image, vector_of
@@ -63,7 +65,7 @@ class _InMemoryOp(ConvolutionOp):
         """Return the view with torch's order of axes, which the kernels take."""
         return image.permute(0, 4, 1, 2, 3) if self.channels_last else image
 
-    def _zeros_before(self, weight: Tensor) -> tuple[int, ...]:
+    def _zeros_before(self, weight: Tensor) -> Padding:
         return tuple(before for before, _ in paddings(self.padding, weight.shape[2:], self.dilation))
 
     def _windows(self, weight: Tensor, transposed: bool = False) -> tuple[Window, ...]:
@@ -85,22 +87,20 @@ class _InMemoryOp(ConvolutionOp):
             device=source.device,
         )
 
-    def _convolve(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, grad_y: Tensor | None
-    ) -> Tensor:
+    def _convolve(self, x: Tensor, weight: Tensor, fused: Fused, shape: Sequence[int]) -> Tensor:
         """Return the result or, given its gradient, that of the activation's input."""
         x = self._channels_second(x)
         padding = self._zeros_before(weight)
-        outputs = self.last_call.binding.outputs
-        y = x.new_empty(grad_y.shape if grad_y is not None else outputs["y"].shape)  # type: ignore[union-attr]
+        y = x.new_empty(shape)
         target = self._channels_second(y)
-        epilogue = Epilogue(bias is not None, residual is not None, self.activation, grad_y is not None)
+        has_bias, has_residual, has_grad = (tensor is not None for tensor in fused)
+        epilogue = Epilogue(has_bias, has_residual, self.activation, derivative=has_grad)
         windows = self._windows(weight)
         if self.groups == 1 and padding[2] == 0 and is_row_of_patches(x, windows[2]):
             x, weight = fold_width(x, windows[2].size), fold_width(weight, windows[2].size)
             windows = (*windows[:2], Window(1, 1, 1))
         kernel = self.kernel_for("conv", self._describe(x, target, windows, epilogue))
-        kernel(x, weight, target, padding, bias, residual, grad_y)
+        kernel(x, weight, target, padding, fused)
         return y
 
 
@@ -115,7 +115,9 @@ class ConvFwdOp(_InMemoryOp):
     def forward(
         self, x: Tensor, weight: Tensor, bias: Tensor | None = None, residual: Tensor | None = None
     ) -> Tensor:
-        return self._convolve(x, weight, bias, residual, None)
+        y = self.last_call.binding.outputs["y"]
+        assert y is not None
+        return self._convolve(x, weight, Fused(bias, residual), y.shape)
 
 
 class ConvBwdOp(_InMemoryOp):
@@ -160,7 +162,11 @@ class ConvBwdOp(_InMemoryOp):
                 x.new_zeros(weight.shape[0]) if self.needs_bias else None,
                 grad_y.new_empty(grad_y.shape) if self.activation else None,
             )
-        grad_z = self._convolve(x, weight, bias, residual, grad_y) if self.activation else None
+        grad_z = (
+            self._convolve(x, weight, Fused(bias, residual, grad_y), grad_y.shape)
+            if self.activation
+            else None
+        )
         grad = self._channels_second(grad_y if grad_z is None else grad_z)
         x = self._channels_second(x)
         padding = self._zeros_before(weight)
@@ -171,7 +177,7 @@ class ConvBwdOp(_InMemoryOp):
             target = self._channels_second(grad_x)
             windows = self._windows(weight, transposed=True)
             kernel = self.kernel_for("conv", self._describe(grad, target, windows, Epilogue()))
-            kernel(grad, weight, target, padding, None, None, None)
+            kernel(grad, weight, target, padding, Fused())
         return (
             grad_x,
             self.kernel_for("weight_grad", call)(grad, x, padding) if self.needs_weight else None,

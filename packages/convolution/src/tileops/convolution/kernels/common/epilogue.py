@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from tileops.convolution.kernels.call_spec import ConvCall, Epilogue
+from tileops.convolution.kernels.call_spec import ConvCall, Epilogue, Fused
 from tileops.convolution.kernels.common.geometry import Geometry, Phase, Windows, inside, ravel
 from tileops.convolution.kernels.common.pack import vector_of
 from tileops.tiles import Buffer, Expr, T, macro, pin, wgmma
@@ -62,11 +62,11 @@ class TargetArguments(NamedTuple):
     pixel_stride: Int64
 
     @classmethod
-    def of(cls, variant: ConvVariant, target: Tensor, *inputs: Tensor | None) -> "TargetArguments":
+    def of(cls, variant: ConvVariant, target: Tensor, fused: Fused) -> "TargetArguments":
         vectors = target.shape[1] // variant.store_vector
         pixels = prod(target.shape[2:])
         is_last = variant.store_vector > 1 or target.stride(1) == 1
-        return cls._make((target, *inputs, vectors * pixels, *((1, vectors) if is_last else (pixels, 1))))
+        return cls._make((target, *fused, vectors * pixels, *((1, vectors) if is_last else (pixels, 1))))
 
 
 class Pixel(NamedTuple):

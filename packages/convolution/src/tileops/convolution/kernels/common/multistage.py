@@ -6,10 +6,12 @@ holds 16 rows of the result in WGMMA's layout, whichever instruction multiplies.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 
 from tileops.convolution.kernels.call_spec import ConvCall
+from tileops.convolution.kernels.common.kernel import ConvKernel
 from tileops.convolution.kernels.common.pack import vector_of
 from tileops.tiles import Buffer, Expr, T, macro, mma, pin, wgmma
 from tileops.tiles.ptxas import once_if
@@ -70,6 +72,25 @@ def gemm_refusal(call: ConvCall, use_wgmma: bool) -> str | None:
     if call.is_depthwise:
         return "a group of one channel is no GEMM"
     return "takes float16 and bfloat16, got float32" if use_wgmma and call.dtype == torch.float32 else None
+
+
+class GatherKernel(ConvKernel):
+    """A schedule for all but depthwise calls, by ``mma.sync`` or, in float32, on the CUDA cores."""
+
+    general = True
+    use_wgmma: ClassVar[bool] = False
+
+    @classmethod
+    def refusal(cls, call: ConvCall) -> str | None:
+        return gemm_refusal(call, cls.use_wgmma)
+
+
+class WgmmaGatherKernel(GatherKernel):
+    """The same schedule with WGMMA."""
+
+    general = False
+    supported_archs = (90,)
+    use_wgmma = True
 
 
 def own_row(config: GatherConfig, i: Expr) -> Expr:

@@ -1,15 +1,15 @@
 """What the implicit GEMMs share. M is a group's channels, N the pixels, and K the taps by channels."""
 
 from abc import abstractmethod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
-from tileops.convolution.kernels.call_spec import ConvCall, ConvFwdInterface
+from tileops.convolution.kernels.call_spec import ConvCall, ConvFwdInterface, Fused, Padding
 from tileops.convolution.kernels.common.epilogue import ConvVariant, TargetArguments
 from tileops.convolution.kernels.common.geometry import Divisor
+from tileops.convolution.kernels.common.kernel import ConvKernel
 from tileops.convolution.kernels.common.pack import pack_image, pack_weight, vector_of
-from tileops.core import Kernel
 from tileops.tiles.arguments import Int32, Pointer
 from tileops.tiles.strided import Strided
 
@@ -25,32 +25,14 @@ class Operands(NamedTuple):
     target: TargetArguments
 
 
-class ImplicitGemmKernel(Kernel, ConvFwdInterface):
+class ImplicitGemmKernel(ConvKernel, ConvFwdInterface):
     """A kernel that reads packed operands."""
-
-    replayable = True
-    by_bucket = True
-
-    def __init__(self, variant: ConvVariant, groups: int, sm_count: int, config: Any) -> None:
-        self.variant = variant
-        self.groups = groups
-        self.sm_count = sm_count
-        self.config = config
 
     @classmethod
     def variant_for(cls, call: ConvCall) -> ConvVariant:
         return ConvVariant.of(call, call.target_channels)
 
-    def forward(
-        self,
-        source: Tensor,
-        weight: Tensor,
-        target: Tensor,
-        padding: tuple[int, ...],
-        bias: Tensor | None,
-        residual: Tensor | None,
-        grad: Tensor | None,
-    ) -> None:
+    def forward(self, source: Tensor, weight: Tensor, target: Tensor, padding: Padding, fused: Fused) -> None:
         packed = pack_weight(weight, self.groups, self.variant.windows[0].transposed)
         operands = Operands(
             source=pack_image(source, self.groups),
@@ -58,10 +40,10 @@ class ImplicitGemmKernel(Kernel, ConvFwdInterface):
             groups=Divisor.of(self.groups),
             vectors=Divisor.of(packed.shape[3] // vector_of(source.dtype)),
             rows=packed.shape[1],
-            target=TargetArguments.of(self.variant, target, bias, residual, grad),
+            target=TargetArguments.of(self.variant, target, fused),
         )
         self.launch(operands, source, target, padding)
 
     @abstractmethod
-    def launch(self, operands: Operands, source: Tensor, target: Tensor, padding: tuple[int, ...]) -> None:
+    def launch(self, operands: Operands, source: Tensor, target: Tensor, padding: Padding) -> None:
         """Run the GEMM. ``source`` and ``target`` give the sizes."""

@@ -5,12 +5,13 @@ channels last it takes a vector of channels, and a warp lies along those. With c
 along the width, and the strip along the height if the filter has one.
 """
 
+from dataclasses import dataclass
 from math import prod
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from tileops.convolution.kernels.call_spec import ConvCall, ConvFwdInterface
+from tileops.convolution.kernels.call_spec import ConvCall, ConvFwdInterface, Fused, Padding
 from tileops.convolution.kernels.common.epilogue import ConvVariant, Target, TargetArguments
 from tileops.convolution.kernels.common.geometry import (
     Divisor,
@@ -21,9 +22,10 @@ from tileops.convolution.kernels.common.geometry import (
     source_coords,
     unravel,
 )
+from tileops.convolution.kernels.common.kernel import ConvKernel
 from tileops.convolution.kernels.common.pack import pack
 from tileops.convolution.kernels.common.strips import STRIP, Strip, depthwise_refusal, load_strip
-from tileops.core import Kernel, program
+from tileops.core import program
 from tileops.tiles import Buffer, Expr, T, ceil_div, macro, pin
 from tileops.tiles.arguments import Int64, flatten, prim_func
 from tileops.tiles.host import check_count, dense
@@ -36,6 +38,14 @@ _THREADS = 128
 _MAX_INT32_THREADS = 2**30
 
 
+@dataclass(frozen=True)
+class DepthwiseConfig:
+    """What follows from the memory format."""
+
+    channels_last: bool
+    strip: Strip
+
+
 class _Arguments(NamedTuple):
     source: Strided
     weight: Strided
@@ -45,17 +55,8 @@ class _Arguments(NamedTuple):
     threads: Int64
 
 
-class ConvDepthwiseKernel(Kernel, ConvFwdInterface):
+class ConvDepthwiseKernel(ConvKernel, ConvFwdInterface):
     """The schedule for groups of one channel."""
-
-    replayable = True
-    by_bucket = True
-
-    def __init__(self, variant: ConvVariant, channels_last: bool) -> None:
-        axis = 2 if channels_last or variant.windows[1].max_taps == 1 else 1
-        self._variant = variant
-        self._strip = Strip(axis, variant.windows[axis])
-        self._channels_last = channels_last
 
     @classmethod
     def refusal(cls, call: ConvCall) -> str | None:
@@ -65,21 +66,17 @@ class ConvDepthwiseKernel(Kernel, ConvFwdInterface):
     def variant_for(cls, call: ConvCall) -> ConvVariant:
         return ConvVariant.of(call, call.groups)
 
-    def forward(
-        self,
-        source: Tensor,
-        weight: Tensor,
-        target: Tensor,
-        padding: tuple[int, ...],
-        bias: Tensor | None,
-        residual: Tensor | None,
-        grad: Tensor | None,
-    ) -> None:
-        variant = self._variant
+    @classmethod
+    def config_for(cls, call: ConvCall) -> DepthwiseConfig:
+        axis = 2 if call.channels_last or call.windows[1].max_taps == 1 else 1
+        return DepthwiseConfig(call.channels_last, Strip(axis, call.windows[axis]))
+
+    def forward(self, source: Tensor, weight: Tensor, target: Tensor, padding: Padding, fused: Fused) -> None:
+        variant = self.variant
         batch, channels, *sizes = source.shape
         filters = dense(weight).view(1, 1, channels, -1)
         filters = filters[0, 0].mT if variant.store_vector == 1 else pack(filters).view(-1, channels)
-        geometry = Geometry.of(source, target, padding, variant.windows, self._strip.box)
+        geometry = Geometry.of(source, target, padding, variant.windows, self.config.strip.box)
         vectors = channels // variant.store_vector
         threads = batch * geometry.boxes * vectors
         check_count("a convolution", "tiles", ceil_div(threads, _THREADS) * count_phases(variant.windows))
@@ -87,18 +84,18 @@ class ConvDepthwiseKernel(Kernel, ConvFwdInterface):
         arguments = _Arguments(
             Strided.of(pixels),
             Strided.of(filters),
-            TargetArguments.of(variant, target, bias, residual, grad),
+            TargetArguments.of(variant, target, fused),
             geometry,
             Divisor.of(vectors),
             threads,
         )
         index_type = "int32" if threads <= _MAX_INT32_THREADS else "int64"
-        conv_depthwise(variant, self._strip, self._channels_last, index_type).on(source)(*flatten(arguments))
+        conv_depthwise(variant, self.config, index_type).on(source)(*flatten(arguments))
 
 
 @program(EXPLICIT_PASSES, by_address=True)
-def conv_depthwise(variant: ConvVariant, strip: Strip, channels_last: bool, index_type: str) -> Any:
-    return prim_func(_Arguments, lambda args: _schedule(args, variant, strip, channels_last, index_type))
+def conv_depthwise(variant: ConvVariant, config: DepthwiseConfig, index_type: str) -> Any:
+    return prim_func(_Arguments, lambda args: _schedule(args, variant, config, index_type))
 
 
 def _view(tensor: Strided, variant: ConvVariant, rank: int) -> View:
@@ -108,11 +105,9 @@ def _view(tensor: Strided, variant: ConvVariant, rank: int) -> View:
     )
 
 
-def _locate(
-    args: _Arguments, strip: Strip, channels_last: bool, index: Expr
-) -> tuple[Expr, Expr, list[Expr]]:
+def _locate(args: _Arguments, config: DepthwiseConfig, index: Expr) -> tuple[Expr, Expr, list[Expr]]:
     """Return a thread's image, its vector of channels, and the first pixel of its strip."""
-    if channels_last:
+    if config.channels_last:
         box, channel = unravel(index, (args.vectors,))
         image, *coords = args.geometry.locate(box)
     else:
@@ -121,15 +116,14 @@ def _locate(
     return (
         T.cast(image, "int32"),
         channel,
-        [coord * side for coord, side in zip(coords, strip.box, strict=True)],
+        [coord * side for coord, side in zip(coords, config.strip.box, strict=True)],
     )
 
 
 @macro
-def _schedule(
-    args: _Arguments, variant: ConvVariant, strip: Strip, channels_last: bool, index_type: str
-) -> None:
+def _schedule(args: _Arguments, variant: ConvVariant, config: DepthwiseConfig, index_type: str) -> None:
     vector = variant.store_vector
+    strip = config.strip
     source = _view(args.source, variant, 3)
     weight = _view(args.weight, variant, 2)
     target = Target(variant, args.target, args.geometry)
@@ -143,7 +137,7 @@ def _schedule(
         # Prologue.
         phases = phases_of(args.geometry, variant.windows, cta)
         index = pin(T.cast(T.truncdiv(cta, phase_count), index_type) * _THREADS + T.get_thread_binding())
-        image, channel, coords = _locate(args, strip, channels_last, index)
+        image, channel, coords = _locate(args, config, index)
         wait_for_previous(variant.pdl)
         for _ in once_if(index < args.threads):
             for v in T.unroll(vector):

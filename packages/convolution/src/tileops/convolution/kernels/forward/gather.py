@@ -9,11 +9,11 @@ epilogue overlaps another's mainloop.
 from collections.abc import Sequence
 from functools import partial
 from math import prod
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from tileops.convolution.kernels.call_spec import ConvCall
+from tileops.convolution.kernels.call_spec import ConvCall, Padding
 from tileops.convolution.kernels.common.epilogue import STORING_PASSES, ConvVariant, Pixel, Target, store_tile
 from tileops.convolution.kernels.common.geometry import (
     Divisor,
@@ -30,9 +30,10 @@ from tileops.convolution.kernels.common.geometry import (
 )
 from tileops.convolution.kernels.common.multistage import (
     GatherConfig,
+    GatherKernel,
+    WgmmaGatherKernel,
     copy_vector,
     gemm,
-    gemm_refusal,
     own_row,
     own_vector,
 )
@@ -55,15 +56,8 @@ class _Arguments(NamedTuple):
     ctas: Int32
 
 
-class ConvGatherKernel(ImplicitGemmKernel):
-    """The schedule for all but depthwise calls, by ``mma.sync`` or, in float32, on the CUDA cores."""
-
-    general = True
-    use_wgmma: ClassVar[bool] = False
-
-    @classmethod
-    def refusal(cls, call: ConvCall) -> str | None:
-        return gemm_refusal(call, cls.use_wgmma)
+class ConvGatherKernel(GatherKernel, ImplicitGemmKernel):
+    """The schedule for any GPU and dtype."""
 
     @classmethod
     def config_for(cls, call: ConvCall) -> GatherConfig:
@@ -79,7 +73,7 @@ class ConvGatherKernel(ImplicitGemmKernel):
         others = (GatherConfig.of(call, *tile, cls.use_wgmma) for tile in _TILES)
         return list(dict.fromkeys([cls.config_for(call), *others]))
 
-    def launch(self, operands: Operands, source: Tensor, target: Tensor, padding: tuple[int, ...]) -> None:
+    def launch(self, operands: Operands, source: Tensor, target: Tensor, padding: Padding) -> None:
         windows = self.variant.windows
         geometry = Geometry.of(source, target, padding, windows)
         m_tiles = ceil_div(operands.rows, self.config.block_m)
@@ -90,12 +84,8 @@ class ConvGatherKernel(ImplicitGemmKernel):
         conv_gather(self.variant, self.config).on(source)(*flatten(arguments))
 
 
-class ConvGatherWgmmaKernel(ConvGatherKernel):
-    """The same schedule with WGMMA."""
-
-    general = False
-    supported_archs = (90,)
-    use_wgmma = True
+class ConvGatherWgmmaKernel(WgmmaGatherKernel, ConvGatherKernel):
+    """The schedule for 16 bits on Hopper."""
 
 
 @program(STORING_PASSES, by_address=True)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from tileops.convolution.kernels.call_spec import ConvCall
+from tileops.convolution.kernels.call_spec import ConvCall, Padding
 from tileops.convolution.kernels.common.boxes import (
     BLOCK_M,
     CONSUMER_REGISTERS,
@@ -105,7 +105,7 @@ class ConvTMAKernel(ImplicitGemmKernel):
     def config_for(cls, call: ConvCall) -> PersistentConfig:
         return PersistentConfig(usable_smem(call.smem_budget))
 
-    def launch(self, operands: Operands, source: Tensor, target: Tensor, padding: tuple[int, ...]) -> None:
+    def launch(self, operands: Operands, source: Tensor, target: Tensor, padding: Padding) -> None:
         windows = self.variant.windows
         phases = count_phases(windows)
         m_tiles = ceil_div(operands.rows, BLOCK_M)

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tileops.convolution.kernels.call_spec import ConvCall, ConvWeightBwdInterface
+from tileops.convolution.kernels.call_spec import ConvCall, ConvWeightBwdInterface, Padding
 from tileops.convolution.kernels.common.geometry import Divisor, Windows, unravel
+from tileops.convolution.kernels.common.kernel import ConvKernel
 from tileops.convolution.kernels.common.pack import pack_image, vector_of
-from tileops.core import Kernel, program
+from tileops.core import program
 from tileops.tiles import Buffer, Expr, T, ceil_div, macro, pin, wgmma
 from tileops.tiles.arguments import Int32, Int64, Pointer, flatten, prim_func
 from tileops.tiles.host import dtype_name
@@ -74,23 +75,14 @@ class Slices(NamedTuple):
         return pin(ceil_div(self.k_steps - number, self.splits))
 
 
-class SlicedKernel(Kernel, ConvWeightBwdInterface):
+class SlicedKernel(ConvKernel, ConvWeightBwdInterface):
     """A kernel that reads packed operands, and writes `Slices`."""
-
-    replayable = True
-    by_bucket = True
-
-    def __init__(self, variant: WeightGradVariant, groups: int, sm_count: int, config: Any) -> None:
-        self.variant = variant
-        self.groups = groups
-        self.sm_count = sm_count
-        self.config = config
 
     @classmethod
     def variant_for(cls, call: ConvCall) -> WeightGradVariant:
         return WeightGradVariant.of(call)
 
-    def forward(self, grad: Tensor, source: Tensor, padding: tuple[int, ...]) -> Tensor:
+    def forward(self, grad: Tensor, source: Tensor, padding: Padding) -> Tensor:
         groups = self.groups
         vector = vector_of(grad.dtype)
         rows = grad.shape[1] // groups
@@ -130,7 +122,7 @@ class SlicedKernel(Kernel, ConvWeightBwdInterface):
         return Slices(partials, splits, k_steps, columns, Divisor.of(m_tiles), Divisor.of(n_tiles))
 
     @abstractmethod
-    def launch(self, operands: Operands, grad: Tensor, source: Tensor, padding: tuple[int, ...]) -> Slices:
+    def launch(self, operands: Operands, grad: Tensor, source: Tensor, padding: Padding) -> Slices:
         """Run the GEMM. ``grad`` and ``source`` give the sizes."""
 
 

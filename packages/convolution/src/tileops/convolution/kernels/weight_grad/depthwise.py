@@ -14,6 +14,7 @@ from tileops.convolution.kernels.call_spec import (
     ConvBiasBwdInterface,
     ConvCall,
     ConvWeightBwdInterface,
+    Padding,
     Window,
 )
 from tileops.convolution.kernels.common.geometry import (
@@ -26,10 +27,11 @@ from tileops.convolution.kernels.common.geometry import (
     source_coords,
     unravel,
 )
+from tileops.convolution.kernels.common.kernel import ConvKernel
 from tileops.convolution.kernels.common.pack import pack_image, vector_of
 from tileops.convolution.kernels.common.strips import STRIP, Strip, depthwise_refusal, load_strip
 from tileops.convolution.kernels.weight_grad.base import WeightGradVariant
-from tileops.core import Kernel, program
+from tileops.core import program
 from tileops.core.common_programs import column_sum
 from tileops.tiles import Buffer, Expr, T, ceil_div, macro, pin
 from tileops.tiles.arguments import Int32, Pointer, flatten, prim_func
@@ -57,22 +59,15 @@ class _Arguments(NamedTuple):
     slices: Int32
 
 
-class _ChannelSumKernel(Kernel):
-    replayable = True
-    by_bucket = True
-
-    def __init__(self, variant: WeightGradVariant, sm_count: int) -> None:
-        self._variant = variant
-        self._sm_count = sm_count
-
-    def _sum(self, grad: Tensor, source: Tensor | None, padding: tuple[int, ...], result: Tensor) -> Tensor:
-        variant = self._variant
+class _ChannelSumKernel(ConvKernel):
+    def _sum(self, grad: Tensor, source: Tensor | None, padding: Padding, result: Tensor) -> Tensor:
+        variant = self.variant
         vector = vector_of(grad.dtype)
         channels = grad.shape[1]
         box = Strip(2, variant.windows[2]).box
         geometry = Geometry.of(grad if source is None else source, grad, padding, variant.windows, box)
         channel_blocks = ceil_div(channels, _VECTORS * vector)
-        wanted = ceil_div(_CTAS_PER_SM * self._sm_count, channel_blocks * prod(_spans(variant)))
+        wanted = ceil_div(_CTAS_PER_SM * self.sm_count, channel_blocks * prod(_spans(variant)))
         slices = min(wanted, ceil_div(geometry.batch * geometry.boxes, _STRIPS))
         partials = grad.new_empty(slices, channels * variant.taps, dtype=torch.float32)
         arguments = _Arguments(
@@ -101,8 +96,8 @@ class WeightGradDepthwiseKernel(_ChannelSumKernel, ConvWeightBwdInterface):
     def variant_for(cls, call: ConvCall) -> WeightGradVariant:
         return WeightGradVariant.of(call)
 
-    def forward(self, grad: Tensor, source: Tensor, padding: tuple[int, ...]) -> Tensor:
-        result = grad.new_empty(grad.shape[1], 1, *(window.size for window in self._variant.windows))
+    def forward(self, grad: Tensor, source: Tensor, padding: Padding) -> Tensor:
+        result = grad.new_empty(grad.shape[1], 1, *(window.size for window in self.variant.windows))
         return self._sum(grad, source, padding, result)
 
 

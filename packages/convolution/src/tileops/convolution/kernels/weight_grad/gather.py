@@ -5,11 +5,11 @@ channels of the same taps in every K step, and locates its pixels anew.
 """
 
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from tileops.convolution.kernels.call_spec import ConvCall
+from tileops.convolution.kernels.call_spec import ConvCall, Padding
 from tileops.convolution.kernels.common.geometry import (
     Geometry,
     Phase,
@@ -22,9 +22,10 @@ from tileops.convolution.kernels.common.geometry import (
 )
 from tileops.convolution.kernels.common.multistage import (
     GatherConfig,
+    GatherKernel,
+    WgmmaGatherKernel,
     copy_vector,
     gemm,
-    gemm_refusal,
     own_row,
     own_vector,
 )
@@ -49,21 +50,14 @@ class _Arguments(NamedTuple):
     slices: Slices
 
 
-class WeightGradGatherKernel(SlicedKernel):
-    """The schedule for all but depthwise calls, by ``mma.sync`` or, in float32, on the CUDA cores."""
-
-    general = True
-    use_wgmma: ClassVar[bool] = False
-
-    @classmethod
-    def refusal(cls, call: ConvCall) -> str | None:
-        return gemm_refusal(call, cls.use_wgmma)
+class WeightGradGatherKernel(GatherKernel, SlicedKernel):
+    """The schedule for any GPU and dtype."""
 
     @classmethod
     def config_for(cls, call: ConvCall) -> GatherConfig:
         return GatherConfig.of(call, 128 if call.target_channels > wgmma.M else 64, 128, cls.use_wgmma)
 
-    def launch(self, operands: Operands, grad: Tensor, source: Tensor, padding: tuple[int, ...]) -> Slices:
+    def launch(self, operands: Operands, grad: Tensor, source: Tensor, padding: Padding) -> Slices:
         config: GatherConfig = self.config
         geometry = Geometry.of(source, grad, padding, self.variant.windows)
         columns = self.variant.taps * operands.source_vectors.value * config.vector
@@ -77,12 +71,8 @@ class WeightGradGatherKernel(SlicedKernel):
         return slices
 
 
-class WeightGradGatherWgmmaKernel(WeightGradGatherKernel):
-    """The same schedule with WGMMA."""
-
-    general = False
-    supported_archs = (90,)
-    use_wgmma = True
+class WeightGradGatherWgmmaKernel(WgmmaGatherKernel, WeightGradGatherKernel):
+    """The schedule for 16 bits on Hopper."""
 
 
 @program(EXPLICIT_PASSES, by_address=True)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from tileops.convolution.kernels.call_spec import ConvCall
+from tileops.convolution.kernels.call_spec import ConvCall, Padding
 from tileops.convolution.kernels.common.boxes import (
     BLOCK_M,
     CONSUMER_REGISTERS,
@@ -99,7 +99,7 @@ class WeightGradTMAKernel(SlicedKernel):
 
         return SplitKConfig(min((4, 3, 2, 1), key=cost), usable_smem(call.smem_budget))
 
-    def launch(self, operands: Operands, grad: Tensor, source: Tensor, padding: tuple[int, ...]) -> Slices:
+    def launch(self, operands: Operands, grad: Tensor, source: Tensor, padding: Padding) -> Slices:
         box = _Box(*(at_launch(_box_side, axis, grad.shape[0], *grad.shape[2:]) for axis in range(4)))
         geometry = Geometry.of(source, grad, padding, self.variant.windows, box[1:])
         tap_panels = ceil_div(operands.source_vectors.value, _PANEL // _VECTOR)
