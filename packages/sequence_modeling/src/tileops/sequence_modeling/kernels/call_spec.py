@@ -13,9 +13,9 @@ ROOT_FLOOR = 1e-6
 
 
 class Streams(NamedTuple):
-    """A token's ``count`` residual streams."""
+    """A token's ``n`` residual streams."""
 
-    count: int
+    n: int
     channels: int
     dtype: str
 

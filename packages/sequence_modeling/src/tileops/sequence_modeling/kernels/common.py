@@ -52,6 +52,21 @@ def load_if(condition: Expr, source: View, index: tuple[Expr, ...], target: Buff
             target[start + v] = 0
 
 
+@macro
+def store_rounded(target: View, index: tuple[Expr, ...], values: Buffer) -> None:
+    """Round a vector of float32 values to the target's dtype, and store it."""
+    vector = int(target.vectors.shape[1])
+    rounded = T.alloc_local((vector,), target.vectors.dtype)
+    for v in T.unroll(vector):
+        rounded[v] = T.cast(values[v], rounded.dtype)
+    if vector * rounded.dtype.bytes == VECTOR_BYTES:
+        # Written as an assignment, the last store of a loop is split into four by nvcc.
+        words = T.reinterpret(rounded[T.Ramp(0, 1, vector)], "uint32x4")
+        T.stg128(target.vectors[target.offset(index), 0], words)
+    else:
+        target.store(index, rounded)
+
+
 def inside(index: Expr, size: int, step: int) -> Expr:
     """Return ``index < size`` for a grid that covers ``size`` in steps: True if it does so exactly."""
     return True if size % step == 0 else index < size

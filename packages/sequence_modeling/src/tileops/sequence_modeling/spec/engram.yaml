@@ -116,7 +116,7 @@ EngramDecodeFwdOp:
     inputs:
       streams: *streams
       embeddings: {dtype: T, shape: "[B, S, E]"}
-      key_weight: {dtype: T, shape: "[N * C, E]", values: &projection "uniform(-(3 / E) ** 0.5, (3 / E) ** 0.5)"}
+      key_weight: {dtype: T, shape: "[N * C, E]", values: &projection "uniform(-(3 / max(E, 1)) ** 0.5, (3 / max(E, 1)) ** 0.5)"}
       value_weight: {dtype: T, shape: "[C, E]", values: *projection}
       query_norm: *norm
       key_norm: *norm

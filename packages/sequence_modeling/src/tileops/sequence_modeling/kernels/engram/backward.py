@@ -19,7 +19,7 @@ from tileops.sequence_modeling.kernels.call_spec import (
     EngramCall,
     EngramInputs,
 )
-from tileops.sequence_modeling.kernels.common import matrix, widest_vector
+from tileops.sequence_modeling.kernels.common import matrix, store_rounded, widest_vector
 from tileops.sequence_modeling.kernels.engram.conv_backward import (
     BLOCK_CHANNELS,
     WARPS_PER_SM,
@@ -79,7 +79,7 @@ class EngramBwdKernel(Kernel, EngramBwdInterface):
     def forward(self, grad_y: Tensor, inputs: EngramInputs) -> tuple[Tensor, ...]:
         batch, length, count, channels = grad_y.shape
         tokens = batch * length
-        grads = InputPointers(*[tensor.new_empty(tensor.shape) for tensor in inputs[:-1]], None)
+        grads = InputPointers(*[tensor.new_empty(tensor.shape) for tensor in inputs[:-1]])
         conv_groups = min(self._conv_groups, runs_of(self._variant, batch, length).count)
         input_groups = min(self._input_groups, tokens)
         scratch = partial(grad_y.new_empty, dtype=torch.float32)
@@ -226,8 +226,8 @@ def _query_and_key(
     count, _, dtype = variant.streams
     vector = tensors.vector
     inputs = tensors.inputs
-    query, key, for_query, for_key, grad_query, grad_key = [T.alloc_local((vector,), dtype) for _ in range(6)]
-    grad_product, results = [T.alloc_local((vector,), "float32") for _ in range(2)]
+    query, key, for_query, for_key = [T.alloc_local((vector,), dtype) for _ in range(4)]
+    grad_query, grad_key, grad_product, results = [T.alloc_local((vector,), "float32") for _ in range(4)]
     factors = T.alloc_local((_COEFFICIENTS,), "float32")
     inputs.query_norm.load((stream, column), for_query)
     inputs.key_norm.load((stream, column), for_key)
@@ -248,11 +248,11 @@ def _query_and_key(
                 weighted = factors[_OF_DOT] * (
                     variant.norm_weight(for_query[v]) * variant.norm_weight(for_key[v])
                 )
-                grad_query[v] = T.cast(weighted * k + factors[_OF_QUERY] * q, dtype)
-                grad_key[v] = T.cast(weighted * q + factors[_OF_KEY] * k, dtype)
+                grad_query[v] = weighted * k + factors[_OF_QUERY] * q
+                grad_key[v] = weighted * q + factors[_OF_KEY] * k
                 grad_product[v] += factors[_OF_DOT] * (q * k)
-        tensors.grads.streams.store((row, column), grad_query)
-        tensors.grads.key.store((row, column), grad_key)
+        store_rounded(tensors.grads.streams, (row, column), grad_query)
+        store_rounded(tensors.grads.key, (row, column), grad_key)
 
     # Epilogue: store this thread's sums for `column_sum`.
     for sums, other in ((tensors.query_sums, for_key), (tensors.key_sums, for_query)):
@@ -264,8 +264,8 @@ def _query_and_key(
 @macro
 def _value(variant: EngramVariant, tensors: _InputTensors, column: Expr, group: Expr, tokens: Expr) -> None:
     count, _, dtype = variant.streams
-    value, grad_value = [T.alloc_local((tensors.vector,), dtype) for _ in range(2)]
-    direct = T.alloc_local((tensors.vector,), "float32")
+    value = T.alloc_local((tensors.vector,), dtype)
+    direct, grad_value = [T.alloc_local((tensors.vector,), "float32") for _ in range(2)]
     for iteration in T.unroll(tokens, unroll_factor=1):
         token = pin(iteration * tensors.groups + group)
         T.clear(grad_value)
@@ -278,5 +278,5 @@ def _value(variant: EngramVariant, tensors: _InputTensors, column: Expr, group: 
             ]
             through_norm = pin(sum(shares[1:], shares[0]))
             for v in T.unroll(tensors.vector):
-                grad_value[v] = T.cast(direct[v] + through_norm * upcast(value[v]), dtype)
-        tensors.grads.value.store((token, column), grad_value)
+                grad_value[v] = direct[v] + through_norm * upcast(value[v])
+        store_rounded(tensors.grads.value, (token, column), grad_value)

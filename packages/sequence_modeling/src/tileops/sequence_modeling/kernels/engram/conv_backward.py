@@ -178,7 +178,7 @@ def _load_values(
         token = pin(start + T.max(T.min(positions[at], tensors.length - 1), 0))
         kept = variant.is_kept(tensors.inputs.mask, token)
         load_if(kept, tensors.inputs.value, (token, own.column), walk.values, at * _VECTOR)
-        tensors.statistics.load((token * variant.streams.count + own.stream, 0), walk.gates, 2 * at)
+        tensors.statistics.load((token * variant.streams.n + own.stream, 0), walk.gates, 2 * at)
     for at in tuple(range(first, first + count)):
         for v in T.unroll(_VECTOR):
             normed = walk.gates[2 * at + FACTOR] * upcast(walk.values[at * _VECTOR + v]) * own.norm[v]
@@ -235,7 +235,7 @@ def _own_token(
             sums[i] = T.Select(holds, sums[i], T.float32(0))
     warp_reduce_array(sums, SUM)
     if lane_id() == 0:
-        tensors.gate_sums.store((token * tensors.variant.streams.count + own.stream, block), sums)
+        tensors.gate_sums.store((token * tensors.variant.streams.n + own.stream, block), sums)
 
 
 @macro
@@ -254,7 +254,7 @@ def _store_value_sum(
 ) -> None:
     share, total = [T.alloc_local((_VECTOR,), "float32") for _ in range(2)]
     T.clear(total)
-    for stream in T.unroll(tensors.variant.streams.count):
+    for stream in T.unroll(tensors.variant.streams.n):
         for v in T.vectorized(_VECTOR):
             share[v] = shares[stage, at, stream, lane_id() * _VECTOR + v]
         for v in T.unroll(_VECTOR):

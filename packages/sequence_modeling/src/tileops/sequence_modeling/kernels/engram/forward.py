@@ -20,6 +20,7 @@ from tileops.sequence_modeling.kernels.common import (
     flat_thread,
     load_if,
     matrix,
+    store_rounded,
     widest_vector,
 )
 from tileops.sequence_modeling.kernels.engram.gate import (
@@ -107,7 +108,7 @@ class _Tensors:
 
     def place(self, cta: Expr, threads: int) -> tuple[Expr, Expr, Expr]:
         """Return this thread's item, its stream, and its vector there."""
-        per_stream = self.vectors // self.variant.streams.count
+        per_stream = self.vectors // self.variant.streams.n
         item = pin(T.truncdiv(flat_thread(cta, threads), self.vectors))
         at = pin(T.cast(flat_thread(cta, threads) - item * self.vectors, "int32"))
         return item, pin(at // per_stream), pin(at % per_stream)
@@ -118,12 +119,11 @@ def _load_token(tensors: _Tensors, own: Filter, token: Expr, values: Buffer, gat
     """Load a token's value, and its GATE and FACTOR, to place ``at`` of those arrays."""
     kept = tensors.variant.is_kept(tensors.inputs.mask, token)
     load_if(kept, tensors.inputs.value, (token, own.column), values, at * tensors.vector)
-    tensors.statistics.load((token * tensors.variant.streams.count + own.stream, 0), gates, 2 * at)
+    tensors.statistics.load((token * tensors.variant.streams.n + own.stream, 0), gates, 2 * at)
 
 
 def _result(variant: EngramVariant, gated: Expr, convolved: Expr) -> Expr:
-    dtype = variant.streams.dtype
-    return T.cast(gated + activate("silu", pin(convolved), silu_maths(dtype)), dtype)
+    return gated + activate("silu", pin(convolved), silu_maths(variant.streams.dtype))
 
 
 @macro
@@ -140,7 +140,7 @@ def _conv(variant: EngramVariant, args: _Arguments) -> None:
         values = T.alloc_local((_BATCH * vector,), dtype)
         gates = T.alloc_local((_BATCH * 2,), "float32")
         window = T.alloc_local((taps, vector), "float32")
-        results = T.alloc_local((vector,), dtype)
+        results = T.alloc_local((vector,), "float32")
 
         run, stream, column = tensors.place(cta, _THREADS)
         start, first = runs.locate(T.min(run, runs.count - 1))
@@ -172,7 +172,7 @@ def _conv(variant: EngramVariant, args: _Arguments) -> None:
                         results[v] = _result(variant, gates[2 * i + GATE] * value, convolved)
                     if iteration * _BATCH + i < steps:
                         row = (start + first + (iteration * _BATCH + i) * dilation) * count + stream
-                        tensors.y.store((row, column), results)
+                        store_rounded(tensors.y, (row, column), results)
 
 
 @macro
@@ -188,7 +188,8 @@ def _conv_state(variant: EngramVariant, args: _Arguments) -> None:
     with T.Kernel(grid, threads=_STATE_THREADS, prelude=PRELUDE, name="engram_conv_state") as cta:
         stored = T.alloc_local((vector * kept,), dtype)
         state = T.alloc_local((vector * kept,), "float32")
-        values, results = [T.alloc_local((vector,), dtype) for _ in range(2)]
+        values = T.alloc_local((vector,), dtype)
+        results = T.alloc_local((vector,), "float32")
         gates = T.alloc_local((2,), "float32")
 
         sequence, stream, column = tensors.place(cta, _STATE_THREADS)
@@ -214,7 +215,7 @@ def _conv_state(variant: EngramVariant, args: _Arguments) -> None:
                         state[v * kept + at] = state[v * kept + at + 1]
                     state[v * kept + kept - 1] = normed
                 if step < kept:
-                    tensors.y.store((token * count + stream, column), results)
+                    store_rounded(tensors.y, (token * count + stream, column), results)
 
             # Epilogue.
             for i in T.unroll(vector * kept):

@@ -53,7 +53,7 @@ class EngramVariant(NamedTuple):
 
 
 class InputPointers(NamedTuple):
-    """`EngramInputs` among a program's arguments."""
+    """`EngramInputs`, or their gradients, among a program's arguments."""
 
     streams: Pointer
     key: Pointer
@@ -62,7 +62,7 @@ class InputPointers(NamedTuple):
     key_norm: Pointer
     conv_norm: Pointer
     conv_weight: Pointer
-    mask: Pointer
+    mask: Pointer = None
 
 
 class InputViews:

@@ -22,6 +22,7 @@ from tileops.sequence_modeling.kernels.common import (
     flat_thread,
     inside,
     matrix,
+    store_rounded,
     token_count,
     widest_vector,
 )
@@ -34,7 +35,7 @@ from tileops.tiles.strided import View
 from tileops.tiles.warp import WARP_SIZE
 
 _THREADS = 128
-_FORWARD_CTAS_PER_SM = 8
+_FORWARD_CTAS_PER_SM = 6
 _BACKWARD_CTAS_PER_SM = 4
 
 
@@ -115,7 +116,7 @@ class _Sources:
 
     def store(self, i: int, token: Expr, column: Expr, values: Buffer) -> None:
         view, row = self._row(i, token, self._streams, self._layer)
-        view.store((row, column), values)
+        store_rounded(view, (row, column), values)
 
     def move_coefficients(self, token: Expr, coefficients: Buffer, *, store: bool) -> None:
         """Load or store ``coefficients[i * count + j]``, the share of source ``i`` in new stream ``j``."""
@@ -147,7 +148,7 @@ def _forward(streams: Streams, pdl: bool, args: _ForwardArguments) -> None:
         T.annotate_min_blocks_per_sm(_FORWARD_CTAS_PER_SM)
         values = T.alloc_local(((count + 1) * vector,), dtype)
         coefficients = T.alloc_local(((count + 1) * count,), "float32")
-        results = T.alloc_local((vector,), dtype)
+        results = T.alloc_local((vector,), "float32")
         token = pin(T.truncdiv(flat_thread(cta, _THREADS), vectors))
         column = pin(flat_thread(cta, _THREADS) - token * vectors)
         wait_for_previous(pdl)
@@ -159,8 +160,8 @@ def _forward(streams: Streams, pdl: bool, args: _ForwardArguments) -> None:
                     terms = [
                         coefficients[i * count + j] * upcast(values[i * vector + v]) for i in range(count + 1)
                     ]
-                    results[v] = T.cast(sum(terms[1:], terms[0]), dtype)
-                new_streams.store((token * count + j, column), results)
+                    results[v] = sum(terms[1:], terms[0])
+                store_rounded(new_streams, (token * count + j, column), results)
 
 
 @macro
@@ -177,7 +178,7 @@ def _backward(streams: Streams, pdl: bool, args: _BackwardArguments) -> None:
         values = T.alloc_local(((count + 1) * vector,), dtype)
         grads = T.alloc_local((count * vector,), dtype)
         coefficients, accumulator = [T.alloc_local(((count + 1) * count,), "float32") for _ in range(2)]
-        results = T.alloc_local((vector,), dtype)
+        results = T.alloc_local((vector,), "float32")
 
         # Prologue.
         wait_for_previous(pdl)
@@ -196,7 +197,7 @@ def _backward(streams: Streams, pdl: bool, args: _BackwardArguments) -> None:
                         terms = [
                             coefficients[i * count + j] * upcast(grads[j * vector + v]) for j in range(count)
                         ]
-                        results[v] = T.cast(sum(terms[1:], terms[0]), dtype)
+                        results[v] = sum(terms[1:], terms[0])
                         source = upcast(values[i * vector + v])
                         for j in T.unroll(count):
                             accumulator[i * count + j] += source * upcast(grads[j * vector + v])

@@ -14,7 +14,15 @@ from torch import Tensor
 
 from tileops.core import Kernel, program
 from tileops.sequence_modeling.kernels.call_spec import MHCPreCall, MHCPreFwdInterface, MHCPreInputs
-from tileops.sequence_modeling.kernels.common import inside, load_if, matrix, put, token_count, widest_vector
+from tileops.sequence_modeling.kernels.common import (
+    inside,
+    load_if,
+    matrix,
+    put,
+    store_rounded,
+    token_count,
+    widest_vector,
+)
 from tileops.sequence_modeling.kernels.mhc.projection import Projection, warp_candidates
 from tileops.sequence_modeling.kernels.mhc.routing import (
     POST,
@@ -128,7 +136,7 @@ def _sum_streams(
     count, channels, dtype = variant.streams
     vector = widest_vector(dtype)
     values = T.alloc_local((_VECTORS * count * vector,), dtype)
-    results = T.alloc_local((vector,), dtype)
+    results = T.alloc_local((vector,), "float32")
     shared_pre = T.alloc_shared((SIDE,), "float32", scope="shared")
     columns = [(block * _VECTORS + at) * _THREADS + T.get_thread_binding() for at in range(_VECTORS)]
     holds = [inside(column, channels // vector, _VECTORS * _THREADS) for column in columns]
@@ -148,6 +156,6 @@ def _sum_streams(
     for at in tuple(range(_VECTORS)):
         for v in T.unroll(vector):
             terms = [pre[i] * upcast(values[(at * count + i) * vector + v]) for i in range(count)]
-            results[v] = T.cast(sum(terms[1:], terms[0]), dtype)
+            results[v] = sum(terms[1:], terms[0])
         if holds[at]:
-            layer_input.store((token, columns[at]), results)
+            store_rounded(layer_input, (token, columns[at]), results)

@@ -76,7 +76,7 @@ class Projection:
     def __init__(self, variant: PreVariant, sm_count: int, *, backward: bool) -> None:
         streams = variant.streams
         self._program = mhc_projection(streams, variant.param_dtype, variant.warps, backward, variant.pdl)
-        self._splits = streams.count * splits_per_stream(streams, variant.warps)
+        self._splits = streams.n * splits_per_stream(streams, variant.warps)
         self._groups = max(1, sm_count * (_WARPS_PER_SM[streams.dtype] // variant.warps) // self._splits)
 
     def __call__(self, inputs: MHCPreInputs, grad_layer_input: Tensor | None) -> Tensor:

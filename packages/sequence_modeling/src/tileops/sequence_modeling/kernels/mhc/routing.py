@@ -153,7 +153,7 @@ class Router:
 
     def unpadded(self, value: Expr, padding: Expr = 0) -> Expr:
         """Return ``value``, or ``padding`` where ``mix`` is padded."""
-        count = self._variant.streams.count
+        count = self._variant.streams.n
         return value if count == SIDE else T.Select(is_logit(lane_id(), count), value, upcast(padding))
 
 

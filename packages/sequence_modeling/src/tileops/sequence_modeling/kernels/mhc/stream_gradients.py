@@ -14,7 +14,7 @@ from torch import Tensor
 
 from tileops.core import program
 from tileops.sequence_modeling.kernels.call_spec import MHCPreCall, MHCPreInputs, Streams
-from tileops.sequence_modeling.kernels.common import flat_thread, inside, matrix
+from tileops.sequence_modeling.kernels.common import flat_thread, inside, matrix, store_rounded
 from tileops.sequence_modeling.kernels.mhc.routing import LOGITS, POST, PRE, SIDE
 from tileops.tiles import Buffer, Expr, T, ceil_div, macro, pin
 from tileops.tiles.arguments import Int32, Pointer, flatten, prim_func
@@ -112,7 +112,7 @@ def _stream_gradients(streams: Streams, param_dtype: str, pdl: bool, args: _Argu
         factors = T.alloc_shared((2, _TILE, COEFFICIENTS), "float32")
         loaded = T.alloc_local((rows * _VECTOR,), param_dtype)
         weights, accumulator = [T.alloc_local((rows * _VECTOR,), "float32") for _ in range(2)]
-        values, grads, results = [T.alloc_local((_VECTOR,), dtype) for _ in range(3)]
+        values, grads = [T.alloc_local((_VECTOR,), dtype) for _ in range(2)]
         run = T.alloc_local((SIDE,), "float32")
         total = T.alloc_local((_VECTOR,), "float32")
 
@@ -164,10 +164,8 @@ def _stream_gradients(streams: Streams, param_dtype: str, pdl: bool, args: _Argu
                         for v in T.unroll(_VECTOR):
                             total[v] += run[j] * weights[(at * count + j) * _VECTOR + v]
                             accumulator[(at * count + j) * _VECTOR + v] += run[j] * upcast(values[v])
-                for v in T.unroll(_VECTOR):
-                    results[v] = T.cast(total[v], dtype)
                 if stores:
-                    grad_x.store((first + token, column), results)
+                    store_rounded(grad_x, (first + token, column), total)
 
         # Epilogue.
         if stores:
@@ -209,7 +207,6 @@ def _weight_sum(streams: Streams, param_dtype: str, pdl: bool, args: _SumArgumen
     grad_weight = matrix(args.grad_weight, size, param_dtype, _VECTOR)
     with T.Kernel(ceil_div(size, _THREADS * _VECTOR), threads=_THREADS, name="mhc_weight_sum") as cta:
         loaded, total = [T.alloc_local((_VECTOR,), "float32") for _ in range(2)]
-        results = T.alloc_local((_VECTOR,), param_dtype)
         column = pin(flat_thread(cta, _THREADS))
         wait_for_previous(pdl)  # Wait for the partial sums.
         if column < size // _VECTOR:
@@ -218,6 +215,4 @@ def _weight_sum(streams: Streams, param_dtype: str, pdl: bool, args: _SumArgumen
                 sums.load((group, column), loaded)
                 for v in T.unroll(_VECTOR):
                     total[v] += loaded[v]
-            for v in T.unroll(_VECTOR):
-                results[v] = T.cast(total[v], param_dtype)
-            grad_weight.store((0, column), results)
+            store_rounded(grad_weight, (0, column), total)
