@@ -18,6 +18,7 @@ from tileops.transformers import attention, documents, layers, logits, paged, st
 from tileops.transformers.parts import (
     experts,
     gated_norm,
+    hyper_connections,
     layer,
     linear,
     lora,
@@ -47,9 +48,12 @@ PARTS = (
     rotary.ATTENTION,
     recurrent.RECURRENT,
     layer.LAYER,
+    hyper_connections.HYPER_CONNECTION,
+    hyper_connections.LAYER,
 )
 
 _NEED_ATTENTION = (rotary.EMBEDDING, rotary.ATTENTION, layer.LAYER)
+_LAYERS = (layer.DecoderLayer, hyper_connections.ConnectedLayer)
 _PREVIOUS = "_attention_before_tileops"
 _PICKLED_MODELS = {
     "llama": "Llama",
@@ -128,8 +132,8 @@ def unpatch(model: Any) -> None:
     models = _models_in(model)
     patched: dict[str, Any] = {name: m for name, m in model.named_modules() if isinstance(m, Replacement)}
     for name, module in patched.items():
-        # A layer, such as FSDP's, is its own again once its attention is.
-        if original_class(module) is type(module) and not isinstance(module, layer.DecoderLayer):
+        # A layer, such as FSDP's, is its own again once its children are.
+        if original_class(module) is type(module) and not isinstance(module, _LAYERS):
             raise ValueError(f"{name} has become a {type(module).__name__} since it was patched")
     for module in patched.values():
         set_class(module, original_class(module))
