@@ -4,9 +4,7 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
-from tileops.pool.kernels.call_spec import Extents, PoolCall, Reduction, Windows
+from tileops.pool.kernels.call_spec import Extents, Operands, PoolCall, Reduction, Windows
 from tileops.tiles import Buffer, Expr, T, pin
 from tileops.tiles.arguments import Int32, Int64, Pointer
 from tileops.tiles.host import VECTOR_BYTES, dtype_name
@@ -90,7 +88,6 @@ class Arguments(NamedTuple):
     """The launch arguments of both schedules.
 
     Attributes:
-        indices: The second source or target.
         tiles: Their count over all axes, ``outer`` and ``inner`` included.
         inner: In vectors.
     """
@@ -105,23 +102,15 @@ class Arguments(NamedTuple):
     axis2: AxisSizes = AxisSizes()
 
     @classmethod
-    def of(
-        cls,
-        variant: Variant,
-        sources: Sequence[Tensor],
-        targets: Sequence[Tensor],
-        extents: Extents,
-        tiles: Sequence[int],
-    ) -> "Arguments":
+    def of(cls, variant: Variant, operands: Operands, extents: Extents, tiles: Sequence[int]) -> "Arguments":
         """On the host. ``tiles`` has their count along each pooled axis."""
         inner = extents.inner // variant.vector
         axes = []
         for axis, *sizes, count in zip(variant.windows.axes, *extents[1:3], tiles, strict=True):
             inputs, outputs = map(Divisor.of if axis == "adaptive" else Divisor, sizes)
             axes.append(AxisSizes(inputs, outputs, Divisor.of(count)))
-        indices = (*sources[1:], *targets[1:], None)[0]
         total = extents.outer * prod(tiles) * inner
-        return cls(sources[0], targets[0], indices, total, Divisor.of(inner), *axes)
+        return cls(operands.source, operands.target, operands.indices, total, Divisor.of(inner), *axes)
 
     def axes(self, variant: Variant) -> tuple[AxisSizes, ...]:
         return (self.axis0, self.axis1, self.axis2)[: len(variant.windows.axes)]

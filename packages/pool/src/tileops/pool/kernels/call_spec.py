@@ -7,7 +7,6 @@ and the output's, so no two threads add to one element.
 """
 
 from abc import abstractmethod
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -65,6 +64,21 @@ class Extents(NamedTuple):
     inner: int
 
 
+class Operands(NamedTuple):
+    """The tensors of a call. All are contiguous, and start on a 16-byte boundary.
+
+    Attributes:
+        indices: Positions among the pooled axes, in int64: a further target of ``argmax``, and a further
+            source of ``max_bwd``.
+        cu_seqlens: The offsets of a `Packed` axis's sequences.
+    """
+
+    source: Tensor
+    target: Tensor
+    indices: Tensor | None = None
+    cu_seqlens: Tensor | None = None
+
+
 @dataclass(frozen=True, kw_only=True)
 class PoolCall(CallSpec):
     """One reduction over windows.
@@ -87,15 +101,5 @@ class PoolFwdInterface(KernelInterface):
     request = PoolCall
 
     @abstractmethod
-    def forward(
-        self,
-        sources: Sequence[Tensor],
-        targets: Sequence[Tensor],
-        extents: Extents,
-        cu_seqlens: Tensor | None,
-    ) -> None:
-        """Fill ``targets`` from ``sources``. All are contiguous, and start on a 16-byte boundary.
-
-        ``argmax`` has a second target, and ``max_bwd`` a second source: int64 positions among the pooled
-        axes. ``cu_seqlens`` goes with a `Packed` axis. Sums are in float32, and equal inputs give equal bits.
-        """
+    def forward(self, operands: Operands, extents: Extents) -> None:
+        """Fill the targets from the sources. Sums are in float32, and equal inputs give equal bits."""

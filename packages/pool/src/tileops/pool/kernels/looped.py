@@ -6,11 +6,9 @@ take neighbouring vectors, and a group grows only to fill the GPU. An input lies
 backward pass has no groups, and a thread takes several tiles.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
-
-from torch import Tensor
 
 from tileops.core import Kernel, program
 from tileops.core.symbolic import at_launch
@@ -24,13 +22,22 @@ from tileops.pool.kernels.arguments import (
     as_vectors,
     locate_tile,
 )
-from tileops.pool.kernels.call_spec import Axis, Extents, Packed, PoolCall, PoolFwdInterface, Sliding
+from tileops.pool.kernels.call_spec import (
+    Axis,
+    Extents,
+    Operands,
+    Packed,
+    PoolCall,
+    PoolFwdInterface,
+    Sliding,
+)
 from tileops.pool.kernels.chunks import find_chunk_starts
 from tileops.pool.kernels.geometry import Geometry, Place, Range, flat_position
 from tileops.pool.kernels.reducers import (
     accumulate_vector,
     alloc_vectors,
     finalize_vector,
+    load_if,
     reducer_for,
     store_if,
 )
@@ -39,9 +46,8 @@ from tileops.tiles.arguments import Int32, Pointer, flatten, prim_func
 from tileops.tiles.language import EXPLICIT_PASSES, vectors_at, wait_for_previous
 from tileops.tiles.reduce import LOG_WARP_SIZE, State, cta_merge, cta_merge_strided
 
-_LOADS_IN_FLIGHT = 4
 _BACKWARD_TILES = 4  # For each thread.
-_THREADS_PER_SM = 1024  # With that many loads in flight each, enough to saturate memory.
+_THREADS_PER_SM = 1024  # With their loads in flight, enough to saturate memory.
 
 
 class _Launch(NamedTuple):
@@ -51,6 +57,10 @@ class _Launch(NamedTuple):
     chunk_starts: Pointer
     log_rows: Int32 = 0
     log_columns: Int32 = 0
+
+
+def _loads_in_flight(variant: Variant) -> int:
+    return 1 if variant.is_backward else 8 if variant.vector < 4 else 4
 
 
 class _Gatherer:
@@ -67,20 +77,33 @@ class _Gatherer:
         )
         self._sizes = variant.directed(self.geometry.inputs, self.geometry.outputs)
 
-    def gather(self, tile: Tile, ranges: list[Range], unroll: int) -> State:
+    def gather(self, tile: Tile, ranges: list[Range]) -> State:
         """Return the accumulator of the sources in ``ranges``."""
         target = Place(self.geometry, tile.coordinates)
         state = self.reducer.alloc(target)
+        unroll = _loads_in_flight(self.variant)
+        *leading, columns = ranges
 
-        def visit(*at: Expr) -> None:
-            source = Place(self.geometry, list(at[-len(ranges) :]))
-            offset = pin(self._offset(tile, source, self._sizes[0]))
-            loaded = alloc_vectors(self._sources)
-            for view, registers in zip(self._sources, loaded, strict=True):
-                view.load((offset,), registers)
-            accumulate_vector(self.reducer, state, loaded, 0, source, target)
+        def visit(plane: Expr, row: Expr, done: Expr) -> None:
+            """Take the next ``unroll`` columns, of which all but the first may lie past the end."""
+            above = [plane, row][2 - len(leading) :]
+            first = pin(columns.first + done * columns.step)
+            sources = [Place(self.geometry, [*above, first + i * columns.step]) for i in range(unroll)]
+            start = pin(self._offset(tile, sources[0], self._sizes[0]))
+            left = pin(columns.count - done)
+            loaded = [
+                load_if(
+                    i == 0 or i < left,
+                    self._sources,
+                    start + i * columns.step * self._inner,
+                    self.reducer.padding(),
+                )
+                for i in range(unroll)
+            ]
+            for registers, source in zip(loaded, sources, strict=True):
+                accumulate_vector(self.reducer, state, registers, 0, source, target)
 
-        _nested_loops(*[Range(0, 1)] * (MAX_RANK - len(ranges)), *ranges, unroll, visit)
+        _nested_loops(*[Range(0, 1)] * (MAX_RANK - len(ranges)), *leading, columns.count, unroll, visit)
         return state
 
     def store(self, tile: Tile, state: State, valid: Expr) -> None:
@@ -94,15 +117,11 @@ class _Gatherer:
 
 
 @macro
-def _nested_loops(planes: Range, rows: Range, columns: Range, unroll: int, visit: Any) -> None:
+def _nested_loops(planes: Range, rows: Range, columns: Expr, unroll: int, visit: Callable[..., None]) -> None:
     for d in T.unroll(planes.count, unroll_factor=1):
         for h in T.unroll(rows.count, unroll_factor=1):
-            for w in T.unroll(columns.count, unroll_factor=unroll):
-                visit(
-                    planes.first + d * planes.step,
-                    rows.first + h * rows.step,
-                    columns.first + w * columns.step,
-                )
+            for w in T.unroll(ceil_div(columns, unroll), unroll_factor=1):
+                visit(planes.first + d * planes.step, rows.first + h * rows.step, w * unroll)
 
 
 def _share_of(whole: Range, lane: Expr, log_lanes: Expr) -> Range:
@@ -132,7 +151,7 @@ def _forward(variant: Variant, launch: _Launch) -> None:
         wait_for_previous(variant.pdl)
 
         # Mainloop.
-        state = gatherer.gather(tile, _lane_ranges(gatherer.geometry, launch, tile, lane), _LOADS_IN_FLIGHT)
+        state = gatherer.gather(tile, _lane_ranges(gatherer.geometry, launch, tile, lane))
 
         # Epilogue: the first lane gets the group's result.
         if variant.planar:
@@ -157,10 +176,18 @@ def _backward(variant: Variant, launch: _Launch) -> None:
     with T.Kernel(grid, threads=THREADS, name="looped_pool_bwd") as cta:
         first = pin(variant.as_index(cta) * (THREADS * _BACKWARD_TILES) + T.get_thread_binding())
         wait_for_previous(variant.pdl)
-        for i in T.unroll(_BACKWARD_TILES):
-            tile = locate_tile(variant, launch.pool, pin(first + i * THREADS))
-            ranges = [gatherer.geometry.covering(axis, at) for axis, at in enumerate(tile.coordinates)]
-            gatherer.store(tile, gatherer.gather(tile, ranges, 1), tile.valid)
+        _gather_gradients(gatherer, launch, [first + i * THREADS for i in range(_BACKWARD_TILES)])
+
+
+def _gather_gradients(gatherer: _Gatherer, launch: _Launch, numbers: list[Expr]) -> None:
+    """All stores come last, since no load can be moved ahead of one."""
+    tiles = [locate_tile(gatherer.variant, launch.pool, pin(number)) for number in numbers]
+    states = []
+    for tile in tiles:
+        ranges = [gatherer.geometry.covering(axis, at) for axis, at in enumerate(tile.coordinates)]
+        states.append(gatherer.gather(tile, ranges))
+    for tile, state in zip(tiles, states, strict=True):
+        gatherer.store(tile, state, tile.valid)
 
 
 def _typical_taps(axis: Axis, inputs: int, outputs: int) -> int:
@@ -169,22 +196,9 @@ def _typical_taps(axis: Axis, inputs: int, outputs: int) -> int:
     return axis.chunk_size if isinstance(axis, Packed) else ceil_div(inputs, outputs)
 
 
-def _log_lanes(taps: int, most: int) -> int:
-    """The lanes among which ``taps`` leave each enough loads to have in flight."""
-    return max(0, min((taps // _LOADS_IN_FLIGHT).bit_length() - 1, most))
-
-
-def _log_columns(planar: bool, columns: int, log_wanted: int) -> int:
-    return _log_lanes(columns, max(log_wanted, LOG_WARP_SIZE if planar else 0))
-
-
-def _log_rows(rows: int, log_columns: int, log_wanted: int) -> int:
-    return max(0, min(rows.bit_length() - 1, log_wanted - log_columns))
-
-
-def _log_wanted(tiles: int, sm_count: int) -> int:
-    """The lanes of a group at which the threads fill the GPU."""
-    return min((ceil_div(sm_count * _THREADS_PER_SM, tiles) - 1).bit_length(), LOG_THREADS)
+def _log_lanes(work: int, per_lane: int, *limits: int) -> int:
+    """Return the log of the lanes that leave each ``per_lane`` of the work, up to the largest limit."""
+    return min((ceil_div(work, per_lane) - 1).bit_length(), max(*limits, 0))
 
 
 class LoopedPoolKernel(Kernel, PoolFwdInterface):
@@ -202,28 +216,24 @@ class LoopedPoolKernel(Kernel, PoolFwdInterface):
     def variant_for(cls, call: PoolCall) -> Variant:
         return Variant.of(call)
 
-    def forward(
-        self,
-        sources: Sequence[Tensor],
-        targets: Sequence[Tensor],
-        extents: Extents,
-        cu_seqlens: Tensor | None,
-    ) -> None:
+    def forward(self, operands: Operands, extents: Extents) -> None:
         variant = self._variant
         chunk_starts = None
-        if cu_seqlens is not None:
-            chunk_size = _typical_taps(variant.windows.axes[0], *extents.inputs, *extents.outputs)
-            chunk_starts = find_chunk_starts(cu_seqlens, chunk_size, *extents.inputs, *extents.outputs)
+        if operands.cu_seqlens is not None and isinstance(axis := variant.windows.axes[0], Packed):
+            chunk_starts = find_chunk_starts(
+                operands.cu_seqlens, axis.chunk_size, *extents.inputs, *extents.outputs
+            )
         tiles = variant.directed(extents.inputs, extents.outputs)[1]
-        arguments = Arguments.of(variant, sources, targets, extents, tiles)
+        arguments = Arguments.of(variant, operands, extents, tiles)
         group = () if variant.is_backward else self._group(extents, arguments.tiles)
-        self.kernel.on(targets[0])(*flatten(_Launch(arguments, chunk_starts, *group)))
+        self.kernel.on(operands.target)(*flatten(_Launch(arguments, chunk_starts, *group)))
 
     def _group(self, extents: Extents, tiles: int) -> tuple[int, int]:
-        *_, rows, columns = (
-            1,
-            *map(_typical_taps, self._variant.windows.axes, extents.inputs, extents.outputs),
-        )
-        log_wanted = at_launch(_log_wanted, tiles, self._sm_count)
-        log_columns = at_launch(_log_columns, self._variant.planar, columns, log_wanted)
-        return at_launch(_log_rows, rows, log_columns, log_wanted), log_columns
+        variant = self._variant
+        *_, rows, columns = 1, *map(_typical_taps, variant.windows.axes, extents.inputs, extents.outputs)
+        filling = at_launch(_log_lanes, self._sm_count * _THREADS_PER_SM, tiles, LOG_THREADS)
+        # With the channels first, up to a warp reads a row together, or several rows that are adjacent.
+        in_a_row = LOG_WARP_SIZE if variant.planar else 0
+        in_rows = in_a_row if extents.outputs[-1] == 1 else 0
+        log_columns = at_launch(_log_lanes, columns, _loads_in_flight(variant), filling, in_a_row)
+        return at_launch(_log_lanes, rows, 1, filling - log_columns, in_rows - log_columns), log_columns

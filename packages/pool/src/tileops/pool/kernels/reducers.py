@@ -111,6 +111,18 @@ def finalize_vector(
 
 
 @macro
+def load_if(valid: Expr, views: Sequence[View], offset: Expr, padding: Expr) -> list[Buffer]:
+    """Return a vector of each tensor, or else of ``padding``. Predicated loads still overlap."""
+    loaded = alloc_vectors(views)
+    for i in tuple(range(len(views))):
+        for v in T.vectorized(loaded[i].shape[0]):
+            loaded[i][v] = T.cast(padding, loaded[i].dtype)
+        if valid:
+            views[i].load((offset,), loaded[i])
+    return loaded
+
+
+@macro
 def store_if(valid: Expr, views: Sequence[View], offset: Expr, results: Sequence[Buffer]) -> None:
     if valid:
         for i in tuple(range(len(views))):

@@ -13,23 +13,21 @@ from itertools import product
 from math import gcd, prod
 from typing import Any, NamedTuple, cast
 
-from torch import Tensor
-
 from tileops.core import Kernel, program
 from tileops.pool.kernels.arguments import THREADS, Arguments, Tile, Variant, as_vectors, locate_tile
-from tileops.pool.kernels.call_spec import Extents, PoolCall, PoolFwdInterface, Sliding
+from tileops.pool.kernels.call_spec import Extents, Operands, PoolCall, PoolFwdInterface, Sliding
 from tileops.pool.kernels.geometry import Geometry, Place, flat_position
 from tileops.pool.kernels.reducers import (
     accumulate_vector,
     alloc_vectors,
     finalize_vector,
+    load_if,
     reducer_for,
     store_if,
 )
 from tileops.tiles import Buffer, Expr, T, ceil_div, macro, maths, pin
 from tileops.tiles.arguments import Int32, flatten, prim_func
 from tileops.tiles.language import EXPLICIT_PASSES, wait_for_previous
-from tileops.tiles.strided import View
 
 _MAX_TAPS = 32
 _FEW_TAPS = 9
@@ -158,11 +156,10 @@ def _reduce_tile(
     gathered = {target: _sources_of(variant, target) for target in product(*map(range, tiling.targets))}
 
     # Issue every load.
-    loaded = {}
-    for vector in sorted({reading.split(source)[0] for some in gathered.values() for source in some}):
-        loaded[vector] = alloc_vectors(sources)
-        for view, registers in zip(sources, loaded[vector], strict=True):
-            _load_if(reading.contains(vector), view, reading.address(vector), registers, reducer.padding())
+    vectors = sorted({reading.split(source)[0] for some in gathered.values() for source in some})
+    loaded = {
+        at: load_if(reading.contains(at), sources, reading.address(at), reducer.padding()) for at in vectors
+    }
 
     # Reduce the targets one by one, and store each vector of them once it is complete.
     results = alloc_vectors(targets)
@@ -176,14 +173,6 @@ def _reduce_tile(
         finalize_vector(reducer, state, results, column, place)
         if column == tiling.target_columns - 1:
             store_if(T.And(tile.valid, writing.contains(vector)), targets, writing.address(vector), results)
-
-
-@macro
-def _load_if(valid: Expr, view: View, offset: Expr, registers: Buffer, padding: Expr) -> None:
-    for i in T.vectorized(registers.shape[0]):
-        registers[i] = T.cast(padding, registers.dtype)
-    if valid:
-        view.load((offset,), registers)
 
 
 class UnrolledPoolKernel(Kernel, PoolFwdInterface):
@@ -209,17 +198,11 @@ class UnrolledPoolKernel(Kernel, PoolFwdInterface):
     def variant_for(cls, call: PoolCall) -> Variant:
         return Variant.of(call)
 
-    def forward(
-        self,
-        sources: Sequence[Tensor],
-        targets: Sequence[Tensor],
-        extents: Extents,
-        cu_seqlens: Tensor | None,
-    ) -> None:
+    def forward(self, operands: Operands, extents: Extents) -> None:
         source_sizes, target_sizes = self._variant.directed(extents.inputs, extents.outputs)
         wide = self._tilings[-1]
         fits = source_sizes[-1] % wide.source_columns + target_sizes[-1] % wide.target_columns == 0
         chosen = len(self._tilings) - 1 if fits else 0
         tiles = list(map(ceil_div, target_sizes, self._tilings[chosen].targets))
-        arguments = Arguments.of(self._variant, sources, targets, extents, tiles)
-        self.kernel.on(targets[0])(*flatten(_Launch(arguments, chosen)))
+        arguments = Arguments.of(self._variant, operands, extents, tiles)
+        self.kernel.on(operands.target)(*flatten(_Launch(arguments, chosen)))

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from tileops.core import Kernel, shared_op
-from tileops.pool.kernels.call_spec import Extents, Packed, Sliding, Windows
+from tileops.pool.kernels.call_spec import Extents, Operands, Packed, Sliding, Windows
 from tileops.pool.ops.windowed import SLIDING_KERNELS, Wanted, WindowedOp, shaped_like
 from tileops.tiles.host import dense
 
@@ -27,7 +27,9 @@ class MeanPoolingBwdOp(_ChunkedOp):
 
     def forward(self, grad_y: Tensor, x: Tensor, cu_seqlens: Tensor | None = None) -> Tensor:
         grad_x = grad_y.new_empty(x.shape)
-        self._gather("mean_bwd", *self._layout(x, grad_y, cu_seqlens), [grad_y], [grad_x], cu_seqlens)
+        self._gather(
+            "mean_bwd", *self._layout(x, grad_y, cu_seqlens), Operands(grad_y, grad_x, cu_seqlens=cu_seqlens)
+        )
         return grad_x
 
 
@@ -42,7 +44,7 @@ class MeanPoolingFwdOp(_ChunkedOp):
     def forward(self, x: Tensor, cu_seqlens: Tensor | None = None) -> Tensor:
         output: Any = self.last_call.binding.outputs["y"]
         y = x.new_empty(output.shape)
-        self._gather("mean", *self._layout(x, y, cu_seqlens), [dense(x)], [y], cu_seqlens)
+        self._gather("mean", *self._layout(x, y, cu_seqlens), Operands(dense(x), y, cu_seqlens=cu_seqlens))
         return y
 
     def backward(self, wanted: Wanted, /, grad_y: Tensor, cu_seqlens: Tensor | None) -> dict[str, Tensor]:

@@ -9,7 +9,15 @@ from torch import Tensor
 
 from tileops.core import Kernel, KernelInterface, Op
 from tileops.manifest import TensorMeta
-from tileops.pool.kernels.call_spec import Extents, PoolCall, PoolFwdInterface, Reduction, Sliding, Windows
+from tileops.pool.kernels.call_spec import (
+    Extents,
+    Operands,
+    PoolCall,
+    PoolFwdInterface,
+    Reduction,
+    Sliding,
+    Windows,
+)
 from tileops.pool.kernels.looped import LoopedPoolKernel
 from tileops.pool.kernels.unrolled import UnrolledPoolKernel
 from tileops.tiles.host import dense
@@ -26,29 +34,21 @@ class WindowedOp(Op):
     interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"pool": PoolFwdInterface}
     strided_inputs: ClassVar[tuple[str, ...]] = ("x",)
 
-    def _gather(
-        self,
-        reduction: Reduction,
-        windows: Windows,
-        extents: Extents,
-        sources: Sequence[Tensor],
-        targets: Sequence[Tensor],
-        cu_seqlens: Tensor | None = None,
-    ) -> None:
+    def _gather(self, reduction: Reduction, windows: Windows, extents: Extents, operands: Operands) -> None:
         windows, extents = _simplified(windows, extents)
-        offsets = [sources[0].numel(), targets[0].numel()]
+        offsets = [operands.source.numel(), operands.target.numel()]
         if "adaptive" in windows.axes:
             offsets += [(one + 1) * (other + 1) for one, other in zip(*extents[1:3], strict=True)]
         call = PoolCall(
             reduction=reduction,
             windows=windows,
-            dtype=sources[0].dtype,
+            dtype=operands.source.dtype,
             planar=extents.inner == 1,
             alignment=next(vector for vector in (8, 4, 2, 1) if extents.inner % vector == 0),
             index_dtype="int32" if all(offset < _INT32_OFFSETS for offset in offsets) else "int64",
-            device=sources[0].device,
+            device=operands.source.device,
         )
-        self.kernel_for("pool", call)(sources, targets, extents, cu_seqlens)
+        self.kernel_for("pool", call)(operands, extents)
 
     def _pool(self, reduction: Reduction, windows: Windows, x: Tensor, channels_last: bool) -> list[Tensor]:
         """Return the values, and for ``argmax`` the indices too, in the memory format of ``x``."""
@@ -62,7 +62,7 @@ class WindowedOp(Op):
         dtypes = (x.dtype, torch.int64) if reduction == "argmax" else (x.dtype,)
         targets = [x.new_empty([shape[axis] for axis in order], dtype=dtype) for dtype in dtypes]
         extents = _extents(x, targets[0], rank, channels_last or moves)
-        self._gather(reduction, windows, extents, [dense(x)], targets)
+        self._gather(reduction, windows, extents, Operands(dense(x), *targets))
         return [y.permute([order.index(axis) for axis in range(y.dim())]) if moves else y for y in targets]
 
     def _unpool(
@@ -71,10 +71,8 @@ class WindowedOp(Op):
         """Return the gradient of the maxima at ``indices``, or without those, of the means."""
         grad_x = grad_y.new_empty(x.shape)
         extents = _extents(x, grad_y, len(windows.axes), channels_last)
-        if indices is None:
-            self._gather("mean_bwd", windows, extents, [grad_y], [grad_x])
-        else:
-            self._gather("max_bwd", windows, extents, [grad_y, indices], [grad_x])
+        reduction: Reduction = "mean_bwd" if indices is None else "max_bwd"
+        self._gather(reduction, windows, extents, Operands(grad_y, grad_x, indices))
         return grad_x
 
 
