@@ -18,6 +18,7 @@ GROUPED = {"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "first_k_dense_
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 128}
 MLA = {"kv_lora_rank": 128, "qk_nope_head_dim": 64, "qk_rope_head_dim": 64, "v_head_dim": 64}
 DEEPSEEK = {**MLA, **GROUPED, **EXPERTS, "num_key_value_heads": 4, "max_position_embeddings": 256}
+SPARSE = {**DEEPSEEK, "q_lora_rank": 128, "kv_lora_rank": 512, "index_n_heads": 32, "index_topk": 24}
 GEMMA4 = {**WINDOWS, "vocab_size_per_layer_input": 512, "final_logit_softcapping": 3.0}
 # By the model's type, with a word after a slash for a second model of it. The rest is as in `tiny`.
 MODELS = {
@@ -53,6 +54,8 @@ MODELS = {
     "gpt_oss": {**WINDOWS, "num_local_experts": 8, "intermediate_size": 128, **EXPERTS},
     "deepseek_v3": {**DEEPSEEK, "q_lora_rank": 128, "rope_parameters": {**YARN, "mscale_all_dim": 1.0}},
     "deepseek_v3/plain_q": {**DEEPSEEK, "q_lora_rank": None, "rope_interleave": False},
+    "deepseek_v32": {**SPARSE, "rope_parameters": {**YARN, "mscale_all_dim": 1.0}},
+    "glm_moe_dsa": {**SPARSE, "num_hidden_layers": 4, "indexer_types": ["full", "shared"] * 2},
     "glm4_moe": {**GROUPED, **EXPERTS, "use_qk_norm": True, "attention_bias": True},
     "llama4_text": {
         "num_local_experts": 8,
@@ -78,8 +81,8 @@ MODELS = {
     "lfm2": {"conv_bias": True},
     "lfm2_moe": EXPERTS,
 }
-# With every expert chosen, rounding cannot pick another.
-ALL_EXPERTS = {"num_experts_per_tok": 8, "top_k_experts": 8, "topk_group": 4}
+# With every expert and every key chosen, rounding cannot pick another.
+ALL_EXPERTS = {"num_experts_per_tok": 8, "top_k_experts": 8, "topk_group": 4, "index_topk": 160}
 
 
 def build(tiny, name, device, dtype, routing=None):

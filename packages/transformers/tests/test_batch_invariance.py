@@ -24,6 +24,7 @@ MODELS = {
     "qwen3_moe": {},
     "mistral": {},
     "deepseek_v3": MLA,
+    "glm_moe_dsa": {**MLA, "kv_lora_rank": 512, "index_topk": 200, "indexer_types": ["full", "shared"]},
 }
 
 

@@ -46,11 +46,13 @@ MLA = {
     ("kind", "fp8"),
     [
         *[("qwen2", False), ("qwen3", True), ("qwen3_moe", False), ("deepseek_v3", False)],
+        ("deepseek_v32", False),
+        pytest.param("glm_moe_dsa", True, marks=pytest.mark.nightly),
         *[pytest.param(kind, False, marks=pytest.mark.nightly) for kind in ("qwen3_5_text", "falcon_h1")],
     ],
 )
 def test_no_call_of_generate_needs_another_kernel(tiny, tmp_path, kind, fp8):
-    model = tiny(kind, "meta", **WIDE, **MLA if kind == "deepseek_v3" else {})
+    model = tiny(kind, "meta", **WIDE, **MLA if kind.startswith(("deepseek", "glm")) else {})
     model.config.save_pretrained(tmp_path)
     with programs_for(stated_facts(90)) as ahead:
         precompile.dry_run(str(tmp_path), max_batch=24, dtype=None, fp8=fp8)
@@ -75,8 +77,9 @@ def test_no_call_of_generate_needs_another_kernel(tiny, tmp_path, kind, fp8):
 
 
 @pytest.mark.parametrize("lengths", [range(1, 65), range(513, 1025, 13)], ids=str)
-def test_one_prompt_builds_what_its_whole_bucket_needs(tiny, lengths, monkeypatch):
-    model, built = tiny("qwen3", "meta", **WIDE), set()
+@pytest.mark.parametrize("kind", ["qwen3", pytest.param("deepseek_v32", marks=pytest.mark.nightly)])
+def test_one_prompt_builds_what_its_whole_bucket_needs(tiny, kind, lengths, monkeypatch):
+    model, built = tiny(kind, "meta", **WIDE, **{} if kind == "qwen3" else MLA), set()
     decoder = decoder_of(model)
     layout = loop.layout_for(decoder, 9, 1)
     sampler = Sampler.create(Workspace(model.device), decoder, layout, logprobs=False, penalties=False)

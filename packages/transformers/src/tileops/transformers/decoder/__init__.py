@@ -17,6 +17,7 @@ from tileops.transformers.decoder.model import (
 )
 from tileops.transformers.decoder.norm import Hidden, Norm
 from tileops.transformers.decoder.recurrent import Gate, GatedNorm, Recurrent
+from tileops.transformers.decoder.sparse_attention import Indexer, SparseLatentAttention
 
 __all__ = [
     "FULL_ATTENTION",
@@ -31,6 +32,7 @@ __all__ = [
     "Gate",
     "GatedNorm",
     "Hidden",
+    "Indexer",
     "LatentAttention",
     "Layer",
     "Linear",
@@ -43,6 +45,7 @@ __all__ = [
     "Router",
     "Sequences",
     "SideBySide",
+    "SparseLatentAttention",
     "State",
     "halves",
     "join",

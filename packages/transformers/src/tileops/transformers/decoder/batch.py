@@ -1,7 +1,7 @@
 """What a forward pass is given besides the weights: packed tokens, their pages, and tables by position."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -33,6 +33,7 @@ class Batch(NamedTuple):
         state_slots: Each sequence's slot in the pools of recurrent states. In a decode batch, that of padding
             is -1. In a prefill it is a spare one.
         is_continued: For a prefill: whether a sequence's slot holds its state after earlier tokens.
+        longest: For a prefill: the most keys that a sequence has.
     """
 
     tokens: Tensor
@@ -44,6 +45,7 @@ class Batch(NamedTuple):
     keys: int = 0
     state_slots: Tensor | None = None
     is_continued: Tensor | None = None
+    longest: int = 0
 
 
 class PositionTables(NamedTuple):
@@ -71,10 +73,15 @@ class Cache(NamedTuple):
 
 
 class MixerInputs(NamedTuple):
-    """A batch as the layers of one kind see it. ``tables.query_scale`` has a row for each token."""
+    """A batch as the layers of one kind see it. ``tables.query_scale`` has a row for each token.
+
+    Attributes:
+        shared: What a mixer leaves for the later ones of this pass.
+    """
 
     batch: Batch
     tables: PositionTables
     pages: tuple[Tensor, ...]
     last_chunks: Sequences | None
     states: tuple[Tensor, ...] = ()
+    shared: dict[str, Any] | None = None

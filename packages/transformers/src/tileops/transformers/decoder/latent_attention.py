@@ -48,11 +48,21 @@ class LatentAttention(NamedTuple):
         return False
 
     def __call__(self, norm: Norm, hidden: Hidden, inputs: MixerInputs) -> tuple[Tensor, Tensor]:
+        q_nope, q_rope, _, residual = self.queries(norm, hidden, inputs)
+        attend = self._prefill if inputs.batch.keys and not is_batch_invariant() else self._decode
+        return attend(q_nope, q_rope, inputs).flatten(1), residual
+
+    def queries(
+        self, norm: Norm, hidden: Hidden, inputs: MixerInputs
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Cache the keys. Return the queries' two parts, their latent, and the summed hidden states."""
         batch = inputs.batch
-        (q, kv), residual = self.down.after_norm(norm, hidden)
+        (q_latent, kv), residual = self.down.after_norm(norm, hidden)
+        q = q_latent
         if self.q_up is not None:
             q_norm, q_up = self.q_up
-            q = q_up(q_norm(q))
+            q_latent = q_norm(q_latent)
+            q = q_up(q_latent)
         q_nope, q_rope = q.view(len(q), self.heads, -1).split_with_sizes([self.nope_size, self.rope_size], 2)
         latent, k_rope = kv.split_with_sizes([self.latent_size, self.rope_size], 1)
         k_rope = k_rope[:, None]
@@ -62,17 +72,21 @@ class LatentAttention(NamedTuple):
                 q_rope, k_rope, cos, sin, batch.positions, interleaved=self.interleaved
             )
         write = shared_op(attention.MLAKVCacheWriteFwdOp)
-        run(write, self.kv_norm(latent), k_rope[:, 0], *inputs.pages, batch.slots)
-        attend = self._prefill if batch.keys and not is_batch_invariant() else self._decode
-        return attend(q_nope, q_rope, inputs).flatten(1), residual
+        run(write, self.kv_norm(latent), k_rope[:, 0], inputs.pages[0], batch.slots)
+        return q_nope, q_rope, q_latent, residual
+
+    def up_matrices(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """Return ``kv_up`` as `by_head` takes it: from a query to the latents, and from those to a value."""
+        kv_up = self.kv_up.matrix(dtype).view(self.heads, -1, self.latent_size)
+        return kv_up[:, : self.nope_size], kv_up[:, self.nope_size :].mT
 
     def _decode(self, q_nope: Tensor, q_rope: Tensor, inputs: MixerInputs) -> Tensor:
         """Absorb ``kv_up`` into the queries and the output, and attend to the latents themselves."""
-        kv_up = self.kv_up.matrix(q_nope.dtype).view(self.heads, -1, self.latent_size)
-        q = torch.cat([_by_head(q_nope, kv_up[:, : self.nope_size]), q_rope], 2)
+        k_up, v_up = self.up_matrices(q_nope.dtype)
+        q = torch.cat([by_head(q_nope, k_up), q_rope], 2)
         op = shared_op(attention.MLAPagedFwdOp, self.scale, self.latent_size)
         latents = run(op, q, *inputs.pages, *inputs.batch.sequences)
-        return _by_head(latents, kv_up[:, self.nope_size :].mT)
+        return by_head(latents, v_up)
 
     def _prefill(self, q_nope: Tensor, q_rope: Tensor, inputs: MixerInputs) -> Tensor:
         """Expand the latents to keys and values, on which attention takes under a third of the FLOPs."""
@@ -92,7 +106,7 @@ class LatentAttention(NamedTuple):
         return out
 
 
-def _by_head(x: Tensor, matrices: Tensor) -> Tensor:
+def by_head(x: Tensor, matrices: Tensor) -> Tensor:
     """Multiply each head of ``(tokens, heads, size)`` by its own matrix."""
     bmm = gemm.bmm if x.dtype in HALF_DTYPES else torch.bmm
     return bmm(x.transpose(0, 1), matrices).transpose(0, 1)

@@ -58,10 +58,14 @@ class Layer(NamedTuple):
     kind: str = FULL_ATTENTION
 
     def after_mixer(self, heads: Tensor, residual: Tensor, layer_input: Tensor | None) -> Hidden:
+        return self.through_blocks(self.projected(heads, residual), layer_input)
+
+    def projected(self, heads: Tensor, residual: Tensor) -> Hidden:
         if self.post_norm is None:
-            hidden = self.out.add_to(heads, residual)
-        else:
-            hidden = Hidden(self.post_norm(self.out(heads)), residual)
+            return self.out.add_to(heads, residual)
+        return Hidden(self.post_norm(self.out(heads)), residual)
+
+    def through_blocks(self, hidden: Hidden, layer_input: Tensor | None) -> Hidden:
         for block in self.blocks:
             hidden = block(hidden, layer_input)
         return hidden
@@ -134,9 +138,8 @@ class Decoder(NamedTuple):
 
     def __call__(self, cache: Cache, batch: Batch) -> Tensor:
         """Add the batch to the cache, and return the logits of its ``last_tokens``."""
-        x = self.embedding(batch.tokens)
-        layer_inputs = None if self.layer_inputs is None else self.layer_inputs(batch.tokens, x)
-        hidden = Hidden(x)
+        hidden = Hidden(self.embedding(batch.tokens))
+        layer_inputs = None if self.layer_inputs is None else self.layer_inputs(batch.tokens, hidden.x)
         by_kind = self._mixer_inputs(cache, batch)
         for index, (layer, pages, states) in enumerate(zip(self.layers, *cache[:2], strict=True)):
             inputs = by_kind[layer.kind]
@@ -148,7 +151,9 @@ class Decoder(NamedTuple):
                 heads = heads.index_select(0, wanted)
                 residual = residual.index_select(0, wanted)
                 layer_input = None if layer_input is None else layer_input.index_select(0, wanted)
-            hidden = layer.after_mixer(heads, residual, layer_input)
+            hidden = layer.projected(heads, residual)
+            del heads, residual  # The blocks need their memory.
+            hidden = layer.through_blocks(hidden, layer_input)
         logits = self.head(self.norm.of_sum(hidden)[0])
         if self.softcap is None:
             return logits
@@ -161,5 +166,5 @@ class Decoder(NamedTuple):
             if tables.query_scale is not None:
                 scale = tables.query_scale.index_select(0, batch.positions).to(self.embedding.weight.dtype)
                 tables = tables._replace(query_scale=scale[:, None, None])
-            by_kind[kind] = MixerInputs(batch, tables, (), last_chunks)
+            by_kind[kind] = MixerInputs(batch, tables, (), last_chunks, shared={})
         return by_kind

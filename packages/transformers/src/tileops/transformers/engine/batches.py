@@ -173,6 +173,7 @@ def batch_of(tensors: dict[str, Tensor], arrays: Arrays) -> Batch:
         padded_size(int(arrays["cu_seqlens_k"][-1])) if "cu_seqlens_k" in arrays else 0,
         tensors["state_slots"],
         tensors.get("is_continued"),
+        int(arrays["kv_lens"].max()) if "cu_seqlens_k" in arrays else 0,
     )
 
 

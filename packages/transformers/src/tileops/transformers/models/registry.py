@@ -83,16 +83,23 @@ def _check_modules(model: Any, sources: set[str]) -> None:
         if index is not None and index < len(kinds) and kinds[index] != kind:
             raise read.UnsupportedError(layer, f"{kind}, as the config's layer_types has it,")
     modules = [text, model.get_output_embeddings()]
+    # An indexer has torch's layer norm, and transformers may keep the weights of its heads in float32.
+    index_norms, head_weights = set(), set()
     for module in modules:
+        if "weights_proj" in module._modules:
+            index_norms.add(module._modules.get("k_norm"))
+            head_weights.add(module.weights_proj)
         kind = original_class(module)
         is_quantized = isinstance(module, QuantizedModule)
         is_own = (
             kind in _GENERIC or kind.__module__ in (*sources, *_ACTIVATIONS) or _is_imported(kind, sources)
         )
+        if module in index_norms:
+            is_own = kind is nn.LayerNorm
         if not ((is_own or is_quantized) and is_unaltered(module)):
             raise read.UnsupportedError(module, f"transformers' own module and no hooks {unseen}")
         if not is_quantized:
-            _check_weights(module, like)
+            _check_weights(module, like, is_scorer="top_k" in vars(module) or module in head_weights)
         modules += [child for child in module._modules.values() if child is not None]
 
 
@@ -102,13 +109,14 @@ def _is_imported(kind: type[nn.Module], sources: set[str]) -> bool:
     return is_named and kind.__module__.startswith("transformers.models.")
 
 
-def _check_weights(module: nn.Module, like: Tensor) -> None:
+def _check_weights(module: nn.Module, like: Tensor, *, is_scorer: bool) -> None:
+    """Norms, rates, and the layers that score experts or keys may be in float32."""
     for name, weight in module._parameters.items():
         if weight is None:
             continue
         if type(weight) is not nn.Parameter or weight.device != like.device:
             raise read.UnsupportedError(module, f"plain weights on {like.device}")
         if weight.dtype != like.dtype:
-            is_norm_or_router = name == "weight" and (weight.dim() == 1 or "top_k" in vars(module))
-            if not ((is_norm_or_router or name in _RATES) and weight.dtype == torch.float32):
+            is_norm_or_scorer = name == "weight" and (weight.dim() == 1 or is_scorer)
+            if not ((is_norm_or_scorer or name in _RATES) and weight.dtype == torch.float32):
                 raise read.UnsupportedError(module, f"weights in {like.dtype}")

@@ -149,7 +149,7 @@ def _layer_trial(module: Any, form: str) -> Any:
         out = x.flip(1)
         return {_WITH_TOKEN_IDS: (out, "weights"), _WITH_INDICES: (out, "weights", "indices")}.get(form, out)
 
-    functions = {
+    functions: dict[str, Callable[[Tensor], Any]] = {
         "attn_hc": lambda x: (x[..., 0].sigmoid(), x[..., 1:3].sigmoid(), x[:, :, 0]),
         "ffn_hc": lambda x: (x[..., 3].sigmoid(), x[..., 4:6].sigmoid(), x[:, :, 1]),
         "input_layernorm": torch.neg,
