@@ -100,6 +100,11 @@ def test_sparse_attention(case):
     compare(case, {"torch": peer, "torch.compile": case.compiled(peer)})
 
 
+@pytest.mark.parametrize("case", bench.cases(attention.KVCompressFwdOp), ids=str)
+def test_compress(case):
+    compare(case, {"torch": case.reference, "torch.compile": case.compiled()})
+
+
 @specialist("flashmla", "flash_mla", "vllm.third_party.flashmla.flash_mla_interface")
 def flashmla(library, case):
     def peer(q, kv, indices, sinks):

@@ -5,7 +5,7 @@ from tileops.testing import contract_tests
 TestContracts = contract_tests(
     "attention",
     lengths=("B", "S", "N", "W", "P", "L"),
-    at_most={"B": 4, "G": 2, "R": 3, "W": 9, "P": 40, "Z": 32},
+    at_most={"B": 4, "G": 2, "R": 3, "W": 9, "P": 40, "Z": 32, "M": 37},
     unrepeatable=["backward_fused"],
     inert={
         "SDPAFwdOp.enable_gqa": "As in torch, it only permits fewer KV heads than query heads.",

@@ -1,6 +1,7 @@
 """Attention: dense, packed and paged, with its gradients."""
 
 from tileops.attention.functional import (
+    compress_kv,
     dense_attention,
     gather_kv_cache,
     lightning_indexer,
@@ -38,6 +39,7 @@ from tileops.attention.ops.sparse import (
     FP8LightningIndexerFwdOp,
     FP8LightningIndexerPagedFwdOp,
     IndexerKCacheWriteFwdOp,
+    KVCompressFwdOp,
     TopKSelectFwdOp,
 )
 from tileops.attention.ops.varlen import GQAVarlenBwdOp, GQAVarlenFwdOp, GQAVarlenLseFwdOp
@@ -58,6 +60,7 @@ __all__ = [
     "GQAVarlenFwdOp",
     "GQAVarlenLseFwdOp",
     "IndexerKCacheWriteFwdOp",
+    "KVCompressFwdOp",
     "MLAKVCacheWriteFP8FwdOp",
     "MLAKVCacheWriteFwdOp",
     "MLAPagedFwdOp",
@@ -68,6 +71,7 @@ __all__ = [
     "PagedKVCacheWriteFwdOp",
     "SDPAFwdOp",
     "TopKSelectFwdOp",
+    "compress_kv",
     "dense_attention",
     "gather_kv_cache",
     "lightning_indexer",

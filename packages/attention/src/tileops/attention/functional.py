@@ -27,6 +27,7 @@ from tileops.attention.ops.sparse import (
     FP8LightningIndexerFwdOp,
     FP8LightningIndexerPagedFwdOp,
     IndexerKCacheWriteFwdOp,
+    KVCompressFwdOp,
     TopKSelectFwdOp,
 )
 from tileops.attention.ops.varlen import GQAVarlenFwdOp, GQAVarlenLseFwdOp
@@ -185,6 +186,12 @@ def sparse_mla_attention(
     else:
         results = shared_op(DSAPagedFwdOp, sm_scale)(q, kv, block_table, cache_seqlens, indices, sinks)
     return results if return_lse else results[0]
+
+
+def compress_kv(kv: Tensor, gate: Tensor, position_bias: Tensor, *, overlap: bool = False) -> Tensor:
+    """Pool windows of tokens into DeepSeek V4's compressed entries; see `KVCompressFwdOp`."""
+    entries: Tensor = shared_op(KVCompressFwdOp, overlap)(kv, gate, position_bias)
+    return entries
 
 
 def write_kv_cache(

@@ -329,5 +329,25 @@ class SparseAttentionFwdInterface(KernelInterface):
         """Return a new output and log-sum-exp. Q is dense and contiguous, and V only gives a value's size."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class KVCompressCall(CallSpec):
+    """Windows of ``ratio`` tokens. With ``overlap`` an entry pools the window before its own too."""
+
+    dtype: torch.dtype
+    bias_dtype: torch.dtype
+    ratio: int
+    overlap: bool
+
+
+class KVCompressFwdInterface(KernelInterface):
+    """The softmax-weighted sum over each window, channel by channel."""
+
+    request = KVCompressCall
+
+    @abstractmethod
+    def forward(self, kv: Tensor, gate: Tensor, bias: Tensor) -> Tensor:
+        """Return new entries. ``kv`` and ``gate`` may have any strides."""
+
+
 # Compatibility only: the older name, which released backends import.
 CodedCacheWriteFwdInterface = FP8CacheWriteFwdInterface

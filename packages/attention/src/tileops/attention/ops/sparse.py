@@ -15,6 +15,8 @@ from tileops.attention.kernels.call_spec import (
     IndexerCall,
     IndexerFwdInterface,
     Inputs,
+    KVCompressCall,
+    KVCompressFwdInterface,
     PagedIndexerCall,
     PagedIndexerFwdInterface,
     SparseAttentionCall,
@@ -23,6 +25,7 @@ from tileops.attention.kernels.call_spec import (
     TopKSelectFwdInterface,
 )
 from tileops.attention.kernels.decode.latent_wgmma import VALUE_DIM
+from tileops.attention.kernels.sparse.compress import KVCompressKernel
 from tileops.attention.kernels.sparse.indexer import IndexerKernel
 from tileops.attention.kernels.sparse.listed_latents import ListedLatentsKernel
 from tileops.attention.kernels.sparse.paged_indexer import PagedIndexerKernel
@@ -214,3 +217,33 @@ class DSAPagedFwdOp(_SparseOp):
         return self._attend(
             q, kv_cache.unsqueeze(2), indices, sinks, table=block_table, k_offsets=cache_seqlens
         )
+
+
+class KVCompressFwdOp(Op):
+    """Pool each whole window of tokens into one entry, as DeepSeek V4 does before its norm and RoPE.
+
+    ``position_bias`` has a row for each token of a window. In each channel, an entry is the sum of its
+    window's ``kv``, weighted by the softmax of ``gate + position_bias`` over the window.
+
+    Args:
+        overlap: Whether a token has twice the channels, of which the first half goes into the next window's
+            entry, and the second half into its own window's. One softmax spans both.
+    """
+
+    kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {"kv_compress": KVCompressKernel}
+    interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"compress": KVCompressFwdInterface}
+    strided_inputs = ("kv", "gate")
+
+    overlap: bool = False
+
+    def forward(self, kv: Tensor, gate: Tensor, position_bias: Tensor) -> Tensor:
+        check_count(f"an input of {self.spec.name}", "tokens", kv.shape[:2].numel())
+        call = KVCompressCall(
+            dtype=kv.dtype,
+            bias_dtype=position_bias.dtype,
+            ratio=position_bias.shape[0],
+            overlap=self.overlap,
+            device=kv.device,
+        )
+        entries: Tensor = self.kernel_for("compress", call)(kv, gate, position_bias)
+        return entries

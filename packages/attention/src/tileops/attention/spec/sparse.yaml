@@ -165,3 +165,25 @@ DSAPagedFwdOp:
   workloads:
     - {B: 64, S: 1, R: 128, D: 576, X: 576, L: 2048, Z: 64, W: 128, P: 8192, T: bfloat16, C: bfloat16, label: deepseek-v3.2-64x8192}
     - {B: 4, S: 2, R: 64, D: 576, X: 576, L: 2048, Z: 64, W: 512, P: 2048, T: bfloat16, C: bfloat16, label: glm-5-4x32768}
+
+# A window has M tokens, and an entry D elements.
+KVCompressFwdOp:
+  <<: *op
+  signature:
+    forall: {B: Dim, S: Dim, M: Dim, D: Dim, T: &float "DType[bfloat16 | float16 | float32]", U: *float}
+    splits: [B]
+    params:
+      overlap: {type: bool, default: false}
+    shape_rules: [0 < M <= 2**29, D % 8 == 0 and D <= 2**29, U == T or U == float32]
+    inputs:
+      kv: &tokens {dtype: T, shape: "[B, S, (2 if overlap else 1) * D]"}
+      gate: *tokens
+      position_bias: {dtype: U, shape: "[M, (2 if overlap else 1) * D]"}
+    outputs:
+      entries: {dtype: T, shape: "[B, S // M, D]"}
+  roofline: {flops: "6 * B * S * (2 if overlap else 1) * D"}
+  workloads:
+    - {B: 1, S: 8192, M: 4, D: 512, T: bfloat16, U: float32, overlap: true, label: deepseek-v4-csa-8192}
+    - {B: 1, S: 8192, M: 4, D: 128, T: bfloat16, U: float32, overlap: true, label: deepseek-v4-indexer-8192}
+    - {B: 1, S: 8192, M: 128, D: 512, T: bfloat16, U: float32, label: deepseek-v4-hca-8192}
+    - {B: 32, S: 128, M: 128, D: 512, T: bfloat16, U: float32, label: deepseek-v4-hca-decode-32}

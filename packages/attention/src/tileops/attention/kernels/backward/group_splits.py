@@ -85,12 +85,12 @@ class SumArguments(NamedTuple):
 
 
 @program(EXPLICIT_PASSES, by_address=True)
-def sum_group_splits(dtype: str) -> Any:
-    return prim_func(SumArguments, lambda args: _kernel(args, dtype))
+def sum_group_splits(dtype: str, pdl: bool = True) -> Any:
+    return prim_func(SumArguments, lambda args: _kernel(args, dtype, pdl))
 
 
 @macro
-def _kernel(args: SumArguments, dtype: str) -> None:
+def _kernel(args: SumArguments, dtype: str, pdl: bool) -> None:
     """A thread sums one vector."""
     gradient = vectors_at(args.gradient, VECTOR, dtype)
     parts = vectors_at(args.parts, VECTOR, dtype)
@@ -99,7 +99,7 @@ def _kernel(args: SumArguments, dtype: str) -> None:
         total = T.alloc_local((VECTOR,), "float32")
         target = pin(cta_index * _THREADS + T.get_thread_binding())
         first = pin(target + T.truncdiv(target, args.head_vectors) * args.head_vectors * (args.splits - 1))
-        wait_for_previous(True)
+        wait_for_previous(pdl)
         if target < args.vectors:
             for i in T.unroll(VECTOR):
                 total[i] = 0

@@ -99,11 +99,11 @@ def sequence_of_token(offsets: Buffer, batch: Expr, token: Expr) -> Expr:
 
 @dataclass(frozen=True)
 class PackedTiles:
-    """Tiles of ``size`` tokens that each lie within one sequence of a packed batch of ``tokens`` in all.
+    """Tiles of ``size`` rows that each lie within one sequence of a packed batch of ``tokens`` in all.
 
     A sequence's first tile follows from its offset and its number alone, so no scan is needed, and at most
     one of its tiles is empty. The tokens past the last offset count as sequence number ``batch``. Where
-    ``has_offsets`` is 0, each sequence has one token.
+    ``has_offsets`` is 0, each sequence has one token. A token has ``token_rows`` rows.
     """
 
     offsets: Buffer
@@ -111,6 +111,7 @@ class PackedTiles:
     tokens: Expr
     size: int
     has_offsets: Expr = 1
+    token_rows: Expr = 1
 
     @property
     def count(self) -> Expr:
@@ -132,4 +133,4 @@ class PackedTiles:
         return T.if_then_else(self.has_offsets != 0, self.offsets[index, 0], index)
 
     def _first_tile(self, offset: Expr, index: Expr) -> Expr:
-        return T.truncdiv(offset + index * (self.size - 1), self.size)
+        return T.truncdiv(offset * self.token_rows + index * (self.size - 1), self.size)
