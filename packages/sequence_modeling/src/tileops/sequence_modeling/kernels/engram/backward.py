@@ -91,7 +91,9 @@ class EngramBwdKernel(Kernel, EngramBwdInterface):
             pointers = InputPointers(*inputs)
             statistics = self._gates(inputs)
             value_sums = scratch((tokens, channels))
-            gate_sums = scratch((tokens * count, self._blocks, 2))
+            gate_sums = scratch(
+                (tokens * count, self._blocks, 2), dtype=getattr(torch, self._variant.sum_dtype)
+            )
             coefficients = scratch((tokens * count, _COEFFICIENTS))
             sums = value_sums, gate_sums, norm_sums, weight_sums
             conv = ConvBwdArguments(pointers, grad_y, statistics, *sums, batch, length, conv_groups)
@@ -144,10 +146,10 @@ def _score_backward(variant: EngramVariant, args: _ScoreArguments) -> None:
     channels = variant.streams.channels
     blocks = ceil_div(channels, BLOCK_CHANNELS)
     statistics = matrix(args.statistics, STATISTICS, "float32")
-    gate_sums = matrix(args.gate_sums, 2 * blocks, "float32", 2)
+    gate_sums = matrix(args.gate_sums, 2 * blocks, variant.sum_dtype, 2)
     coefficients = matrix(args.coefficients, _COEFFICIENTS, "float32", _COEFFICIENTS)
     with T.Kernel(T.ceildiv(args.rows, _THREADS), threads=_THREADS, name="engram_score_bwd") as cta:
-        loaded, grads = [T.alloc_local((2,), "float32") for _ in range(2)]
+        loaded, grads = [T.alloc_local((2,), variant.sum_dtype) for _ in range(2)]
         results = T.alloc_local((_COEFFICIENTS,), "float32")
         row = cta * _THREADS + T.get_thread_binding()
         wait_for_previous(variant.pdl)  # Wait for the partial sums.
@@ -161,7 +163,8 @@ def _score_backward(variant: EngramVariant, args: _ScoreArguments) -> None:
 
             # Only through eps does the factor depend on the gate.
             rstd = found[GATED_RSTD]
-            grad_gate = grads[GATE] + grads[FACTOR] * (args.eps * rstd * rstd * rstd)
+            grad_factor = upcast(grads[FACTOR])
+            grad_gate = upcast(grads[GATE]) + grad_factor * (args.eps * rstd * rstd * rstd)
             grad_logit = grad_gate * (found[GATE] * (1 - found[GATE]))
             grad_score = pin(
                 _root_backward(found[SCORE], grad_logit) if variant.form.signed_sqrt else grad_logit
@@ -171,7 +174,7 @@ def _score_backward(variant: EngramVariant, args: _ScoreArguments) -> None:
             results[_OF_QUERY] = through_norms * (found[QUERY_RSTD] * found[QUERY_RSTD])
             results[_OF_KEY] = through_norms * (found[KEY_RSTD] * found[KEY_RSTD])
             factor = found[FACTOR]
-            results[_OF_VALUE] = grads[FACTOR] * (factor * factor * factor) * (-1 / channels)
+            results[_OF_VALUE] = grad_factor * (factor * factor * factor) * (-1 / channels)
             coefficients.store((row, 0), results)
 
 

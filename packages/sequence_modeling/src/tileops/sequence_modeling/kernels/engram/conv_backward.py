@@ -42,11 +42,11 @@ def runs_of(variant: EngramVariant, batch: Expr, length: Expr) -> Runs:
 
 
 class ConvBwdArguments(NamedTuple):
-    """For each block of channels, ``groups`` CTAs share out the runs. All that they write is float32.
+    """For each block of channels, ``groups`` CTAs share out the runs.
 
     Attributes:
         value_sums: The value's gradient, but for what reaches it through its mean square.
-        gate_sums: For each token, stream and block, the gradients of GATE and FACTOR.
+        gate_sums: For each token, stream and block, the gradients of GATE and FACTOR, in ``sum_dtype``.
         norm_sums: For each group, the gradient of ``conv_norm``.
         weight_sums: Likewise of ``conv_weight``.
     """
@@ -80,7 +80,7 @@ class _Tensors:
         self.grad_y = matrix(args.grad_y, channels, dtype, _VECTOR)
         self.statistics = matrix(args.statistics, STATISTICS, "float32", 2)
         self.value_sums = matrix(args.value_sums, channels, "float32", _VECTOR)
-        self.gate_sums = matrix(args.gate_sums, 2 * self.blocks, "float32", 2)
+        self.gate_sums = matrix(args.gate_sums, 2 * self.blocks, variant.sum_dtype, 2)
         self.norm_sums = matrix(args.norm_sums, channels, "float32", _VECTOR)
         self.weight_sums = matrix(args.weight_sums, _VECTOR * variant.form.taps, "float32", _VECTOR)
 
@@ -214,7 +214,7 @@ def _own_token(
     taps = tensors.variant.form.taps
     gate = walk.gates[2 * at + GATE]
     factor = walk.gates[2 * at + FACTOR]
-    sums = T.alloc_local((2,), "float32")
+    sums = T.alloc_local((2,), tensors.variant.sum_dtype)
     share = T.alloc_local((_VECTOR,), "float32")
     T.clear(sums)
     for v in T.unroll(_VECTOR):
@@ -225,14 +225,14 @@ def _own_token(
             walk.grad_weight[v * taps + tap] += walk.grad_convolved[taps - 1, v] * seen
         grad_normed = pin(own.apply(v, [walk.grad_convolved[tap, v] for tap in range(taps)]))
         walk.grad_norm[v] += grad_normed * (factor * value)
-        sums[GATE] += incoming * value
-        sums[FACTOR] += grad_normed * own.norm[v] * value
+        sums[GATE] += T.cast(incoming, sums.dtype) * T.cast(value, sums.dtype)
+        sums[FACTOR] += T.cast(grad_normed * own.norm[v], sums.dtype) * T.cast(value, sums.dtype)
         share[v] = gate * incoming + factor * (grad_normed * own.norm[v])
     for v in T.vectorized(_VECTOR):
         shares[stage, at, own.stream, lane_id() * _VECTOR + v] = share[v]
     if holds is not True:
         for i in T.unroll(2):
-            sums[i] = T.Select(holds, sums[i], T.float32(0))
+            sums[i] = T.Select(holds, sums[i], T.cast(0, sums.dtype))
     warp_reduce_array(sums, SUM)
     if lane_id() == 0:
         tensors.gate_sums.store((token * tensors.variant.streams.n + own.stream, block), sums)

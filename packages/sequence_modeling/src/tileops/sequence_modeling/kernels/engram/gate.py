@@ -43,6 +43,15 @@ class EngramVariant(NamedTuple):
     def of(cls, call: EngramCall) -> "EngramVariant":
         return cls(call.streams, call.form, call.pdl)
 
+    @property
+    def sum_dtype(self) -> str:
+        """The dtype of sums over channels.
+
+        A score or a gate's gradient that nearly cancels scales a whole row of the gradients. In float32
+        results, that would show the rounding of a float32 sum.
+        """
+        return "float64" if self.streams.dtype == "float32" else "float32"
+
     def norm_weight(self, stored: Expr, dtype: str = "float32") -> Expr:
         weight = T.cast(upcast(stored), dtype)
         return weight + 1 if self.form.unit_offset else weight
@@ -114,8 +123,7 @@ def _gate(variant: EngramVariant, args: _Arguments) -> None:
     count, channels, dtype = variant.streams
     layout = row_layout(channels, itemsize(dtype), held_bytes=64, most_held=32, block=128)
     vector = layout.vector
-    # The root's slope has no bound near zero, where float32 results would show a float32 sum's rounding.
-    sum_dtype = "float64" if dtype == "float32" and variant.form.signed_sqrt else "float32"
+    sum_dtype = variant.sum_dtype
     inputs = InputViews(args.inputs, variant, vector)
     statistics = matrix(args.statistics, STATISTICS, "float32", 2)
     grid = T.ceildiv(args.rows, layout.rows)
