@@ -5,6 +5,6 @@ from tileops.testing import contract_tests
 TestContracts = contract_tests(
     "sequence_modeling",
     lengths=("L", "B", "S"),
-    at_most={"B": 3},
+    at_most={"B": 2},
     scratch={"MHCPreBwdOp": 40 * 2**20, "EngramGateConvBwdOp": 160 * 2**20},
 )
