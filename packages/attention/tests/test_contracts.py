@@ -7,6 +7,11 @@ TestContracts = contract_tests(
     lengths=("B", "S", "N", "W", "P", "L"),
     at_most={"B": 4, "G": 2, "R": 3, "W": 9, "P": 40, "Z": 32, "M": 37},
     unrepeatable=["backward_fused"],
+    spreading={
+        f"NSA{branch}Varlen{kind}Op": "Of the keys that a row does not see, some are multiplied by 0."
+        for branch in ("", "Compressed")
+        for kind in ("Fwd", "Bwd")
+    },
     inert={
         "SDPAFwdOp.enable_gqa": "As in torch, it only permits fewer KV heads than query heads.",
         **{

@@ -7,6 +7,9 @@ from tileops.attention.functional import (
     lightning_indexer,
     merge_attention_states,
     mla_paged_attention,
+    nsa_attention,
+    nsa_compressed_attention,
+    nsa_top_k,
     paged_attention,
     paged_lightning_indexer,
     scaled_dot_product_attention,
@@ -19,6 +22,13 @@ from tileops.attention.functional import (
 )
 from tileops.attention.ops.dense import GQADenseBwdOp, GQADenseFwdOp, GQADenseLseFwdOp
 from tileops.attention.ops.merge import MergeAttentionStatesFwdOp
+from tileops.attention.ops.nsa import (
+    NSACompressedVarlenBwdOp,
+    NSACompressedVarlenFwdOp,
+    NSATopKVarlenFwdOp,
+    NSAVarlenBwdOp,
+    NSAVarlenFwdOp,
+)
 from tileops.attention.ops.paged import (
     GQAPagedFP8FwdOp,
     GQAPagedFwdOp,
@@ -66,6 +76,11 @@ __all__ = [
     "MLAPagedFwdOp",
     "MLAPagedOutFwdOp",
     "MergeAttentionStatesFwdOp",
+    "NSACompressedVarlenBwdOp",
+    "NSACompressedVarlenFwdOp",
+    "NSATopKVarlenFwdOp",
+    "NSAVarlenBwdOp",
+    "NSAVarlenFwdOp",
     "PagedKVCacheGatherFwdOp",
     "PagedKVCacheWriteFP8FwdOp",
     "PagedKVCacheWriteFwdOp",
@@ -77,6 +92,9 @@ __all__ = [
     "lightning_indexer",
     "merge_attention_states",
     "mla_paged_attention",
+    "nsa_attention",
+    "nsa_compressed_attention",
+    "nsa_top_k",
     "paged_attention",
     "paged_lightning_indexer",
     "scaled_dot_product_attention",

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tileops.attention.ops.dense import GQADenseFwdOp, GQADenseLseFwdOp
 from tileops.attention.ops.merge import MergeAttentionStatesFwdOp
+from tileops.attention.ops.nsa import NSACompressedVarlenFwdOp, NSATopKVarlenFwdOp, NSAVarlenFwdOp
 from tileops.attention.ops.paged import (
     GQAPagedFP8FwdOp,
     GQAPagedFwdOp,
@@ -192,6 +193,59 @@ def compress_kv(kv: Tensor, gate: Tensor, position_bias: Tensor, *, overlap: boo
     """Pool windows of tokens into DeepSeek V4's compressed entries; see `KVCompressFwdOp`."""
     entries: Tensor = shared_op(KVCompressFwdOp, overlap)(kv, gate, position_bias)
     return entries
+
+
+def nsa_compressed_attention(
+    q: Tensor,
+    k_cmp: Tensor,
+    v_cmp: Tensor,
+    cu_seqlens: Tensor,
+    cu_seqlens_cmp: Tensor,
+    *,
+    block_size: int = 64,
+    sm_scale: float | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """Attention over one key and value for each finished block; see `NSACompressedVarlenFwdOp`."""
+    op = shared_op(NSACompressedVarlenFwdOp, block_size, sm_scale)
+    results = op(q, k_cmp, v_cmp, cu_seqlens, cu_seqlens_cmp)
+    return results if return_lse else results[0]
+
+
+def nsa_top_k(
+    q: Tensor,
+    k_cmp: Tensor,
+    lse: Tensor,
+    cu_seqlens: Tensor,
+    cu_seqlens_cmp: Tensor,
+    *,
+    top_k: int = 16,
+    block_size: int = 64,
+    sm_scale: float | None = None,
+) -> Tensor:
+    """Return the blocks that weigh the most in `nsa_compressed_attention`; see `NSATopKVarlenFwdOp`."""
+    op = shared_op(NSATopKVarlenFwdOp, top_k, block_size, sm_scale)
+    block_indices: Tensor = op(q, k_cmp, lse, cu_seqlens, cu_seqlens_cmp)
+    return block_indices
+
+
+def nsa_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    block_indices: Tensor,
+    cu_seqlens: Tensor,
+    block_counts: Tensor | None = None,
+    *,
+    block_size: int = 64,
+    sm_scale: float | None = None,
+    is_causal: bool = True,
+    return_lse: bool = False,
+) -> Any:
+    """Block-sparse attention, with a list of blocks for each token and KV head; see `NSAVarlenFwdOp`."""
+    op = shared_op(NSAVarlenFwdOp, block_size, sm_scale, is_causal)
+    results = op(q, k, v, block_indices, cu_seqlens, block_counts)
+    return results if return_lse else results[0]
 
 
 def write_kv_cache(

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 _MOST_SCORES = 2**26  # At a time, so that long sequences fit.
+UNLIMITED: Any = {"is_causal": False, "window_size_left": -1, "window_size_right": -1, "softcap": None}
 
 
 def widened(tensor: Tensor) -> Tensor:
@@ -109,8 +110,7 @@ def sdpa_fwd(
         unseen = False if attn_mask is None or attn_mask.dtype == torch.bool else -math.inf
         attn_mask = seen if attn_mask is None else torch.where(seen, attn_mask, unseen)
     q, k, v = (tensor.transpose(1, 2) for tensor in (query, key, value))
-    unlimited: Any = {"is_causal": False, "window_size_left": -1, "window_size_right": -1, "softcap": None}
-    return gqa_dense_fwd(q, k, v, attn_mask, sm_scale=scale, **unlimited).transpose(1, 2)
+    return gqa_dense_fwd(q, k, v, attn_mask, sm_scale=scale, **UNLIMITED).transpose(1, 2)
 
 
 def gqa_dense_bwd(

@@ -2,12 +2,11 @@
 
 import math
 from itertools import pairwise
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from tileops.attention.reference_dense import gathered, gqa_dense_lse_fwd, row_slices, widened
+from tileops.attention.reference_dense import UNLIMITED, gathered, gqa_dense_lse_fwd, row_slices, widened
 from tileops.core import accuracy
 
 _LATENT = 512
@@ -82,7 +81,6 @@ def _over_rows(
     scale: float | None,
 ) -> tuple[Tensor, Tensor]:
     """Attend to the rows of ``cache`` at ``places``, where those are ``listed``."""
-    unlimited: Any = {"is_causal": False, "window_size_left": -1, "window_size_right": -1, "softcap": None}
     queries = q.flatten(0, 1)[:, None]
     outer, token, seen = (t.flatten(0, 2) for t in (*places, listed))
     found = []
@@ -92,7 +90,7 @@ def _over_rows(
             stored = cache[outer[rows], token[rows]].masked_fill(~seen[rows, :, None], 0)
         keys = (_dequantized_rows(stored) if stored.dtype == torch.uint8 else stored).to(q.dtype)[:, :, None]
         inputs = queries[rows], keys, keys[..., :_LATENT], seen[rows, None, None], sinks
-        found.append(gqa_dense_lse_fwd(*inputs, sm_scale=scale, **unlimited))
+        found.append(gqa_dense_lse_fwd(*inputs, sm_scale=scale, **UNLIMITED))
     out, lse = (torch.cat(parts)[:, 0].unflatten(0, q.shape[:2]) for parts in zip(*found, strict=True))
     return out, lse
 

@@ -349,5 +349,69 @@ class KVCompressFwdInterface(KernelInterface):
         """Return new entries. ``kv`` and ``gate`` may have any strides."""
 
 
+class Blocks(NamedTuple):
+    """NSA's blocks of ``size`` tokens. With lists, those of each token and KV head, and any counts."""
+
+    size: int
+    indices: Tensor | None = None
+    counts: Tensor | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class NSACall(CallSpec):
+    """A step of native sparse attention, on packed sequences.
+
+    Attributes:
+        listed: Whether queries see listed blocks of keys, and not one compressed key for each finished block.
+        step_keys: The largest power of two, up to 64, that divides the size of a listed block; or else 64.
+        top_k: How many blocks to choose, if that is the step.
+    """
+
+    dtype: torch.dtype
+    width: int
+    value_width: int
+    listed: bool
+    step_keys: int
+    top_k: int
+
+
+class NSAFwdInterface(KernelInterface):
+    """Attention over listed blocks or compressed keys."""
+
+    request = NSACall
+
+    @abstractmethod
+    def forward(self, inputs: Inputs, blocks: Blocks) -> tuple[Tensor, Tensor]:
+        """Return a new output and log-sum-exp. With lists, ``inputs.right`` is 0 for a causal mask."""
+
+
+class NSABwdInterface(KernelInterface):
+    """The gradients of that."""
+
+    request = NSACall
+
+    @abstractmethod
+    def forward(
+        self,
+        inputs: Inputs,
+        blocks: Blocks,
+        grad_out: Tensor,
+        grad_lse: Tensor | None,
+        out: Tensor,
+        lse: Tensor,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Return new, contiguous gradients of q, k and v. The last four arguments are contiguous."""
+
+
+class NSATopKFwdInterface(KernelInterface):
+    """The blocks whose compressed keys have the most probability."""
+
+    request = NSACall
+
+    @abstractmethod
+    def forward(self, inputs: Inputs, blocks: Blocks, lse: Tensor) -> Tensor:
+        """Return new lists, as `NSATopKVarlenFwdOp` describes them. V is not read."""
+
+
 # Compatibility only: the older name, which released backends import.
 CodedCacheWriteFwdInterface = FP8CacheWriteFwdInterface
