@@ -7,7 +7,7 @@ IN_FULL = ("FFTC2CFwdOp", "FFTR2CFwdOp", "FFTC2RFwdOp")
 TestContracts = contract_tests(
     "fft",
     in_full=IN_FULL,
-    scratch=dict.fromkeys(IN_FULL, 520 * 2**20),
+    scratch=dict.fromkeys(IN_FULL, 512 * 2**20),
     spreading={
         "FFTR2CFwdOp": "Which bins an infinity leaves infinite, and which NaN, depends on the factors."
     },

@@ -27,7 +27,8 @@ _shared:
 
   mel: &mel {L: [32, 862], N: 1024, T: float32, label: hifigan-mel}
   vocos: &vocos {L: [32, 862], K: 513, T: complex64, label: vocos}
-  odd: &odd {L: [4096], K: 201, n: 401, T: complex64, label: prime}
+  prime: &prime {L: [2048], N: 401, T: float32, label: prime}
+  odd: &odd {L: [2048], K: 201, n: 401, T: complex64, label: prime}
 
 FFTC2CFwdOp:
   <<: *op
@@ -63,6 +64,7 @@ FFTR2CFwdOp:
     - {L: [16, 3001], N: 400, T: float32, label: whisper}
     - {L: [4, 768], N: 16384, T: float32, label: hyena-16384}
     - {L: [256], N: 131072, T: float32, label: hyena-131072}
+    - *prime
 FFTR2CBwdOp:
   <<: *op
   signature: {<<: *to_signal, inputs: {grad_y: *spectrum}, outputs: {grad_x: *real_of_spectrum}}
@@ -84,4 +86,4 @@ FFTC2RBwdOp:
   <<: *op
   signature: {<<: *to_spectrum, inputs: {grad_y: *real}, outputs: {grad_x: *spectrum_of_real}}
   roofline: *halved
-  workloads: [{<<: *mel, label: vocos}]
+  workloads: [{<<: *mel, label: vocos}, *prime]

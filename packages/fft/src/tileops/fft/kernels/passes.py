@@ -84,9 +84,7 @@ class MixedRadixKernel(_PassesKernel):
 
 
 class BluesteinKernel(_PassesKernel):
-    """Any length, as a convolution with a chirp, through transforms of a power of two."""
-
-    general = True
+    """Any other length, as a convolution with a chirp, through transforms of a power of two."""
 
     def __init__(self, transform: Transform, smem_budget: int, arch: int) -> None:
         super().__init__(transform, smem_budget, arch)
@@ -98,6 +96,12 @@ class BluesteinKernel(_PassesKernel):
         )
         self._convolution = self._passes(padded, source, spectrum)
         self._convolution += self._passes(padded, Boundary("product", padded), target)
+
+    @classmethod
+    def refusal(cls, call: FFTCall) -> str | None:
+        if prime_factors(call.transform.length) is not None:
+            return f"takes a length with a prime factor above {max(PRIMES)}, got {call.transform.length}"
+        return None
 
     def forward(self, x: Tensor, y: Tensor) -> None:
         # The filter's spectrum is made anew each time, so that no call leaves memory behind.
