@@ -5,7 +5,7 @@ from tileops.testing import contract_tests
 TestContracts = contract_tests(
     "attention",
     lengths=("B", "S", "N", "W", "P", "L"),
-    at_most={"B": 4, "G": 2, "R": 3, "W": 9, "P": 40, "Z": 32, "M": 37},
+    at_most={"B": 4, "G": 2, "R": 3, "W": 9, "P": 40, "Z": 32, "M": 11},
     unrepeatable=["backward_fused"],
     spreading={
         f"NSA{branch}Varlen{kind}Op": "Of the keys that a row does not see, some are multiplied by 0."

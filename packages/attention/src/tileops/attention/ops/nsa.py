@@ -41,7 +41,7 @@ class _NSAOp(Op):
     ) -> Any:
         """Call the kernel on q, k and v, the offsets of queries and keys, and ``more`` of its own."""
         q, k, v = map(as_heads, heads)
-        if (tokens := max(len(q), len(k))) > MAX_TOKENS:
+        if (tokens := max(q.shape[0], k.shape[0])) > MAX_TOKENS:
             raise ValueError(f"{self.spec.name} takes at most {MAX_TOKENS} tokens, got {tokens}")
         for tensor in q, k:
             check_count(f"an input of {self.spec.name}", "heads in all", tensor.shape[:-1].numel())

@@ -98,7 +98,7 @@ class FP8LightningIndexerPagedFwdOp(Op):
         call = PagedIndexerCall(
             group=index_q.shape[1],
             page_rows=math.gcd(k.shape[1], 64),
-            decode=len(index_q) <= len(block_table),
+            decode=index_q.shape[0] <= block_table.shape[0],
             device=k.device,
         )
         places = block_table, cache_seqlens, ends, cu_seqlens_q
@@ -118,7 +118,7 @@ class IndexerKCacheWriteFwdOp(Op):
 
     def forward(self, index_k: Tensor, k_cache: Tensor, k_scale_cache: Tensor, slot_mapping: Tensor) -> None:
         check_count(f"the cache of {self.spec.name}", "slots", k_scale_cache.numel())
-        check_count(f"an input of {self.spec.name}", "tokens", len(index_k))
+        check_count(f"an input of {self.spec.name}", "tokens", index_k.shape[0])
         call = CacheWriteCall(
             slot_dtype=slot_mapping.dtype, quantize_from=index_k.dtype, device=index_k.device
         )

@@ -43,14 +43,14 @@ class IndexerWriteKernel(Kernel, IndexerCacheWriteFwdInterface):
         self.kernel = indexer_write(dtype_name(quantize_from), dtype_name(slot_dtype), pdl=arch >= 90)
 
     def forward(self, k: Tensor, k_cache: Tensor, k_scale: Tensor, slots: Tensor) -> None:
-        if len(k) == 0:
+        if k.shape[0] == 0:
             return
         arguments = IndexerWriteArguments(
             k=Strided.of(k),
             k_cache=Strided.of(k_cache),
             k_scale=Strided.of(k_scale),
             slots=slots,
-            tokens=len(k),
+            tokens=k.shape[0],
             capacity=k_scale.numel(),
             page_size=k_scale.shape[1],
         )

@@ -78,10 +78,12 @@ class NSABackwardKernel(NSAKernel, NSABwdInterface):
         )
         pattern = PatternArguments.of(blocks, backward.inputs.group)
         arguments = flatten(NSABackwardArguments(backward, pattern, splits))
-        if len(q):
-            self._row_stats.on(q)(stats, grad_out, grad_lse, out, lse, len(stats), int(grad_lse is not None))
+        if q.shape[0]:
+            self._row_stats.on(q)(
+                stats, grad_out, grad_lse, out, lse, stats.shape[0], int(grad_lse is not None)
+            )
             self._q_pass.on(q)(*arguments)
-        if len(grad_k):
+        if grad_k.shape[0]:
             self._kv_pass.on(q)(*arguments)
         if splits > 1:
             for gradient, parts in (grad_k, of_k), (grad_v, of_v):

@@ -38,6 +38,7 @@ from tileops.attention.kernels.nsa.pattern import (
     tile_pair,
 )
 from tileops.core import program
+from tileops.core.symbolic import at_launch
 from tileops.tiles import Buffer, Expr, T, ceil_div, macro, mma, pin, round_up
 from tileops.tiles.arguments import Int32, prim_func
 from tileops.tiles.language import EXPLICIT_PASSES, wait_for_previous
@@ -67,12 +68,18 @@ class NSABackwardArguments(NamedTuple):
 
 
 def count_splits(inputs: Inputs, sm_count: int) -> int:
-    keys, kv_heads, _ = inputs.k.shape
+    """Return the CTAs of a tile of keys, from what the host knows of the lengths."""
+    keys, kv_heads, width = inputs.k.shape
+    key_bytes = kv_heads * (width + inputs.value_width) * inputs.k.itemsize
+    splits: int = at_launch(_splits, inputs.q.shape[0], keys, kv_heads, key_bytes, sm_count)
+    return splits
+
+
+def _splits(queries: int, keys: int, kv_heads: int, key_bytes: int, sm_count: int) -> int:
     if keys == 0:
         return 1
     to_fill = ceil_div(_CTAS_PER_SM * sm_count, ceil_div(keys, TILE_ROWS) * kv_heads)
-    to_fit = _MAX_SCRATCH_BYTES // ((inputs.k.numel() + inputs.v.numel()) * inputs.k.itemsize)
-    return max(min(to_fill, to_fit, ceil_div(len(inputs.q), _ROUND_TOKENS)), 1)
+    return max(min(to_fill, _MAX_SCRATCH_BYTES // (keys * key_bytes), ceil_div(queries, _ROUND_TOKENS)), 1)
 
 
 @program(EXPLICIT_PASSES, by_address=True)

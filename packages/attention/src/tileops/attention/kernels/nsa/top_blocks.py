@@ -60,7 +60,7 @@ class TopBlocksKernel(NSAKernel, NSATopKFwdInterface):
         self._top_k = top_k
 
     def forward(self, inputs: Inputs, blocks: Blocks, lse: Tensor) -> Tensor:
-        out = lse.new_empty(len(lse), inputs.k.shape[1], self._top_k, dtype=torch.int32)
+        out = lse.new_empty(lse.shape[0], inputs.k.shape[1], self._top_k, dtype=torch.int32)
         given = input_arguments(inputs)
         self.kernel.on(out)(
             *flatten(TopBlocksArguments(given, PatternArguments.of(blocks, given.group), lse, out))

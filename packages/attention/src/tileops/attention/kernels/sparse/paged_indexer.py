@@ -78,9 +78,9 @@ class PagedIndexerKernel(Kernel, PagedIndexerFwdInterface):
     ) -> Tensor:
         batch, width = table.shape
         pages, page_size = k_scale.shape
-        out = q.new_empty(len(q), width * page_size, dtype=torch.float32)
+        out = q.new_empty(q.shape[0], width * page_size, dtype=torch.float32)
         blocks = ceil_div(width * page_size, BLOCK_KEYS)
-        chunk = indexer.chunk_blocks(ceil_div(len(q), self._tile_tokens) * blocks, self._sm_count)
+        chunk = indexer.chunk_blocks(ceil_div(q.shape[0], self._tile_tokens) * blocks, self._sm_count)
         scores = IndexerArguments(
             q=q,
             k=k if pages else out,  # TMA takes no empty tensor, even one that is never read.
@@ -92,7 +92,7 @@ class PagedIndexerKernel(Kernel, PagedIndexerFwdInterface):
             ends=ends,
             out=out,
             batch=batch,
-            queries=len(q),
+            queries=q.shape[0],
             keys=width * page_size,
             groups=1,
             chunk=chunk * BLOCK_KEYS,
