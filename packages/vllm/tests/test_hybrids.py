@@ -177,11 +177,25 @@ def test_a_padded_step(kind, tiny, hybrid, prompts, complete, error, steps, monk
         monkeypatch.setattr(model_runner, "dispatch_cg_and_sync_dp", padded)
         monkeypatch.setattr(MambaHybridModelState, "prepare_attn", as_for_a_graph)
         outputs = complete(llm, prompts(40, 3))
-        llm.collective_rpc(lambda worker: worker.model_runner._dummy_run(8) and None)
         assert not any(pool[0].any() for pool in layer.kv_cache)  # Attention may read block 0.
     assert any(len(decodes) == 4 and decodes.count(-1) == 2 for decodes, _ in steps)
     assert len(addresses) == 1
     assert error(outputs, model) < EXACT
+
+
+def test_a_dummy_prefill_leaves_the_pools_alone(vllm):
+    """The sequences of vLLM's dummy steps all have block 0, and their inputs may be anything."""
+    from tileops.transformers.decoder.rules import Conv
+    from tileops.vllm.mixer import Mixer, StateSpace
+    from tileops.vllm.states import Prefills, Step
+
+    ones, pools = torch.ones(1), [torch.zeros(2, 24, 3), torch.zeros(2, 1, 8, 8)]
+    mixer = Mixer(Conv(torch.ones(24, 1, 4), None, "silu"), StateSpace(-ones, ones, ones, 8, 1, 8))
+    for block in 0, 1:
+        prefills = Prefills.of(0, 5, torch.tensor([0, 5]), torch.tensor([5]), torch.tensor([block]))
+        step = Step(torch.empty(0, dtype=torch.int32), (prefills,))
+        mixer.run(torch.ones(5, 24), [torch.full((5, 1), torch.nan)], pools, step, torch.empty(5, 8))
+        assert [pool.flatten(1).any(1).tolist() for pool in pools] == [[False, block == 1]] * 2
 
 
 @pytest.mark.parametrize("kind", ["qwen3_5_text", "qwen3_next", "granitemoehybrid", "lfm2"])
