@@ -7,7 +7,7 @@ NIGHTLY = re.compile(
     r"test_compiles\[.*(?<!conv_gather)-sm80\]"
     r"|test_compiles\[.*(conv_gather|weight_grad_gather|bias_grad)-sm90\]"
     r"|test_new_lengths\[.*-all\]"
-    r"|test_(compile_equal_blocks|compile_cold|gradients_of_every_variant)\[Conv(Bwd|2dFwd)Op-cpu\]"
+    r"|test_(compile_equal_blocks|compile_cold|gradients_(compiled|of_every_variant))\[Conv(Bwd|2dFwd)Op-cpu\]"
 )
 
 

@@ -28,24 +28,27 @@ def fetched(name):
         pytest.skip(f"the model cannot be fetched from {hub.constants.ENDPOINT}: {error}")
 
 
+def by_torch(x, *arguments, residual=None, activation=None):
+    y = (nn.functional.conv1d if x.dim() == 3 else nn.functional.conv2d)(x, *arguments)
+    y = y if residual is None else y + residual
+    return y if activation is None else getattr(nn.functional, activation)(y)
+
+
 @torch.no_grad()
-def assert_as_near_to_float64_as_torch(ours, theirs, model, x, device, dtype):
+def assert_as_near_as_torch(truth, forward, convolve, model, x):
+    """``truth`` is the unchanged model's output in float64. ``forward`` runs it with a given convolution."""
     with without_tf32():
-        truth, unchanged = (
-            theirs(copy.deepcopy(model).to(device, to), x.to(device, to)) for to in (torch.float64, dtype)
-        )
-        error, torchs_error = (
-            (y - truth).norm() for y in (ours(model.to(device), x.to(device, dtype)), unchanged)
-        )
-    assert error < 3 * torchs_error < 0.05 * truth.norm()
+        error, torchs_error = ((forward(model, x, one).cpu() - truth).norm() for one in (convolve, by_torch))
+    assert error < 3 * torchs_error
+    assert error < (1e-4 if x.dtype == torch.float32 else 0.05) * truth.norm()
 
 
-def resnet_logits(model, x):
+def resnet_logits(model, x, convolve):
     """Each batch norm is folded into its convolution, which also takes the shortcut and the ReLU."""
 
     def layer(module, x, residual=None, activation="relu"):
         conv = nn.utils.fuse_conv_bn_eval(module.convolution, module.normalization).to(x.dtype)
-        return conv2d(
+        return convolve(
             x, conv.weight, conv.bias, conv.stride, conv.padding, residual=residual, activation=activation
         )
 
@@ -67,18 +70,16 @@ def test_resnet_50_gives_torchs_logits(device, dtype):
     images = nn.functional.interpolate(coarse, side, mode="bicubic").contiguous(
         memory_format=torch.channels_last
     )
-    assert_as_near_to_float64_as_torch(
-        resnet_logits, lambda model, x: model(x).logits, model, images, device, dtype
-    )
+    truth = copy.deepcopy(model).double()(images.double()).logits.detach()
+    assert_as_near_as_torch(truth, resnet_logits, conv2d, model.to(device), images.to(device, dtype))
 
 
-def whisper_states(encoder, x):
-    """Both convolutions take their GELU. The second one's result is already in the layers' order."""
+def whisper_states(encoder, x, convolve):
+    """Both convolutions take their GELU. In channels last, their result is in the layers' order."""
     encoder = encoder.to(x.dtype)
     x = x.mT.contiguous().mT
     for conv in encoder.conv1, encoder.conv2:
-        x = conv1d(x, conv.weight, conv.bias, conv.stride, conv.padding, activation="gelu")
-    assert x.mT.is_contiguous()
+        x = convolve(x, conv.weight, conv.bias, conv.stride, conv.padding, activation="gelu")
     x = x.mT + encoder.embed_positions.weight
     for layer in encoder.layers:
         x = layer(x, None)
@@ -92,6 +93,5 @@ def test_whisper_gives_torchs_encoder_states(device, dtype):
     chirp = torch.sin(3000 * torch.linspace(0, 3, 48_000) ** 2).numpy()
     extractor = transformers.AutoFeatureExtractor.from_pretrained(folder)
     mel = extractor(chirp, sampling_rate=16_000, return_tensors="pt").input_features
-    assert_as_near_to_float64_as_torch(
-        whisper_states, lambda model, x: model(x).last_hidden_state, encoder, mel, device, dtype
-    )
+    truth = copy.deepcopy(encoder).double().requires_grad_(False)(mel.double()).last_hidden_state
+    assert_as_near_as_torch(truth, whisper_states, conv1d, encoder.to(device), mel.to(device, dtype))
