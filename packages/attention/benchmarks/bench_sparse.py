@@ -100,6 +100,25 @@ def test_sparse_attention(case):
     compare(case, {"torch": peer, "torch.compile": case.compiled(peer)})
 
 
+def gathered_backward(grad_out, q, kv, out, lse, indices, grad_lse, sinks):
+    """For one sequence."""
+    scale, positions = q.shape[-1] ** -0.5, indices[0, :, 0].clamp(0, kv.shape[1] - 1)
+    keys, seen = kv[:, positions, 0], (indices >= 0) & (indices < kv.shape[1])
+    delta = (grad_out.float() * out).sum(-1)
+    p = ((q @ keys.mT).float() * scale - lse[..., None]).exp() * seen
+    ds = (p * (grad_out @ keys[..., :512].mT - delta[..., None]) * scale).to(q.dtype)
+    of_keys = ds.mT @ q + torch.nn.functional.pad(p.to(q.dtype).mT @ grad_out, (0, q.shape[-1] - 512))
+    grad_kv = torch.zeros_like(kv[0, :, 0], dtype=torch.float32)
+    grad_kv.index_add_(0, positions.flatten(), of_keys.flatten(0, 2).float())
+    grad_sinks = None if sinks is None else -((sinks - lse).exp() * delta).sum((0, 1))
+    return ds @ keys, grad_kv.to(kv.dtype).view_as(kv), grad_sinks
+
+
+@pytest.mark.parametrize("case", bench.cases(attention.DSADenseBwdOp), ids=str)
+def test_sparse_attention_backward(case):
+    compare(case, {"torch": gathered_backward, "torch.compile": case.compiled(gathered_backward)})
+
+
 @pytest.mark.parametrize("case", bench.cases(attention.KVCompressFwdOp), ids=str)
 def test_compress(case):
     compare(case, {"torch": case.reference, "torch.compile": case.compiled()})

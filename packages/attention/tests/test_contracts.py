@@ -7,6 +7,7 @@ TestContracts = contract_tests(
     lengths=("B", "S", "N", "W", "P", "L"),
     at_most={"B": 4, "G": 2, "R": 3, "W": 9, "P": 40, "Z": 32, "M": 11},
     unrepeatable=["backward_fused"],
+    scratch={"DSADenseBwdOp": 40 * 2**20},  # The gradient of 8192 keys, in float64.
     spreading={
         f"NSA{branch}Varlen{kind}Op": "Of the keys that a row does not see, some are multiplied by 0."
         for branch in ("", "Compressed")

@@ -104,6 +104,34 @@ def test_attention_over_listed_keys(queries, heads, width, length, has_sinks, de
     assert not found[0][0, 0].any()
 
 
+@pytest.mark.parametrize(("heads", "width", "has_sinks"), [(71, 576, False), (24, 512, True)])
+def test_gradients_over_listed_keys(heads, width, has_sinks, device):
+    """Many queries list each key. In float64 the reference's gradients are those of masked attention."""
+
+    def gradients(forward, grad_out, grad_lse, *inputs):
+        leaves = [tensor.clone().requires_grad_() for tensor in inputs]
+        with torch.enable_grad():
+            results = forward(*leaves[:2], indices, *(leaves[2:] or [None]))
+        return torch.autograd.grad(results, leaves, (grad_out, grad_lse))
+
+    indices, op = lists(device, 4, 100, 70), attention.DSADenseFwdOp(0.07)
+    q, kv = normal(device, 2, 4, heads, width), normal(device, 2, 100, 1, width)
+    inputs = [normal(device, 2, 4, heads, 512), normal(device, 2, 4, heads).float(), q, kv]
+    inputs += [normal(device, heads) + 5] if has_sinks else []
+    found = watched(lambda *given: gradients(op, *given), *inputs)
+    accuracy.expect(lambda *given: gradients(op.reference, *given), inputs).check(found)
+    assert not found[0][0, 0].any()
+    assert not found[1][:, 0].any()
+    indices[0, 0] = indices[0, 1]  # Autograd gives NaN for a softmax of nothing.
+    wide = [tensor.double() for tensor in inputs]
+    expected = gradients(lambda q, kv, *rest: masked_attention(q, kv[:, :, 0], *rest), *wide)
+    saved = op.reference(*wide[2:4], indices, *wide[4:])
+    of_reference = attention.DSADenseBwdOp(0.07).reference(
+        wide[0], *wide[2:4], *saved, indices, wide[1], *wide[4:]
+    )
+    torch.testing.assert_close(of_reference[: len(expected)], expected)
+
+
 def quantized(keys):
     """Return FlashMLA's rows of 656 bytes, and the keys that they stand for."""
     latent = keys[..., :512].float().unflatten(-1, (4, 128))

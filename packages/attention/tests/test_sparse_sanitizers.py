@@ -1,4 +1,4 @@
-"""The paged indexer, KV compression and NSA under compute-sanitizer, on cases that end inside a tile."""
+"""The paged indexer, KV compression, DSA's gradients and NSA under compute-sanitizer, at odd sizes."""
 
 import pytest
 
@@ -23,6 +23,10 @@ for tokens, offsets in (9, ints(0, 5, 8)), (2, None):
 for ratio in 4, 37:
     f.compress_kv(new(2, 75, 48), new(2, 75, 48), new(ratio, 48), overlap=True)
 """,
+    "dsa_backward": """
+q, kv, lists = new(1, 2, 71, 520), new(1, 50, 1, 520), ints([[list(range(-1, 51)) + [49] * 20]] * 2)
+f.DSADenseBwdOp()(new(1, 2, 71, 512), q, kv, new(1, 2, 71, 512), new(1, 2, 71).float(), lists)
+""",
     "nsa": """
 q, k, k_cmp = (new(n, heads, 72).requires_grad_() for n, heads in ((640, 3), (640, 1), (40, 1)))
 offsets = ints(0, 601, 601, 635), ints(0, 38, 38, 40)
@@ -42,6 +46,6 @@ def test_no_access_is_out_of_bounds(name):
 
 @pytest.mark.gpu
 @pytest.mark.full
-@pytest.mark.parametrize("name", ["paged_indexer", "nsa"])
+@pytest.mark.parametrize("name", ["paged_indexer", "dsa_backward", "nsa"])
 def test_no_access_to_shared_memory_races(name):
     racecheck(SETUP + CALLS[name] + "torch.cuda.synchronize()")

@@ -44,6 +44,7 @@ from tileops.attention.ops.paged import (
 )
 from tileops.attention.ops.sdpa import SDPAFwdOp
 from tileops.attention.ops.sparse import (
+    DSADenseBwdOp,
     DSADenseFwdOp,
     DSAPagedFwdOp,
     FP8LightningIndexerFwdOp,
@@ -55,6 +56,7 @@ from tileops.attention.ops.sparse import (
 from tileops.attention.ops.varlen import GQAVarlenBwdOp, GQAVarlenFwdOp, GQAVarlenLseFwdOp
 
 __all__ = [
+    "DSADenseBwdOp",
     "DSADenseFwdOp",
     "DSAPagedFwdOp",
     "FP8LightningIndexerFwdOp",

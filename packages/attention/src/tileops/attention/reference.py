@@ -18,6 +18,7 @@ from tileops.attention.reference_nsa import nsa_compressed_varlen_fwd as nsa_com
 from tileops.attention.reference_nsa import nsa_top_k_varlen_fwd as nsa_top_k_varlen_fwd
 from tileops.attention.reference_nsa import nsa_varlen_bwd as nsa_varlen_bwd
 from tileops.attention.reference_nsa import nsa_varlen_fwd as nsa_varlen_fwd
+from tileops.attention.reference_sparse import dsa_dense_bwd as dsa_dense_bwd
 from tileops.attention.reference_sparse import dsa_dense_fwd as dsa_dense_fwd
 from tileops.attention.reference_sparse import dsa_paged_fwd as dsa_paged_fwd
 from tileops.attention.reference_sparse import fp8_lightning_indexer_fwd as fp8_lightning_indexer_fwd

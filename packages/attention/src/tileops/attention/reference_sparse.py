@@ -111,6 +111,40 @@ def dsa_dense_fwd(
     return _over_rows(q, kv[:, :, 0], (sequences, indices * listed), listed, sinks, sm_scale)
 
 
+def dsa_dense_bwd(
+    grad_out: Tensor,
+    q: Tensor,
+    kv: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    indices: Tensor,
+    grad_lse: Tensor | None = None,
+    sinks: Tensor | None = None,
+    *,
+    sm_scale: float | None,
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    scale, length = sm_scale or q.shape[-1] ** -0.5, kv.shape[1]
+    shared = (widened(grad_out) * widened(out)).sum(-1) - (0 if grad_lse is None else grad_lse)
+    lse = lse.masked_fill(lse == -math.inf, math.inf)
+    # An entry that names no key takes one more, of zeros.
+    padded = torch.nn.functional.pad(widened(kv[:, :, 0]), (0, 0, 0, 1))
+    positions = indices[:, :, 0].long().masked_fill(indices[:, :, 0] < 0, length).clamp(max=length)
+    sequences = torch.arange(len(q), device=q.device).view(-1, 1, 1)
+    grad_q, grad_kv = torch.empty_like(q, memory_format=torch.contiguous_format), torch.zeros_like(padded)
+    for rows in row_slices(q.shape[1], len(q) * indices.shape[-1] * q.shape[-1]):
+        places = sequences, positions[:, rows]
+        keys, queries, grads = padded[places], widened(q[:, rows]), widened(grad_out[:, rows])
+        is_skipped = positions[:, rows, None] == length
+        weights = (queries @ keys.mT * scale - lse[:, rows, :, None]).exp().to(keys.dtype)
+        of_scores = weights * (grads @ keys[..., :_LATENT].mT - shared[:, rows, :, None]) * scale
+        p, ds = (widened(t.masked_fill(is_skipped, 0).to(q.dtype)) for t in (weights, of_scores))
+        grad_q[:, rows], of_keys = ds @ keys, ds.mT @ queries
+        of_keys[..., :_LATENT] += p.mT @ grads
+        grad_kv.index_put_(places, of_keys, accumulate=True)
+    grad_sinks = None if sinks is None else -((sinks - lse).exp() * shared).sum((0, 1)).to(sinks.dtype)
+    return grad_q, grad_kv[:, :length, None].to(kv.dtype).contiguous(), grad_sinks
+
+
 def dsa_paged_fwd(
     q: Tensor,
     kv_cache: Tensor,

@@ -329,6 +329,24 @@ class SparseAttentionFwdInterface(KernelInterface):
         """Return a new output and log-sum-exp. Q is dense and contiguous, and V only gives a value's size."""
 
 
+class SparseAttentionBwdInterface(KernelInterface):
+    """The gradients of that, for keys that are not paged."""
+
+    request = SparseAttentionCall
+
+    @abstractmethod
+    def forward(
+        self,
+        inputs: Inputs,
+        indices: Tensor,
+        grad_out: Tensor,
+        grad_lse: Tensor | None,
+        out: Tensor,
+        lse: Tensor,
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Return new, contiguous gradients of q, the keys and any sinks. Only the keys may have strides."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class KVCompressCall(CallSpec):
     """Windows of ``ratio`` tokens. With ``overlap`` an entry pools the window before its own too."""

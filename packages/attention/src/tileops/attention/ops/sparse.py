@@ -19,6 +19,7 @@ from tileops.attention.kernels.call_spec import (
     KVCompressFwdInterface,
     PagedIndexerCall,
     PagedIndexerFwdInterface,
+    SparseAttentionBwdInterface,
     SparseAttentionCall,
     SparseAttentionFwdInterface,
     TopKSelectCall,
@@ -27,6 +28,7 @@ from tileops.attention.kernels.call_spec import (
 from tileops.attention.kernels.decode.latent_wgmma import VALUE_DIM
 from tileops.attention.kernels.sparse.compress import KVCompressKernel
 from tileops.attention.kernels.sparse.indexer import IndexerKernel
+from tileops.attention.kernels.sparse.listed_backward import ListedBackwardKernel
 from tileops.attention.kernels.sparse.listed_latents import ListedLatentsKernel
 from tileops.attention.kernels.sparse.paged_indexer import PagedIndexerKernel
 from tileops.attention.kernels.sparse.top_k import TopKSelectKernel
@@ -160,6 +162,12 @@ class _SparseOp(Op):
     def _attend(
         self, q: Tensor, keys: Tensor, indices: Tensor, sinks: Tensor | None, **paging: Any
     ) -> tuple[Tensor, Tensor]:
+        kernel, inputs = self._prepare(q, keys, sinks, **paging)
+        results: tuple[Tensor, Tensor] = kernel(inputs, indices)
+        return results
+
+    def _prepare(self, q: Tensor, keys: Tensor, sinks: Tensor | None, **paging: Any) -> tuple[Any, Inputs]:
+        """Return the call's kernel and its inputs."""
         check_count(f"an input of {self.spec.name}", "heads in all", q.shape[:-1].numel())
         quantized = keys.dtype == torch.uint8
         k = as_heads(as_pairs(keys, q.dtype) if quantized else keys)
@@ -173,8 +181,7 @@ class _SparseOp(Op):
         )
         scale = self.sm_scale or q.shape[-1] ** -0.5
         inputs = Inputs(q, k, q[..., :VALUE_DIM], scale, 0.0, UNBOUNDED, UNBOUNDED, sinks=sinks, **paging)
-        results: tuple[Tensor, Tensor] = self.kernel_for("attention", call)(inputs, indices)
-        return results
+        return self.kernel_for("attention", call), inputs
 
 
 class DSADenseFwdOp(_SparseOp):
@@ -194,6 +201,33 @@ class DSADenseFwdOp(_SparseOp):
         self, q: Tensor, kv: Tensor, indices: Tensor, sinks: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         return self._attend(q, kv, indices, sinks)
+
+
+class DSADenseBwdOp(_SparseOp):
+    """The gradients of `DSADenseFwdOp` for q, kv and any sinks.
+
+    That of ``kv`` is summed by float64 atomics, in no fixed order. So an element that lies almost exactly
+    between two values of its dtype, or whose terms cancel, may differ in its last bits from run to run.
+    """
+
+    kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {"listed_backward": ListedBackwardKernel}
+    interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"attention": SparseAttentionBwdInterface}
+    strided_inputs = ("kv",)
+
+    def forward(
+        self,
+        grad_out: Tensor,
+        q: Tensor,
+        kv: Tensor,
+        out: Tensor,
+        lse: Tensor,
+        indices: Tensor,
+        grad_lse: Tensor | None = None,
+        sinks: Tensor | None = None,
+    ) -> tuple[Tensor | None, ...]:
+        kernel, inputs = self._prepare(q, kv, sinks)
+        gradients: tuple[Tensor | None, ...] = kernel(inputs, indices, grad_out, grad_lse, out, lse)
+        return gradients
 
 
 class DSAPagedFwdOp(_SparseOp):

@@ -120,26 +120,48 @@ _listed:
   q: &q {dtype: T, shape: "[B, S, R, D]"}
   sinks: &sinks {dtype: U, shape: "[R]", optional: true}
   outputs: &outputs
-    out: {dtype: T, shape: "[B, S, R, 512]"}
-    lse: {dtype: float32, shape: "[B, S, R]"}
+    out: &out {dtype: T, shape: "[B, S, R, 512]"}
+    lse: &lse {dtype: float32, shape: "[B, S, R]"}
 
 DSADenseFwdOp:
   <<: *op
-  signature:
+  signature: &dense
     forall: {<<: *sizes, N: Dim}
     splits: [B, S, R]
     params: *params
     shape_rules: [*key_size, *list_size, *scale, N <= 2**29]
     inputs:
       q: *q
-      kv: {dtype: T, shape: "[B, N, 1, D]"}
-      indices: {dtype: int32, shape: "[B, S, 1, L]", values: "randint(-1, N + 1)", requires: [-1 <= entry <= N]}
+      kv: &kv {dtype: T, shape: "[B, N, 1, D]"}
+      indices: &indices {dtype: int32, shape: "[B, S, 1, L]", values: "randint(-1, N + 1)", requires: [-1 <= entry <= N]}
       sinks: *sinks
     outputs: *outputs
+  backward: {op: DSADenseBwdOp, saves: [q, kv, out, lse, indices, sinks]}
   roofline: {flops: "2 * B * S * R * L * (D + 512)"}
-  workloads:
+  workloads: &dense_rows
     - {B: 1, S: 1024, N: 8192, R: 128, D: 576, L: 2048, T: bfloat16, label: deepseek-v3.2-1024-of-8192}
     - {B: 1, S: 2048, N: 8192, R: 64, D: 512, L: 512, T: bfloat16, U: float32, some: [sinks], label: deepseek-v4-2048-of-8192}
+
+DSADenseBwdOp:
+  <<: *op
+  signature:
+    <<: *dense
+    splits: [{along: B, sums: true}]
+    inputs:
+      grad_out: *out
+      q: *q
+      kv: *kv
+      out: *out
+      lse: {<<: *lse, values: "uniform(6, 7)"}
+      indices: *indices
+      grad_lse: {<<: *lse, optional: true}
+      sinks: *sinks
+    outputs:
+      grad_q: *q
+      grad_kv: *kv
+      grad_sinks: {dtype: U, shape: "[R]", nullable: true}
+  roofline: {flops: "2 * B * S * R * L * (3 * D + 1024)"}
+  workloads: *dense_rows
 
 DSAPagedFwdOp:
   <<: *op
