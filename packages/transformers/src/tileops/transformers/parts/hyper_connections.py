@@ -1,5 +1,6 @@
 """Manifold-constrained hyper-connections (mHC), and the decoder layers that mix their residual streams."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -130,8 +131,10 @@ def _layer_forms(module: Any) -> list[str]:
     is_known = first == "hidden_states" and set(rest) <= {*_KEYWORDS, "input_ids", "kwargs"}
     if not (is_known and all(_forms(module._modules[name]) for name in _CONNECTIONS)):
         return []
+    childless = copy.copy(module)  # Random weights for the children would take long, and go unused.
+    vars(childless)["_modules"] = {}
     forms = _WITH_TOKEN_IDS, _WITH_INDICES, _RECURRENT
-    return [form for form in forms if probe.agree(module, nn.Module, _layer_trial, form)]
+    return [form for form in forms if probe.agree(childless, nn.Module, _layer_trial, form)]
 
 
 def _layer_trial(module: Any, form: str) -> Any:
@@ -157,7 +160,6 @@ def _layer_trial(module: Any, form: str) -> Any:
         "post_attention_layernorm": torch.square,
         "mlp": torch.asinh,
     }
-    module._modules.clear()
     vars(module).update({name: child(function) for name, function in functions.items()})
     x = probe.activations(2, width=2 * _VECTOR)
     names = [*_KEYWORDS, "input_ids", "further"]
