@@ -6,7 +6,7 @@ must also have listed the key's block. So one schedule for each pass serves both
 """
 
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tileops.attention.kernels.call_spec import Blocks, NSACall
 from tileops.attention.kernels.common.arguments import Strides
@@ -34,11 +34,20 @@ class NSAKernel(Kernel):
 
     @classmethod
     def variant_for(cls, call: NSACall) -> AttentionVariant:
-        unused: Any = {"mask_dtype": None, "sinks_dtype": None}
-        unused |= dict.fromkeys(("latent", "mask_pairs", "softcap", "fp8_cache"), False)
-        sizes = call.width, call.value_width
-        flags = {"pdl": call.arch >= 90, "batch_invariant": is_batch_invariant()}
-        return AttentionVariant(dtype_name(call.dtype), "packed", *sizes, **flags, **unused)
+        return AttentionVariant(
+            dtype=dtype_name(call.dtype),
+            layout="packed",
+            head_dim=call.width,
+            value_dim=call.value_width,
+            latent=False,
+            mask_dtype=None,
+            mask_pairs=False,
+            softcap=False,
+            sinks_dtype=None,
+            pdl=call.arch >= 90,
+            fp8_cache=False,
+            batch_invariant=is_batch_invariant(),
+        )
 
 
 class Divisor(NamedTuple):
