@@ -29,7 +29,8 @@ def flex(case):
     """Return the attention as a function of q, k and v. Making its block mask is not timed."""
     tokens, kv_heads, group = (case.binding.indices[name] for name in "SGR")
     size = case.arguments["block_size"]
-    if (lists := named_inputs(case).get("block_indices")) is None:
+    given = named_inputs(case)
+    if (lists := given.get("block_indices")) is None:
         keys, heads = tokens // size, None
 
         def sees(b, h, i, j):
@@ -41,7 +42,7 @@ def flex(case):
         def sees(b, h, i, j):
             return listed[i, h // group, j // size] & (j <= i)
 
-    mask = torch.compile(flex_attention.create_block_mask)(sees, None, heads, tokens, keys)
+    mask = torch.compile(flex_attention.create_block_mask)(sees, None, heads, tokens, keys, given["q"].device)
     compiled = torch.compile(flex_attention.flex_attention, dynamic=False)
 
     def attend(*tensors):
