@@ -2,12 +2,14 @@
 
 import itertools
 import math
+from functools import partial
 
 import pytest
 import torch
 
 from tileops import pool
 from tileops.core import accuracy
+from tileops.pool.ops import windowed
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 FORMATS = pytest.mark.parametrize("channels_last", [False, True], ids=["nchw", "nhwc"])
@@ -205,3 +207,16 @@ def test_mean_pooling(chunk_size, offsets, device):
         return torch.stack(means + [x[:, :0].sum(1)] * (rows - len(means)), 1)
 
     check(lambda x: pool.mean_pooling(x, chunk_size, cu_seqlens), oracle, x, device, channels_last=False)
+
+
+@pytest.mark.gpu
+def test_offsets_of_64_bits(monkeypatch):
+    """The programs for huge tensors, on small ones. No other test has these params, so no plan serves."""
+    monkeypatch.setattr(windowed, "_INT32_OFFSETS", 0)
+    shape = (2, 3, 11, 14)
+    windows = [sliding(size, 2, 1, 1) for size in shape[2:]]
+    maximum = partial(pool.max_pool2d, kernel_size=2, stride=1, padding=1)
+    check_maximum(maximum, windows, shape, torch.float32, "cuda", channels_last=True)
+    windows = [adaptive(size, 4) for size in shape[2:]]
+    maximum = partial(pool.adaptive_max_pool2d, output_size=4)
+    check_maximum(maximum, windows, shape, torch.float32, "cuda", channels_last=False)
