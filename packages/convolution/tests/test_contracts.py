@@ -11,4 +11,11 @@ TestContracts = contract_tests(
     in_full=("Conv2dFwdOp", "ConvFwdOp", "ConvBwdOp"),  # The other ranks differ only in their views.
     scratch=dict.fromkeys(("ConvFwdOp", "ConvBwdOp", "Conv2dFwdOp", "Conv3dFwdOp"), SCRATCH),
     spreading={"ConvBwdOp": "The kernels multiply zeros beyond the gradient's edge. See test_kernels.py."},
+    # The default tier has a close relative of each.
+    nightly=(
+        r"compiles\[.*(?<!conv_gather)-sm80\]",
+        r"compiles\[.*(conv_gather|weight_grad_gather|bias_grad)-sm90\]",
+        r"new_lengths\[.*-all\]",
+        r"(compile_equal_blocks|compile_cold|gradients_(compiled|of_every_variant))\[Conv(Bwd|2dFwd)Op-",
+    ),
 )

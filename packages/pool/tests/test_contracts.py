@@ -1,7 +1,5 @@
 """The tests that follow from the specs: in full for enough ops to have each reducer and kind of window."""
 
-import pytest
-
 from tileops.testing import contract_tests
 
 TestContracts = contract_tests(
@@ -15,8 +13,6 @@ TestContracts = contract_tests(
         "AdaptiveMaxPool2dFwdOp",
         "MeanPoolingFwdOp",
     ),
+    # Sixteen ops take minutes over these. The other files vary each param, and count programs.
+    nightly=("params_change_the_output", "gradients_of_every_variant", "new_lengths"),
 )
-
-# Sixteen ops with many params take minutes over these. The other files vary each param, and count programs.
-for slow in ("params_change_the_output", "gradients_of_every_variant", "new_lengths"):
-    pytest.mark.nightly(getattr(TestContracts, f"test_{slow}"))

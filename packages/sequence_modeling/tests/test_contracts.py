@@ -7,4 +7,6 @@ TestContracts = contract_tests(
     lengths=("L", "B", "S"),
     at_most={"B": 2},
     scratch={"MHCPreBwdOp": 40 * 2**20, "EngramGateConvBwdOp": 160 * 2**20},
+    # Each op builds up to five programs, and the references unroll into large graphs.
+    nightly=(r"-(sm80|all)\]", r"(compile\w+|opcheck|every_variant)\[(Engram|MHCPre)\w+-cpu\]"),
 )

@@ -189,3 +189,15 @@ def test_stated_values_keep_their_sign_and_indices_stay():
     q, _, *stated = rope.draw(BY_NAME["large"]).inputs
     assert torch.equal(q, 16 * rope.ordinary.inputs[0])
     assert all(map(torch.equal, stated, rope.ordinary.inputs[2:]))
+
+
+def test_nightly_postpones_only_what_it_names_and_needs_no_gpu():
+    tests = contract_tests("transform", nightly=(r"opcheck\[.*Fwd", "workload"))
+
+    def postponed(method):
+        cases = method.pytestmark[0].args[1]
+        return {case.id for case in cases if any(mark.name == "nightly" for mark in case.marks)}
+
+    on_the_cpu = set() if torch.cuda.is_available() else {"HadamardTransformFwdOp-cpu"}
+    assert postponed(tests.test_opcheck) == on_the_cpu
+    assert not postponed(tests.test_workload)

@@ -1,6 +1,7 @@
 """Which contracts each op of a family gets, as a pytest class."""
 
 import importlib
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -64,6 +65,7 @@ def contract_tests(
     at_most: Mapping[str, int] | None = None,
     inert: Mapping[str, str] | None = None,
     spreading: Mapping[str, str] | None = None,
+    nightly: Collection[str] = (),
 ) -> type:
     """Return the contract tests of a family's implemented ops. Assign them to a name that starts with Test.
 
@@ -81,6 +83,8 @@ def contract_tests(
         inert: For each param that cannot change the output, as ``"Op.param"``, the reason.
         spreading: For each op in which a NaN reaches more elements than in its reference, the reason. The
             family then has to test how far it gets.
+        nightly: Regular expressions, sought in a test's name, for slow tests that are to wait for that tier.
+            They apply only to tests that need no GPU.
     """
     installed = families()
     if family not in installed:
@@ -114,7 +118,15 @@ def contract_tests(
     brief = set() if in_full is None else specs.keys() - set(in_full)
     contracts = contracts_of(subjects, list(specs.values()), scratch or {}, brief, inert or ())
     exempt = {(edges.non_finite.__name__, name) for name in spreading or ()}
-    return _as_class([one for one in contracts if (one.kind, one.id.partition("-")[0]) not in exempt])
+    kept = (one for one in contracts if (one.kind, one.id.partition("-")[0]) not in exempt)
+    return _as_class([_postponed(one, nightly) for one in kept])
+
+
+def _postponed(contract: Contract, patterns: Collection[str]) -> Contract:
+    name = f"test_{contract.kind}[{contract.id}]"
+    if "gpu" in contract.marks or not any(re.search(pattern, name) for pattern in patterns):
+        return contract
+    return replace(contract, marks=(*contract.marks, "nightly"))
 
 
 def contracts_of(
