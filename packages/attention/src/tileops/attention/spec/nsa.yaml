@@ -84,7 +84,13 @@ NSATopKVarlenFwdOp:
       sm_scale: {type: float | None, default: null}
     let: *compressed_let
     shape_rules: [*counts, *key_size, *block_size, *scale, 0 < top_k <= 32]
-    inputs: {q: *q, k_cmp: *k_cmp, lse: *saved_lse, cu_seqlens: *offsets, cu_seqlens_cmp: *cmp_offsets}
+    inputs:
+      q: *q
+      # Tests then scale only q. With both tiny, all blocks tie within float32's rounding, and no choice is the true one.
+      k_cmp: {<<: *k_cmp, values: "uniform(-2, 2)"}
+      lse: *saved_lse
+      cu_seqlens: *offsets
+      cu_seqlens_cmp: *cmp_offsets
     outputs:
       block_indices: {dtype: int32, shape: "[S, G, top_k]"}
   roofline: {flops: "2 * pairs * D"}
