@@ -11,8 +11,9 @@ from workspace import ROOT
 
 PAGE = ROOT / "docs/models.md"
 _TEMPLATE = """\
-<!-- Written by tools/models_page.py. -->
 # Models and checkpoints
+
+<!-- Written by tools/models_page.py. -->
 
 [`patch`](../packages/transformers/README.md#patchmodel-unpatchmodel) takes any transformers model,
 and reports which of its parts it has replaced. This page is about the rest.
