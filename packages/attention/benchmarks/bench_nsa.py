@@ -13,10 +13,6 @@ FORWARD = attention.NSACompressedVarlenFwdOp, attention.NSAVarlenFwdOp
 BACKWARD = attention.NSACompressedVarlenBwdOp, attention.NSAVarlenBwdOp
 
 
-def cases(*op_types):
-    return [case for op_type in op_types for case in bench.cases(op_type)]
-
-
 def compare(case, peers, **options):
     bench.Runner(case.op_type(**case.arguments), case).compare(peers, **options)
 
@@ -82,14 +78,19 @@ class AfterForward(bench.Case):
         return inputs
 
 
+def forward_cases():
+    return [*bench.cases(attention.NSACompressedVarlenFwdOp), *bench.cases(attention.NSAVarlenFwdOp)]
+
+
 def backward_cases():
+    rows = *bench.cases(attention.NSACompressedVarlenBwdOp), *bench.cases(attention.NSAVarlenBwdOp)
     return [
-        AfterForward(case.op_type, {**case.arguments, **case.binding.indices}, id=case.id, group=case.group)
-        for case in cases(*BACKWARD)
+        AfterForward(row.op_type, {**row.arguments, **row.binding.indices}, id=row.id, group=row.group)
+        for row in rows
     ]
 
 
-@pytest.mark.parametrize("case", cases(*FORWARD), ids=str)
+@pytest.mark.parametrize("case", forward_cases(), ids=str)
 def test_forward(case):
     attend = flex(case)
     compare(case, {"flex": lambda q, k, v, *_: attend(q, k, v)}, check_peer=same_output)
@@ -147,7 +148,7 @@ def fla_peer(fla, case):
 
 
 def fla_cases():
-    every = [*cases(*FORWARD), *bench.cases(attention.NSATopKVarlenFwdOp), *backward_cases()]
+    every = [*forward_cases(), *bench.cases(attention.NSATopKVarlenFwdOp), *backward_cases()]
     return [case for case in every if case.arguments["block_size"] == 64]
 
 
