@@ -129,12 +129,12 @@ def test_in_float32_a_model_computes_what_it_did_past_its_top_k(build, kind, cal
 def test_in_16_bits_training_is_as_near_to_float32_as_unpatched(build, kind, autocast, device):
     ids = IDS[:, :8]  # All keys are among the top k, so that rounding cannot pick another.
     truths = states_and_gradients(build(kind, device), ids)
-    model = build(kind, device, torch.float32 if autocast else torch.bfloat16).train()
-    model.gradient_checkpointing_enable()
+    models = [build(kind, device, torch.float32 if autocast else torch.bfloat16).train() for _ in range(2)]
+    assert {"layers.1", "layers.1.ffn_hc"} <= patch(models[1]).replaced.keys()
+    for model in models:
+        model.gradient_checkpointing_enable()
     with torch.autocast(device, torch.bfloat16, enabled=autocast):
-        unpatched = states_and_gradients(model, ids)
-        assert {"layers.1", "layers.1.ffn_hc"} <= patch(model).replaced.keys()
-        patched = states_and_gradients(model, ids)
+        unpatched, patched = (states_and_gradients(model, ids) for model in models)
     for ours, theirs, truth in zip(patched, unpatched, truths, strict=True):
         assert ours.dtype == theirs.dtype
         assert (ours - truth).norm() <= 2 * (theirs - truth).norm() + 2**-7 * truth.norm()

@@ -1,7 +1,6 @@
 """What each rank checks: that a sharded training step runs the fused ops, and gives the right gradients."""
 
 import copy
-import itertools
 import sys
 from unittest import mock
 
@@ -13,13 +12,12 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.distributed import DistributedConfig
-from transformers.distributed.tensor_parallel import apply_tensor_parallelism
 
 from tileops.core import Op
 from tileops.records import capture
 from tileops.transformers import patch, unpatch
 
-DEVICE = sys.argv[1]
+DEVICE, FOLDER = sys.argv[1:]
 SIZES = {"vocab_size": 512, "hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2}
 HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
 # Each token takes every expert, so that the router has no close call.
@@ -61,15 +59,15 @@ def check_fsdp(mesh, whole, ops):
     check_step(whole, sharded, {"LinearCrossEntropyFwdOp", *ops}, rows)
 
 
-def check_plan(mesh, by_expert, patch_first):
+def check_plan(mesh, by_expert):
     """transformers' plans split heads and each expert's columns, or else share out the experts."""
     whole = new_model("qwen3_moe", **EXPERTS, attention_bias=True)
-    sharded = copy.deepcopy(whole)
-    sharded.config.distributed_config = DistributedConfig(enable_expert_parallel=by_expert)
-    steps = patch, lambda model: apply_tensor_parallelism(model, mesh)  # `from_pretrained` calls the second.
-    for step in steps if patch_first else reversed(steps):
-        step(sharded)
-    assert isinstance(sharded.model.layers[0].mlp.experts.down_proj, DTensor)
+    whole.save_pretrained(FOLDER)
+    torch.distributed.barrier()
+    settings = DistributedConfig(tp_size=mesh.size(), enable_expert_parallel=by_expert)
+    sharded = AutoModelForCausalLM.from_pretrained(FOLDER, distributed_config=settings).to(DEVICE)
+    patch(sharded)
+    assert mesh.size() == 1 or any(isinstance(weight, DTensor) for weight in sharded.parameters())
     check_step(whole, sharded, {"MoEExpertsFwdOp", "LinearFwdOp"})
     ids = torch.randint(512, (2, 20)).to(DEVICE)
     with torch.no_grad():
@@ -88,7 +86,7 @@ if __name__ == "__main__":
     adapters = peft.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False)
     adapted = peft.get_peft_model(new_model("qwen3"), adapters, autocast_adapter_dtype=False)
     check_fsdp(everyone, adapted, {"LoRALinearFwdOp"})
-    for settings in itertools.product((False, True), repeat=2):
-        check_plan(everyone, *settings)
+    check_plan(everyone, by_expert=False)
+    check_plan(everyone, by_expert=True)
     torch.distributed.destroy_process_group()
     print("all passed")

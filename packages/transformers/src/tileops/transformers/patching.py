@@ -30,9 +30,8 @@ from tileops.transformers.parts import (
 )
 from tileops.transformers.parts.base import Part, Replacement, arguments_of, subclass
 from tileops.transformers.quantized import QuantizedModule
-from tileops.transformers.quantized.targets import is_experts
 from tileops.transformers.support import HALF_DTYPES, has_hub_kernel, has_own_forward, original_class
-from tileops.transformers.tensor_parallel import is_sharded, set_class
+from tileops.transformers.tensor_parallel import is_patchable, set_class
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
@@ -178,8 +177,7 @@ def _choose(model: nn.Module, parts: list[Part]) -> tuple[dict[str, type[nn.Modu
             continue
         if isinstance(module, QuantizedModule):  # It runs on the ops as it is.
             continue
-        has_weights = isinstance(module, nn.Linear) or is_experts(module)
-        is_wrapped = has_own_forward(module) and not (has_weights and is_sharded(module))
+        is_wrapped = has_own_forward(module) and not is_patchable(module)
         if not is_wrapped and (key := probe.likeness(module)) not in known:
             known[key] = next(filter(None, (part.class_for(module) for part in parts)), None)
         if not is_wrapped and (kind := known[key]):

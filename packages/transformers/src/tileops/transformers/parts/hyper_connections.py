@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from tileops.sequence_modeling import mhc_post, mhc_pre
 from tileops.transformers.parts import probe
 from tileops.transformers.parts.base import Part, Replacement, arguments_of, form_of
+from tileops.transformers.parts.rotary import CACHE
 from tileops.transformers.support import FLOAT_DTYPES, is_plain_tensor, is_unaltered, original_forward
 
 _STREAMS = range(2, 5)
@@ -25,11 +26,13 @@ _RECURRENT = "recurrent"
 _KEYWORDS = {
     "attention_mask": None,
     "position_ids": None,
-    "past_key_values": None,
+    CACHE: None,
     "use_cache": False,
     "position_embeddings": None,
     "prev_topk_indices": None,
 }
+# Since transformers renamed the cache, V4's layer names these too, and so hands on their defaults.
+_NAMED_BY_V4 = ("attention_mask", "position_ids", CACHE, "position_embeddings") if CACHE == "cache" else ()
 
 
 class HyperConnection(Replacement):
@@ -40,12 +43,13 @@ class HyperConnection(Replacement):
             return original_forward(self)(self, hidden_streams)
         if any(weight.dtype != hidden_streams.dtype for weight in weights):
             weights = [weight.float() for weight in weights]
+        norm = vars(self.input_norm)
         return mhc_pre(
             hidden_streams,
             *weights,
             sinkhorn_iters=self.hc_sinkhorn_iters,
             eps=self.hc_eps,
-            norm_eps=self.input_norm.eps,
+            norm_eps=norm["eps" if "eps" in norm else "variance_epsilon"],
         )
 
 
@@ -53,7 +57,8 @@ class ConnectedLayer(Replacement):
     """It calls all its children, and differs from its own class only in how it mixes the streams."""
 
     def forward(self: Any, hidden_states: Tensor, *given: Any, **named: Any) -> Any:
-        if given or not (isinstance(self.attn_hc, HyperConnection) and _are_served(hidden_states)):
+        is_unusual = given or (CACHE == "cache" and "past_key_values" in named)  # That name is deprecated.
+        if is_unusual or not (isinstance(self.attn_hc, HyperConnection) and _are_served(hidden_states)):
             return original_forward(self)(self, hidden_states, *given, **named)
         return _layer(self, form_of(type(self)), hidden_states, named)
 
@@ -80,13 +85,13 @@ def _layer(module: Any, form: str, streams: Tensor, named: dict[str, Any]) -> An
 def _attention(module: Any, form: str, x: Tensor, named: dict[str, Any]) -> tuple[Tensor, Any]:
     """Return the output, and any indices that the next layer is to get."""
     if form == _WITH_TOKEN_IDS:
-        return module(x, **named)[0], None
+        return module(x, **{**dict.fromkeys(_NAMED_BY_V4), **named})[0], None
     if form == _WITH_INDICES:
         out, _, indices = module(hidden_states=x, **{**_KEYWORDS, **named})
         return out, indices
     further = {name: value for name, value in named.items() if name not in _KEYWORDS}
-    cache, mask = named.get("past_key_values"), named.get("attention_mask")
-    return module(hidden_states=x, cache_params=cache, attention_mask=mask, **further), None
+    cache = {"cache" if CACHE == "cache" else "cache_params": named.get(CACHE)}
+    return module(hidden_states=x, attention_mask=named.get("attention_mask"), **cache, **further), None
 
 
 def _mixed(output: Tensor, streams: Tensor, post: Tensor, mix: Tensor) -> Tensor:
