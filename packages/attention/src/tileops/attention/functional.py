@@ -223,7 +223,7 @@ def nsa_top_k(
     block_size: int = 64,
     sm_scale: float | None = None,
 ) -> Tensor:
-    """Return the blocks that weigh the most in `nsa_compressed_attention`; see `NSATopKVarlenFwdOp`."""
+    """Return the likeliest blocks under `nsa_compressed_attention`; see `NSATopKVarlenFwdOp`."""
     op = shared_op(NSATopKVarlenFwdOp, top_k, block_size, sm_scale)
     block_indices: Tensor = op(q, k_cmp, lse, cu_seqlens, cu_seqlens_cmp)
     return block_indices

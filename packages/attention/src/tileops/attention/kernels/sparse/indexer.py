@@ -174,7 +174,7 @@ class IndexerTile:
     def scale(self, index: Expr) -> Expr:
         return T.if_then_else(self.args.has_k_scale != 0, self.args.k_scale[index, 0], T.float32(1))
 
-    def boxes(self, first_key: Expr) -> tuple[list[Expr], list[list[Expr]]]:
+    def tma_loads(self, first_key: Expr) -> tuple[list[Expr], list[list[Expr]]]:
         """Return the first three axes of K, and on them the corner of each equal part of a block."""
         return [self.args.batch, self.args.keys, self.args.groups], [
             [self.sequence, first_key, self.key_head]
@@ -332,7 +332,7 @@ def _upcast_k(fragment: Buffer, block: SwizzledTile, first_row: Expr) -> None:
 def _load_k(tile: IndexerTile, smem: Buffer, pipeline: Pipeline, first_key: Expr) -> None:
     """Start to load a block into the next stage. To TMA, two FP8 values are one 16-bit element."""
     args = tile.args
-    axes, corners = tile.boxes(first_key)
+    axes, corners = tile.tma_loads(first_key)
     box = [1, BLOCK_KEYS // len(corners), 1, SWIZZLE_ELEMENTS]
     strides = [*(16 * stride for stride in args.k_strides), 2]
     descriptor = tma.tensor_map(args.k.data, "float16", [*axes, SWIZZLE_ELEMENTS], strides, box)

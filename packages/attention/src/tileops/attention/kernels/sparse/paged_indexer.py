@@ -156,7 +156,7 @@ class _PagedTile(IndexerTile):
     def scale(self, index: Expr) -> Expr:
         return self.args.k_scale[index, 0]
 
-    def boxes(self, first_key: Expr) -> tuple[list[Expr], list[list[Expr]]]:
+    def tma_loads(self, first_key: Expr) -> tuple[list[Expr], list[list[Expr]]]:
         corners = [[*self._place(first_key + row), 0] for row in range(0, BLOCK_KEYS, self.page_rows)]
         return [self.paging.pages, self.paging.page_size, 1], corners
 

@@ -28,12 +28,12 @@ class Divisor(NamedTuple):
 
 
 class Axis(NamedTuple):
-    """The sizes of a spatial axis, and how many ``boxes`` cover the target's pixels of one phase."""
+    """The sizes of a spatial axis, and how many ``tiles`` cover the target's pixels of one phase."""
 
     source: Int32
     target: Int32
     padding: Int32
-    boxes: Divisor
+    tiles: Divisor
 
 
 class Geometry(NamedTuple):
@@ -61,9 +61,9 @@ class Geometry(NamedTuple):
         return self.depth, self.height, self.width
 
     @property
-    def boxes(self) -> Expr:
-        """How many boxes cover one phase of one image."""
-        return prod(axis.boxes.value for axis in self.axes)
+    def tiles(self) -> Expr:
+        """How many tiles cover one phase of one image."""
+        return prod(axis.tiles.value for axis in self.axes)
 
     @property
     def source_sizes(self) -> list[Expr]:
@@ -75,7 +75,7 @@ class Geometry(NamedTuple):
 
     def locate(self, index: Expr) -> list[Expr]:
         """Return the image of box number ``index``, and which box it is along each axis."""
-        return unravel(index, [axis.boxes for axis in self.axes])
+        return unravel(index, [axis.tiles for axis in self.axes])
 
 
 class Phase(NamedTuple):

@@ -1,8 +1,8 @@
 """The depthwise convolution, on the CUDA cores. It reads the source where it lies, without shared memory.
 
-A thread owns a strip of pixels, and loads each source pixel of a row of taps once for all of them. With
+A thread owns a tile of pixels, and loads each source pixel of a row of taps once for all of them. With
 channels last it takes a vector of channels, and a warp lies along those. With channels first a warp lies
-along the width, and the strip along the height if the filter has one.
+along the width, and the tile along the height if the filter has one.
 """
 
 from dataclasses import dataclass
@@ -24,7 +24,12 @@ from tileops.convolution.kernels.common.geometry import (
 )
 from tileops.convolution.kernels.common.kernel import ConvKernel
 from tileops.convolution.kernels.common.pack import pack
-from tileops.convolution.kernels.common.strips import STRIP, Strip, depthwise_refusal, load_strip
+from tileops.convolution.kernels.common.thread_tile import (
+    TILE_PIXELS,
+    ThreadTile,
+    depthwise_refusal,
+    load_tile,
+)
 from tileops.core import program
 from tileops.tiles import Buffer, Expr, T, ceil_div, macro, pin
 from tileops.tiles.arguments import Int64, flatten, prim_func
@@ -43,7 +48,7 @@ class DepthwiseConfig:
     """What follows from the memory format."""
 
     channels_last: bool
-    strip: Strip
+    tile: ThreadTile
 
 
 class _Arguments(NamedTuple):
@@ -69,16 +74,16 @@ class ConvDepthwiseKernel(ConvKernel, ConvFwdInterface):
     @classmethod
     def config_for(cls, call: ConvCall) -> DepthwiseConfig:
         axis = 2 if call.channels_last or call.windows[1].max_taps == 1 else 1
-        return DepthwiseConfig(call.channels_last, Strip(axis, call.windows[axis]))
+        return DepthwiseConfig(call.channels_last, ThreadTile(axis, call.windows[axis]))
 
     def forward(self, source: Tensor, weight: Tensor, target: Tensor, padding: Padding, fused: Fused) -> None:
         variant = self.variant
         batch, channels, *sizes = source.shape
         filters = dense(weight).view(1, 1, channels, -1)
         filters = filters[0, 0].mT if variant.store_vector == 1 else pack(filters).view(-1, channels)
-        geometry = Geometry.of(source, target, padding, variant.windows, self.config.strip.box)
+        geometry = Geometry.of(source, target, padding, variant.windows, self.config.tile.box)
         vectors = channels // variant.store_vector
-        threads = batch * geometry.boxes * vectors
+        threads = batch * geometry.tiles * vectors
         check_count("a convolution", "tiles", ceil_div(threads, _THREADS) * count_phases(variant.windows))
         pixels = source.view(batch, channels, prod(sizes)).mT
         arguments = _Arguments(
@@ -106,7 +111,7 @@ def _view(tensor: Strided, variant: ConvVariant, rank: int) -> View:
 
 
 def _locate(args: _Arguments, config: DepthwiseConfig, index: Expr) -> tuple[Expr, Expr, list[Expr]]:
-    """Return a thread's image, its vector of channels, and the first pixel of its strip."""
+    """Return a thread's image, its vector of channels, and the first pixel of its tile."""
     if config.channels_last:
         box, channel = unravel(index, (args.vectors,))
         image, *coords = args.geometry.locate(box)
@@ -116,14 +121,14 @@ def _locate(args: _Arguments, config: DepthwiseConfig, index: Expr) -> tuple[Exp
     return (
         T.cast(image, "int32"),
         channel,
-        [coord * side for coord, side in zip(coords, config.strip.box, strict=True)],
+        [coord * side for coord, side in zip(coords, config.tile.box, strict=True)],
     )
 
 
 @macro
 def _schedule(args: _Arguments, variant: ConvVariant, config: DepthwiseConfig, index_type: str) -> None:
     vector = variant.store_vector
-    strip = config.strip
+    tile = config.tile
     source = _view(args.source, variant, 3)
     weight = _view(args.weight, variant, 2)
     target = Target(variant, args.target, args.geometry)
@@ -131,7 +136,7 @@ def _schedule(args: _Arguments, variant: ConvVariant, config: DepthwiseConfig, i
     ctas = T.cast(ceil_div(args.threads, _THREADS) * phase_count, "int32")
     with T.Kernel(ctas, threads=_THREADS, name="conv_depthwise") as cta:
         T.annotate_min_blocks_per_sm(3)
-        acc = T.alloc_local((STRIP, vector), "float32")
+        acc = T.alloc_local((TILE_PIXELS, vector), "float32")
         filters = T.alloc_local((vector,), variant.dtype)
 
         # Prologue.
@@ -142,29 +147,29 @@ def _schedule(args: _Arguments, variant: ConvVariant, config: DepthwiseConfig, i
         for _ in once_if(index < args.threads):
             for v in T.unroll(vector):
                 bias = target.bias(channel * vector + v)
-                for pixel in T.unroll(STRIP):
+                for pixel in T.unroll(TILE_PIXELS):
                     acc[pixel, v] = bias
 
             # Mainloop: over the rows of taps, and the spans of each.
-            along = phases[strip.axis]
+            along = phases[tile.axis]
             for z in T.serial(phases[0].taps):
-                for across in T.serial(phases[3 - strip.axis].taps):
-                    for span in T.serial(ceil_div(along.taps, strip.span)):
-                        first_tap = span * strip.span
-                        taps = (z, across, first_tap) if strip.axis == 2 else (z, first_tap, across)
+                for across in T.serial(phases[3 - tile.axis].taps):
+                    for span in T.serial(ceil_div(along.taps, tile.span)):
+                        first_tap = span * tile.span
+                        taps = (z, across, first_tap) if tile.axis == 2 else (z, first_tap, across)
                         corner = source_coords(phases, coords, taps)
-                        values = load_strip(strip, source, args.geometry.source_sizes, image, corner, channel)
-                        for tap in tuple(range(strip.span)):
+                        values = load_tile(tile, source, args.geometry.source_sizes, image, corner, channel)
+                        for tap in tuple(range(tile.span)):
                             for _ in once_if(first_tap + tap < along.taps):
-                                weight.load((filter_tap(phases, strip.moved(taps, tap)), channel), filters)
-                                for pixel in tuple(range(STRIP)):
+                                weight.load((filter_tap(phases, tile.moved(taps, tap)), channel), filters)
+                                for pixel in tuple(range(TILE_PIXELS)):
                                     for v in T.unroll(vector):
-                                        value = values[strip.slot(pixel, tap) * vector + v]
+                                        value = values[tile.slot(pixel, tap) * vector + v]
                                         acc[pixel, v] += upcast(value) * upcast(filters[v])
 
             # Epilogue.
-            for pixel in T.unroll(STRIP):
-                exists, offset = target.pixel(phases, image, strip.moved(coords, pixel))
+            for pixel in T.unroll(TILE_PIXELS):
+                exists, offset = target.pixel(phases, image, tile.moved(coords, pixel))
                 for _ in once_if(exists):
                     _store(target, (offset, channel), acc, pixel)
 

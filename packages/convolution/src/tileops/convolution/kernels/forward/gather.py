@@ -77,7 +77,7 @@ class ConvGatherKernel(GatherKernel, ImplicitGemmKernel):
         windows = self.variant.windows
         geometry = Geometry.of(source, target, padding, windows)
         m_tiles = ceil_div(operands.rows, self.config.block_m)
-        n_tiles = ceil_div(geometry.batch * geometry.boxes, self.config.block_n)
+        n_tiles = ceil_div(geometry.batch * geometry.tiles, self.config.block_n)
         ctas = n_tiles * self.groups * m_tiles * count_phases(windows)
         check_count("a convolution", "tiles", ctas)
         arguments = _Arguments(operands, geometry, Divisor.of(m_tiles), ctas)
@@ -135,7 +135,7 @@ def _schedule(args: _Arguments, variant: ConvVariant, config: GatherConfig) -> N
         rows = pin(operands.rows - first_row)
         for i in T.unroll(corners.shape[0]):
             # A pixel past the batch repeats the last one, and is not stored.
-            index = T.min(n_tile * config.block_n + own_row(config, i), geometry.batch * geometry.boxes - 1)
+            index = T.min(n_tile * config.block_n + own_row(config, i), geometry.batch * geometry.tiles - 1)
             image, z, y, x = geometry.locate(index)
             corner = source_coords(phases, (z, y, x), (0, 0, 0))
             for axis in (0, 1, 2):

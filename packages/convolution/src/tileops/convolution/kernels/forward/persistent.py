@@ -16,16 +16,6 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from tileops.convolution.kernels.call_spec import ConvCall, Padding
-from tileops.convolution.kernels.common.boxes import (
-    BLOCK_M,
-    CONSUMER_REGISTERS,
-    CONSUMER_WARPS,
-    MAX_SIDE,
-    PRODUCER_REGISTERS,
-    THREADS,
-    image_map,
-    tma_refusal,
-)
 from tileops.convolution.kernels.common.epilogue import (
     STAGING_BYTES,
     STORING_PASSES,
@@ -44,6 +34,16 @@ from tileops.convolution.kernels.common.geometry import (
     phases_of,
     source_coords,
     unravel,
+)
+from tileops.convolution.kernels.common.tma_loads import (
+    BLOCK_M,
+    CONSUMER_REGISTERS,
+    CONSUMER_WARPS,
+    MAX_SIDE,
+    PRODUCER_REGISTERS,
+    THREADS,
+    image_map,
+    tma_refusal,
 )
 from tileops.convolution.kernels.forward.base import ImplicitGemmKernel, Operands
 from tileops.core import program
@@ -114,7 +114,7 @@ class ConvTMAKernel(ImplicitGemmKernel):
         problem = self.sm_count, phases * self.groups * m_tiles, longest, *sizes
         batch, *box = (at_launch(_box_side, axis, *problem) for axis in range(4))
         geometry = Geometry.of(source, target, padding, windows, box)
-        phase_tiles = ceil_div(geometry.batch, batch) * geometry.boxes * self.groups * m_tiles
+        phase_tiles = ceil_div(geometry.batch, batch) * geometry.tiles * self.groups * m_tiles
         tiles = phases * phase_tiles
         check_count("a convolution", "tiles", tiles)
         arguments = _Arguments(

@@ -1,6 +1,6 @@
 """Sums over all pixels for each channel: the gradients of a depthwise weight and of a bias.
 
-A CTA takes eight vectors of channels, one span of a row of taps, and a slice of the strips. Its threads
+A CTA takes eight vectors of channels, one span of a row of taps, and a slice of the tiles. Its threads
 accumulate in registers, and add up through shuffles and shared memory. `column_sum` then adds the slices.
 """
 
@@ -29,7 +29,12 @@ from tileops.convolution.kernels.common.geometry import (
 )
 from tileops.convolution.kernels.common.kernel import ConvKernel
 from tileops.convolution.kernels.common.pack import pack_image, vector_of
-from tileops.convolution.kernels.common.strips import STRIP, Strip, depthwise_refusal, load_strip
+from tileops.convolution.kernels.common.thread_tile import (
+    TILE_PIXELS,
+    ThreadTile,
+    depthwise_refusal,
+    load_tile,
+)
 from tileops.convolution.kernels.weight_grad.base import WeightGradVariant
 from tileops.core import program
 from tileops.core.common_programs import column_sum
@@ -43,7 +48,7 @@ from tileops.tiles.warp import WARP_SIZE, lane_id, warp_id
 _WARPS = 4
 _THREADS = _WARPS * WARP_SIZE
 _VECTORS = 8
-_STRIPS = _THREADS // _VECTORS
+_TILES = _THREADS // _VECTORS
 _CTAS_PER_SM = 8
 _POINT = Window(1, 1, 1)
 
@@ -64,11 +69,11 @@ class _ChannelSumKernel(ConvKernel):
         variant = self.variant
         vector = vector_of(grad.dtype)
         channels = grad.shape[1]
-        box = Strip(2, variant.windows[2]).box
+        box = ThreadTile(2, variant.windows[2]).box
         geometry = Geometry.of(grad if source is None else source, grad, padding, variant.windows, box)
         channel_blocks = ceil_div(channels, _VECTORS * vector)
         wanted = ceil_div(_CTAS_PER_SM * self.sm_count, channel_blocks * prod(_spans(variant)))
-        slices = min(wanted, ceil_div(geometry.batch * geometry.boxes, _STRIPS))
+        slices = min(wanted, ceil_div(geometry.batch * geometry.tiles, _TILES))
         partials = grad.new_empty(slices, channels * variant.taps, dtype=torch.float32)
         arguments = _Arguments(
             grad=pack_image(grad, 1),
@@ -117,7 +122,7 @@ class BiasGradKernel(_ChannelSumKernel, ConvBiasBwdInterface):
 def _spans(variant: WeightGradVariant) -> tuple[int, int, int]:
     """Return how many spans cover the filter along each axis."""
     depth, height, width = variant.windows
-    return depth.size, height.size, ceil_div(width.size, Strip(2, width).span)
+    return depth.size, height.size, ceil_div(width.size, ThreadTile(2, width).span)
 
 
 @program(EXPLICIT_PASSES, by_address=True)
@@ -133,7 +138,7 @@ def _packed(args: _Arguments, address: Expr, sizes: list[Expr], dtype: str, vect
 @macro
 def _schedule(args: _Arguments, variant: WeightGradVariant, vector: int, has_source: bool) -> None:
     geometry = args.geometry
-    strip = Strip(2, variant.windows[2])
+    tile = ThreadTile(2, variant.windows[2])
     grad = _packed(args, args.grad, geometry.target_sizes, variant.dtype, vector)
     source = _packed(args, args.source, geometry.source_sizes, variant.dtype, vector) if has_source else None
     partials = vectors_at(args.partials, 1, "float32")
@@ -141,33 +146,33 @@ def _schedule(args: _Arguments, variant: WeightGradVariant, vector: int, has_sou
     ctas = args.slices * args.channel_blocks.value * spans
     with T.Kernel(ctas, threads=_THREADS, name="conv_channel_sums") as cta:
         T.annotate_min_blocks_per_sm(2)
-        acc = T.alloc_local((strip.span, vector), "float32")
+        acc = T.alloc_local((tile.span, vector), "float32")
 
         # Prologue. The CTAs that read the same pixels run together. Spare threads repeat a channel.
         thread = T.get_thread_binding()
         z, y, span = digits(cta, _spans(variant))
-        taps = z, y, span * strip.span
+        taps = z, y, span * tile.span
         number, block = unravel(T.truncdiv(cta, spans), (args.channel_blocks,))
         channel = pin(T.min(block * _VECTORS + thread % _VECTORS, args.vectors - 1))
         phases = phases_of(geometry, variant.windows)
-        first = pin(number * _STRIPS + thread // _VECTORS)
-        for tap in T.unroll(strip.span):
+        first = pin(number * _TILES + thread // _VECTORS)
+        for tap in T.unroll(tile.span):
             for v in T.unroll(vector):
                 acc[tap, v] = 0
         wait_for_previous(variant.pdl)
 
         # Mainloop.
-        for step in T.serial(ceil_div(geometry.batch * geometry.boxes - first, args.slices * _STRIPS)):
-            image, depth, height, box = geometry.locate(first + step * args.slices * _STRIPS)
-            coords = depth, height, box * STRIP
-            grads = load_strip(Strip(2, _POINT), grad, geometry.target_sizes, image, coords, channel)
+        for step in T.serial(ceil_div(geometry.batch * geometry.tiles - first, args.slices * _TILES)):
+            image, depth, height, box = geometry.locate(first + step * args.slices * _TILES)
+            coords = depth, height, box * TILE_PIXELS
+            grads = load_tile(ThreadTile(2, _POINT), grad, geometry.target_sizes, image, coords, channel)
             if has_source:
                 corner = source_coords(phases, coords, taps)
-                values = load_strip(strip, source, geometry.source_sizes, image, corner, channel)
-            for tap in tuple(range(strip.span)):
-                for pixel in tuple(range(STRIP)):
+                values = load_tile(tile, source, geometry.source_sizes, image, corner, channel)
+            for tap in tuple(range(tile.span)):
+                for pixel in tuple(range(TILE_PIXELS)):
                     for v in T.unroll(vector):
-                        factor = upcast(values[strip.slot(pixel, tap) * vector + v]) if has_source else 1
+                        factor = upcast(values[tile.slot(pixel, tap) * vector + v]) if has_source else 1
                         acc[tap, v] += upcast(grads[pixel * vector + v]) * factor
 
         _store_sums(args, variant, partials, acc, number, block * (_VECTORS * vector), taps)

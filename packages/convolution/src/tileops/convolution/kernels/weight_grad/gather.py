@@ -61,7 +61,7 @@ class WeightGradGatherKernel(GatherKernel, SlicedKernel):
         config: GatherConfig = self.config
         geometry = Geometry.of(source, grad, padding, self.variant.windows)
         columns = self.variant.taps * operands.source_vectors.value * config.vector
-        k_steps = ceil_div(geometry.batch * geometry.boxes, config.block_k)
+        k_steps = ceil_div(geometry.batch * geometry.tiles, config.block_k)
         slices = self.make_slices(
             operands, columns, k_steps, (config.block_m, config.block_n), config.ctas_per_sm
         )

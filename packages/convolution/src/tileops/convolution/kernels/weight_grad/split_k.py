@@ -14,15 +14,6 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from tileops.convolution.kernels.call_spec import ConvCall, Padding
-from tileops.convolution.kernels.common.boxes import (
-    BLOCK_M,
-    CONSUMER_REGISTERS,
-    CONSUMER_WARPS,
-    PRODUCER_REGISTERS,
-    THREADS,
-    image_map,
-    tma_refusal,
-)
 from tileops.convolution.kernels.common.geometry import (
     Divisor,
     Geometry,
@@ -30,6 +21,15 @@ from tileops.convolution.kernels.common.geometry import (
     phases_of,
     source_coords,
     unravel,
+)
+from tileops.convolution.kernels.common.tma_loads import (
+    BLOCK_M,
+    CONSUMER_REGISTERS,
+    CONSUMER_WARPS,
+    PRODUCER_REGISTERS,
+    THREADS,
+    image_map,
+    tma_refusal,
 )
 from tileops.convolution.kernels.weight_grad.base import (
     Operands,
@@ -104,7 +104,7 @@ class WeightGradTMAKernel(SlicedKernel):
         geometry = Geometry.of(source, grad, padding, self.variant.windows, box[1:])
         tap_panels = ceil_div(operands.source_vectors.value, _PANEL // _VECTOR)
         columns = self.variant.taps * tap_panels * _PANEL
-        k_steps = ceil_div(geometry.batch, box.batch) * geometry.boxes
+        k_steps = ceil_div(geometry.batch, box.batch) * geometry.tiles
         slices = self.make_slices(operands, columns, k_steps, (BLOCK_M, self.config.panels * _PANEL), 1)
         arguments = _Arguments(operands, geometry, slices, box, Divisor.of(tap_panels))
         conv_weight_grad_tma(self.variant, self.config).on(grad)(*flatten(arguments))

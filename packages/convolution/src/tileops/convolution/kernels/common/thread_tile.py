@@ -1,4 +1,4 @@
-"""Strips, the depthwise kernels' unit of work: a few pixels along one axis, whose windows overlap."""
+"""A thread's tile in the depthwise kernels: a few pixels along one axis, whose windows overlap."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from tileops.convolution.kernels.common.geometry import inside, ravel
 from tileops.tiles import Buffer, Expr, T, macro, pin
 from tileops.tiles.strided import View
 
-STRIP = 4
+TILE_PIXELS = 4
 _MAX_SPAN = 7
 
 
@@ -18,15 +18,15 @@ def depthwise_refusal(call: ConvCall) -> str | None:
     return f"takes groups of one channel, got {call.source_channels} to {call.target_channels}"
 
 
-class Strip(NamedTuple):
-    """A strip along ``axis``, whose filter is ``window``."""
+class ThreadTile(NamedTuple):
+    """A tile along ``axis``, whose filter is ``window``."""
 
     axis: int
     window: Window
 
     @property
     def box(self) -> tuple[int, ...]:
-        return tuple(STRIP if axis == self.axis else 1 for axis in range(3))
+        return tuple(TILE_PIXELS if axis == self.axis else 1 for axis in range(3))
 
     @property
     def span(self) -> int:
@@ -35,8 +35,10 @@ class Strip(NamedTuple):
 
     @property
     def offsets(self) -> tuple[int, ...]:
-        """Where on the axis the strip reads for one span, each place once."""
-        return tuple(sorted({self._offset(pixel, tap) for pixel in range(STRIP) for tap in range(self.span)}))
+        """Where on the axis the tile reads for one span, each place once."""
+        return tuple(
+            sorted({self._offset(pixel, tap) for pixel in range(TILE_PIXELS) for tap in range(self.span)})
+        )
 
     def slot(self, pixel: int, tap: int) -> int:
         """Return which of the `offsets` a pixel reads at a tap."""
@@ -50,17 +52,17 @@ class Strip(NamedTuple):
 
 
 @macro
-def load_strip(
-    strip: Strip, image: View, sizes: Sequence[Expr], batch: Expr, coords: Sequence[Expr], channel: Expr
+def load_tile(
+    tile: ThreadTile, image: View, sizes: Sequence[Expr], batch: Expr, coords: Sequence[Expr], channel: Expr
 ) -> Buffer:
-    """Return a vector of channels for each of the strip's offsets from ``coords``, with zeros for padding.
+    """Return a vector of channels for each of the tile's offsets from ``coords``, with zeros for padding.
 
     ``image`` has the axes batch, pixel and channel.
     """
     vector = int(image.vectors.shape[1])
-    values = T.alloc_local((len(strip.offsets) * vector,), str(image.vectors.dtype))
-    for slot, offset in tuple(enumerate(strip.offsets)):
-        at = strip.moved(coords, offset)
+    values = T.alloc_local((len(tile.offsets) * vector,), str(image.vectors.dtype))
+    for slot, offset in tuple(enumerate(tile.offsets)):
+        at = tile.moved(coords, offset)
         for v in T.vectorized(vector):
             values[slot * vector + v] = 0
         pixel = pin(ravel(at, sizes))
