@@ -32,7 +32,10 @@ class DecodeForm(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class DecodeCall(CallSpec):
-    """One token of the gated delta rule. ``beta_scale`` and ``lower_bound`` multiply the two sigmoids."""
+    """One token of the gated delta rule. ``beta_scale`` and ``lower_bound`` multiply the two sigmoids.
+
+    ``is_small`` says that there are too few states for the step to be bound by bandwidth.
+    """
 
     key_size: int
     value_size: int
@@ -41,6 +44,7 @@ class DecodeCall(CallSpec):
     scale: float
     beta_scale: float
     lower_bound: float
+    is_small: bool = False
 
 
 class DecodeFwdInterface(KernelInterface):

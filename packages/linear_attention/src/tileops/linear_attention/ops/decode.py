@@ -10,6 +10,8 @@ from tileops.linear_attention.kernels.call_spec import DecodeCall, DecodeForm, D
 from tileops.linear_attention.kernels.decode.delta_rule import DeltaRuleDecodeKernel
 from tileops.tiles.host import dtype_name
 
+_FEW_STATES = 256
+
 
 def dtype_if_passed(tensor: Tensor | None) -> str | None:
     """Return the name of an optional input's dtype."""
@@ -62,6 +64,7 @@ class _DecodeOp(Op):
             scale=key_size**-0.5 if self.scale is None else self.scale,
             beta_scale=2.0 if self.allow_neg_eigval else 1.0,
             lower_bound=bound or 0.0,
+            is_small=bool(v.shape[0] * v.shape[1] < _FEW_STATES),
             device=v.device,
         )
         o: Tensor = self.kernel_for("decode", call)(q, k, v, g, beta, state, slots, A_log, dt_bias)

@@ -143,16 +143,28 @@ class RowGates:
         return T.And(self.row(i) < self.chunk.length, self.column < self.sizes.key_size)
 
     @macro
+    def prefetch(self) -> None:
+        """Bring this warp's gates to L2, half a token's in each lane."""
+        row = self.row(lane_id() // 2)
+        column = self.panel * CHUNK + lane_id() % 2 * (CHUNK // 2)
+        if T.And(row < self.chunk.length, column < self.sizes.key_size):
+            index = self.chunk.batch, self.chunk.start + row, self.head, column // 2
+            T.prefetch_l2(self.g.vectors[self.g.offset(index), 0])
+
+    @macro
     def load(self) -> Buffer:
         """Return this thread's 16 pairs of ``g`` plus the bias."""
         pairs = T.alloc_local((32,), self.g.vectors.dtype)
         values = T.alloc_local((32,), "float32")
         biases = T.alloc_local((2,), "float32")
+        first = pin(self.g.offset(self.index(0)))
         for i in T.unroll(16):
             for half in (0, 1):
                 pairs[2 * i + half] = 0
+            at = pin(first + i * self.g.strides[1])
             if self.is_valid(i):
-                self.g.load(self.index(i), pairs, 2 * i)
+                for half in T.vectorized(2):
+                    pairs[2 * i + half] = self.g.vectors[at, half]
         for half in (0, 1):
             at = self.head * self.sizes.key_size + self.column + half
             biases[half] = self.gates.bias.load((at,), self.column < self.sizes.key_size)

@@ -191,8 +191,10 @@ def _differentiate(cta: _Cta) -> None:
     for offset, tensor in tuple(zip((_Q, _K), cta.tensors.inputs, strict=True)):
         tiles.copy_panel(offset, tensor, cta.chunk, key_head, cta.panel, sizes.key_size)
     rows = layout.first_vector(sizes, cta.chunk.slot, cta.head) + layout.rows // 16
-    tiles.copy_rows(_ROWS, cta.tensors.records, rows, record.DECAY)
+    tiles.copy_stored(_ROWS, cta.tensors.records, rows, record.DECAY)
     _copy_values(cta, 0, has_beta)
+    if variant.by_row:
+        cta.row_gates.prefetch()
     for acc in (*accumulators, overlaps):
         assign(acc, lambda _: T.float32(0))
 
@@ -204,16 +206,16 @@ def _differentiate(cta: _Cta) -> None:
         T.sync_threads()  # Wait for the other threads' copies.
         stage = pin((step & 1) * _STAGE_BYTES)
         errors = tiles.load(stage + _ERRORS)
-        state = tiles.load_transposed(stage + _STATE)
-        grad_state = tiles.load_transposed(stage + _GRAD_STATE)
+        state = tiles.load_transposed(stage + _STATE, stored=True)
+        grad_state = tiles.load_transposed(stage + _GRAD_STATE, stored=True)
         for r in T.unroll(32):
             overlaps[r // 2 % 2] += tiles.element(state, r) * tiles.element(grad_state, r)
         for acc, offset in tuple(zip(grad_pairs, (_GRAD_O, _Z), strict=False)):
-            tiles.gemm(acc, errors, stage + offset, True)
-        tiles.gemm(grad_q, state, stage + _GRAD_O, True)
-        tiles.gemm(grad_k, grad_state, stage + _ERRORS, True)
+            tiles.gemm(acc, errors, tiles.tile(stage + offset), True)
+        tiles.gemm(grad_q, state, tiles.tile(stage + _GRAD_O), True)
+        tiles.gemm(grad_k, grad_state, tiles.tile(stage + _ERRORS), True)
         if variant.delta:
-            tiles.gemm(grad_reads, state, stage + _Z, True)
+            tiles.gemm(grad_reads, state, tiles.tile(stage + _Z), True)
         tiles.wait(0, *accumulators)
         T.sync_threads()  # Wait until all warps have left the stage.
 
@@ -263,7 +265,9 @@ def _copy_values(cta: _Cta, step: Expr, has_beta: bool) -> None:
             tiles.copy_panel(stage + offset, tensor, cta.chunk, cta.head, step, sizes.value_size)
         first_vector = state_vector(tiles.variant, sizes, cta.chunk.slot, cta.head, step)
         for offset, scratch in tuple(zip((_STATE, _GRAD_STATE), cta.tensors.states, strict=True)):
-            tiles.copy_stored(stage + offset, scratch, first_vector + cta.panel * (TILE_BYTES // 16))
+            tiles.copy_stored(
+                stage + offset, scratch, first_vector + cta.panel * (TILE_BYTES // 16), TILE_BYTES
+            )
         T.ptx_commit_group()
     else:
         T.ptx_commit_group()  # Keep the count of groups.
@@ -273,9 +277,13 @@ def _copy_values(cta: _Cta, step: Expr, has_beta: bool) -> None:
 def _share_pairs(cta: _Cta, which: int, acc: Buffer) -> None:
     """From ``E dO^T`` or ``E Z^T``, write its diagonal and the gradient of each pair's dot product."""
     tiles = cta.tiles
+    diagonal = T.alloc_local((2,), "float32")
+    assign(diagonal, lambda _: T.float32(0))
     for r in T.unroll(32):
-        if row_of(r) == column_of(r):
-            tiles.set_float(_DIAGONALS[which], row_of(r), acc[r])
+        diagonal[r // 2 % 2] = T.Select(row_of(r) == column_of(r), acc[r], diagonal[r // 2 % 2])
+    if lane_id() // 8 == lane_id() % 4:
+        for half in (0, 1):
+            tiles.set_float(_DIAGONALS[which], row_of(2 * half), diagonal[half])
     if which == 0 or tiles.variant.delta:
         words = _weigh_pairs(tiles, which, acc)
         target = tiles.view("uint32", 4)
@@ -288,16 +296,17 @@ def _weigh_pairs(tiles: Tiles, which: int, acc: Buffer) -> Buffer:
     norms = tiles.columns(_ROWS + (record.KEY_NORM if which else record.QUERY_NORM))
     betas = tiles.columns(_ROWS + record.BETA)
     logs = tiles.columns(_ROWS + record.LOG_DECAY)
+    own_norms, own_betas, own_logs = (
+        tiles.rows(_ROWS + row) for row in (record.KEY_NORM, record.BETA, record.LOG_DECAY)
+    )
 
-    def entry(r: Expr) -> Expr:
-        rows = (record.KEY_NORM, record.BETA, record.LOG_DECAY)
-        norm, beta, log = (tiles.float_at(_ROWS + row, row_of(r)) for row in rows)
-        value = acc[r] * (norm * beta) * (-norms[r] * betas[r] if which else norms[r])
-        value = value if tiles.variant.by_row else value * exp2(logs[r] - log)
-        return T.Select(row_of(r) < column_of(r), value, 0.0)
+    def weighed(r: Expr) -> Expr:
+        value = acc[r] * (own_norms[r] * own_betas[r]) * (-norms[r] * betas[r] if which else norms[r])
+        return value if tiles.variant.by_row else value * exp2(logs[r] - own_logs[r])
 
+    assign(acc, weighed)  # Inside the mask, each would get a branch.
     words = fragment()
-    tiles.pack(words, entry)
+    tiles.pack(words, lambda r: T.Select(row_of(r) < column_of(r), acc[r], 0.0))
     return words
 
 
@@ -393,7 +402,7 @@ def _add_pairs(cta: _Cta, sums: _Sums, later: int, earlier: int, level: Expr | N
         assign(acc, lambda _: T.float32(0))
         for words, which in a:
             steps = (later, earlier) if transposed else (earlier, later)
-            pairs = tiles.block(_PAIRS[which], *steps, transposed)
+            pairs = tiles.block(tiles.tile(_PAIRS[which]), *steps, transposed)
             if level is not None:
                 assign(pairs, lambda word, pairs=pairs: pairs[word] & _level_mask(word, level))
             mma.m16n16k16(tiles.variant.dtype, acc, 0, words, 0, pairs)

@@ -1,7 +1,7 @@
 """The work of a chunk that does not depend on the state, for all chunks at once. It writes the `Record`.
 
 A CTA is one warpgroup, and takes a chunk of one key head. With one gate a head, ``Q K^T`` and ``K K^T`` are
-common to the value heads of a group, so it computes them once for up to four of those. Several CTAs share an
+common to the value heads of a group, so it computes them once for several of those. Several CTAs share an
 SM, and hide each other's loads and serial steps.
 """
 
@@ -26,6 +26,7 @@ from tileops.linear_attention.kernels.chunk.problem import (
 )
 from tileops.linear_attention.kernels.chunk.record import Record
 from tileops.linear_attention.kernels.chunk.tiles import (
+    Rows,
     Tiles,
     accumulator,
     assign,
@@ -49,11 +50,11 @@ _QUERY_QUERY, _KEY_KEY, _QUERY_KEY = range(3)  # The rows of each token's dot pr
 
 
 class PrepareArguments(NamedTuple):
-    """``out`` gets zeros in the padding of a packed batch, if ``clears_padding``."""
+    """In the forward pass, ``out`` gets zeros in the padding of a packed batch."""
 
     problem: Problem
     out: Strided
-    clears_padding: Int32
+    is_forward: Int32
 
 
 def ctas_a_group(variant: ChunkVariant, group: Expr) -> Expr:
@@ -62,7 +63,7 @@ def ctas_a_group(variant: ChunkVariant, group: Expr) -> Expr:
 
 
 def _heads_a_cta(variant: ChunkVariant) -> int:
-    return 1 if variant.by_row else 4
+    return 1 if variant.by_row else 2 if variant.delta else 4
 
 
 @dataclass(frozen=True)
@@ -84,11 +85,18 @@ class _Cta:
     def work(self) -> int:
         return _work(self.tiles.variant)
 
+    def system(self, member: Expr) -> Expr:
+        return self.work + member * solve.SYSTEM_BYTES
+
     def dots(self, which: int) -> int:
         return _dots(self.tiles.variant) + which * record.ROW_BYTES
 
     def rows(self, member: Expr) -> Expr:
         return self.dots(3) + member * Record(self.tiles.variant).rows_bytes
+
+    def row_gates(self, panel: Expr) -> RowGates:
+        assert self.g is not None
+        return RowGates(self.problem.gates, self.problem.sizes, self.g, self.chunk, self.first_head, panel)
 
     def first_vector(self, member: Expr) -> Expr:
         head = self.first_head + member
@@ -96,12 +104,14 @@ class _Cta:
 
 
 def _work(variant: ChunkVariant) -> int:
-    """With one gate a head, ``A`` takes the place of Q and K."""
+    """With one gate a head, each head's ``A`` takes the place of Q and K."""
     return 2 * variant.panels * TILE_BYTES * variant.by_row
 
 
 def _dots(variant: ChunkVariant) -> int:
-    work_bytes = gates.PANEL_BYTES if variant.by_row else solve.SYSTEM_BYTES
+    work_bytes = (
+        gates.PANEL_BYTES if variant.by_row else _heads_a_cta(variant) * solve.SYSTEM_BYTES * variant.delta
+    )
     return max(2 * variant.panels * TILE_BYTES, _work(variant) + work_bytes)
 
 
@@ -122,7 +132,7 @@ def _kernel(variant: ChunkVariant, arguments: PrepareArguments) -> None:
     ctas_a_slot = T.truncdiv(sizes.heads, sizes.group) * shares
     smem_bytes = _dots(variant) + 3 * record.ROW_BYTES + _heads_a_cta(variant) * Record(variant).rows_bytes
     with T.Kernel(sizes.slots * ctas_a_slot, threads=THREADS, name="chunk_prepare", prelude=PRELUDE) as index:
-        T.annotate_min_blocks_per_sm(2 if variant.by_row else 3 if variant.delta else 4)
+        T.annotate_min_blocks_per_sm(2 if variant.by_row else 4)
         tiles = Tiles(variant, T.alloc_shared((smem_bytes,), "uint8"))
         slot, in_slot = split(index, ctas_a_slot)
         key_head, share = split(in_slot, shares)
@@ -131,14 +141,15 @@ def _kernel(variant: ChunkVariant, arguments: PrepareArguments) -> None:
         wait_for_previous(variant.pdl)
         chunk = chunk_at(sizes, slot)
         if chunk.length > 0:
-            _prepare(_Cta(tiles, problem, q, k, g, records, chunk, key_head, first_head, heads))
+            cta = _Cta(tiles, problem, q, k, g, records, chunk, key_head, first_head, heads)
+            _prepare(cta, arguments.is_forward)
         else:
-            for member in T.serial(heads * arguments.clears_padding):
+            for member in T.serial(heads * arguments.is_forward):
                 store_zeros(out, chunk, first_head + member, sizes.value_size)
 
 
 @macro
-def _prepare(cta: _Cta) -> None:
+def _prepare(cta: _Cta, is_forward: Expr) -> None:
     tiles = cta.tiles
     variant = tiles.variant
     warp = warp_index()
@@ -148,8 +159,11 @@ def _prepare(cta: _Cta) -> None:
         for offset, tensor in ((panel * TILE_BYTES, cta.q), ((variant.panels + panel) * TILE_BYTES, cta.k)):
             tiles.copy_panel(offset, tensor, cta.chunk, cta.key_head, panel, cta.problem.sizes.key_size)
     T.ptx_commit_group()
+    if variant.by_row:
+        for panel in tuple(range(variant.panels)):
+            cta.row_gates(panel).prefetch()
     if warp < cta.heads:
-        _write_gates(cta, warp)
+        _write_gates(cta, warp, is_forward)
     tiles.wait_for_copies(0)
     T.sync_threads()  # Wait for the other threads' copies and gates.
 
@@ -159,20 +173,27 @@ def _prepare(cta: _Cta) -> None:
         _write_scales(cta, warp)
     T.sync_threads()  # Wait for each head's scales.
     for member in T.unroll(cta.heads, unroll_factor=1):
-        _store_record(cta, member, warp, products)
+        _store_record(cta, member, products)
+    if variant.delta:
+        T.sync_threads()  # Wait for all of A.
+        for member in T.unroll(cta.heads, unroll_factor=1):
+            _solve(cta, member, warp)
 
 
 @macro
-def _write_gates(cta: _Cta, member: Expr) -> None:
+def _write_gates(cta: _Cta, member: Expr, is_forward: Expr) -> None:
+    """The backward pass leaves a sequence's first gate to the walk; see `walk._first_decay`."""
     tiles = cta.tiles
     rows = [2 * lane_id() + i for i in (0, 1)]
     head = cta.first_head + member
     first, second = [
         gates.token_at(cta.problem.gates, tiles.variant.by_row, cta.chunk, row, head) for row in rows
     ]
-    total = warp_prefix_sum(first.decay.log2 + second.decay.log2)
+    is_left = T.And(T.And(is_forward == 0, cta.chunk.is_first), lane_id() == 0)
+    first_log = pin(T.Select(is_left, 0.0, first.decay.log2))
+    total = warp_prefix_sum(first_log + second.decay.log2)
     before = pin(T.shfl_up(total, 1))
-    logs = (T.Select(lane_id() == 0, 0.0, before) + first.decay.log2, total)
+    logs = (T.Select(lane_id() == 0, 0.0, before) + first_log, total)
     for row, token, log in tuple(zip(rows, (first, second), logs, strict=True)):
         tiles.set_float(cta.rows(member) + record.BETA, row, token.beta)
         tiles.set_float(cta.rows(member) + record.LOG_DECAY, row, log)
@@ -189,11 +210,8 @@ def _multiply(cta: _Cta) -> list[Buffer]:
         assign(acc, lambda _: T.float32(0))
     for panel in T.unroll(variant.panels, unroll_factor=1):
         key_tile = pin((variant.panels + panel) * TILE_BYTES)
-        if cta.g is not None:
-            problem = cta.problem
-            RowGates(problem.gates, problem.sizes, cta.g, cta.chunk, cta.first_head, panel).accumulate(
-                tiles, cta.work
-            )
+        if variant.by_row:
+            cta.row_gates(panel).accumulate(tiles, cta.work)
         queries = tiles.load(panel * TILE_BYTES)
         keys = tiles.load(key_tile)
         row_scores.add_gram(tiles, dots, _QUERY_QUERY, queries, queries)
@@ -209,7 +227,7 @@ def _multiply(cta: _Cta) -> list[Buffer]:
             )
         else:
             for acc, later in tuple(zip(products, (queries, keys), strict=False)):
-                tiles.gemm(acc, later, key_tile, True)
+                tiles.gemm(acc, later, tiles.tile(key_tile), True)
             tiles.wait(0, *products)
     for which in (_QUERY_QUERY, _KEY_KEY, _QUERY_KEY):
         for r in T.unroll(8):
@@ -241,7 +259,7 @@ def _write_scales(cta: _Cta, member: Expr) -> None:
 
 
 @macro
-def _store_record(cta: _Cta, member: Expr, warp: Expr, products: list[Buffer]) -> None:
+def _store_record(cta: _Cta, member: Expr, products: list[Buffer]) -> None:
     tiles = cta.tiles
     variant = tiles.variant
     layout = Record(variant)
@@ -262,31 +280,33 @@ def _store_record(cta: _Cta, member: Expr, warp: Expr, products: list[Buffer]) -
     key_norms = tiles.columns(rows + record.KEY_NORM)
     if variant.by_row:
         assign(weights, lambda r: key_norms[r])
-        own = lambda r: tiles.float_at(cta.dots(_QUERY_KEY), row_of(r))  # noqa: E731
-        assign(products[0], lambda r: T.Select(row_of(r) == column_of(r), own(r), products[0][r]))
+        own = tiles.rows(cta.dots(_QUERY_KEY))
+        assign(products[0], lambda r: T.Select(row_of(r) == column_of(r), own[r], products[0][r]))
     else:
         logs = tiles.columns(rows + record.LOG_DECAY)
-        assign(
-            weights,
-            lambda r: key_norms[r] * exp2(tiles.float_at(rows + record.LOG_DECAY, row_of(r)) - logs[r]),
-        )
+        later_logs = tiles.rows(rows + record.LOG_DECAY)
+        assign(weights, lambda r: key_norms[r] * exp2(later_logs[r] - logs[r]))
 
-    tiles.pack(words, lambda r: _entry(tiles, rows + record.QUERY_NORM, products[0][r] * weights[r], r, 0))
+    query_norms = tiles.rows(rows + record.QUERY_NORM)
+    tiles.pack(words, lambda r: _entry(query_norms, products[0][r] * weights[r], r, 0))
     store_fragment(cta.records, first_vector + layout.scores // 16, words)
     if variant.delta:
-        assign(weights, lambda r: _entry(tiles, rows + record.KEY_NORM, products[1][r] * weights[r], r, 1))
+        later_norms = tiles.rows(rows + record.KEY_NORM)
+        assign(weights, lambda r: _entry(later_norms, products[1][r] * weights[r], r, 1))
+        system = pin(cta.system(member))
         for r in T.unroll(32):
-            tiles.set_float(cta.work, column_of(r) * solve.PITCH + row_of(r), weights[r])
-        T.sync_threads()  # Wait for all of A.
-        # The first block is most of the work, so CTAs give it to different warp schedulers.
-        block = pin((warp + cta.chunk.slot + cta.first_head + member) % 4)
-        solve.solve(
-            tiles, cta.work, rows + record.BETA, block, cta.records, first_vector + layout.solved // 16
-        )
-        T.sync_threads()  # Wait until A has been read, before the next head's replaces it.
+            tiles.set_float(system, column_of(r) * solve.PITCH + row_of(r), weights[r])
 
 
-def _entry(tiles: Tiles, norms: Expr, value: Expr, register: Expr, gap: int) -> Expr:
+def _solve(cta: _Cta, member: Expr, warp: Expr) -> None:
+    """Earlier blocks are more work, so the warps take them in one order and then in the other."""
+    block = pin((warp + cta.chunk.slot + cta.key_head) % 4 ^ 3 * member)
+    target = cta.first_vector(member) + Record(cta.tiles.variant).solved // 16
+    solve.solve(
+        cta.tiles, pin(cta.system(member)), pin(cta.rows(member)) + record.BETA, block, cta.records, target
+    )
+
+
+def _entry(norms: Rows, value: Expr, register: Expr, gap: int) -> Expr:
     """Return ``value`` times its row's norm if it is at least ``gap`` below the diagonal, and else 0."""
-    row = row_of(register)
-    return T.Select(column_of(register) + gap <= row, value * tiles.float_at(norms, row), 0.0)
+    return T.Select(column_of(register) + gap <= row_of(register), value * norms[register], 0.0)

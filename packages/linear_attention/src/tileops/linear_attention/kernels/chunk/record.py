@@ -12,7 +12,7 @@ QUERY_NORM, KEY_NORM, BETA, LOG_DECAY, QUERY, READ, WRITE, DECAY = range(0, 8 * 
 
 @dataclass(frozen=True)
 class Record:
-    """The byte offsets of a record's parts. Its tiles are in the order of `tiles.store_fragment`.
+    """The byte offsets of a record's parts. Its tiles have the layout of `stored`.
 
     The tiles are ``P``; with the delta rule ``-N`` transposed; and with gates by row, the panels of
     ``Q exp(G)``, of ``K exp(G[-1] - G)`` and, for the delta rule, of ``K exp(G)``. Then come the rows:

@@ -85,17 +85,22 @@ def add_panel(
     decay(lambda r: last[r] - own[r])
     store_fragment(records, first_vector + record.write_keys // 16, decayed[1])
 
-    # Pairs within this warp's block.
+    # Pairs within this warp's block. Those above the diagonal are masked later.
+    within = [T.alloc_local((8,), "float32") for _ in results]
+    for kept in within:
+        assign(kept, lambda _: T.float32(0))
     for level in T.unroll(LEVELS, unroll_factor=1):
         pivots = _gates_of(tiles, gates, [pivot_of(row, level) for row in rows])
         decay(lambda r: (own[r] - pivots[r]) * toward_pivot(row_of(r), level))  # noqa: B023
-        for result, later in pairs:
+        for kept, later in tuple(zip(within, decayed, strict=False)):
             part = T.alloc_local((8,), "float32")
             assign(part, lambda _: T.float32(0))
             add_gram(tiles, part, 0, later, decayed[1])
-            for r in T.unroll(32):
-                wanted = T.And(column_of(r) < row_of(r), parted_at(row_of(r), column_of(r), level))
-                result[r] += T.Select(wanted, part[r % 8], 0.0)
+            for r in T.unroll(8):
+                kept[r] = T.Select(parted_at(row_of(r) % 16, column_of(r), level), part[r], kept[r])
+    for result, kept in tuple(zip(results, within, strict=True)):
+        for r in T.unroll(32):
+            result[r] += T.Select(r // 8 == warp, kept[r % 8], 0.0)
 
     # Pairs with the earlier blocks.
     pivot = tiles.columns(pin(gates + T.max(16 * warp - 1, 0) * (PITCH * 4)))

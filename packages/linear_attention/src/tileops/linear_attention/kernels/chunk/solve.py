@@ -5,12 +5,12 @@ a column of ``N``, in alternate runs of eight rows. A warp has 16 columns, and s
 """
 
 from tileops.linear_attention.kernels.chunk.problem import CHUNK
+from tileops.linear_attention.kernels.chunk.stored import stored_vector
 from tileops.linear_attention.kernels.chunk.tiles import (
     Tiles,
     accumulator,
     fragment,
     store_vector,
-    stored_vector,
 )
 from tileops.tiles import Buffer, Expr, T, macro, pin
 from tileops.tiles.warp import lane_id
@@ -21,7 +21,7 @@ SYSTEM_BYTES = CHUNK * PITCH * 4
 
 
 @macro
-def solve(tiles: Tiles, system: int, betas: Expr, block: Expr, scratch: Buffer, first_vector: Expr) -> None:
+def solve(tiles: Tiles, system: Expr, betas: Expr, block: Expr, scratch: Buffer, first_vector: Expr) -> None:
     """Store rows ``16 * block`` and on of ``-N`` transposed. Each warp takes another ``block``.
 
     Args:
@@ -52,6 +52,6 @@ def solve(tiles: Tiles, system: int, betas: Expr, block: Expr, scratch: Buffer, 
         store_vector(scratch, first_vector + stored_vector(column, 2 * run + side), words, 4 * run)
 
 
-def _load_run(tiles: Tiles, registers: Buffer, first: Expr, system: int, column: Expr, run: Expr) -> None:
+def _load_run(tiles: Tiles, registers: Buffer, first: Expr, system: Expr, column: Expr, run: Expr) -> None:
     for half in (0, 1):
         tiles.load_floats(registers, first + 4 * half, 4, system, column * (PITCH // 4) + 2 * run + half)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tileops.linear_attention.kernels.chunk.problem import CHUNK, THREADS, Chunk, ChunkVariant
+from tileops.linear_attention.kernels.chunk.stored import StoredTile, stored_vector
 from tileops.tiles import Buffer, Expr, T, macro, mma, pin, wgmma
 from tileops.tiles.strided import View
 from tileops.tiles.tile import OperandTile, SwizzledTile
@@ -57,6 +58,16 @@ class Columns:
 
 
 @dataclass(frozen=True)
+class Rows:
+    """A number for each row of a tile, of which a thread holds two. It is indexed by register."""
+
+    values: Buffer
+
+    def __getitem__(self, register: Expr) -> Expr:
+        return self.values[register // 2 % 2]
+
+
+@dataclass(frozen=True)
 class Tiles:
     """A CTA's shared memory, in which tiles and rows of floats lie at byte offsets."""
 
@@ -67,8 +78,8 @@ class Tiles:
         """Return all of it as vectors of ``width`` elements of a 32-bit type."""
         return T.view(self.smem, (self.smem.shape[0] // (4 * width), width), dtype)
 
-    def tile(self, offset: Expr) -> SwizzledTile:
-        return SwizzledTile(self.smem, offset, CHUNK)
+    def tile(self, offset: Expr, stored: bool = False) -> SwizzledTile:
+        return (StoredTile if stored else SwizzledTile)(self.smem, offset, CHUNK)
 
     def float_at(self, offset: Expr, index: Expr) -> Expr:
         return self.view("float32", 1)[(offset >> 2) + index, 0]
@@ -93,6 +104,12 @@ class Tiles:
         for block in T.unroll(8):
             self.load_floats(values, 2 * block, 2, offset, 4 * block + lane_id() % 4)
         return Columns(values)
+
+    def rows(self, offset: Expr) -> Rows:
+        """Like `columns`, for the rows of the tile that this thread holds."""
+        values = T.alloc_local((2,), "float32")
+        assign(values, lambda half: self.float_at(offset, row_of(2 * half)))
+        return Rows(values)
 
     def element(self, words: Buffer, register: Expr) -> Expr:
         """Return the value of a fragment that lies where an accumulator has ``register``."""
@@ -123,24 +140,17 @@ class Tiles:
         row, vector, byte, at = self._panel_walk(offset, tensor, chunk, head, panel)
         for i in T.unroll(4):
             in_bounds = T.And(row + 16 * i < chunk.length, 8 * vector < size)
-            source = at + 16 * i * tensor.strides[1]
+            source = pin(at + 16 * i * tensor.strides[1]) + 8 * panel
             self.copy_vector(byte + 16 * 128 * i, tensor.vectors, source, in_bounds)
 
     @macro
-    def copy_stored(self, offset: Expr, scratch: Buffer, first_vector: Expr) -> None:
-        """Start to copy a tile that `store_fragment` wrote."""
-        thread = thread_in_group()
-        byte = pin(self.tile(offset).byte(thread % 16, thread // 16, thread % 8))
-        for warp in T.unroll(4):
-            self.copy_vector(byte + 16 * 128 * warp, scratch, first_vector + thread + THREADS * warp)
-
-    @macro
-    def copy_rows(self, offset: Expr, scratch: Buffer, first_vector: Expr, nbytes: int) -> None:
-        """Start to copy bytes as they are."""
+    def copy_stored(self, offset: Expr, scratch: Buffer, first_vector: Expr, nbytes: int) -> None:
+        """Start to copy stored tiles or rows as they are."""
+        byte = pin(offset + 16 * thread_in_group())
+        source = pin(first_vector + thread_in_group())
         for first in tuple(range(0, nbytes // 16, THREADS)):
-            vector = first + thread_in_group()
-            if vector < nbytes // 16:
-                self.copy_vector(offset + 16 * vector, scratch, first_vector + vector)
+            if first + THREADS <= nbytes // 16 or first + thread_in_group() < nbytes // 16:
+                self.copy_vector(byte + 16 * first, scratch, source + first)
 
     @macro
     def wait_for_copies(self, pending: int) -> None:
@@ -158,11 +168,12 @@ class Tiles:
         return words
 
     @macro
-    def load_transposed(self, offset: Expr) -> Buffer:
+    def load_transposed(self, offset: Expr, stored: bool = False) -> Buffer:
         """Return the fragment of a tile's transpose, for which each warp reads 16 columns."""
         words = fragment()
+        tile = self.tile(offset, stored)
         for block in T.unroll(4):
-            mma.ldmatrix(words, 4 * block, 4, self.tile(offset), *_transposed_lane(block), transposed=True)
+            mma.ldmatrix(words, 4 * block, 4, tile, *_transposed_lane(block), transposed=True)
         return words
 
     @macro
@@ -198,38 +209,38 @@ class Tiles:
                 words[4 * i + word] = self.view("uint32", 4)[source, word]
         for i in T.unroll(4):
             if T.And(row + 16 * i < chunk.length, 8 * vector < size):
-                store_vector(tensor.vectors, at + 16 * i * tensor.strides[1], words, 4 * i)
+                store_vector(tensor.vectors, at + 16 * i * tensor.strides[1] + 8 * panel, words, 4 * i)
 
     # GEMMs.
 
     @macro
-    def gemm(self, acc: Buffer, a: Buffer, offset: Expr, transposed: bool, accumulate: bool = True) -> None:
+    def gemm(
+        self, acc: Buffer, a: Buffer, tile: SwizzledTile, transposed: bool, accumulate: bool = True
+    ) -> None:
         """Start to multiply the fragment ``a`` by a tile, or by its transpose. `wait` waits for it."""
         dtype = self.variant.dtype
-        if self.variant.hopper:
-            b = wgmma.make_operand(OperandTile(None, transposed, CHUNK, CHUNK, offset), self.smem)
+        if self.variant.hopper and isinstance(tile, StoredTile):
+            tile.issue(acc, dtype, a, transposed, accumulate)
+        elif self.variant.hopper:
+            b = wgmma.make_operand(OperandTile(None, transposed, CHUNK, CHUNK, tile.offset), self.smem)
             wgmma.issue(acc, dtype, a, b, accumulate)
         else:
             if not accumulate:
                 assign(acc, lambda _: T.float32(0))
             for k_step in T.unroll(4):
                 for n_step in T.unroll(4):
-                    mma.m16n16k16(
-                        dtype, acc, n_step, a, k_step, self.block(offset, k_step, n_step, transposed)
-                    )
+                    mma.m16n16k16(dtype, acc, n_step, a, k_step, self.block(tile, k_step, n_step, transposed))
 
     @macro
-    def block(self, offset: Expr, k_step: Expr, n_step: Expr, transposed: bool) -> Buffer:
+    def block(self, tile: SwizzledTile, k_step: Expr, n_step: Expr, transposed: bool) -> Buffer:
         """Return 16 by 16 of a tile, or of its transpose, as the B operand of `mma.m16n16k16`."""
         words = T.alloc_local((4,), "uint32")
         lane = lane_id()
         if transposed:
             row = 16 * n_step + lane // 16 * 8 + lane % 8
-            mma.ldmatrix(words, 0, 4, self.tile(offset), row, 2 * k_step + lane // 8 % 2)
+            mma.ldmatrix(words, 0, 4, tile, row, 2 * k_step + lane // 8 % 2)
         else:
-            mma.ldmatrix(
-                words, 0, 4, self.tile(offset), 16 * k_step + lane % 16, 2 * n_step + lane // 16, True
-            )
+            mma.ldmatrix(words, 0, 4, tile, 16 * k_step + lane % 16, 2 * n_step + lane // 16, True)
         return words
 
     @macro
@@ -243,12 +254,15 @@ class Tiles:
     def _panel_walk(
         self, offset: Expr, tensor: View, chunk: Chunk, head: Expr, panel: Expr
     ) -> tuple[Expr, Expr, Expr, Expr]:
-        """Return this thread's first row and its vector of the head, and where that is in both memories."""
+        """Return this thread's row and vector, their byte in the tile, and their offset in panel 0."""
         thread = thread_in_group()
         row = thread // 8
         vector = 8 * panel + thread % 8
         byte = pin(self.tile(offset).byte(row, thread % 8, row % 8))
-        return row, vector, byte, pin(tensor.offset((chunk.batch, chunk.start + row, head, vector)))
+        # In this order, chunks and panels share most of the sum.
+        in_chunk = pin(tensor.offset((chunk.batch, row, head, thread % 8)))
+        first = pin(in_chunk + T.cast(chunk.start, "int64") * tensor.strides[1])
+        return row, vector, byte, first
 
 
 def _transposed_lane(block: Expr) -> tuple[Expr, Expr]:
@@ -265,15 +279,10 @@ def store_vector(vectors: Buffer, index: Expr, words: Buffer, first: Expr = 0) -
 
 @macro
 def store_fragment(scratch: Buffer, first_vector: Expr, words: Buffer) -> None:
-    """Write a tile from registers as 8 by 8 matrices of 128 bytes, so that each store of a warp is dense."""
+    """Write a stored tile from registers."""
     at = pin(first_vector + stored_vector(row_of(0), 0))
     for word in T.unroll(16):
-        scratch[at + 8 * word, lane_id() % 4] = words[word]
-
-
-def stored_vector(row: Expr, vector: Expr) -> Expr:
-    """Return where `store_fragment` puts a vector of a row."""
-    return row // 16 * 128 + vector * 16 + row % 16
+        scratch[at + stored_vector(word % 2 * 8, word // 2), lane_id() % 4] = words[word]
 
 
 @macro

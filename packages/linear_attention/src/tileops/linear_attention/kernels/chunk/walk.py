@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from tileops.core import program
-from tileops.linear_attention.kernels.chunk import record
+from tileops.linear_attention.kernels.chunk import gates, record
 from tileops.linear_attention.kernels.chunk.problem import (
     CHUNK,
     PRELUDE,
@@ -42,6 +42,7 @@ from tileops.tiles.arguments import Int32, Pointer, prim_func
 from tileops.tiles.language import EXPLICIT_PASSES, vectors_at, wait_for_previous
 from tileops.tiles.ptxas import warp_index
 from tileops.tiles.strided import Strided, View
+from tileops.tiles.tile import SwizzledTile
 
 Pass = Literal["outputs", "states", "reverse"]
 _MAX_STAGES = 3
@@ -121,11 +122,12 @@ class _Cta:
     index: Expr
     sequence: Sequence
     head: Expr
+    key_head: Expr
     value_panel: Expr
 
     def stage(self, step: Expr) -> "_Stage":
         start = T.truncmod(step, self.stages) * _stage_bytes(self.tiles.variant)
-        return _Stage(Record(self.tiles.variant), pin(start))
+        return _Stage(self.tiles, Record(self.tiles.variant), pin(start))
 
     def chunk_index(self, direction: _Direction, step: Expr) -> Expr:
         return self.sequence.chunks - 1 - step if direction.kind == "reverse" else step
@@ -133,11 +135,16 @@ class _Cta:
 
 @dataclass(frozen=True)
 class _Stage:
+    tiles: Tiles
     layout: Record
     start: Expr
 
-    def at(self, offset: int, panel: int = 0) -> Expr:
-        return self.start + offset + panel * TILE_BYTES
+    def at(self, offset: int) -> Expr:
+        return self.start + offset
+
+    def tile(self, offset: int, panel: int = 0) -> SwizzledTile:
+        """Queries and keys are stored tiles only if they come from the record."""
+        return self.tiles.tile(self.at(offset + panel * TILE_BYTES), stored=offset < self.layout.rows)
 
     @property
     def values(self) -> Expr:
@@ -169,7 +176,10 @@ def _kernel(variant: ChunkVariant, stages: int, backward: bool, arguments: WalkA
         wait_for_previous(variant.pdl)
         strides = (arguments.key_stride, arguments.value_stride)
         sequence = sequence_at(sizes, index)
-        cta = _Cta(tiles, stages, problem, strides, q, k, records, index, sequence, head, value_panel)
+        key_head = pin(T.truncdiv(head, sizes.group))
+        cta = _Cta(
+            tiles, stages, problem, strides, q, k, records, index, sequence, head, key_head, value_panel
+        )
         if not backward:
             _run(cta, forward)
         elif cta_index % 2 == 0:
@@ -229,20 +239,19 @@ def _start_copies(cta: _Cta, direction: _Direction, step: Expr) -> None:
     layout = stage.layout
     chunk = cta.sequence.chunk(cta.chunk_index(direction, step))
     first_vector = layout.first_vector(sizes, chunk.slot, cta.head)
-    key_head = pin(T.truncdiv(cta.head, sizes.group))
     for offset in range(0, layout.tiles_end, TILE_BYTES):
         is_query = layout.queries <= offset < layout.write_keys
         if direction.kind == "states" and (is_query or offset == layout.scores):
             continue
         if offset < layout.rows:
-            tiles.copy_stored(stage.at(offset), cta.records, first_vector + offset // 16)
+            tiles.copy_stored(stage.at(offset), cta.records, first_vector + offset // 16, TILE_BYTES)
         else:
             panel = (offset - layout.queries) // TILE_BYTES % variant.panels
             tiles.copy_panel(
-                stage.at(offset), cta.q if is_query else cta.k, chunk, key_head, panel, sizes.key_size
+                stage.at(offset), cta.q if is_query else cta.k, chunk, cta.key_head, panel, sizes.key_size
             )
     tiles.copy_panel(stage.values, direction.values, chunk, cta.head, cta.value_panel, sizes.value_size)
-    tiles.copy_rows(stage.row(0), cta.records, first_vector + layout.rows // 16, layout.rows_bytes)
+    tiles.copy_stored(stage.row(0), cta.records, first_vector + layout.rows // 16, layout.rows_bytes)
 
 
 @macro
@@ -256,6 +265,8 @@ def _consume(cta: _Cta, direction: _Direction) -> None:
         assign(acc, lambda _: T.float32(0))
     if direction.arguments.has_first_state != 0:
         _move_state(cta, state, direction.first_state, store=False)
+        if direction.kind == "states":
+            _first_decay(cta, state)
 
     # Mainloop.
     for step in T.unroll(pin(cta.sequence.chunks), unroll_factor=1):
@@ -268,7 +279,21 @@ def _consume(cta: _Cta, direction: _Direction) -> None:
 
     # Epilogue: the last state.
     if direction.arguments.has_last_state != 0:
+        if direction.kind == "reverse":
+            _first_decay(cta, state)
         _move_state(cta, state, direction.last_state, store=True)
+
+
+def _first_decay(cta: _Cta, state: list[Buffer]) -> None:
+    """Apply a head's first gate to the initial state, or to its gradient.
+
+    That gate scales every term of the gradient, and in the GEMMs' operands it would underflow float16.
+    """
+    if not cta.tiles.variant.by_row:
+        token = gates.token_at(cta.problem.gates, False, cta.sequence.chunk(0), T.int32(0), cta.head)
+        decay = pin(gates.exp2(token.decay.log2))
+        for acc in state:
+            assign(acc, lambda r, acc=acc: acc[r] * decay)
 
 
 @macro
@@ -315,7 +340,7 @@ def _read_and_decay(
             _decay(tiles, stage, state[panel], panel)
         for acc, offset in reads:
             for panel, words in rounded.items():
-                tiles.gemm(acc, words, stage.at(offset, panel), True, panel > 0)
+                tiles.gemm(acc, words, stage.tile(offset, panel), True, panel > 0)
         if direction.kind != "outputs":
             slot = cta.sequence.first_slot + cta.chunk_index(direction, step)
             first_vector = state_vector(variant, cta.problem.sizes, slot, cta.head, cta.value_panel)
@@ -340,7 +365,7 @@ def _scale(tiles: Tiles, acc: Buffer, row: Expr) -> None:
 
 def _add_to_state(tiles: Tiles, stage: _Stage, state: list[Buffer], words: Buffer, offset: int) -> None:
     for panel, acc in enumerate(state):
-        tiles.gemm(acc, words, stage.at(offset, panel), False)
+        tiles.gemm(acc, words, stage.tile(offset, panel), False)
 
 
 def _step_forward(cta: _Cta, direction: _Direction, step: Expr, state: list[Buffer], skip: Expr) -> None:
@@ -363,7 +388,7 @@ def _step_forward(cta: _Cta, direction: _Direction, step: Expr, state: list[Buff
         assign(errors, lambda r: tiles.element(values, r) - errors[r] * factors[r])
         residuals = fragment()
         tiles.pack(residuals, lambda r: errors[r] * betas[r])
-        tiles.gemm(errors, residuals, stage.at(layout.solved), False)
+        tiles.gemm(errors, residuals, stage.tile(layout.solved), False)
         tiles.wait(0, errors)
         if not has_outputs:
             tiles.store_transposed(stage.values, errors)
@@ -379,7 +404,7 @@ def _step_forward(cta: _Cta, direction: _Direction, step: Expr, state: list[Buff
             assign(outputs, lambda r: outputs[r] + skip * tiles.element(values, r))
         writes = fragment()
         tiles.pack(writes, errors.__getitem__)
-        tiles.gemm(outputs, writes, stage.at(layout.scores), True)
+        tiles.gemm(outputs, writes, stage.tile(layout.scores), True)
     factors = tiles.columns(stage.row(record.WRITE))
     decayed = fragment()
     tiles.pack(decayed, lambda r: errors[r] * factors[r])
@@ -388,6 +413,20 @@ def _step_forward(cta: _Cta, direction: _Direction, step: Expr, state: list[Buff
         tiles.wait(variant.panels, outputs)
         tiles.store_transposed(stage.values, outputs)
     tiles.wait(0, *state)
+
+
+@macro
+def _add_rounding_error(
+    tiles: Tiles, stage: _Stage, state: list[Buffer], grad_outputs: Buffer, is_returned: Expr
+) -> None:
+    """If the state's gradient is returned, in float32, add what rounding takes from the decayed ``dO``."""
+    if is_returned != 0:
+        factors = tiles.columns(stage.row(record.QUERY))
+        words = fragment()
+        tiles.pack(words, lambda r: tiles.element(grad_outputs, r) * factors[r])
+        tiles.pack(words, lambda r: tiles.element(grad_outputs, r) * factors[r] - tiles.element(words, r))
+        _add_to_state(tiles, stage, state, words, stage.layout.queries)
+        tiles.wait(0, *state)
 
 
 def _step_back(cta: _Cta, direction: _Direction, step: Expr, state: list[Buffer]) -> None:
@@ -401,8 +440,9 @@ def _step_back(cta: _Cta, direction: _Direction, step: Expr, state: list[Buffer]
 
     # The gradient of beta E, and what the outputs add to that of the state.
     tiles.wait(0, grad_writes)
+    _add_rounding_error(tiles, stage, state, grad_outputs, direction.arguments.has_last_state)
     _scale(tiles, grad_writes, stage.row(record.WRITE))
-    tiles.gemm(grad_writes, grad_outputs, stage.at(layout.scores), False)
+    tiles.gemm(grad_writes, grad_outputs, stage.tile(layout.scores), False)
     factors = tiles.columns(stage.row(record.QUERY))
     decayed = fragment()
     tiles.pack(decayed, lambda r: tiles.element(grad_outputs, r) * factors[r])
@@ -414,7 +454,7 @@ def _step_back(cta: _Cta, direction: _Direction, step: Expr, state: list[Buffer]
         betas = tiles.columns(stage.row(record.BETA))
         grad_errors = fragment()
         tiles.pack(grad_errors, lambda r: grad_writes[r] * betas[r])
-        tiles.gemm(grad_writes, grad_errors, stage.at(layout.solved), True)
+        tiles.gemm(grad_writes, grad_errors, stage.tile(layout.solved), True)
         read_factors = tiles.columns(stage.row(record.READ))
         tiles.wait(0, grad_writes, *state)
         grad_reads = fragment()

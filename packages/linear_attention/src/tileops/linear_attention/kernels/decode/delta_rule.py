@@ -36,7 +36,7 @@ class DeltaRuleDecodeKernel(Kernel, DecodeFwdInterface):
 
     @classmethod
     def candidates(cls, call: DecodeCall) -> Sequence[StateLayout]:
-        return states.layouts(call.key_size, call.value_size, call.v_first)
+        return states.layouts(call.key_size, call.value_size, call.v_first, call.is_small)
 
     @classmethod
     def pdl_for(cls, call: DecodeCall) -> bool:
@@ -131,18 +131,16 @@ def delta_rule_decode(form: DecodeForm, layout: StateLayout, pdl: bool) -> Any:
 
 
 @macro
-def _step(p: _Params, tile: Tile, results: Buffer) -> None:
+def _step(p: _Params, tile: Tile) -> Expr:
     form = p.form
     layout = tile.layout
     row = tile.sequence, tile.head
-    writes = T.alloc_local((VECTOR,), "float32")
 
     # Load the token.
     key_row = tile.sequence, pin(T.truncdiv(tile.head, p.args.group))
     q = states.load_keys(layout, p.q, key_row)
     k = states.load_keys(layout, p.k, key_row)
-    for j in T.unroll(VECTOR):
-        writes[j] = upcast(p.v[(*row, tile.clamped(j))])
+    v = pin(upcast(p.v[(*row, tile.own)]))
     beta = pin(upcast(p.beta[row]))
     rate = pin(MATHS.exp(upcast(p.A_log[(tile.head,)]))) if form.rate_dtype is not None else 1.0
 
@@ -167,17 +165,15 @@ def _step(p: _Params, tile: Tile, results: Buffer) -> None:
     # Write what the state does not yet predict from the key.
     if form.l2norm:
         _normalise(layout, q, k)
-    states.read(tile, k, results)
     strength = pin(p.args.beta_scale * MATHS.sigmoid(beta)) if form.beta_sigmoid else beta
+    own_write = pin(strength * (v - states.read(tile, k)))
     for j in T.unroll(VECTOR):
-        writes[j] = strength * (writes[j] - results[j])
+        write = tile.of_value(own_write, j)
         for i in T.unroll(layout.held):
-            tile.state[layout.at(i, j)] += k[i] * writes[j]
+            tile.state[layout.at(i, j)] += k[i] * write
 
     # Read it by the query.
-    states.read(tile, q, results)
-    for j in T.unroll(VECTOR):
-        results[j] *= p.args.scale
+    return states.read(tile, q) * p.args.scale
 
 
 def _decay(p: _Params, gate: Expr, rate: Expr) -> Expr:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from tileops.core import program
 from tileops.linear_attention.kernels.decode import state as states
 from tileops.linear_attention.kernels.decode.state import MATHS, VECTOR, Pool, StateLayout, Tile
-from tileops.tiles import Buffer, Expr, T, macro, pin
+from tileops.tiles import Expr, T, macro, pin
 from tileops.tiles.activations import activate
 from tileops.tiles.arguments import Float32, Int32, prim_func
 from tileops.tiles.language import EXPLICIT_PASSES
@@ -101,43 +101,39 @@ def ssd_decode(form: SSDForm, layout: StateLayout, pdl: bool) -> Any:
 
 
 @macro
-def _step(p: _Params, tile: Tile, results: Buffer) -> None:
+def _step(p: _Params, tile: Tile) -> Expr:
     form = p.form
     layout = tile.layout
-    x, steps, skips, gates = [T.alloc_local((VECTOR,), "float32") for _ in range(4)]
 
     # Load the token.
     group_row = tile.sequence, pin(T.truncdiv(tile.head, p.args.group))
     B = states.load_keys(layout, p.B, group_row)
     C = states.load_keys(layout, p.C, group_row)
-    rate = None if form.rate_by_state else pin(upcast(p.A[(tile.head,)]))
-    for j in T.unroll(VECTOR):
-        channel = tile.head, tile.clamped(j)
-        x[j] = upcast(p.x[(tile.sequence, *channel)])
-        steps[j] = upcast(p.dt[(tile.sequence, *channel)])
-        if form.bias_dtype is not None:
-            steps[j] += upcast(p.dt_bias[channel])
-        if form.skip_dtype is not None:
-            skips[j] = upcast(p.D[channel])
-        if form.gated:
-            gates[j] = upcast(p.z[(tile.sequence, *channel)])
+    channel = tile.head, pin(tile.own)
+    x = pin(upcast(p.x[(tile.sequence, *channel)]))
+    dt = pin(upcast(p.dt[(tile.sequence, *channel)]))
+    biased = dt if form.bias_dtype is None else pin(dt + upcast(p.dt_bias[channel]))
+    skip = None if form.skip_dtype is None else pin(upcast(p.D[channel]))
+    z = pin(upcast(p.z[(tile.sequence, *channel)])) if form.gated else None
 
     # Decay the state, and write to it.
+    own_step = _clamped(states.softplus(biased) if form.softplus else biased, p.args)
+    own_decay = None if form.rate_by_state else _decay(form, own_step, pin(upcast(p.A[(tile.head,)])))
     for j in T.unroll(VECTOR):
-        step = _clamped(states.softplus(steps[j]) if form.softplus else steps[j], p.args)
-        rates = states.load_keys(layout, p.A, (tile.head, tile.clamped(j))) if form.rate_by_state else None
-        head_decay = None if form.rate_by_state else _decay(form, step, rate)
+        write = tile.of_value(own_step * x, j)
+        if form.rate_by_state:
+            step = tile.of_value(own_step, j)
+            rates = states.load_keys(layout, p.A, (tile.head, tile.clamped(j)))
+        else:
+            head_decay = tile.of_value(own_decay, j)
         for i in T.unroll(layout.held):
-            decay = head_decay if rates is None else _decay(form, step, rates[i])
-            tile.state[layout.at(i, j)] = decay * tile.state[layout.at(i, j)] + step * x[j] * B[i]
+            decay = _decay(form, step, rates[i]) if form.rate_by_state else head_decay
+            tile.state[layout.at(i, j)] = decay * tile.state[layout.at(i, j)] + write * B[i]
 
     # Read it by C.
-    states.read(tile, C, results)
-    for j in T.unroll(VECTOR):
-        if form.skip_dtype is not None:
-            results[j] += skips[j] * x[j]
-        if form.gated:
-            results[j] *= activate("silu", gates[j], MATHS)
+    read = states.read(tile, C)
+    result = read if skip is None else read + skip * x
+    return result if z is None else result * activate("silu", z, MATHS)
 
 
 def _clamped(step: Expr, args: SSDArguments) -> Expr:

@@ -3,6 +3,7 @@
 The values of a head do not depend on each other. So a warp takes a few of them with all their keys, needs no
 shared memory or barrier, and sums over the keys by shuffles. A thread holds four values by up to 32 keys,
 as 16-byte vectors along the pool's last axis, and has all of its loads in flight before the first use.
+Of the lanes that hold the same four values, each loads the inputs and stores the output of one.
 """
 
 from collections.abc import Callable, Iterator
@@ -57,13 +58,18 @@ class StateLayout:
         return WARP_SIZE // self.key_lanes
 
     @property
+    def lane_stride(self) -> int:
+        """The distance between lanes that hold neighbouring keys."""
+        return 1 if self.v_first else self.value_lanes
+
+    @property
     def warps_per_head(self) -> int:
         return ceil_div(self.values, VECTOR * self.value_lanes)
 
     @property
     def occupancy(self) -> int:
         """The CTAs that an SM is to hold."""
-        registers = max(80, self.held * 10)
+        registers = min(256, max(80, self.held * 10))
         return min(16, _REGISTERS_PER_SM // (registers * WARP_SIZE * self.warps))
 
     def key_lane(self) -> Expr:
@@ -88,12 +94,15 @@ class StateLayout:
         return value * self.held + key if self.v_first else key * VECTOR + value
 
 
-def layouts(keys: int, values: int, v_first: bool) -> list[StateLayout]:
-    """Return the layouts worth timing, the default first. In that, a thread has about 16 keys."""
-    runs = keys // VECTOR
-    most = min(WARP_SIZE, 1 << (runs - 1).bit_length())
-    lanes = min(most, max(8, 1 << (ceil_div(runs, 4) - 1).bit_length()))
-    options = [(key_lanes, warps) for key_lanes in (lanes, min(most, 2 * lanes)) for warps in (2, 4)]
+def layouts(keys: int, values: int, v_first: bool, is_small: bool = False) -> list[StateLayout]:
+    """Return the layouts worth timing, the default first.
+
+    A thread has 8 keys, which gives a small step the most warps. But with the values last, a large step needs
+    each warp to read whole cache lines, and so up to 32.
+    """
+    helds = (8, 16) if v_first or is_small else (32, 16)
+    lanes = [1 << (ceil_div(keys, held) - 1).bit_length() for held in helds]
+    options = [(min(WARP_SIZE, max(VECTOR, count)), warps) for count in lanes for warps in (4, 2)]
     return [StateLayout(keys, values, v_first, *option) for option in dict.fromkeys(options)]
 
 
@@ -134,6 +143,16 @@ class Tile:
         value = self.value + j
         return value if self.layout.has_value(value) is True else T.min(value, self.layout.values - 1)
 
+    @property
+    def own(self) -> Expr:
+        """The value whose inputs this lane loads."""
+        return self.clamped(self.layout.key_lane() % VECTOR)
+
+    def of_value(self, number: Expr, j: Expr) -> Expr:
+        """Return ``number`` as the lane that owns this thread's value ``j`` has it."""
+        lane = lane_id() + (j - self.layout.key_lane() % VECTOR) * self.layout.lane_stride
+        return pin(T.shfl_sync(number, lane))
+
 
 @macro
 def decode_kernel(
@@ -141,13 +160,13 @@ def decode_kernel(
     pool: Pool,
     dtypes: tuple[str, str | None],
     out: View,
-    step: Callable[[Tile, Buffer], None],
+    step: Callable[[Tile], Expr],
     pdl: bool,
     name: str,
 ) -> None:
     """The kernel, for the ``dtypes`` of the state and of any slots.
 
-    ``step(tile, results)`` updates the tile, and gives the output for each of its values.
+    ``step(tile)`` updates the tile, and returns the output for the value that the lane owns.
     """
     states = _dense_heads(layout, pool.state.vectors(dtypes[0], 4, VECTOR))
     slots = vectors_at(pool.slots, 1, dtypes[1]) if dtypes[1] is not None else None
@@ -156,7 +175,7 @@ def decode_kernel(
         T.annotate_min_blocks_per_sm(layout.occupancy)
         stored = T.alloc_local((layout.held * VECTOR,), dtypes[0])
         state = T.alloc_local((layout.held * VECTOR,), "float32")
-        results = T.alloc_local((VECTOR,), "float32")
+        result = T.alloc_local((1,), "float32")
 
         # Prologue: find this warp's sequence, head and values.
         item = pin(block * layout.warps + warp_id())
@@ -172,17 +191,17 @@ def decode_kernel(
                 _transfer(layout, states.load, (slot, head), run, stored)
                 for i in T.unroll(layout.held * VECTOR):
                     state[i] = upcast(stored[i])
-                step(Tile(layout, sequence, head, run * VECTOR, state), results)
+                result[0] = step(Tile(layout, sequence, head, run * VECTOR, state))
                 for i in T.unroll(layout.held * VECTOR):
                     stored[i] = T.cast(state[i], dtypes[0])
                 _transfer(layout, states.store, (slot, head), run, stored)
             else:
-                T.clear(results)
+                result[0] = 0
 
             # Epilogue: store the outputs.
-            for j in T.unroll(VECTOR):
-                if T.And(layout.key_lane() == 0, layout.has_value(run * VECTOR + j)):
-                    out.vectors[out.offset((sequence, head, run * VECTOR + j)), 0] = results[j]
+            value = run * VECTOR + layout.key_lane()
+            if T.And(layout.key_lane() < VECTOR, layout.has_value(value)):
+                out.vectors[out.offset((sequence, head, value)), 0] = result[0]
 
 
 def _dense_heads(layout: StateLayout, states: View) -> View:
@@ -225,18 +244,28 @@ def sum_over_keys(layout: StateLayout, sums: Buffer) -> None:
     """Add up each element of ``sums`` over the lanes that share out the keys."""
     for level in tuple(range(layout.key_lanes.bit_length() - 1)):
         for i in T.unroll(sums.shape[0]):
-            sums[i] += T.shfl_xor(sums[i], (1 if layout.v_first else layout.value_lanes) << level)
+            sums[i] += T.shfl_xor(sums[i], layout.lane_stride << level)
 
 
 @macro
-def read(tile: Tile, query: Buffer, results: Buffer) -> None:
-    """Set ``results`` to the product of the state with ``query``, for this thread's values."""
-    T.clear(results)
-    for i in T.unroll(tile.layout.held):
+def read(tile: Tile, query: Buffer) -> Expr:
+    """Return the product of the state with ``query``, for the value that this lane owns."""
+    layout = tile.layout
+    sums = T.alloc_local((VECTOR,), "float32")
+    T.clear(sums)
+    for i in T.unroll(layout.held):
         for j in T.unroll(VECTOR):
-            product = tile.state[tile.layout.at(i, j)] * query[i]
-            results[j] += _if_inside(tile.layout, i, product)
-    sum_over_keys(tile.layout, results)
+            sums[j] += _if_inside(layout, i, tile.state[layout.at(i, j)] * query[i])
+
+    # Each of the first two shuffles halves the sums that a lane keeps.
+    for level in (0, 1):
+        is_upper = (layout.key_lane() >> level) % 2 == 1
+        for j in tuple(range(2 - level)):
+            given = T.shfl_xor(T.Select(is_upper, sums[2 * j], sums[2 * j + 1]), layout.lane_stride << level)
+            sums[j] = T.Select(is_upper, sums[2 * j + 1], sums[2 * j]) + pin(given)
+    for level in tuple(range(2, layout.key_lanes.bit_length() - 1)):
+        sums[0] += T.shfl_xor(sums[0], layout.lane_stride << level)
+    return sums[0]
 
 
 def _if_inside(layout: StateLayout, key: Expr, value: Expr) -> Expr:

@@ -56,7 +56,7 @@ class ConvBwdKernel(Kernel, ConvBwdInterface):
     def candidates(cls, call: ConvCall) -> Sequence[ConvBwdConfig]:
         vector = common.vector_for(call, 4)
         shares = max(1, _CTAS_PER_SM * call.sm_count // max(1, common.blocks_of(call.channels, vector)))
-        steps = 6 if call.form.bias else 8, 4  # More would spill registers.
+        steps = 6, 4  # More would spill registers.
         return [ConvBwdConfig(vector, step, shares * waves) for step in steps for waves in (1, 2)]
 
     @classmethod
@@ -167,49 +167,79 @@ def _sequence_of(conv: Conv, token: Expr) -> Expr:
     return pin(last_sequence(sequences, sequences.tokens_before, token))
 
 
+@dataclass(frozen=True)
+class _Run:
+    """A thread's own tokens go up to ``last``, and it sees a few more.
+
+    Attributes:
+        pending: The gradients of the window's tokens so far.
+        position: How many tokens of its document were taken before the newest.
+    """
+
+    seen: Span
+    last: Expr
+    pending: Buffer
+    position: Buffer
+
+
 @macro
 def _walk(window: Window, grads: _Gradients, span: Span, first: Expr, last: Expr, step: int) -> None:
     """Take the tokens of a sequence from ``first`` up to ``last``."""
     conv = window.conv
-    form = conv.form
-    vector = conv.vector
-    halo = form.taps - 1
-    incoming = T.alloc_local((step * vector,), form.dtype)
-    results = T.alloc_local((vector,), form.dtype)
-    pending = T.alloc_local(((form.taps + 1) * vector,), "float32")  # The gradients of the window's tokens.
-    position = T.alloc_local((1,), "int32")  # How many tokens of its document were taken before the newest.
+    halo = conv.form.taps - 1
+    pending = T.alloc_local(((conv.form.taps + 1) * conv.vector,), "float32")
+    position = T.alloc_local((1,), "int32")
     common.fill_before(window, span, first)
     T.clear(pending)
     position[0] = -1
-    seen = Span(span.row, first, pin(T.min(span.end, last + halo)))
-    for iteration in T.serial(ceil_div(last - first + halo, step)):
+    run = _Run(Span(span.row, first, pin(T.min(span.end, last + halo))), last, pending, position)
+    for iteration in T.unroll(ceil_div(last - first + halo, step), unroll_factor=1):
         base = pin(first + iteration * step)
-        loaded = common.load_tokens(window, seen, base, step, clamped=True)
-        for i in T.unroll(step):
-            grads.y.load((span.row, T.min(base + i, seen.end - 1), window.column), incoming, i * vector)
-        for i in T.unroll(step):
-            if conv.documents is not None:
-                position[0] = T.Select(loaded.documents[i] == window.document[0], position[0] + 1, 0)
-            common.slide(window, loaded, i)
-            for channel in T.unroll(vector):
-                grad = _through_activation(window, channel, upcast(incoming[i * vector + channel]))
-                inside = pin(T.Select(base + i < seen.end, window.unless_padding(grad), T.float32(0)))
-                for tap in T.unroll(form.taps):
-                    reaches = True if conv.documents is None else position[0] >= halo - tap
-                    term = window.weight(tap, channel) * T.Select(reaches, inside, T.float32(0))
-                    pending[tap * vector + channel] = pending[(tap + 1) * vector + channel] + term
-                    _add_if(
-                        base + i < last,
-                        grads.weights,
-                        channel * form.taps + tap,
-                        inside * window.token(tap, channel),
-                    )
-                if form.bias:
-                    _add_if(base + i < last, grads.biases, channel, inside)
-                results[channel] = T.cast(pending[channel], form.dtype)
-            # The oldest token has now had all of its terms.
-            if T.And(base + i - halo >= first, base + i - halo < last):
-                grads.x.store((span.row, base + i - halo, window.column), results)
+        # The lanes of a cache line each bring another token of the next step to L2.
+        token = T.min(base + step + T.get_thread_binding() % 16 % step, run.seen.end - 1)
+        for source in (conv.x, grads.y):
+            T.prefetch_l2(source.vectors[source.offset((span.row, token, window.column)), 0])
+        if T.And(base >= first + halo, base + step <= last):
+            _take(window, grads, run, base, step, at_an_end=False)
+        else:
+            _take(window, grads, run, base, step, at_an_end=True)
+
+
+@macro
+def _take(window: Window, grads: _Gradients, run: _Run, base: Expr, count: int, at_an_end: bool) -> None:
+    """Take ``count`` tokens. Only at an end of the run are some of them not the thread's own."""
+    conv = window.conv
+    form = conv.form
+    vector = conv.vector
+    halo = form.taps - 1
+    seen = run.seen
+    pending = run.pending
+    incoming = T.alloc_local((count * vector,), form.dtype)
+    results = T.alloc_local((vector,), form.dtype)
+    loaded = common.load_tokens(window, seen, base, count, clamped=at_an_end)
+    for i in T.unroll(count):
+        token = T.min(base + i, seen.end - 1) if at_an_end else base + i
+        grads.y.load((seen.row, token, window.column), incoming, i * vector)
+    for i in T.unroll(count):
+        is_seen = base + i < seen.end if at_an_end else True
+        is_own = base + i < run.last if at_an_end else True
+        if conv.documents is not None:
+            run.position[0] = T.Select(loaded.documents[i] == window.document[0], run.position[0] + 1, 0)
+        common.slide(window, loaded, i)
+        for channel in T.unroll(vector):
+            grad = _through_activation(window, channel, upcast(incoming[i * vector + channel]))
+            inside = pin(T.Select(is_seen, window.unless_padding(grad), T.float32(0)))
+            for tap in T.unroll(form.taps):
+                reaches = True if conv.documents is None else run.position[0] >= halo - tap
+                term = window.weight(tap, channel) * T.Select(reaches, inside, T.float32(0))
+                pending[tap * vector + channel] = pending[(tap + 1) * vector + channel] + term
+                _add_if(is_own, grads.weights, channel * form.taps + tap, inside * window.token(tap, channel))
+            if form.bias:
+                _add_if(is_own, grads.biases, channel, inside)
+            results[channel] = T.cast(pending[channel], form.dtype)
+        # The oldest token has now had all of its terms.
+        if T.And(base + i - halo >= seen.start, base + i - halo < run.last) if at_an_end else True:
+            grads.x.store((seen.row, base + i - halo, window.column), results)
 
 
 def _through_activation(window: Window, channel: Expr, grad: Expr) -> Expr:

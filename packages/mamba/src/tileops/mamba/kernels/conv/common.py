@@ -4,9 +4,11 @@ from dataclasses import dataclass
 from math import gcd
 from typing import NamedTuple
 
+from tileops.mamba.kernels import maths
 from tileops.mamba.kernels.call_spec import ConvCall, ConvForm, ConvInputs
 from tileops.mamba.kernels.sequences import Batch, Sequences, Span
 from tileops.tiles import Buffer, Expr, T, ceil_div, macro, pin
+from tileops.tiles.activations import activate
 from tileops.tiles.arguments import Int32, Pointer
 from tileops.tiles.language import vectors_at
 from tileops.tiles.maths import upcast
@@ -22,6 +24,11 @@ def vector_for(call: ConvCall, most: int) -> int:
     if form.dtype == "float32":
         most //= 2
     return gcd(call.channels, max(1, most >> (ceil_div(length, 4) - 1).bit_length()))
+
+
+def access_width(dtype: str, elements: int) -> int:
+    """Return how many of a thread's adjacent ``elements`` go in one load or store."""
+    return gcd(elements, 4 if dtype == "float32" else 8)
 
 
 def blocks_of(channels: int, vector: int) -> int:
@@ -71,12 +78,15 @@ class Conv:
         documents = None
         if form.document_dtype is not None:
             documents = View(vectors_at(operands.seq_idx, 1, form.document_dtype), (operands.batch.length, 1))
+        width = access_width(form.param_dtype, form.taps * vector)
         return cls(
             form,
             vector,
             Sequences.of(operands.batch, form.offset_dtype),
             x=operands.x.vectors(form.dtype, 3, vector),
-            weight=View(vectors_at(operands.weight, vector, form.param_dtype), (form.taps, 1)),
+            weight=View(
+                vectors_at(operands.weight, width, form.param_dtype), (form.taps * vector // width, 1)
+            ),
             bias=View(vectors_at(operands.bias, vector, form.param_dtype), (1,)),
             documents=documents,
         )
@@ -126,8 +136,9 @@ def new_window(conv: Conv, column: Expr) -> Window:
     weights, tokens = [T.alloc_local((count,), "float32") for _ in range(2)]
     biases = T.alloc_local((conv.vector,), "float32")
     document = T.alloc_local((1,), form.document_dtype if form.document_dtype is not None else "int32")
-    for part in T.unroll(form.taps):
-        conv.weight.load((column, part), loaded, part * conv.vector)
+    width = access_width(form.param_dtype, count)
+    for part in T.unroll(count // width):
+        conv.weight.load((column, part), loaded, part * width)
     for i in T.unroll(count):
         weights[i] = upcast(loaded[i])
     if form.bias:
@@ -174,6 +185,18 @@ def slide(window: Window, loaded: Loaded, at: Expr) -> None:
         window.document[0] = loaded.documents[at]
     for channel in T.unroll(conv.vector):
         window.tokens[kept + channel] = upcast(loaded.tokens[at * conv.vector + channel])
+
+
+@macro
+def store_output(window: Window, y: View, row: Expr, token: Expr) -> None:
+    """Write the output of the window's newest token."""
+    form = window.conv.form
+    results = T.alloc_local((window.conv.vector,), form.dtype)
+    for channel in T.unroll(window.conv.vector):
+        total = window.convolved(channel)
+        result = activate("silu", total, maths.maths_for(form.dtype)) if form.silu else total
+        results[channel] = T.cast(window.unless_padding(result), form.dtype)
+    y.store((row, token, window.column), results)
 
 
 @macro
