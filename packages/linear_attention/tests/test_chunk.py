@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from tileops import linear_attention as la
-from tileops.core import accuracy
+from tileops.core import accuracy, dispatch
+from tileops.linear_attention.kernels.chunk import launch
 from tileops.testing.sanitizer import memcheck, racecheck
 
 pytestmark = pytest.mark.gpu
@@ -99,6 +100,14 @@ def test_fused_gates_and_norms(kind, params):
         "use_gate_in_kernel",
     ]
     check(kind, inputs, **dict.fromkeys(fused, True), **params)
+
+
+@pytest.mark.parametrize("kind", ["GDN", "KDA"])
+def test_the_programs_for_gpus_without_wgmma(kind, monkeypatch):
+    variant = launch.ChunkVariant
+    monkeypatch.setattr(launch, "ChunkVariant", lambda **fields: variant(**fields | {"hopper": False}))
+    with dispatch.prefer("chunk_backward"):  # This forgets the kernels chosen before, and those chosen here.
+        check(kind, draw(kind, 150, offsets=[0, 70, 140], group=3, size=64))
 
 
 @pytest.mark.parametrize("kind", GATED)

@@ -6,6 +6,7 @@ from torch.nn import functional
 
 from tileops import linear_attention
 from tileops.core import accuracy
+from tileops.testing.sanitizer import memcheck
 
 BF16, FP32 = torch.bfloat16, torch.float32
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -121,3 +122,23 @@ def test_more_sequences_times_heads_than_a_grid_axis_holds():
     op = linear_attention.GDNDecodeFwdOp(use_qk_l2norm_in_kernel=True, use_gate_in_kernel=True)
     inputs = draw("cuda", FP32, *[(1025, 64, 8)] * 3, (1025, 64), (1025, 64), (1025, 64, 8, 8))
     accuracy.expect(op.reference, inputs, [5]).check(op(*inputs), inputs)
+
+
+SOURCE = """
+import torch
+from tileops import linear_attention as f
+new = lambda *shape: torch.rand(shape).cuda()
+for batch, v_first in (3, False), (90, False), (3, True):
+    q, v, beta = new(batch, 1, 72), new(batch, 3, 20), new(batch, 3)
+    pool = new(batch - 1, 3, *((20, 72) if v_first else (72, 20)))
+    options = {"slots": torch.arange(batch).cuda() - 1, "state_v_first": v_first}
+    f.gated_delta_rule_decode(q, q, v, -beta, beta, pool, **options)
+    f.kda_decode(q, q, v, -new(batch, 3, 72), beta, pool, **options)
+torch.cuda.synchronize()
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.full
+def test_no_access_is_out_of_bounds():
+    memcheck(SOURCE)

@@ -113,3 +113,30 @@ def test_an_option_that_we_lack_is_refused():
     q, k, v, g, beta, _ = draw(tokens=2)
     with pytest.raises(NotImplementedError, match="head_first"):
         la.chunk_gated_delta_rule(q.bfloat16(), k.bfloat16(), v.bfloat16(), g, beta, head_first=True)
+
+
+@pytest.mark.parametrize("name", ["fused_recurrent_gated_delta_rule", "fused_recurrent_gla", "chunk_gla"])
+def test_misspelt_offsets_are_refused_where_fla_refuses_them(name):
+    q, k, v, g, _, _ = draw(tokens=2, by_row="gla" in name)
+    with pytest.raises(TypeError, match="cu_seq_lens"):
+        getattr(la, name)(q.bfloat16(), k.bfloat16(), v.bfloat16(), g, cu_seq_lens=torch.tensor([0, 1, 2]))
+
+
+@pytest.mark.parametrize(
+    ("name", "between"),
+    [
+        ("chunk_kda", "g beta - - yes no no no no no - no no"),
+        ("fused_recurrent_kda", "g beta - - - - yes no no no no -"),
+        ("fused_recurrent_gated_delta_rule", "- g - beta - - yes no no - - no no"),
+        ("fused_recurrent_gla", "g - - - yes no"),
+    ],
+)
+def test_the_layout_and_the_offsets_are_taken_at_flas_positions(name, between):
+    q, k, v, g, beta, _ = (tensor[:1] for tensor in draw(tokens=9, by_row=True))
+    values = {"g": g, "beta": beta, "-": None, "yes": True, "no": False}
+    given = [q.bfloat16(), k.bfloat16(), v.bfloat16(), *map(values.get, between.split())]
+    function, offsets = getattr(la, name), torch.tensor([0, 4, 9])
+    states = function(*given, cu_seqlens=offsets)[1]
+    assert len(states) == 2
+    assert torch.equal(function(*given, True, offsets)[1], states.mT)
+    assert torch.equal(function(*given, cu_seqlens=offsets, transpose_state_layout=True)[1], states.mT)

@@ -67,6 +67,13 @@ def test_the_step_is_clamped(softplus):
     check(draw(100, batch=2), dt_softplus=softplus, dt_min=0.1, dt_max=0.7)
 
 
+@pytest.mark.parametrize("factor", [0.0, 1e9])
+def test_gates_of_0_and_very_negative_ones(factor):
+    inputs = draw(150, heads=4)
+    inputs["A"] *= factor
+    check(inputs)
+
+
 def test_a_state_of_256_for_heads_of_128():
     check(draw(200, groups=1, heads=3, size=256, width=128))
 

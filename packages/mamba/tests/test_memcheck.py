@@ -16,6 +16,8 @@ f.selective_scan_fn(x, x.abs(), A, B, B, z=x, cu_seqlens=offsets).sum().backward
 with torch.no_grad():
     f.causal_conv1d_update(x, new(3, 20, 3), new(20, 4), conv_state_indices=slots, cu_seqlens=offsets)
     f.causal_conv1d_update(new(3, 20), new(3, 20, 3), new(20, 4), conv_state_indices=slots)
+    for pool in new(3, 20, 4).bfloat16(), new(3, 3, 20).bfloat16().mT:
+        f.causal_conv1d_update(new(3, 20).bfloat16(), pool, new(20, 4), conv_state_indices=slots)
     step = new(3, 7), new(3, 7), new(7, 12), new(3, 12), new(3, 12)
     f.selective_state_update(new(3, 7, 12), *step, state_batch_indices=slots)
 torch.cuda.synchronize()

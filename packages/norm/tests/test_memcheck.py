@@ -2,7 +2,7 @@
 
 import pytest
 
-from tileops.testing.sanitizer import memcheck
+from tileops.testing.sanitizer import memcheck, racecheck
 
 SOURCE = """
 import torch
@@ -26,3 +26,19 @@ torch.cuda.synchronize()
 @pytest.mark.full
 def test_no_access_is_out_of_bounds():
     memcheck(SOURCE)
+
+
+GATED = """
+import torch
+from tileops import norm as f
+new = lambda *shape: torch.randn(shape).bfloat16().cuda().requires_grad_()
+for width, group_size in (128, None), (3072, 1536):
+    f.rmsnorm_fn(new(37, width), new(width), None, new(37, width), group_size=group_size).sum().backward()
+torch.cuda.synchronize()
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.full
+def test_no_access_of_the_gated_norm_to_shared_memory_races():
+    racecheck(GATED)
