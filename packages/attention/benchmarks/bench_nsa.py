@@ -4,11 +4,13 @@ import math
 
 import pytest
 import torch
+from torch._functorch import config as autograd_config
 from torch.nn.attention import flex_attention
 
 from tileops import attention, bench
 from tileops.bench.peers import Specialist, installed
 
+autograd_config.donated_buffer = False  # Or a compiled backward pass cannot be repeated.
 FORWARD = attention.NSACompressedVarlenFwdOp, attention.NSAVarlenFwdOp
 BACKWARD = attention.NSACompressedVarlenBwdOp, attention.NSAVarlenBwdOp
 

@@ -129,8 +129,8 @@ import torch
 from tileops import linear_attention as f
 new = lambda *shape: torch.rand(shape).cuda()
 for batch, v_first in (3, False), (90, False), (3, True):
-    q, v, beta = new(batch, 1, 72), new(batch, 3, 20), new(batch, 3)
-    pool = new(batch - 1, 3, *((20, 72) if v_first else (72, 20)))
+    q, v, beta = new(batch, 1, 72), new(batch, 3, 24), new(batch, 3)
+    pool = new(batch - 1, 3, *((24, 72) if v_first else (72, 24)))
     options = {"slots": torch.arange(batch).cuda() - 1, "state_v_first": v_first}
     f.gated_delta_rule_decode(q, q, v, -beta, beta, pool, **options)
     f.kda_decode(q, q, v, -new(batch, 3, 72), beta, pool, **options)

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from tileops.core import program
 from tileops.linear_attention.kernels.chunk import gates, record
 from tileops.linear_attention.kernels.chunk.gates import PITCH, RowGates, exp2
+from tileops.linear_attention.kernels.chunk.given_states import GivenStates, Unrounding
 from tileops.linear_attention.kernels.chunk.problem import (
     CHUNK,
     PRELUDE,
@@ -81,6 +82,7 @@ class GradientArguments(NamedTuple):
     z: Strided
     states: Pointer
     grad_states: Pointer
+    given_states: GivenStates
     grad_q: Strided
     grad_k: Strided
     token_terms: Pointer
@@ -169,13 +171,13 @@ def _kernel(variant: ChunkVariant, arguments: GradientArguments) -> None:
             tiles, arguments.problem, tensors, chunk_at(sizes, slot), head, pin(index % variant.panels)
         )
         for _ in once_if(cta.chunk.length > 0):
-            _differentiate(cta)
+            _differentiate(cta, arguments.given_states)
         if variant.by_row:
             _store_row_gates(cta)
 
 
 @macro
-def _differentiate(cta: _Cta) -> None:
+def _differentiate(cta: _Cta, given_states: GivenStates) -> None:
     tiles = cta.tiles
     variant = tiles.variant
     sizes = cta.problem.sizes
@@ -217,6 +219,9 @@ def _differentiate(cta: _Cta) -> None:
         if variant.delta:
             tiles.gemm(grad_reads, state, tiles.tile(stage + _Z), True)
         tiles.wait(0, *accumulators)
+        if variant.by_row and variant.delta:
+            unrounding = Unrounding(given_states, tiles, sizes, cta.chunk, cta.head, cta.panel)
+            unrounding.correct(overlaps, step, stage + _STATE, stage + _GRAD_STATE)
         T.sync_threads()  # Wait until all warps have left the stage.
 
     # The pairs of tokens within the chunk, and those that meet through the state.

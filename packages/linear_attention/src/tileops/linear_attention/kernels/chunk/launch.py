@@ -14,6 +14,7 @@ from tileops.linear_attention.kernels.call_spec import (
 )
 from tileops.linear_attention.kernels.chunk.finish import FinishArguments, finish
 from tileops.linear_attention.kernels.chunk.gates import GATE_KINDS
+from tileops.linear_attention.kernels.chunk.given_states import GivenStates
 from tileops.linear_attention.kernels.chunk.gradients import GRAD_LOG_DECAY, GradientArguments, gradients
 from tileops.linear_attention.kernels.chunk.prepare import PrepareArguments, prepare
 from tileops.linear_attention.kernels.chunk.problem import (
@@ -189,6 +190,7 @@ class ChunkBackwardKernel(_ChunkKernel, ChunkBwdInterface):
                 z=Strided.of(grads.v),
                 states=states,
                 grad_states=grad_states,
+                given_states=GivenStates.of(inputs.initial_state, grad_final_state, inputs.v_first),
                 grad_q=Strided.of(head_grad_q),
                 grad_k=Strided.of(head_grad_k),
                 token_terms=token_terms,

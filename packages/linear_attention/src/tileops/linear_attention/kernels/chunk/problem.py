@@ -156,7 +156,7 @@ class Chunk:
     Attributes:
         rows: How many tokens of the tensors it covers.
         length: The same, but 0 for the padding after the last sequence, which is not read and gives zeros.
-        is_first: Whether a sequence starts with it.
+        is_first, is_last: Whether its ``sequence`` starts with it, or ends.
     """
 
     slot: Expr
@@ -164,13 +164,16 @@ class Chunk:
     start: Expr
     rows: Expr
     length: Expr
+    sequence: Expr
     is_first: Expr
+    is_last: Expr
 
 
 @dataclass(frozen=True)
 class Sequence:
     """The tokens ``start`` to ``end`` of row ``batch``, whose chunks have consecutive slots."""
 
+    index: Expr
     batch: Expr
     start: Expr
     end: Expr
@@ -185,7 +188,8 @@ class Sequence:
         start = pin(self.start + index * CHUNK)
         rows = pin(T.max(T.min(self.end - start, CHUNK), 0))
         length = pin(T.Select(self.is_padding, 0, rows))
-        return Chunk(pin(self.first_slot + index), self.batch, start, rows, length, index == 0)
+        slot = pin(self.first_slot + index)
+        return Chunk(slot, self.batch, start, rows, length, self.index, index == 0, index == self.chunks - 1)
 
 
 def count_slots(batch: int, tokens: int, packed_sequences: int | None) -> int:
@@ -208,7 +212,7 @@ def sequence_at(sizes: Sizes, index: Expr) -> Sequence:
     following = _offset(sizes, index + 1, T.Not(is_padding))
     end = pin(T.Select(T.And(packed, T.Not(is_padding)), T.max(following, start), sizes.tokens))
     slot = pin(T.Select(packed, first_slot(start, index), index * ceil_div(sizes.tokens, CHUNK)))
-    return Sequence(pin(T.Select(packed, 0, index)), start, end, slot, is_padding)
+    return Sequence(index, pin(T.Select(packed, 0, index)), start, end, slot, is_padding)
 
 
 @macro

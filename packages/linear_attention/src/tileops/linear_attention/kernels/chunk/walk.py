@@ -119,7 +119,6 @@ class _Cta:
     q: View
     k: View
     records: Buffer
-    index: Expr
     sequence: Sequence
     head: Expr
     key_head: Expr
@@ -177,9 +176,7 @@ def _kernel(variant: ChunkVariant, stages: int, backward: bool, arguments: WalkA
         strides = (arguments.key_stride, arguments.value_stride)
         sequence = sequence_at(sizes, index)
         key_head = pin(T.truncdiv(head, sizes.group))
-        cta = _Cta(
-            tiles, stages, problem, strides, q, k, records, index, sequence, head, key_head, value_panel
-        )
+        cta = _Cta(tiles, stages, problem, strides, q, k, records, sequence, head, key_head, value_panel)
         if not backward:
             _run(cta, forward)
         elif cta_index % 2 == 0:
@@ -306,7 +303,7 @@ def _wait_for_stage(cta: _Cta) -> None:
 def _move_state(cta: _Cta, state: list[Buffer], tensor: Buffer, store: bool) -> None:
     sizes = cta.problem.sizes
     key_stride, value_stride = cta.state_strides
-    start = T.cast(cta.index * sizes.heads + cta.head, "int64") * (sizes.key_size * sizes.value_size)
+    start = T.cast(cta.sequence.index * sizes.heads + cta.head, "int64") * (sizes.key_size * sizes.value_size)
     for half in (0, 1):
         value = cta.value_panel * CHUNK + row_of(2 * half)
         first = pin(start + (value * value_stride + column_of(0) * key_stride))
