@@ -76,7 +76,8 @@ def test_in_fp8_the_indexer_chooses_nearly_as_in_float32(
 
     def recorded(*given):
         selection = call(*given)
-        ours.extend(selection.indices[selection.kv_lens > 0].flatten(1).tolist())
+        if not selection.indices.is_meta:  # On a GPU, a dry run comes first.
+            ours.extend(selection.indices[selection.kv_lens > 0].flatten(1).tolist())
         return selection
 
     monkeypatch.setattr(Indexer, "__call__", recorded)
