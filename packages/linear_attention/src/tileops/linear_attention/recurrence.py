@@ -4,6 +4,8 @@ A head's state is decayed by ``exp(g)``, gains ``beta * k * (v - state.T @ k).T`
 Without the delta rule it gains ``beta * k * v.T``. It is kept in float32 or wider. As on tensor cores, the
 operands of each matmul are first rounded to the dtype of ``v``, and a decay that meets a matmul is part of
 an operand.
+
+Only what the next token needs is computed a token at a time. All else is computed for a segment at once.
 """
 
 from itertools import pairwise
@@ -12,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-_SEGMENT = 64  # The backward pass keeps the states of this many tokens at a time.
+_SEGMENT = 64  # The states of this many tokens are kept at a time.
 
 
 class Tokens(NamedTuple):
@@ -24,13 +26,13 @@ class Tokens(NamedTuple):
     g: Tensor
     beta: Tensor
 
-    def at(self, index: int | slice) -> "Tokens":
-        """Return one token, or a run of them."""
-        return Tokens(*(tensor[:, index] for tensor in self))
+    def at(self, segment: slice) -> "Tokens":
+        """Return a run of tokens."""
+        return Tokens(*(tensor[:, segment] for tensor in self))
 
 
 class _State(NamedTuple):
-    """A state as the sum of ``rest`` and its latest write."""
+    """A state as the sum of ``rest`` and its latest write; or that of each token of a segment."""
 
     rest: Tensor
     key: Tensor
@@ -43,13 +45,9 @@ class _State(NamedTuple):
     def total(self, dtype: torch.dtype) -> Tensor:
         return self.rest + _outer(self.key, self.write, dtype)
 
-    def decayed(self, g: Tensor, dtype: torch.dtype) -> Tensor:
-        decay = g.exp()
-        state = self.rest * decay[..., None] + _outer(self.key * decay, self.write, dtype)
-        if decay.requires_grad:  # This adds 0, and has autograd round the state as `scan_backward` does.
-            rounding = (_rounded(self.rest, dtype) - self.rest).detach().nan_to_num(0, 0, 0)
-            state = state + (decay - decay.detach())[..., None] * rounding
-        return state
+    def last(self) -> "_State":
+        """Return a segment's last state, as a copy, so that the others can be freed."""
+        return _State(*(tensor[:, -1].clone() for tensor in self))
 
 
 def wide(tensor: Tensor) -> Tensor:
@@ -74,10 +72,10 @@ def scan(
     end = 0
     for sequences, start, end in _spans(tokens, offsets):
         current = _State.of(first[sequences])
-        for at in range(start, end):
-            token = tokens.at(at)
-            _, current = _step(token, current, delta, dtype)
-            outputs.append(_read(token.q, current.total(dtype), dtype)[:, None])
+        for segment in _segments(start, end):
+            _, states = _walk(tokens.at(segment), current, delta, dtype)
+            outputs.append(_read(tokens.q[:, segment], states.total(dtype), dtype))
+            current = states.last()
         last.append(current.total(dtype))
     return torch.cat([*outputs, torch.zeros_like(tokens.v[:, end:])], 1), torch.cat([*last, first[:0]])
 
@@ -99,42 +97,75 @@ def scan_backward(
     for sequences, start, end in _spans(tokens, offsets):
         current = _State.of(first[sequences])
         checkpoints = []
-        for at in range(start, end):
-            if (at - start) % _SEGMENT == 0:
-                checkpoints.append((at, current))
-            _, current = _step(tokens.at(at), current, delta, dtype)
+        for segment in _segments(start, end):
+            checkpoints.append((segment, current))
+            current = _walk(tokens.at(segment), current, delta, dtype)[1].last()
         grad = grad_first[sequences]
-        for begin, current in reversed(checkpoints):
-            steps = []
-            for at in range(begin, min(begin + _SEGMENT, end)):
-                error, current = _step(tokens.at(at), current, delta, dtype)
-                steps.append((at, error, current))
-            for at, error, current in reversed(steps):
-                token, into = tokens.at(at), grads.at(at)
-                parts = _State(grad, token.q, grad_out[:, at])
-                grad = parts.total(dtype)
-                grad_write = _read(token.k, grad, dtype)
-                into.q.copy_(_read(grad_out[:, at], current.total(dtype).mT, dtype))
-                into.k.copy_(_read(current.write, grad.mT, dtype))
-                into.v.copy_(token.beta * grad_write)
-                into.beta.copy_(_read(grad_write, error[..., None], dtype))
-                if delta:
-                    into.k.sub_(_read(into.v, current.rest.mT, dtype))
-                    grad = grad - _outer(token.k, into.v, dtype)
-                grad_gate = (_rounded(grad, dtype) * _rounded(current.rest, dtype)).sum(-1)
-                into.g.copy_(grad_gate.sum_to_size(into.g.shape))
-                grad = parts.decayed(token.g, dtype)
-                if delta:
-                    grad = grad - _outer(token.k * token.g.exp(), into.v, dtype)
+        for segment, current in reversed(checkpoints):
+            own, grad = _walk_back(tokens.at(segment), current, grad_out[:, segment], grad, delta, dtype)
+            for into, values in zip(grads.at(segment), own, strict=True):
+                into.copy_(values.sum_to_size(into.shape))
         grad_first[sequences] = grad
     return grads, grad_first
 
 
-def _step(token: Tokens, state: _State, delta: bool, dtype: torch.dtype) -> tuple[Tensor, _State]:
-    """Return what the token writes before ``beta``, and the new state."""
-    decayed = state.decayed(token.g, dtype)
-    error = token.v - _read(token.k, decayed, dtype) if delta else token.v
-    return error, _State(decayed, token.k, token.beta * error)
+def _walk(tokens: Tokens, state: _State, delta: bool, dtype: torch.dtype) -> tuple[Tensor, _State]:
+    """Return what each token of a segment writes before ``beta``, and the state after it."""
+    decays = tokens.g.exp()[..., None]
+    earlier_keys = torch.cat([state.key[:, None], tokens.k[:, :-1]], 1)[..., None]
+    columns = decays, _rounded(earlier_keys * decays, dtype), _rounded(tokens.k, dtype)[..., None]
+    rows = tokens.v[..., None, :], tokens.beta[..., None]
+    rest, write = state.rest, state.write[..., None, :]
+    rests, errors = [], []
+    for decay, earlier_key, key, v, beta in _by_token(*columns, *rows):
+        decayed = torch.addcmul(rest * decay, earlier_key, _rounded(write, dtype))
+        if decay.requires_grad:  # This adds 0, and has autograd round the state as `scan_backward` does.
+            rounding = (_rounded(rest, dtype) - rest).detach().nan_to_num(0, 0, 0)
+            decayed = decayed + (decay - decay.detach()) * rounding
+        rest = decayed
+        error = v - (key * _rounded(rest, dtype)).sum(-2, keepdim=True) if delta else v
+        write = beta * error
+        rests.append(rest)
+        errors.append(error)
+    stacked = torch.stack(errors, 1)[..., 0, :]
+    return stacked, _State(torch.stack(rests, 1), tokens.k, tokens.beta * stacked)
+
+
+def _walk_back(
+    tokens: Tokens, state: _State, grad_out: Tensor, grad: Tensor, delta: bool, dtype: torch.dtype
+) -> tuple[Tokens, Tensor]:
+    """Return the gradients of a segment and of its first ``state``, given that of its last."""
+    decays = tokens.g.exp()
+    keys = (tokens.q * decays, tokens.k * decays, tokens.q, tokens.k)
+    columns = decays[..., None], *(_rounded(key, dtype)[..., None] for key in keys)
+    rows = _rounded(grad_out, dtype)[..., None, :], tokens.beta[..., None]
+    later = []
+    for decay, decayed_q, decayed_k, q, k, out, beta in reversed(_by_token(*columns, *rows)):
+        later.append(grad)
+        grad = torch.addcmul(grad * decay, decayed_q, out)
+        if delta:
+            grad_v = beta * (k * _rounded(torch.addcmul(later[-1], q, out), dtype)).sum(-2, keepdim=True)
+            grad = torch.addcmul(grad, decayed_k, _rounded(grad_v, dtype), value=-1)
+
+    errors, states = _walk(tokens, state, delta, dtype)
+    grad_states = _State(torch.stack(later[::-1], 1), tokens.q, grad_out).total(dtype)
+    grad_writes = _read(tokens.k, grad_states, dtype)
+    grad_q = _read(grad_out, states.total(dtype).mT, dtype)
+    grad_k = _read(states.write, grad_states.mT, dtype)
+    grad_v = tokens.beta * grad_writes
+    if delta:
+        grad_k -= _read(grad_v, states.rest.mT, dtype)
+        grad_states -= _outer(tokens.k, grad_v, dtype)
+    grad_g = (_rounded(grad_states, dtype) * _rounded(states.rest, dtype)).sum(-1)
+    return Tokens(grad_q, grad_k, grad_v, grad_g, _read(grad_writes, errors[..., None], dtype)), grad
+
+
+def _by_token(*tensors: Tensor) -> list[tuple[Tensor, ...]]:
+    return list(zip(*(tensor.unbind(1) for tensor in tensors), strict=True))
+
+
+def _segments(start: int, end: int) -> list[slice]:
+    return [slice(at, min(at + _SEGMENT, end)) for at in range(start, end, _SEGMENT)]
 
 
 def _rounded(tensor: Tensor, dtype: torch.dtype) -> Tensor:
