@@ -10,6 +10,7 @@ from tileops.core.program import dry_launches
 
 pytestmark = pytest.mark.usefixtures("batch_invariant")
 TOKENS = 200
+CAPPED_WINDOW = {"window_size_left": 70, "softcap": 9.0}
 
 
 def assert_same(found, expected):
@@ -35,7 +36,9 @@ def in_steps(attend, q, expected):
 @pytest.mark.gpu
 @pytest.mark.full
 @pytest.mark.parametrize(
-    ("heads", "size", "params"), [(6, 128, {}), (140, 64, {"window_size_left": 70, "softcap": 9.0})], ids=str
+    ("heads", "size", "params"),
+    [(6, 128, {}), (140, 64, CAPPED_WINDOW), (8, 72, CAPPED_WINDOW), (4, 256, {})],
+    ids=str,
 )
 def test_prefilled_chunked_or_decoded(heads, size, params):
     torch.manual_seed(0)
@@ -94,4 +97,4 @@ def test_no_call_splits_its_keys():
                 meta(1, queries, 64, 576), meta(1, 99, 1, 576), indices(1, queries, 1, 2048)
             )
     names = sorted(repr(program).partition("(")[0] for program in {program for program, _ in log})
-    assert names == ["forward_invariant", "forward_invariant", "listed_latents"]
+    assert names == [*["forward_invariant"] * 3, "listed_latents"]

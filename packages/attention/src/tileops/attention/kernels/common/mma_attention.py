@@ -7,6 +7,7 @@ columns of a head. The epilogue merges their results through shared memory.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import ClassVar
 
 from tileops.attention.kernels.common import cp_async, fp8
 from tileops.attention.kernels.common.arguments import VECTOR
@@ -27,13 +28,19 @@ Emit = Callable[[Expr, Expr, Buffer, Normalizer], None]
 
 @dataclass(frozen=True)
 class MmaConfig:
-    """How many warps split a tile in each way, the keys of a warp in one iteration, and the stages."""
+    """How many warps split a tile in each way, the keys of a warp in one iteration, and the stages.
+
+    Attributes:
+        gathers_scores: Whether the column warps split Q K^T by its keys, 16 each, and only P V by columns. No
+            sum is then split, so the results have the bits of a single warp's.
+    """
 
     row_warps: int
     key_warps: int
     column_warps: int
     warp_keys: int
     stages: int
+    gathers_scores: ClassVar[bool] = False
 
     @property
     def threads(self) -> int:
@@ -65,7 +72,8 @@ class MmaConfig:
 
     def smem_bytes(self, variant: AttentionVariant) -> int:
         """The epilogue reuses the mainloop's shared memory."""
-        partial_scores = self.threads * self.warp_keys * 2 if self.column_warps > 1 else 0
+        own_keys = 16 if self.gathers_scores else self.warp_keys
+        partial_scores = self.threads * own_keys * 2 if self.column_warps > 1 else 0
         mainloop = self.stages * self.stage_bytes(variant) + partial_scores
         epilogue = self.key_warps * self.tile_rows * self.epilogue_pitch(variant) * 4
         return max(mainloop, epilogue)
@@ -125,9 +133,10 @@ def attend(
         column_warp=warp % config.column_warps,
         row=warp // (config.column_warps * config.key_warps) * 16 + lane_id() // 4,
     )
-    qk_columns = config.warp_columns(variant.head_dim)
+    gathers = config.gathers_scores
+    qk_columns = round_up(variant.head_dim, 16) if gathers else config.warp_columns(variant.head_dim)
     v_columns = config.warp_columns(variant.value_dim)
-    qk_vector = own.column_warp * (qk_columns // VECTOR)
+    qk_vector = 0 if gathers else own.column_warp * (qk_columns // VECTOR)
     v_vector = own.column_warp * (v_columns // VECTOR)
     own_key = own.key_warp * config.warp_keys
     q = T.alloc_local((qk_columns // 4,), "uint32")
@@ -152,10 +161,13 @@ def attend(
         T.sync_threads()  # Wait for all the others' too, and until they have left the previous stage.
         _load_block(problem, config, smem, tile, first_block, blocks, step + config.stages - 1)
         k, v = _stage(variant, config, smem, step)
-        gemms.gemm_nt(variant.dtype, acc_s, q, k, own_key, qk_vector)
-        if config.column_warps > 1:
-            partial_scores = config.stages * config.stage_bytes(variant)
-            sum_over_column_warps(acc_s, config.column_warps, warp, smem, partial_scores)
+        partial_scores = config.stages * config.stage_bytes(variant)
+        if gathers:
+            _gather_scores(variant.dtype, acc_s, q, k, warp, smem, partial_scores)
+        else:
+            gemms.gemm_nt(variant.dtype, acc_s, q, k, own_key, qk_vector)
+            if config.column_warps > 1:
+                sum_over_column_warps(acc_s, config.column_warps, warp, smem, partial_scores)
         column = pin((first_block + step) * config.block_keys + own_key)
         coords = ScoreCoords(tile.window, tile.queries.index, tokens, heads, tile_tokens, column)
         apply_softcap_and_mask(problem, acc_s, coords)
@@ -273,6 +285,24 @@ def sum_over_column_warps(acc_s: Buffer, column_warps: int, warp: Expr, smem: Bu
                 theirs[i] = float4s[base + ((first_warp + other) * count + j) * 32, i]
             for i in T.unroll(4):
                 acc_s[4 * j + i] = T.if_then_else(other == 0, theirs[i], acc_s[4 * j + i] + theirs[i])
+
+
+@macro
+def _gather_scores(
+    dtype: str, acc_s: Buffer, q: Buffer, k: SwizzledTile, warp: Expr, smem: Buffer, offset: int
+) -> None:
+    """Have each warp score 16 keys, and read all scores from byte ``offset`` of shared memory on."""
+    float4s = T.view(smem, (smem.shape[0] // 16, 4), "float32")
+    base = offset // 16 + lane_id()
+    own = T.alloc_local((8,), "float32")
+    mma.gemm_nt(dtype, own, q, k, warp * 16)
+    for j in T.unroll(2):
+        for i in T.vectorized(4):
+            float4s[base + (warp * 2 + j) * 32, i] = own[4 * j + i]
+    T.sync_threads()  # Wait for every warp's scores.
+    for j in T.unroll(acc_s.shape[0] // 4):
+        for i in T.vectorized(4):
+            acc_s[4 * j + i] = float4s[base + j * 32, i]
 
 
 @macro

@@ -109,7 +109,7 @@ class PackedTiles:
     offsets: Buffer
     batch: Expr
     tokens: Expr
-    size: int
+    size: Expr
     has_offsets: Expr = 1
     token_rows: Expr = 1
 
