@@ -1,10 +1,14 @@
 """Under `set_batch_invariant`, a token's result is the same bits in any batch."""
 
+from functools import partial
+
 import pytest
 import torch
 
 from tileops import gemm
 from tileops.core import dispatch, set_batch_invariant
+from tileops.gemm.kernels.dense.persistent import PersistentConfig
+from tileops.gemm.kernels.dense.split_k import SplitKConfig
 
 pytestmark = pytest.mark.usefixtures("batch_invariant")
 
@@ -102,6 +106,7 @@ LAYERS = {
     "short_k": dense(lambda x, w: by_columns(x[:, :24], w[:, :24])),
     "by_columns": dense(by_columns),
     "gated": dense(gemm.gated_linear, weights=2),
+    "gated_gelu": dense(partial(gemm.gated_linear, activation="gelu_tanh"), weights=2),
     "qkv": dense(lambda *inputs: torch.cat(gemm.qkv_linear(*inputs), 1), weights=3),
     "bmm": dense(a_matrix_each),
     "float32": dense(gemm.linear, dtype=torch.float32),
@@ -128,13 +133,14 @@ def orders_of_summation(name, n, k, arch=90):
             config = choice.kernel.config
             is_sliced = hasattr(config, "cuts_k") and config.count_slices(choice.call.sizes) > 1
             is_split = is_sliced or getattr(config, "splits", 1) > 1
-            found.add((type(config), is_split, getattr(config, "unswapped", False)))
+            kind = SplitKConfig if isinstance(config, PersistentConfig) else type(config)  # Both sum alike.
+            found.add((kind, is_split, getattr(config, "unswapped", False)))
     return found
 
 
 @pytest.mark.parametrize(("n", "k"), [(128, 8192), (4096, 7168)])
 @pytest.mark.parametrize("name", LAYERS)
-def test_one_schedule_serves_every_token_count_without_a_split(name, n, k):
+def test_one_order_serves_every_token_count_without_a_split(name, n, k):
     ((_, is_split, is_unswapped),) = orders_of_summation(name, n, k)
     assert not is_split
     assert not is_unswapped

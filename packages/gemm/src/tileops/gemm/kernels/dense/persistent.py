@@ -17,7 +17,7 @@ from tileops.gemm.kernels.call_spec import GemmCall
 from tileops.gemm.kernels.common import cost_model
 from tileops.gemm.kernels.common.tile_order import rasterize, tile_start
 from tileops.gemm.kernels.dense.arguments import GemmArgs, GemmVariant, batch_index, gemm_function
-from tileops.gemm.kernels.dense.base import GemmKernel, alignment_refusal, invariance_refusal
+from tileops.gemm.kernels.dense.base import GemmKernel, alignment_refusal
 from tileops.gemm.kernels.dense.epilogue import apply_epilogue
 from tileops.gemm.kernels.dense.fused_weights import count_n_tiles, load_gated
 from tileops.tiles import Buffer, Expr, T, ceil_div, macro, pin, tma, wgmma
@@ -78,7 +78,7 @@ class GemmTMAKernel(GemmKernel):
     def refusal(cls, call: GemmCall) -> str | None:
         if call.further:
             return "takes no further matrices"
-        if reason := alignment_refusal(call) or invariance_refusal():
+        if reason := alignment_refusal(call):
             return reason
         return f"needs N to be a multiple of 8, got {call.n}" if call.n % 8 else None
 

@@ -11,7 +11,7 @@ and the result is deterministic.
 With programmatic dependent launch, a CTA starts while the previous kernel ends. Until that one is done it may
 not load, but it prefetches its first weights into L2, so memory stays busy between the two.
 
-Under batch invariance it serves every M, and no cluster splits K. Each element is then one chain of WGMMAs.
+Under batch invariance no cluster splits K. Each element is then one chain of WGMMAs, as in `persistent`.
 """
 
 from collections.abc import Sequence
@@ -128,7 +128,7 @@ class GemmSplitKKernel(GemmKernel):
     def refusal(cls, call: GemmCall) -> str | None:
         if reason := alignment_refusal(call):
             return reason
-        if call.n % 8 or call.further or is_batch_invariant():
+        if call.n % 8 or call.further:
             return None
         if _has_small_m(call):
             has_waves = call.batch > 1 and call.batch * (call.n // _WIDE_N) >= call.sm_count // 2
