@@ -1,7 +1,7 @@
 """vLLM with the plugin against vLLM's default, with random weights and by the host's clock.
 
 Each engine has the GPU to itself, in a process of its own: this file, run with the folder of a config. A
-decode step is the difference between two runs of the same shape, one of them `STEPS` tokens longer.
+decode step is the difference between two runs on the same cached prompts, one `STEPS` tokens longer.
 """
 
 import importlib.util
@@ -12,6 +12,8 @@ import statistics
 import subprocess
 import sys
 import time
+from importlib.metadata import version
+from pathlib import Path
 
 import pytest
 import torch
@@ -22,7 +24,8 @@ from tileops.bench.results import Measured, Row
 from tileops.core import roofline
 
 STEPS = 128
-REPEATS = 5
+REPEATS = 3
+SHORT_REPEATS = 15
 SHARED = {"vocab_size": 151936, "num_attention_heads": 32, "head_dim": 128, "max_position_embeddings": 40960}
 QWEN3_8B = SHARED | {
     "architectures": ["Qwen3ForCausalLM"],
@@ -42,11 +45,13 @@ QWEN3_30B = SHARED | {
     "norm_topk_prob": True,
 }
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+QWEN3_5_9B = {"architectures": ["Qwen3_5ForCausalLM"], "mamba_ssm_dtype": "float32"}
+# The last is the GiB of a cache that holds every request at once.
 MODELS = {
-    "Qwen3-8B": ("qwen3", QWEN3_8B),
-    "Qwen3-8B, FP8": ("qwen3", QWEN3_8B | {"quantization_config": FP8}),
-    "Qwen3-30B-A3B": ("qwen3_moe", QWEN3_30B),
-    "Qwen3.5-9B": ("qwen3_5_text", {"architectures": ["Qwen3_5ForCausalLM"], "mamba_ssm_dtype": "float32"}),
+    "Qwen3-8B": ("qwen3", QWEN3_8B, 17),
+    "Qwen3-8B, FP8": ("qwen3", QWEN3_8B | {"quantization_config": FP8}, 17),
+    "Qwen3-30B-A3B": ("qwen3_moe", QWEN3_30B, 12),
+    "Qwen3.5-9B": ("qwen3_5_text", QWEN3_5_9B, 24),
 }
 
 
@@ -54,9 +59,9 @@ MODELS = {
 def test_serving(name, tmp_path):
     if importlib.util.find_spec("vllm") is None:
         pytest.skip("no vLLM; `nox -s vllm` installs it")
-    kind, sizes = MODELS[name]
+    kind, sizes, cache_gib = MODELS[name]
     AutoConfig.for_model(kind, dtype="bfloat16", **sizes).save_pretrained(tmp_path)
-    ours, stock = (run_engine(tmp_path, is_on) for is_on in (True, False))
+    ours, stock = (run_engine(tmp_path, cache_gib, is_on) for is_on in (True, False))
     roof = roofline.tensor_core_roof(torch.bfloat16)
     for case, (seconds, flops, nbytes, remark) in ours.items():
         own = measured(seconds)
@@ -65,9 +70,9 @@ def test_serving(name, tmp_path):
         plugin.report(Row("vllm", f"{name}: {case}", "model", (), own, peers, share, remark))
 
 
-def run_engine(folder, is_on):
+def run_engine(folder, cache_gib, is_on):
     variables = {"TILEOPS_VLLM": str(int(is_on)), "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
-    command = [sys.executable, __file__, folder]
+    command = [sys.executable, __file__, folder, str(cache_gib)]
     done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, check=False)
     log = done.stdout + done.stderr
     assert done.returncode == 0, log
@@ -98,54 +103,68 @@ class RandomWeights:
         return count, nbytes
 
 
-def main(folder):
+def start_engine(folder, cache_gib):
     import vllm
 
-    engine = vllm.LLM(
+    return vllm.LLM(
         folder,
         load_format="dummy",
         skip_tokenizer_init=True,
         max_model_len=8192,
         max_num_seqs=128,
+        kv_cache_memory_bytes=cache_gib * 2**30,
+        gpu_memory_utilization=0.2,  # With that cache, this is only what must be free at the start.
         worker_extension_cls="bench_serving.RandomWeights",
     )
+
+
+def prompts_of(lengths):
+    """They are new each time, since vLLM caches prefixes."""
+    return [{"prompt_token_ids": random.choices(range(10_000), k=length)} for length in lengths]
+
+
+def timed(engine, prompts, counts):
+    from vllm import SamplingParams
+
+    settings = [
+        SamplingParams(temperature=0.6, max_tokens=count, ignore_eos=True, detokenize=False)
+        for count in counts
+    ]
+    start = time.perf_counter()
+    results = engine.generate(prompts, settings, use_tqdm=False)
+    seconds = time.perf_counter() - start
+    assert [len(result.outputs[0].token_ids) for result in results] == counts
+    return seconds
+
+
+def time_steps(engine, batch, length):
+    prompts = prompts_of([length] * batch)
+    timed(engine, prompts, [16] * batch)
+    runs = [[timed(engine, prompts, [count] * batch) for count in (16, 16 + STEPS)] for _ in range(REPEATS)]
+    return [(long - short) / STEPS for short, long in runs]
+
+
+def time_requests(engine, lengths, counts, repeats):
+    timed(engine, prompts_of(lengths), [min(count, 3) for count in counts])
+    return [timed(engine, prompts_of(lengths), counts) for _ in range(repeats)]
+
+
+def time_cases(engine):
+    """Return each case's seconds, the FLOPs and the bytes of the weights alone, and a remark."""
     ((weights, nbytes),) = engine.collective_rpc("draw_weights")
-    draw = random.Random(0)
-
-    def timed(lengths, counts):
-        """The prompts are new each time, since vLLM caches prefixes."""
-        prompts = [{"prompt_token_ids": draw.choices(range(10_000), k=length)} for length in lengths]
-        settings = [
-            vllm.SamplingParams(temperature=0.6, max_tokens=count, ignore_eos=True, detokenize=False)
-            for count in counts
-        ]
-        start = time.perf_counter()
-        results = engine.generate(prompts, settings, use_tqdm=False)
-        seconds = time.perf_counter() - start
-        assert [len(result.outputs[0].token_ids) for result in results] == counts
-        return seconds
-
-    def step(batch, length):
-        short, long = (timed([length] * batch, [count] * batch) for count in (16, 16 + STEPS))
-        return (long - short) / STEPS
-
-    def repeated(run, *arguments):
-        return [run(*arguments) for _ in range(1 + REPEATS)][1:]
-
-    lengths = [draw.randint(100, 1024) for _ in range(128)]
-    counts = [draw.randint(100, 512) for _ in range(128)]
-    offline = repeated(timed, lengths, counts)
-    rate = f"{sum(counts) / statistics.median(offline):.0f} tokens/s; vLLM {vllm.__version__}"
-    # The FLOPs and the bytes are those of the weights alone.
-    cases = {
-        "decode 1 x 128": (repeated(step, 1, 128), 2 * weights, nbytes, ""),
-        "decode 32 x 2048": (repeated(step, 32, 2048), 64 * weights, nbytes, ""),
-        "prefill 4000": (repeated(timed, [4000], [1]), 8000 * weights, nbytes, ""),
+    random.seed(0)
+    lengths = [random.randint(100, 1024) for _ in range(128)]
+    counts = [random.randint(100, 512) for _ in range(128)]
+    offline = time_requests(engine, lengths, counts, REPEATS)
+    rate = f"{sum(counts) / statistics.median(offline):.0f} tokens/s; vLLM {version('vllm')}"
+    return {
+        "decode 1 x 128": (time_steps(engine, 1, 128), 2 * weights, nbytes, ""),
+        "decode 32 x 2048": (time_steps(engine, 32, 2048), 64 * weights, nbytes, ""),
+        "prefill 4000": (time_requests(engine, [4000], [1], SHORT_REPEATS), 8000 * weights, nbytes, ""),
         "128 unequal prompts": (offline, 2 * weights * (sum(lengths) + sum(counts)), nbytes, rate),
     }
-    with open(os.path.join(folder, "times.json"), "w") as file:
-        json.dump(cases, file)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    cases = time_cases(start_engine(sys.argv[1], int(sys.argv[2])))
+    Path(sys.argv[1], "times.json").write_text(json.dumps(cases))

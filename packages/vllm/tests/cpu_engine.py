@@ -43,6 +43,9 @@ CPUWorker._maybe_get_memory_pool_context = lambda self, tag: nullcontext()
 CPUWorker.count_fused_layers = lambda self: sum(
     getattr(module, "fused", None) is not None for module in self.get_model().modules()
 )
+CPUWorker.count_fused_mlps = lambda self: sum(
+    isinstance(module.forward, qwen3_5.Forward) for module in self.get_model().modules()
+)
 CPUWorker.count_recurrent_parts = lambda self: tuple(
     sum(isinstance(module, kind) for module in self.get_model().modules())
     for kind in (recurrent.TileopsRecurrent, recurrent.TileopsNorm)
@@ -85,7 +88,7 @@ auto_awq.AutoAWQLinearMethod = auto_awq.AutoAWQMarlinLinearMethod
 
 from tileops import attention, linear_attention, mamba
 from tileops.core import stated_facts
-from tileops.vllm import recurrent, support
+from tileops.vllm import qwen3_5, recurrent, support
 
 support.gpu = lambda: stated_facts(90)
 support.DTYPES += (torch.float32,)

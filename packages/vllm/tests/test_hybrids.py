@@ -232,8 +232,11 @@ def test_the_other_layout_of_the_convolutions_states(tiny, hybrid, prompts, comp
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")  # FlashInfer's, which that class imports.
-def test_the_model_that_qwen3_5_has_on_a_gpu(tiny, hybrid, prompts, complete, error, ran, monkeypatch):
-    """On NVIDIA's GPUs vLLM has another class for it, which brings a gated norm of its own."""
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_model_that_qwen3_5_has_on_a_gpu(
+    ranks, tiny, hybrid, prompts, complete, error, ran, log, monkeypatch
+):
+    """On NVIDIA's GPUs vLLM has another class for it, which brings norms of its own."""
     from vllm.models.qwen3_5.nvidia.model import Qwen3_5ForCausalLM
 
     def add_and_norm(x, residual, weight, eps):  # vLLM's kernel for this takes only 16 bits.
@@ -243,11 +246,12 @@ def test_the_model_that_qwen3_5_has_on_a_gpu(tiny, hybrid, prompts, complete, er
     monkeypatch.setattr(
         "vllm.model_executor.models.registry._try_load_model_cls", lambda *_: Qwen3_5ForCausalLM
     )
+    monkeypatch.setattr("vllm.models.qwen3_5.nvidia.model.flashinfer_trtllm_fused_allreduce_norm", None)
     model = tiny("qwen3_5_text")
-    with hybrid(model) as llm:
+    with hybrid(model, tensor_parallel_size=ranks) as llm:
         outputs = complete(llm, prompts(40, 3))
-        assert llm.apply_model(type) == [Qwen3_5ForCausalLM]
-    assert set(ran) == GDN
+        assert llm.collective_rpc("count_fused_mlps") == [2] * ranks
+    assert ranks > 1 or (set(ran) == GDN and "2 MLP layers" in log[0])
     assert error(outputs, model) < EXACT
 
 

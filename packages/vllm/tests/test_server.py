@@ -1,6 +1,7 @@
 """``vllm serve`` on a GPU, with its defaults of torch.compile and CUDA graphs, over HTTP on loopback."""
 
 import json
+import os
 import random
 import re
 import socket
@@ -10,24 +11,34 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from http.client import HTTPConnection
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
+from tiny_checkpoints import quantize
 
 pytestmark = pytest.mark.gpu
 
 HOST = "127.0.0.1"
 START_SECONDS = 1200
 LENGTHS = (1, 2, 15, 16, 17, 63, 129, 200, 300, 450, 450, 7)
+# With a cache of a stated size, servers can share the GPU.
+SMALL = {
+    "max-model-len": 512,
+    "max-num-seqs": 32,
+    "gpu-memory-utilization": 0.02,
+    "kv-cache-memory-bytes": 2**28,
+}
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3, "prompt_lookup_min": 1}
+FLASH_ATTENTION_3 = '{"flash_attn_version": 3}'  # For stock vLLM, which would need the CuTe DSL.
 FEATURES = {
     "default": ("qwen3", ()),
     "eager": ("qwen3", ("--enforce-eager",)),
     "full graphs": ("qwen3", ("--compilation-config", '{"cudagraph_mode": "FULL"}')),
     "chunked prefill": ("llama", ("--max-num-batched-tokens", "64")),
     "speculative": ("qwen3", ("--speculative-config", json.dumps(NGRAM))),
-    "fp8 cache": ("qwen3", ("--kv-cache-dtype", "fp8")),
+    "fp8 cache": ("qwen3", ("--kv-cache-dtype", "fp8", "--attention-config", FLASH_ATTENTION_3)),
     "fp8 weights": ("qwen3", ("--quantization", "fp8")),
     "window and softcap": ("gemma2", ()),
     "sinks": ("gpt_oss", ()),
@@ -50,9 +61,9 @@ class Server:
     def connect(self):
         return closing(HTTPConnection(HOST, self._port, timeout=300))
 
-    def get(self, path):
+    def get(self, path, body=None):
         with self.connect() as connection:
-            connection.request("GET", path)
+            connection.request("GET" if body is None else "POST", path, body)
             response = connection.getresponse()
             assert response.status == 200
             return response.read().decode()
@@ -79,6 +90,7 @@ class Server:
                 for at, line in enumerate(line for line in response if line.startswith(b"data: {")):
                     if at == cancel_after:
                         return None
+                    assert b'"choices"' in line, line
                     event = json.loads(line.removeprefix(b"data: "))["choices"][0]["logprobs"]
                     ids += map(token_id, event["tokens"])
                     for likeliest in event["top_logprobs"]:
@@ -116,15 +128,7 @@ def serve(environ, caches, tmp_path):
             port = probe.getsockname()[1]
         command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(folder), "--host", HOST]
         command += ["--port", str(port), "--served-model-name", "model", "--dtype", "bfloat16"]
-        command += [
-            "--max-model-len",
-            "512",
-            "--max-num-seqs",
-            "32",
-            "--gpu-memory-utilization",
-            "0.2",
-            *flags,
-        ]
+        command += [*(f"--{name}={value}" for name, value in SMALL.items()), *flags]
         variables |= {
             "TILEOPS_VLLM": str(int(is_on)),
             "TILEOPS_CACHE_DIR": str(caches / "tileops"),
@@ -138,14 +142,17 @@ def serve(environ, caches, tmp_path):
         try:
             server, deadline = Server(process, port), time.monotonic() + START_SECONDS
             while not server.is_up():
-                assert process.poll() is None, log.read_text()
-                assert time.monotonic() < deadline, log.read_text()
+                assert process.poll() is None
+                assert time.monotonic() < deadline
                 time.sleep(1)
             started, kernels = log.read_text(), set(caches.glob("tileops/**/*"))
-            assert ("tileops runs" in started) == is_on, started
+            assert ("tileops runs" in started) == is_on
             yield server
             assert set(caches.glob("tileops/**/*")) == kernels
             assert "ERROR" not in log.read_text().removeprefix(started)
+        except Exception:
+            print(log.read_text())
+            raise
         finally:
             process.terminate()
             process.wait()
@@ -159,11 +166,13 @@ def servable(tiny):
     from tokenizers import Tokenizer, models
     from transformers import PreTrainedTokenizerFast
 
-    def make(kind):
-        changes = {"head_dim": 32} if kind == "phi3" else {}
-        model = tiny(
-            kind, **changes, **{"num_experts_per_tok": 4} if kind in ("gpt_oss", "qwen3_moe") else {}
+    def make(kind, **changes):
+        changes |= {"head_dim": 32} if kind == "phi3" else {}
+        changes |= (
+            {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "v_head_dim": 128} if kind == "deepseek_v3" else {}
         )
+        changes |= {"num_experts_per_tok": 4} if kind in ("gpt_oss", "qwen3_moe") else {}
+        model = tiny(kind, **changes)
         words = Tokenizer(models.WordLevel({f"w{token}": token for token in range(256)}, "w0"))
         PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(model.folder)
         return model
@@ -189,18 +198,25 @@ def compare(serve, prompts, differences):
                 )
             errors.append(differences(outputs, truth).square().mean().sqrt())
         ours, stock = errors
+        print(f"The log-probabilities are off by {ours:.2e}, and stock vLLM's by {stock:.2e}.")
         assert ours < 1.25 * stock
 
     return check
 
 
 @pytest.mark.parametrize("feature", FEATURES)
-def test_feature(feature, servable, compare, environ):
+def test_feature(feature, servable, compare):
     kind, flags = FEATURES[feature]
-    if feature.endswith("parallel") and len(gpu_memory(environ)) < 2:
+    if feature.endswith("parallel") and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
     model = servable(kind)
     compare(model.folder, model, *flags)
+
+
+@pytest.mark.parametrize(("form", "kind"), [("gptq", "qwen3"), ("block", "qwen3_moe")])
+def test_quantized_checkpoint(form, kind, servable, compare):
+    model = servable(kind, head_dim=128)
+    compare(model.folder, quantize(model, form))
 
 
 def test_lora(servable, compare, tmp_path):
@@ -229,12 +245,6 @@ def test_real_weights(compare, smollm):
     compare(smollm.folder, smollm)
 
 
-def gpu_memory(environ):
-    """Return the MiB in use on each GPU."""
-    query = "nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"
-    return list(map(int, subprocess.run(query, env=environ, capture_output=True, check=True).stdout.split()))
-
-
 def test_many_requests(serve, servable, environ):
     """A fifth are cancelled, and the cache is too small for those that run together."""
     import psutil
@@ -247,10 +257,13 @@ def test_many_requests(serve, servable, environ):
     def memory():
         family = psutil.Process(server.process.pid)
         resident = sum(one.memory_info().rss for one in (family, *family.children(recursive=True)))
-        return sum(gpu_memory(environ)), resident / 2**20
+        ((reserved,),) = json.loads(server.get("/collective_rpc", '{"method": "reserved_mib"}'))["results"]
+        return reserved, resident / 2**20
 
+    flags = "--num-gpu-blocks-override", "128", "--worker-extension-cls", "worker_memory.WorkerMemory"
+    paths = os.pathsep.join(filter(None, [str(Path(__file__).parent), environ.get("PYTHONPATH")]))
     with (
-        serve(servable("qwen3").folder, "--num-gpu-blocks-override", "128") as server,
+        serve(servable("qwen3").folder, *flags, VLLM_SERVER_DEV_MODE="1", PYTHONPATH=paths) as server,
         ThreadPoolExecutor(48) as pool,
     ):
         outputs = list(pool.map(request, range(500)))
@@ -259,6 +272,7 @@ def test_many_requests(serve, servable, environ):
         later_device, later_host = memory()
         assert server.counter("num_preemptions_total") > 0
         assert server.is_up()
+    print(f"MiB gained: {later_device - device:.0f} on the GPU, {later_host - host:.0f} on the host.")
     assert 1600 <= sum(output is not None for output in outputs) < 2000
     assert later_device - device < 64
     assert later_host - host < 128

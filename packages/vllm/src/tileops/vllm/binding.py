@@ -41,14 +41,6 @@ ARCHITECTURES = (
 
 _FROM_TRANSFORMERS = ("TransformersForCausalLM", "TransformersMoEForCausalLM")
 _MERGED = {("q_proj", "k_proj", "v_proj"): "qkv_proj", ("gate_proj", "up_proj"): "gate_up_proj"}
-# These do nothing but call their kernel. Others also transform the input, for one.
-_PLAIN_METHODS = (
-    "AutoAWQMarlinLinearMethod",
-    "AutoGPTQLinearMethod",
-    "CompressedTensorsLinearMethod",
-    "Fp8LinearMethod",
-    "TileopsLinearMethod",
-)
 
 
 class Template(NamedTuple):
@@ -172,8 +164,8 @@ class _Matcher:
 
     def _linear(self, name: str) -> Any:
         layer: Any = self._modules[_nearest(name, self._modules, least=1)]
-        method = type(getattr(layer, "quant_method", layer)).__name__
-        if method not in _PLAIN_METHODS or linear.kernel_of(layer) is None:
+        if not linear.is_plain(layer):
+            method = type(getattr(layer, "quant_method", layer)).__name__
             raise ValueError(f"its {name.rpartition('.')[2]} is vLLM's, with {method}")
         self._unused -= set(layer.parameters())
         return layer

@@ -28,6 +28,14 @@ Weights = DenseWeights | FP8Weights | Int4Weights
 BLOCK = 128
 
 _EIGHT_ONES = 0x11111111  # GPTQ stores each zero point less one, eight to a word.
+# These do nothing but call their kernel. Others also transform the input, for one.
+_PLAIN_METHODS = (
+    "AutoAWQMarlinLinearMethod",
+    "AutoGPTQLinearMethod",
+    "CompressedTensorsLinearMethod",
+    "Fp8LinearMethod",
+    "TileopsLinearMethod",
+)
 
 
 def multiply(weights: Weights, x: Tensor) -> Tensor:
@@ -191,6 +199,12 @@ def kernel_of(layer: Any) -> Any:
     holder = getattr(layer, "scheme", None) or layer.quant_method
     ours = _Dense | TileopsFP8Kernel | TileopsInt4Kernel
     return next((one for one in (holder, *vars(holder).values()) if isinstance(one, ours)), None)
+
+
+def is_plain(layer: Any) -> bool:
+    """Return whether a module is a linear layer whose weights our kernel can take without calling it."""
+    method = type(getattr(layer, "quant_method", None)).__name__
+    return method in _PLAIN_METHODS and kernel_of(layer) is not None
 
 
 def calls(layer: Any, dtype: torch.dtype) -> Iterator[warmup.Call]:

@@ -14,7 +14,7 @@ from torch import nn
 
 from tileops import gemm
 from tileops.core import set_batch_invariant
-from tileops.vllm import attention, binding, fused, linear, mla, recurrent, shards, support, warmup
+from tileops.vllm import attention, binding, fused, linear, mla, qwen3_5, recurrent, shards, support, warmup
 from tileops.vllm.plugin import SWITCH, logger
 from vllm import envs
 from vllm.distributed.parallel_state import is_global_first_rank
@@ -94,15 +94,18 @@ class _Loading:
             length = self._model_config.max_model_len
             fused.install(model, self._matches, self._template.decoder, self._config, length)
         bypassed = {module for match in self._matches for module in match.module.modules()}
+        forwards = qwen3_5.adopt_all(model, self._config)
+        bypassed |= {module for forward in forwards for module in forward.layer.mlp.modules()}
         bypassed |= recurrent.convolutions_of(model)
         linears = [layer for layer in linear.layers_of(model) if layer not in bypassed]
         ours = [layer for layer in linears if linear.kernel_of(layer) is not None]
-        summary = self._summary(set(model.modules()) - bypassed, set(linears))
+        summary = self._summary(set(model.modules()) - bypassed, set(linears), len(forwards))
         if is_global_first_rank():
             logger.info("%s", summary)
         _key_compile_cache(summary)
         calls = chain(
             *(match.attention.fused.calls() for match in self._matches),
+            *(forward.calls() for forward in forwards),
             *(linear.calls(layer, self._model_config.dtype) for layer in ours),
             *(part.calls() for part in model.modules() if isinstance(part, _RECURRENT_PARTS)),
         )
@@ -137,9 +140,10 @@ class _Loading:
 
         return __init__
 
-    def _summary(self, unfused: set[Any], linears: set[Any]) -> str:
-        ours = Counter(dict.fromkeys(("fused decoder", "attention", "MLA", "recurrent", "linear"), 0))
+    def _summary(self, unfused: set[Any], linears: set[Any], mlps: int) -> str:
+        ours = Counter(dict.fromkeys(("fused decoder", "attention", "MLA", "recurrent", "MLP", "linear"), 0))
         ours["fused decoder"] = len(self._matches)
+        ours["MLP"] = mlps
         theirs: Counter[tuple[str, str]] = Counter()
         for layer in unfused:
             if isinstance(layer, attention.TileopsAttention):

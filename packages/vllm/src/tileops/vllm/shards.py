@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tileops.transformers.decoder import Experts, Hidden, Linear, Norm, halves, join
 from tileops.transformers.decoder.experts import Projection
-from tileops.transformers.decoder.linear import DenseWeights, FP8Weights, Gated, Joined
+from tileops.transformers.decoder.linear import FP8Weights, Gated, Joined
 from tileops.vllm import linear
 from vllm.distributed import tensor_model_parallel_all_reduce
 
@@ -41,7 +41,7 @@ class ReducedExperts(NamedTuple):
 
 
 class Merged(NamedTuple):
-    """Layers that share an input, and whose weights cannot be viewed apart."""
+    """Layers that share an input, and that one GEMM computes from their one weight."""
 
     whole: Joined
     gate_and_up: Joined
@@ -66,8 +66,6 @@ def merged(layer: Any) -> Joined:
     whole = linear.kernel_of(layer).weights(layer, layer.bias)
     sizes = list(layer.output_partition_sizes)
     biases = [None] * len(sizes) if whole.bias is None else whole.bias.data.split(sizes)
-    if isinstance(whole, DenseWeights):
-        return join(*map(DenseWeights, whole.weight.data.split(sizes), biases))
     rows = linear.BLOCK if isinstance(whole, FP8Weights) and whole.per == "block" else 1
     if isinstance(whole, FP8Weights) and not any(size % rows for size in sizes):
         scales = whole.scale.data.split([size // rows for size in sizes])
