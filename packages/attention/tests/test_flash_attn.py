@@ -136,7 +136,7 @@ def test_packed_new_tokens_stay_in_their_own_sequence(device):
 @pytest.mark.parametrize(
     ("function", "names"),
     [
-        (flash_attn.flash_attn_func, "dropout_p alibi_slopes"),
+        (flash_attn.flash_attn_func, "alibi_slopes"),
         (flash_attn.flash_attn_varlen_func, "dropout_p alibi_slopes"),
         (flash_attn.flash_attn_with_kvcache, "rotary_cos rotary_sin cache_leftpad alibi_slopes"),
         (flash_attn_3.flash_attn_func, "qv q_descale k_descale v_descale attention_chunk"),

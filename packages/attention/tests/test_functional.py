@@ -55,7 +55,8 @@ def test_scaled_dot_product_attention_is_torchs(query, key, mask, options, devic
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"dropout_p": 0.1}, "dropout_p"),
+        ({"dropout_p": 1.5}, "dropout_p"),
+        ({"dropout_p": 0.1, "enable_gqa": False}, "enable_gqa"),
         ({"enable_gqa": False}, "enable_gqa"),
         ({"scale": -1.0}, "scale"),
         ({"attn_mask": torch.ones(3, 5)}, "attn_mask must broadcast"),

@@ -5,7 +5,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from tileops.elementwise import dropout
-from tileops.elementwise.reference import philox_words
+from tileops.tiles import philox
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -18,7 +18,8 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
     ],
 )
 def test_the_generator_is_philox(counter, key, expected):
-    assert list(map(int, philox_words(list(torch.tensor(counter)), list(torch.tensor(key))))) == expected
+    seed = torch.tensor(key[0]) + (torch.tensor(key[1]) << 32)
+    assert list(map(int, philox.words_in_torch(list(torch.tensor(counter)), seed))) == expected
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -45,6 +45,12 @@ def test_mrope_and_longrope(case):
     bench.Runner(case.op_type(**case.arguments), case).compare(peers)
 
 
+@pytest.mark.parametrize("case", bench.cases(rope.FusedQKNormRoPEBwdOp), ids=str)
+def test_gradients_with_a_norm(case):
+    peers = {"torch": case.reference, "torch.compile": case.compiled()}
+    bench.Runner(case.op_type(**case.arguments), case).compare(peers)
+
+
 @pytest.mark.parametrize("case", bench.cases(rope.FusedRoPECacheWriteFwdOp), ids=str)
 def test_rope_into_a_cache(case):
     """The reference picks the tokens that have a slot, which no graph can capture; the peer does not."""

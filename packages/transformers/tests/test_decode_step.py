@@ -14,7 +14,7 @@ from tileops.transformers import patch
 IDS = torch.randint(512, (2, 9), generator=torch.Generator().manual_seed(0))
 # The fused GEMVs take no smaller layers.
 WIDE = {"hidden_size": 2048, "intermediate_size": 2048, "num_attention_heads": 32, "num_hidden_layers": 1}
-A_LAYER = {"FusedGemvFwdOp": 4, "FusedQKNormRoPEFwdOp": 1, "GQADenseFwdOp": 1}
+A_LAYER = {"FusedGemvFwdOp": 4, "FusedQKNormRoPEFwdOp": 1, "GQADenseLseFwdOp": 1}
 
 
 @torch.no_grad()
@@ -56,7 +56,6 @@ def test_a_layer_is_six_ops_eagerly_and_with_a_static_cache(tiny, monkeypatch):
     with monkeypatch.context() as context:
         context.setattr(Op, "__call__", lambda op, *inputs: calls.update([op.spec.name]) or call(op, *inputs))
         step(model, IDS[:1], calls.clear)
-    del calls["GQADenseLseFwdOp"]  # It is the stage of `GQADenseFwdOp`.
     assert calls == {**A_LAYER, "RMSNormFwdOp": 1, "LinearFwdOp": 1}
 
     config = CompileConfig(

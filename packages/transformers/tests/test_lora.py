@@ -43,7 +43,8 @@ def gradients(model, *, autocast=False):
 
 @pytest.mark.parametrize("autocast", [False, True])
 def test_gradients_are_as_near_to_float32_as_pefts(tiny, device, autocast, fused):
-    model = adapted(tiny("qwen2"), float32=autocast)
+    """Gemma 2's layers call their modules in training, as they are not arranged as Llama's."""
+    model = adapted(tiny("gemma2"), float32=autocast)
     truth, theirs = gradients(copy.deepcopy(model).float()), gradients(model, autocast=autocast)
     assert "base_model.model.model.layers.0.mlp.up_proj" in patch(model.to(device)).replaced
     assert (gradients(model, autocast=autocast) - truth).norm() <= 1.5 * (theirs - truth).norm()

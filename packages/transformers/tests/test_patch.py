@@ -132,7 +132,7 @@ def test_the_kernels_do_the_work(tiny, kind, training, ops):
         torch.set_grad_enabled(training),
     ):
         model(torch.empty(2, 9, dtype=torch.int64, device="meta"))
-    if kind == "qwen3" and not training:
+    if kind == "qwen3":
         ops = ops - {"RoPE"} | {"FusedQKNormRoPE"}
     assert {choice.op.removesuffix("FwdOp") for choice in choices} == ops
 
@@ -198,7 +198,6 @@ def altered(model):
     [
         (lambda tiny: tiny(hidden_act="relu"), "model.layers.0.mlp", "SiLU or a GELU"),
         (lambda tiny: tiny(head_dim=12), "model.layers.0.self_attn: heads", "head size of 12"),
-        (lambda tiny: tiny(attention_dropout=0.1).train(), "attention dropout", "in training"),
         (lambda tiny: tiny(dtype=torch.float64), "all", "float64"),
         (lambda tiny: altered(tiny()), "model.layers.1.self_attn", "wrapped or altered"),
     ],

@@ -34,7 +34,8 @@ def test_three_axes(kind, device, monkeypatch):
 
     expected = run()
     patch(model)
-    calls, apply_rope = [], rope.apply_rope
-    monkeypatch.setattr(rope, "apply_rope", lambda *inputs: calls.append(None) or apply_rope(*inputs))
+    name = "fused_qk_norm_rope" if hasattr(model.layers[0].self_attn, "q_norm") else "apply_rope"
+    calls, rotate = [], getattr(rope, name)
+    monkeypatch.setattr(rope, name, lambda *given, **named: calls.append(None) or rotate(*given, **named))
     torch.testing.assert_close(run(), expected, rtol=1e-3, atol=1e-3)
     assert len(calls) == 4

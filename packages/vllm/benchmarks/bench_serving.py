@@ -55,28 +55,43 @@ MODELS = {
 }
 
 
+OFFLINE = "128 unequal prompts"
+STOCK = {"TILEOPS_VLLM": "0"}
+
+pytestmark = pytest.mark.skipif(
+    not importlib.util.find_spec("vllm"), reason="no vLLM; `nox -s vllm` installs it"
+)
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_serving(name, tmp_path):
-    if importlib.util.find_spec("vllm") is None:
-        pytest.skip("no vLLM; `nox -s vllm` installs it")
+    ours, stock = (run_engine(name, tmp_path, variables) for variables in ({}, STOCK))
+    for case in ours:
+        report(f"{name}: {case}", ours[case], {"vllm": stock[case]})
+
+
+def test_batch_invariance(tmp_path):
+    ours, default = (run_engine("Qwen3-8B", tmp_path, {"VLLM_BATCH_INVARIANT": on}) for on in "10")
+    report(f"Qwen3-8B: {OFFLINE}, batch-invariant", ours[OFFLINE], {"tileops-default": default[OFFLINE]})
+
+
+def report(case, ours, peers):
+    seconds, flops, nbytes, remark = ours
+    own, roof = measured(seconds), roofline.tensor_core_roof(torch.bfloat16)
+    share = round(roofline.roofline_share(flops, nbytes, roof, own.device_us, torch.device("cuda")), 4)
+    times = {name: measured(peer[0]) for name, peer in peers.items()}
+    plugin.report(Row("vllm", case, "model", (), own, times, share, remark))
+
+
+def run_engine(name, folder, variables):
     kind, sizes, cache_gib = MODELS[name]
-    AutoConfig.for_model(kind, dtype="bfloat16", **sizes).save_pretrained(tmp_path)
-    ours, stock = (run_engine(tmp_path, cache_gib, is_on) for is_on in (True, False))
-    roof = roofline.tensor_core_roof(torch.bfloat16)
-    for case, (seconds, flops, nbytes, remark) in ours.items():
-        own = measured(seconds)
-        share = round(roofline.roofline_share(flops, nbytes, roof, own.device_us, torch.device("cuda")), 4)
-        peers = {"vllm": measured(stock[case][0])}
-        plugin.report(Row("vllm", f"{name}: {case}", "model", (), own, peers, share, remark))
-
-
-def run_engine(folder, cache_gib, is_on):
-    variables = {"TILEOPS_VLLM": str(int(is_on)), "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+    AutoConfig.for_model(kind, dtype="bfloat16", **sizes).save_pretrained(folder)
+    environ = os.environ | {"TILEOPS_VLLM": "1", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
     command = [sys.executable, __file__, folder, str(cache_gib)]
-    done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, check=False)
+    done = subprocess.run(command, env=environ | variables, capture_output=True, text=True, check=False)
     log = done.stdout + done.stderr
     assert done.returncode == 0, log
-    assert ("tileops runs" in log) == is_on, log
+    assert ("tileops runs" in log) == (variables != STOCK), log
     return json.loads((folder / "times.json").read_text())
 
 
@@ -157,11 +172,12 @@ def time_cases(engine):
     counts = [random.randint(100, 512) for _ in range(128)]
     offline = time_requests(engine, lengths, counts, REPEATS)
     rate = f"{sum(counts) / statistics.median(offline):.0f} tokens/s; vLLM {version('vllm')}"
+    rate += "" if importlib.util.find_spec("flashinfer") else ", without FlashInfer"
     return {
         "decode 1 x 128": (time_steps(engine, 1, 128), 2 * weights, nbytes, ""),
         "decode 32 x 2048": (time_steps(engine, 32, 2048), 64 * weights, nbytes, ""),
         "prefill 4000": (time_requests(engine, [4000], [1], SHORT_REPEATS), 8000 * weights, nbytes, ""),
-        "128 unequal prompts": (offline, 2 * weights * (sum(lengths) + sum(counts)), nbytes, rate),
+        OFFLINE: (offline, 2 * weights * (sum(lengths) + sum(counts)), nbytes, rate),
     }
 
 

@@ -153,6 +153,7 @@ def tiny(tmp_path_factory):
         for name, weight in model.state_dict().items():
             values = torch.randn(weight.shape, generator=generator)
             values = 1 + values / 4 if "norm" in name else values / 16
+            values *= min(16 / config.hidden_size**0.5, 1) if weight.dim() == 2 else 1
             # A recurrent layer's result is to depend on its state, and that on tokens long past.
             values = 8 * values if weight.dim() == 3 and "conv" in name else values
             weight.copy_((16 * values - 4 if "A_log" in name else values).bfloat16())

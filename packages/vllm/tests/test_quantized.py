@@ -76,6 +76,17 @@ def test_fp8(form, kind, settings, tiny, engine, prompts, complete, error, log):
     assert error(outputs, truth) < 2 * error(outputs, truth, of=with_fp8_inputs(truth, form))
 
 
+def test_fp8_stays_ours_under_batch_invariance(tiny, engine, prompts, complete, error, monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    monkeypatch.setattr("vllm.model_executor.determinism.batch_invariant.init_batch_invariance", lambda: None)
+    monkeypatch.setattr("tileops.vllm.loading.set_batch_invariant", lambda enabled: None)
+    model = tiny("phi3", hidden_size=256)
+    truth = quantize(model, "tensor")
+    with engine(model.folder, dtype="bfloat16") as llm:
+        outputs = complete(llm, prompts(40, 1))
+    assert error(outputs, truth) < 2 * error(outputs, truth, of=with_fp8_inputs(truth, "tensor"))
+
+
 @pytest.mark.parametrize("architectures", [("Qwen3ForCausalLM",), ()], ids=["fused", "unfused"])
 def test_fp8_cache(architectures, tiny, engine, prompts, complete, error, log, monkeypatch):
     """The checkpoint has scales. With those of 1, the values would saturate."""

@@ -219,6 +219,12 @@ def test_quantized_checkpoint(form, kind, servable, compare):
     compare(model.folder, quantize(model, form))
 
 
+@pytest.mark.parametrize("kind", ["qwen3", "qwen3_5_text"])
+def test_layers_that_one_token_takes_to_the_fused_gemvs(kind, servable, compare):
+    model = servable(kind, hidden_size=2048, intermediate_size=2048, num_attention_heads=32)
+    compare(model.folder, model, "--max-num-batched-tokens", "256")
+
+
 def test_lora(servable, compare, tmp_path):
     import peft
 

@@ -21,6 +21,7 @@ from tileops.attention.functional import (
     write_mla_cache,
 )
 from tileops.attention.ops.dense import GQADenseBwdOp, GQADenseFwdOp, GQADenseLseFwdOp
+from tileops.attention.ops.dropout import GQADenseDropoutBwdOp, GQADenseDropoutFwdOp
 from tileops.attention.ops.merge import MergeAttentionStatesFwdOp
 from tileops.attention.ops.nsa import (
     NSACompressedVarlenBwdOp,
@@ -62,6 +63,8 @@ __all__ = [
     "FP8LightningIndexerFwdOp",
     "FP8LightningIndexerPagedFwdOp",
     "GQADenseBwdOp",
+    "GQADenseDropoutBwdOp",
+    "GQADenseDropoutFwdOp",
     "GQADenseFwdOp",
     "GQADenseLseFwdOp",
     "GQAPagedFP8FwdOp",

@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from tileops.attention import flash_attn_3
-from tileops.attention._flash import refuse
+from tileops.attention._flash import heads_first, params_of, refuse
+from tileops.attention.functional import dense_attention
 from tileops.attention.kernels.common.arguments import VECTOR
 
 __all__ = ["flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache"]
@@ -32,10 +33,12 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`dense_attention`. With ``return_attn_probs``, also the log-sum-exp and an empty mask of dropout."""
-    refuse("flash_attn_func", dropout_p=dropout_p, alibi_slopes=alibi_slopes)
-    options = _options(q, softmax_scale, causal, window_size, softcap)
-    found = flash_attn_3.flash_attn_func(*_padded(q, k, v), return_attn_probs=return_attn_probs, **options)
-    return _results(found, v)
+    refuse("flash_attn_func", alibi_slopes=alibi_slopes)
+    if dropout_p and return_attn_probs:
+        raise ValueError("flash_attn_func: return_attn_probs is not supported with dropout_p")
+    params = params_of(**_options(q, softmax_scale, causal, window_size, softcap))
+    out, lse = dense_attention(*_padded(q, k, v), return_lse=True, dropout_p=dropout_p, **params)
+    return _results((out, heads_first(lse)) if return_attn_probs else out, v)
 
 
 def flash_attn_varlen_func(

@@ -1,11 +1,13 @@
 """The family as plain functions."""
 
+from functools import partial
 from typing import Any, TypedDict, Unpack
 
 import torch
 from torch import Tensor
 
 from tileops.attention.ops.dense import GQADenseFwdOp, GQADenseLseFwdOp
+from tileops.attention.ops.dropout import GQADenseDropoutFwdOp
 from tileops.attention.ops.merge import MergeAttentionStatesFwdOp
 from tileops.attention.ops.nsa import NSACompressedVarlenFwdOp, NSATopKVarlenFwdOp, NSAVarlenFwdOp
 from tileops.attention.ops.paged import (
@@ -21,7 +23,7 @@ from tileops.attention.ops.paged import (
     PagedKVCacheWriteFP8FwdOp,
     PagedKVCacheWriteFwdOp,
 )
-from tileops.attention.ops.sdpa import SDPAFwdOp
+from tileops.attention.ops.sdpa import SDPAFwdOp, in_torch_layout
 from tileops.attention.ops.sparse import (
     DSADenseFwdOp,
     DSAPagedFwdOp,
@@ -33,6 +35,7 @@ from tileops.attention.ops.sparse import (
 )
 from tileops.attention.ops.varlen import GQAVarlenFwdOp, GQAVarlenLseFwdOp
 from tileops.core import shared_op
+from tileops.tiles import philox
 
 _SDPA = "scaled_dot_product_attention"
 
@@ -57,9 +60,18 @@ def dense_attention(
     sinks: Tensor | None = None,
     *,
     return_lse: bool = False,
+    dropout_p: float = 0.0,
     **params: Unpack[_TrainingParams],
 ) -> Any:
-    """Attention over ``(batch, tokens, heads, head size)``; see `GQADenseFwdOp`."""
+    """Attention over ``(batch, tokens, heads, head size)``; see `GQADenseFwdOp`.
+
+    With ``dropout_p`` it is `GQADenseDropoutFwdOp`, for a seed that it draws from torch's generator.
+    """
+    if dropout_p != 0:
+        params.pop("deterministic", None)  # Its gradients always are.
+        op = shared_op(GQADenseDropoutFwdOp, **params, dropout_p=dropout_p)
+        results = op(q, k, v, philox.new_seed(q) if isinstance(q, Tensor) else None, mask, sinks)
+        return results if return_lse else results[0]
     return shared_op(GQADenseLseFwdOp if return_lse else GQADenseFwdOp, **params)(q, k, v, mask, sinks)
 
 
@@ -312,9 +324,9 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     """Torch's function of this name, on ``(..., heads, tokens, head size)``; see `SDPAFwdOp`."""
+    op: Any = shared_op(SDPAFwdOp, is_causal, scale, enable_gqa)
     if dropout_p != 0:
-        raise ValueError(f"{_SDPA}: dropout_p must be 0, got {dropout_p}")
-    op = shared_op(SDPAFwdOp, is_causal, scale, enable_gqa)
+        op = partial(_with_dropout, dropout_p, is_causal, scale, enable_gqa)
     if not (isinstance(query, Tensor) and isinstance(key, Tensor) and isinstance(value, Tensor)):
         raise TypeError(f"{_SDPA}: query, key and value must be tensors")
     if (
@@ -336,6 +348,24 @@ def scaled_dot_product_attention(
         raise ValueError(f"{_SDPA}: query, key and value must have the same batch axes, got {shapes}")
     out = op(_batched(query), _batched(key), _batched(value), attn_mask)
     return torch.reshape(out, (*query.shape[:-1], out.shape[-1]))
+
+
+def _with_dropout(
+    p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+) -> Tensor:
+    if not key.dim() == value.dim() == 4:
+        raise ValueError(f"{_SDPA}: key and value must have 4 axes, got {key.dim()} and {value.dim()}")
+    if not enable_gqa and key.shape[1] not in (1, query.shape[1]):
+        raise ValueError(f"{_SDPA}: {key.shape[1]} KV heads for {query.shape[1]} need enable_gqa")
+    attend = partial(dense_attention, return_lse=True, dropout_p=p, sm_scale=scale)
+    return in_torch_layout(partial(attend, is_causal=is_causal), attend, is_causal, query, key, value, mask)
 
 
 def _batched(tensor: Tensor) -> Tensor:

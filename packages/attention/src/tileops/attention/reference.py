@@ -10,6 +10,8 @@ from torch import Tensor
 
 from tileops.attention.reference_dense import gathered, softmax_parts, widened
 from tileops.attention.reference_dense import gqa_dense_bwd as gqa_dense_bwd
+from tileops.attention.reference_dense import gqa_dense_dropout_bwd as gqa_dense_dropout_bwd
+from tileops.attention.reference_dense import gqa_dense_dropout_fwd as gqa_dense_dropout_fwd
 from tileops.attention.reference_dense import gqa_dense_fwd as gqa_dense_fwd
 from tileops.attention.reference_dense import gqa_dense_lse_fwd as gqa_dense_lse_fwd
 from tileops.attention.reference_dense import sdpa_fwd as sdpa_fwd

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tileops.tiles import philox
+
 _MOST_SCORES = 2**26  # At a time, so that long sequences fit.
 UNLIMITED: Any = {"is_causal": False, "window_size_left": -1, "window_size_right": -1, "softcap": None}
 
@@ -68,8 +70,31 @@ def softmax_parts(scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return weights, total, (top + total.log()).masked_fill(blind, -math.inf)
 
 
+def _dropped(values: Tensor, rows: slice, dropout: tuple[Tensor, float] | None) -> Tensor:
+    """Apply the dropout of a seed and a rate to these ``rows`` of a tensor like the scores."""
+    if dropout is None:
+        return values
+    batch, heads, group, queries, keys = values.shape
+    sequence, head, query, key = (
+        torch.arange(size, device=values.device).view(-1, *[1] * later)
+        for size, later in ((batch, 3), (heads * group, 2), (queries, 1), (keys, 0))
+    )
+    query = query + rows.start
+    counter = [query // 16 * 8 + query % 8, key // 16 * 8 + key % 8, head, sequence]
+    words = philox.words_in_torch(counter, dropout[0])
+    first, second = (torch.where(key % 16 < 8, words[at], words[at + 1]) for at in (0, 2))
+    threshold, scale = philox.threshold_and_scale(dropout[1])
+    return values * (torch.where(query % 16 < 8, first, second) >> 16 >= threshold).view(values.shape) * scale
+
+
 def gqa_dense_lse_fwd(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, sinks: Tensor | None = None, **params: Any
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    sinks: Tensor | None = None,
+    dropout: tuple[Tensor, float] | None = None,
+    **params: Any,
 ) -> tuple[Tensor, Tensor]:
     queries, keys, values = (_by_head(tensor, k.shape[2]) for tensor in (q, k, v))
     outs, lses = [], []
@@ -79,7 +104,7 @@ def gqa_dense_lse_fwd(
             sink = sinks.to(scores.dtype).view(*scores.shape[1:3], 1, 1)
             scores = torch.cat([scores, sink.expand(*scores.shape[:-1], 1)], -1)
         weights, total, lse = softmax_parts(scores)
-        rounded = widened((weights[..., : k.shape[1]] / total).to(q.dtype))
+        rounded = widened(_dropped(weights[..., : k.shape[1]] / total, rows, dropout).to(q.dtype))
         out = torch.einsum("bgrqk,bgkd->bgrqd", rounded, values[:, :, 0])
         if scores.requires_grad:
             # This adds 0, and has autograd see the rounded output, as torch's fused backward passes do.
@@ -93,6 +118,20 @@ def gqa_dense_fwd(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, sinks: Tensor | None = None, **params: Any
 ) -> Tensor:
     return gqa_dense_lse_fwd(q, k, v, mask, sinks, **params)[0]
+
+
+def gqa_dense_dropout_fwd(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    seed: Tensor,
+    mask: Tensor | None = None,
+    sinks: Tensor | None = None,
+    *,
+    dropout_p: float,
+    **params: Any,
+) -> tuple[Tensor, Tensor]:
+    return gqa_dense_lse_fwd(q, k, v, mask, sinks, (seed, dropout_p), **params)
 
 
 def sdpa_fwd(
@@ -123,6 +162,7 @@ def gqa_dense_bwd(
     grad_lse: Tensor | None = None,
     mask: Tensor | None = None,
     sinks: Tensor | None = None,
+    dropout: tuple[Tensor, float] | None = None,
     **params: Any,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     shared = (widened(grad_out) * widened(out)).sum(-1) - (0 if grad_lse is None else grad_lse)
@@ -134,15 +174,34 @@ def gqa_dense_bwd(
         scores, slope = _scores(queries, keys, rows, mask, **params)
         weights = (scores - shifts[..., rows, :]).exp().to(scores.dtype)
         of_weights = torch.einsum("bgrqd,bgkd->bgrqk", grads[..., rows, :], values[:, :, 0])
+        of_weights = _dropped(of_weights, rows, dropout)
         of_scores = widened((weights * (of_weights - means[..., rows, :]) * slope).to(q.dtype))
         grad_q.append(torch.einsum("bgrqk,bgkd->bgrqd", of_scores, keys[:, :, 0]))
         grad_k[:, :, 0] += torch.einsum("bgrqk,bgrqd->bgkd", of_scores, queries[..., rows, :])
         grad_v[:, :, 0] += torch.einsum(
-            "bgrqk,bgrqd->bgkd", widened(weights.to(q.dtype)), grads[..., rows, :]
+            "bgrqk,bgrqd->bgkd", widened(_dropped(weights, rows, dropout).to(q.dtype)), grads[..., rows, :]
         )
     grad_sinks = None if sinks is None else -((sinks - lse).exp() * shared).sum((0, 1)).to(sinks.dtype)
     of_q, of_k, of_v = (_by_token(grad).to(q.dtype) for grad in (torch.cat(grad_q, 3), grad_k, grad_v))
     return of_q, of_k, of_v, grad_sinks
+
+
+def gqa_dense_dropout_bwd(
+    grad_out: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    seed: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    grad_lse: Tensor | None = None,
+    mask: Tensor | None = None,
+    sinks: Tensor | None = None,
+    *,
+    dropout_p: float,
+    **params: Any,
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    return gqa_dense_bwd(grad_out, q, k, v, out, lse, grad_lse, mask, sinks, (seed, dropout_p), **params)
 
 
 def gathered(cache: Tensor, block_table: Tensor, lengths: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from tileops.core import Op, shared_op
 from tileops.elementwise.ops import binary, gated, ternary, unary
 from tileops.elementwise.ops.dropout import DropoutFwdOp
 from tileops.elementwise.ops.pointwise import Scalar
+from tileops.tiles import philox
 
 
 def _call(op_type: type[Op], x: Tensor, *params: Any) -> Tensor:
@@ -141,8 +142,7 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
         raise TypeError(f"dropout: input must be a tensor, got {type(input).__name__}")
     if not training or p == 0:
         return input
-    seed = torch.randint_like(input.new_empty((), dtype=torch.int64), 2**63 - 1)
-    y: Tensor = shared_op(DropoutFwdOp, p)(input, seed)
+    y: Tensor = shared_op(DropoutFwdOp, p)(input, philox.new_seed(input))
     return input.copy_(y) if inplace else y
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tileops.elementwise import reference_gradients
-from tileops.elementwise.kernels import philox
+from tileops.tiles import philox
 
 Scalar = bool | int | float
 
@@ -165,20 +165,10 @@ def pointwise_bwd(
     return gradients[argument].to(grad_y.dtype, memory_format=torch.contiguous_format, copy=True)
 
 
-def philox_words(counter: list[Tensor], key: list[Tensor]) -> list[Tensor]:
-    """Philox4x32-10 of 32-bit words, which are held in int64."""
-
-    def multiply(word: Tensor, by: int) -> tuple[Tensor, Tensor]:
-        product = word * by  # It wraps, which keeps the 64 bits.
-        return (product >> 32) % 2**32, product % 2**32
-
-    return philox.rounds(counter, key, multiply, lambda word, step: (word + step) % 2**32)
-
-
 def dropout_fwd(x: Tensor, seed: Tensor, *, p: float) -> Tensor:
     counter = torch.arange((x.numel() + philox.DRAWS - 1) // philox.DRAWS, device=x.device)
     zero = torch.zeros_like(counter)
-    words = philox_words([counter % 2**32, counter >> 32, zero, zero], [seed % 2**32, (seed >> 32) % 2**32])
+    words = philox.words_in_torch([counter % 2**32, counter >> 32, zero, zero], seed)
     draws = torch.stack(philox.halves(words), -1).flatten()[: x.numel()].view(x.shape)
     threshold, scale = philox.threshold_and_scale(p)
     return x * (draws >= threshold) * scale

@@ -8,6 +8,7 @@ from tileops.rope.functional import (
     fused_rope_cache_write,
 )
 from tileops.rope.ops.rope import (
+    FusedQKNormRoPEBwdOp,
     FusedQKNormRoPEFwdOp,
     FusedRoPECacheWriteFwdOp,
     LongRoPEBwdOp,
@@ -20,6 +21,7 @@ from tileops.rope.ops.rope import (
 from tileops.rope.tables import llama3_tables, longrope_tables, rope_tables, yarn_tables
 
 __all__ = [
+    "FusedQKNormRoPEBwdOp",
     "FusedQKNormRoPEFwdOp",
     "FusedRoPECacheWriteFwdOp",
     "LongRoPEBwdOp",

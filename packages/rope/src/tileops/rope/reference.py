@@ -126,6 +126,33 @@ def fused_qk_norm_rope_fwd(
     )
 
 
+def fused_qk_norm_rope_bwd(
+    grad_q: Tensor,
+    grad_k: Tensor,
+    q: Tensor,
+    k: Tensor,
+    q_weight: Tensor,
+    k_weight: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    positions: Tensor | None = None,
+    *,
+    eps: float,
+    interleaved: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def through_norm(grad: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        wide = x.to(torch.promote_types(x.dtype, torch.float32))
+        rstd = (wide.square().mean(-1, keepdim=True) + eps).rsqrt()
+        x_hat = wide * rstd
+        weighted = grad.to(wide.dtype) * weight
+        of_x = (weighted - x_hat * (weighted * x_hat).mean(-1, keepdim=True)) * rstd
+        return of_x.to(x.dtype), (grad * x_hat).flatten(0, -2).sum(0).to(weight.dtype)
+
+    grad_q, grad_k = rope_bwd(grad_q, grad_k, cos, sin, positions, interleaved=interleaved)
+    of_q, of_k = through_norm(grad_q, q, q_weight), through_norm(grad_k, k, k_weight)
+    return of_q[0], of_k[0], of_q[1], of_k[1]
+
+
 def fused_rope_cache_write_fwd(
     q: Tensor,
     k: Tensor,

@@ -114,21 +114,47 @@ FusedQKNormRoPEFwdOp:
   <<: *op
   signature:
     <<: *rotation
-    forall: {<<: *indices, U: *float}
-    params: {eps: {type: float, default: 1e-6}, interleaved: *interleaved}
+    forall: &with_weights {<<: *indices, U: *float}
+    params: &with_eps {eps: {type: float, default: 1e-6}, interleaved: *interleaved}
     inputs:
       q: *like_q
       k: *like_k
-      q_weight: {dtype: U, shape: "[D]"}
-      k_weight: {dtype: U, shape: "[D]"}
+      q_weight: &weight {dtype: U, shape: "[D]"}
+      k_weight: *weight
       cos: *table
       sin: *table
       positions: *positions
     outputs: {rotated_q: *like_q, rotated_k: *like_k}
+  backward: {op: FusedQKNormRoPEBwdOp, saves: [q, k, q_weight, k_weight, cos, sin, positions]}
   workloads:
     - {<<: *served, S: 8192, U: bfloat16, label: qwen3-8b-8192}
     - {<<: *served, S: 1, U: bfloat16, label: qwen3-8b-1}
     - {<<: *served, S: 32, U: bfloat16, label: qwen3-8b-32}
+
+FusedQKNormRoPEBwdOp:
+  <<: *op
+  signature:
+    forall: *with_weights
+    params: *with_eps
+    let:
+      moved: >-
+        3 * prod(B) * S * (H + G) * D * itemsize(T)
+        + 2 * min(P, S * (prod(B) if present(positions) else 1)) * R * itemsize(W)
+    shape_rules: [0 < 2 * R <= D, P > 0, present(positions) or S <= P]
+    inputs:
+      grad_rotated_q: *like_q
+      grad_rotated_k: *like_k
+      q: *like_q
+      k: *like_k
+      q_weight: *weight
+      k_weight: *weight
+      cos: *table
+      sin: *table
+      positions: *positions
+    outputs: {grad_q: *like_q, grad_k: *like_k, grad_q_weight: *weight, grad_k_weight: *weight}
+  workloads:
+    - {<<: *served, S: 8192, U: bfloat16, label: qwen3-8b-8192}
+    - {<<: *qwen, B: [4], S: 2048, H: 16, U: bfloat16, label: qwen3-1.7b-4x2048}
 
 FusedRoPECacheWriteFwdOp:
   <<: *op

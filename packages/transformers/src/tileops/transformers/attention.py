@@ -88,11 +88,7 @@ def attend(
     if is_causal_lm and not is_sharded and query.shape[2] == key.shape[2] > 1:
         cu_seqlens = _documents(mask, query, kwargs)
 
-    reason = (
-        "torch's SDPA has been replaced"
-        if is_sharded
-        else _refusal(query, key, value, dropout, scaling, kwargs)
-    )
+    reason = "torch's SDPA has been replaced" if is_sharded else _refusal(query, key, value, scaling, kwargs)
     needs_eager = kwargs.get("output_attentions") or _hides_a_row(mask, query, key, value)
     if reason or needs_eager:
         if not torch.compiler.is_compiling():
@@ -111,7 +107,8 @@ def attend(
     dense = None
     if isinstance(mask, CausalMask):
         params |= {"is_causal": True, "window_size_left": (mask.window or 0) - 1}
-        if mask.padding is not None and mask.window is None and cu_seqlens is None and is_batch_invariant():
+        is_plain = mask.window is None and cu_seqlens is None and not dropout
+        if mask.padding is not None and is_plain and is_batch_invariant():
             return _without_padding(q, k, v, mask.padding, kwargs.get("s_aux"), params), None
         dense = None if mask.padding is None else mask.padding[:, None, None, :]
     elif mask is not None:
@@ -120,12 +117,16 @@ def attend(
         dense = dense.expand(-1, -1, -1, k.shape[1])
     elif causal and 1 < q.shape[1] < k.shape[1]:  # The start of a static cache.
         k, v = k[:, : q.shape[1]], v[:, : q.shape[1]]
-    if cu_seqlens is not None and dense is not None:  # The varlen kernels take no padding.
-        dense = dense & same_document(cu_seqlens, q.shape[0], q.shape[1])
+    if cu_seqlens is not None and (dense is not None or dropout):  # The varlen kernels take neither.
+        together = same_document(cu_seqlens, q.shape[0], q.shape[1])
+        dense = together if dense is None else dense & together
+    params["return_lse"] = (
+        True  # That op is a stage of the other, and takes the host less time under autograd.
+    )
     if cu_seqlens is None or dense is not None:
-        return dense_attention(q, k, v, dense, kwargs.get("s_aux"), **params), None
+        return dense_attention(q, k, v, dense, kwargs.get("s_aux"), dropout_p=dropout, **params)[0], None
     packed = [tensor.flatten(0, 1) for tensor in (q, k, v)]
-    out = varlen_attention(
+    out, _ = varlen_attention(
         packed[0], packed[1], packed[2], cu_seqlens, cu_seqlens, kwargs.get("s_aux"), **params
     )
     return out.unflatten(0, q.shape[:2]), None
@@ -169,14 +170,10 @@ def _documents(mask: Any, query: Tensor, kwargs: dict[str, Any]) -> Tensor | Non
     return mask.cu_seqlens
 
 
-def _refusal(
-    q: Tensor, k: Tensor, v: Tensor, dropout: float, scale: Any, kwargs: dict[str, Any]
-) -> str | None:
+def _refusal(q: Tensor, k: Tensor, v: Tensor, scale: Any, kwargs: dict[str, Any]) -> str | None:
     """Return why the kernels do not take a call, if they do not."""
     if not computes_in_half(q.dtype, q.device):
         return "it is not in 16 bits"
-    if dropout:
-        return "it has a dropout"
     if any(size % 8 or size > MOST_HEAD_SIZE for size in (q.shape[-1], v.shape[-1])):
         return f"the head size is not a multiple of 8 up to {MOST_HEAD_SIZE}"
     if kwargs.get("position_bias") is not None:

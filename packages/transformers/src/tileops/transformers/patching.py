@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from tileops.transformers import attention, documents, layers, logits, paged, static_steps  # noqa: F401
+from tileops.transformers import attention, building, documents, layers, logits, paged, static_steps  # noqa: F401
 from tileops.transformers.parts import (
     experts,
     gated_norm,
@@ -105,6 +105,9 @@ def patch(model: Any) -> PatchReport:
     for one in filter(_has_recurrent_layers, models):
         documents.add_hook(one)
 
+    for one in models:
+        building.add_hook(one)
+
     if obstacle is None:
         hands_masks_on = all(one._supports_flex_attn for one in models)
         name = attention.NAME if hands_masks_on else attention.WITH_DENSE_MASKS
@@ -142,6 +145,7 @@ def unpatch(model: Any) -> None:
         logits.remove_hooks(module)
     for one in models:
         documents.remove_hook(one)
+        building.remove_hook(one)
         if patched and "_cached_continuous_batching_manager" in vars(one):  # It would build no masks.
             one.destroy_cached_continuous_batching_manager()
         if vars(one).get("_loss_function") is layers.causal_loss:
@@ -230,11 +234,6 @@ def _conditions(model: nn.Module, dtype: torch.dtype, has_attention: bool) -> It
             "experts",
             "in float32, at odd sizes, off Hopper, or with biases and gradients, experts are transformers'",
         )
-    for holder in _holders_of_configs(model) if has_attention else ():
-        if any(
-            rate for name, rate in vars(holder.config).items() if name.startswith("att") and "drop" in name
-        ):
-            yield "attention dropout", "in training, attention with a dropout is torch's"
     for name, module in model.named_modules() if has_attention else ():
         size = vars(module).get("head_dim")
         if (

@@ -5,8 +5,8 @@ from itertools import product
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
 
+from tileops.transformers.building import Unpadded
 from tileops.transformers.checkpoint import half_dtype_of, load_config
 from tileops.transformers.engine.batches import padded_rows, padded_size
 from tileops.transformers.engine.graphs import Workspace
@@ -76,24 +76,12 @@ def _training_steps(model: Any, ids: torch.Tensor) -> None:
     ]
     for batch, is_training in product(batches, (True, False)):
         with torch.set_grad_enabled(is_training):
-            with _Unpadded("attention_mask" not in batch):
+            with Unpadded("attention_mask" not in batch):
                 loss = model.train(is_training)(
                     **{"use_cache": False} | batch, labels=batch["input_ids"]
                 ).loss
             if is_training:
                 loss.backward()
-
-
-class _Unpadded(TorchFunctionMode):
-    """Answers for a meta tensor, when transformers asks whether all tokens are real, or of one document."""
-
-    def __init__(self, answer: bool) -> None:
-        self._answer = answer
-
-    def __torch_function__(self, function: Any, _: Any, given: Any = (), named: Any = None) -> Any:
-        if function is torch.Tensor.__bool__ and given[0].is_meta:
-            return self._answer
-        return function(*given, **named or {})
 
 
 # The entry point of an editable install keeps the name that it had when it was installed.

@@ -20,10 +20,11 @@ _ACTIVATIONS: dict[type[nn.Module], str] = {
     NewGELUActivation: "gelu_tanh",
 }
 # These return the outputs of layers, make embeddings require gradients for checkpointing, find documents,
-# and skip logits.
+# skip logits, and compile ahead.
 _OWN_HOOKS = (
     "transformers.utils.output_capturing",
     "transformers.modeling_utils",
+    "tileops.transformers.building",
     "tileops.transformers.documents",
     "tileops.transformers.logits",
 )

@@ -10,6 +10,7 @@ from torch import Tensor
 from tileops import gemm, quantization
 from tileops.transformers.decoder.linear import DenseWeights, FP8Weights, Int4Weights
 from tileops.vllm import support, warmup
+from vllm import envs
 from vllm.model_executor.kernels import linear as kernels
 from vllm.model_executor.kernels.linear.base import LinearKernel
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
@@ -192,6 +193,9 @@ def adopt(layer: Any) -> None:
     method = methods.get(type(layer.quant_method))
     if method is not None and layer.weight.dim() == 2 and layer.weight.dtype in support.DTYPES:
         layer.quant_method = method()
+    kernel = getattr(layer.quant_method, "fp8_linear", None)
+    if envs.VLLM_BATCH_INVARIANT and isinstance(kernel, TileopsFP8Kernel):
+        layer.quant_method.apply = kernel.apply_weights  # vLLM would dequantize for any kernel but its own.
 
 
 def kernel_of(layer: Any) -> Any:

@@ -11,6 +11,7 @@ from functools import lru_cache, partial
 from typing import Any
 
 import torch
+from torch._functorch.utils import unwrap_dead_wrappers
 from torch.autograd import forward_ad
 
 from tileops.core import call, check, direct, dispatch, gradient, sharding
@@ -67,10 +68,12 @@ def is_needed(inputs: Inputs) -> bool:
 
 
 def through_operator(op: BaseOp, inputs: Inputs) -> Any:
-    """Call ``op`` through its operator, from eager code."""
+    """Call ``op`` through its operator, from eager code; or past it, which takes the host less time."""
     check.check_kinds(op.spec, inputs)
     if sharding.is_distributed(inputs):
         return sharding.call(op, inputs)
+    if not op.spec.composition and check.is_plain(inputs):  # Only autograd has to see it.
+        return gradient.apply(op, partial(_below_autograd, op), unwrap_dead_wrappers(inputs))
     token = _caller.set(op)
     try:
         if op.spec.composition:
@@ -106,10 +109,18 @@ def _is_differentiated(inputs: Inputs) -> bool:
 
 
 def _real(cls: type[BaseOp], *arguments: Any) -> Any:
-    outputs = call.run(_op_of(cls, arguments[-1]), arguments[:-1])
-    # Compiled code relies on the strides of the fake outputs.
-    outputs = as_tuple(outputs, len(cls.spec.outputs))
+    return _contiguous(_op_of(cls, arguments[-1]), arguments[:-1])
+
+
+def _contiguous(op: BaseOp, inputs: Inputs) -> Any:
+    """Compiled code relies on the strides of the fake outputs."""
+    outputs = as_tuple(call.run(op, inputs), len(op.spec.outputs))
     return from_tuple([None if output is None else output.contiguous() for output in outputs])
+
+
+def _below_autograd(op: BaseOp, *inputs: torch.Tensor | None) -> Any:
+    with torch._C._AutoDispatchBelowADInplaceOrView():  # As in `_autograd`.
+        return _contiguous(op, inputs)
 
 
 def _fake(cls: type[BaseOp], *arguments: Any) -> Any:

@@ -69,12 +69,16 @@ def programs_for(facts: DeviceFacts) -> Iterator[Collection["Program"]]:
 
 
 @contextmanager
-def building_together(facts: DeviceFacts) -> Iterator[None]:
-    """`building_for`, but the programs compile side by side, once the block has asked for them all."""
+def building_together(facts: DeviceFacts, progress: Callable[..., Iterable[Any]] = zip) -> Iterator[None]:
+    """`building_for`, but the programs compile side by side, once the block has asked for them all.
+
+    Args:
+        progress: Wraps an iterator that advances as each is built. It is also given the programs.
+    """
     with programs_for(facts) as wanted:
         yield
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        list(pool.map(lambda program: program.build(facts), wanted))
+        list(progress(pool.map(lambda program: program.build(facts), wanted), wanted))
 
 
 def _by_address(launch: Callable[..., None], *arguments: Any) -> None:

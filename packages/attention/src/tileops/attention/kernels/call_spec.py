@@ -136,6 +136,9 @@ class AttentionFwdInterface(KernelInterface):
         """
 
 
+Gradients = tuple[Tensor, Tensor, Tensor, Tensor | None]
+
+
 class AttentionBwdInterface(KernelInterface):
     """The gradients of dense or packed attention."""
 
@@ -144,8 +147,37 @@ class AttentionBwdInterface(KernelInterface):
     @abstractmethod
     def forward(
         self, inputs: Inputs, grad_out: Tensor, grad_lse: Tensor | None, out: Tensor, lse: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    ) -> Gradients:
         """Return new, contiguous gradients of q, k, v and any sinks. All four arguments are contiguous."""
+
+
+class DropoutFwdInterface(KernelInterface):
+    """Dense attention that drops each probability with the chance ``p``, as the reference does for a seed."""
+
+    request = AttentionCall
+
+    @abstractmethod
+    def forward(self, inputs: Inputs, seed: Tensor, p: float) -> tuple[Tensor, Tensor]:
+        """As `AttentionFwdInterface`. The log-sum-exp is that of all keys."""
+
+
+class DropoutBwdInterface(KernelInterface):
+    """Its gradients."""
+
+    request = AttentionCall
+
+    @abstractmethod
+    def forward(
+        self,
+        inputs: Inputs,
+        seed: Tensor,
+        p: float,
+        grad_out: Tensor,
+        grad_lse: Tensor | None,
+        out: Tensor,
+        lse: Tensor,
+    ) -> Gradients:
+        """As `AttentionBwdInterface`."""
 
 
 @dataclass(frozen=True, kw_only=True)

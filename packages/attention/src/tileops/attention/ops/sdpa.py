@@ -1,10 +1,14 @@
 """Torch's own layout and causal mask, on top of the dense op."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from tileops.attention.ops.dense import GQADenseLseFwdOp
 from tileops.core import Op, tensor_core_roof
+
+Attend = Callable[[Tensor, Tensor, Tensor, Tensor | None], tuple[Tensor, Tensor]]
 
 
 class SDPAFwdOp(Op):
@@ -27,18 +31,29 @@ class SDPAFwdOp(Op):
         return tensor_core_roof(self.last_call.indices["T"])
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None) -> Tensor:
-        q, k, v = (tensor.transpose(1, 2) for tensor in (query, key, value))
-        queries = q.shape[1]
-        keys = k.shape[1]
-        mask = attn_mask
-        if self.is_causal and keys < queries:  # The later queries see every key.
-            parts = ((self._dense, slice(keys)), (self._unmasked, slice(keys, None)))
-            mask = None if mask is None else mask.expand(-1, -1, queries, -1)
-            outs = [op(q[:, rows], k, v, None if mask is None else mask[:, :, rows])[0] for op, rows in parts]
-            return torch.cat(outs, 1).transpose(1, 2)
-        if self.is_causal and keys > queries:  # No query sees the later keys.
-            k = k[:, :queries]
-            v = v[:, :queries]
-            mask = None if mask is None else mask[..., :queries]
-        out: Tensor = self._dense(q, k, v, mask)[0]
-        return out.transpose(1, 2)
+        return in_torch_layout(self._dense, self._unmasked, self.is_causal, query, key, value, attn_mask)
+
+
+def in_torch_layout(
+    dense: Attend,
+    unmasked: Attend,
+    is_causal: bool,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+) -> Tensor:
+    """Compute `SDPAFwdOp` by ``dense``, which is causal if that is, and by ``unmasked``, which is not."""
+    q, k, v = (tensor.transpose(1, 2) for tensor in (query, key, value))
+    queries = q.shape[1]
+    keys = k.shape[1]
+    if is_causal and keys < queries:  # The later queries see every key.
+        parts = ((dense, slice(keys)), (unmasked, slice(keys, None)))
+        mask = None if mask is None else mask.expand(-1, -1, queries, -1)
+        outs = [op(q[:, rows], k, v, None if mask is None else mask[:, :, rows])[0] for op, rows in parts]
+        return torch.cat(outs, 1).transpose(1, 2)
+    if is_causal and keys > queries:  # No query sees the later keys.
+        k = k[:, :queries]
+        v = v[:, :queries]
+        mask = None if mask is None else mask[..., :queries]
+    return dense(q, k, v, mask)[0].transpose(1, 2)

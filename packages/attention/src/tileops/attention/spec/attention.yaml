@@ -31,9 +31,9 @@ _shared:
 _dense:
   signature: &dense
     splits: &by_item_or_head [[B, MB], [G, MH]]
-    forall: {<<: *sizes, N: Dim, MB: Dim, MH: Dim, MS: Dim, M: &mask_dtype "DType[bool | float16 | bfloat16 | float32]"}
+    forall: &dense_sizes {<<: *sizes, N: Dim, MB: Dim, MH: Dim, MS: Dim, M: &mask_dtype "DType[bool | float16 | bfloat16 | float32]"}
     params: *training_params
-    let:
+    let: &dense_pairs
       pairs: >-
         B * G * R * S * (min(N, window_size_left + 1) if is_causal and window_size_left >= 0
         else N - min(S, N) / 2 if is_causal else N)
@@ -44,7 +44,7 @@ _dense:
       - *window
       - *scale
       - *cap
-      - not present(mask) or ((MB == 1 or MB == B) and (MH == 1 or MH == G * R) and (MS == 1 or MS == S))
+      - &mask_axes not present(mask) or ((MB == 1 or MB == B) and (MH == 1 or MH == G * R) and (MS == 1 or MS == S))
     inputs:
       q: &dense_q {dtype: T, shape: "[B, S, G * R, D]"}
       k: &dense_k {dtype: T, shape: "[B, N, G, D]"}
@@ -104,6 +104,45 @@ GQADenseBwdOp:
     - {<<: *qwen, B: 2, S: 4096, N: 4096, is_causal: true, label: qwen3-8b-2x4096}
     - {<<: *qwen, B: 1, S: 8192, N: 8192, is_causal: true, window_size_left: 4095, label: mistral-7b-1x8192}
     - {<<: *gemma4, B: 1, S: 2048, N: 2048, label: gemma4-31b-1x2048}
+
+_dropout:
+  signature: &dropout
+    forall: *dense_sizes
+    params: {<<: *params, dropout_p: {type: float, default: 0.1, kw_only: true}}
+    let: *dense_pairs
+    shape_rules: [*heads, *key_size, *value_size, *window, *scale, *cap, *mask_axes, 0 <= dropout_p <= 1]
+  seed: &seed {dtype: int64, shape: "[]", values: "randint(0, 4611686018427387904)"}
+  workloads: &with_dropout
+    - {B: 12, S: 1024, N: 1024, G: 12, R: 1, D: 64, E: 64, T: bfloat16, is_causal: true, label: gpt2-12x1024}
+
+GQADenseDropoutFwdOp:
+  <<: *op
+  signature:
+    <<: *dropout
+    inputs: {q: *dense_q, k: *dense_k, v: *dense_v, seed: *seed, mask: *mask, sinks: *sinks}
+    outputs: {out: *dense_out, lse: *dense_lse}
+  backward: {op: GQADenseDropoutBwdOp, saves: [q, k, v, seed, out, lse, mask, sinks]}
+  roofline: *dense_flops
+  workloads: *with_dropout
+
+GQADenseDropoutBwdOp:
+  <<: *op
+  signature:
+    <<: *dropout
+    inputs:
+      grad_out: *dense_out
+      q: *dense_q
+      k: *dense_k
+      v: *dense_v
+      seed: *seed
+      out: *dense_out
+      lse: {<<: *dense_lse, values: "uniform(6, 7)"}
+      grad_lse: {<<: *dense_lse, optional: true}
+      mask: *mask
+      sinks: *sinks
+    outputs: {grad_q: *dense_q, grad_k: *dense_k, grad_v: *dense_v, grad_sinks: *grad_sinks}
+  roofline: {flops: "2 * pairs * (3 * D + 2 * E)"}
+  workloads: *with_dropout
 
 SDPAFwdOp:
   <<: *op

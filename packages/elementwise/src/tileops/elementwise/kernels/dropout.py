@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 
 from tileops.core import Kernel, program
-from tileops.elementwise.kernels import philox
 from tileops.elementwise.kernels.call_spec import DropoutCall, DropoutFwdInterface
-from tileops.tiles import Expr, T, ceil_div, pin
+from tileops.tiles import Expr, T, ceil_div, philox, pin
 from tileops.tiles.host import dtype_name
 from tileops.tiles.language import EXPLICIT_PASSES, vectors_at, wait_for_previous
 from tileops.tiles.maths import upcast
@@ -85,12 +84,5 @@ def dropout(dtype: str, pdl: bool) -> Any:
 
 
 def _draws(counter: Expr, seed: Expr) -> list[Expr]:
-    def words(value: Expr) -> list[Expr]:
-        return [pin(T.cast(value, "uint32")), pin(T.cast(value >> 32, "uint32"))]
-
-    def multiply(word: Expr, by: int) -> tuple[Expr, Expr]:
-        return pin(T.call_pure_extern("uint32", "__umulhi", word, T.uint32(by))), pin(word * T.uint32(by))
-
     zero = T.uint32(0)
-    state = philox.rounds([*words(counter), zero, zero], words(seed), multiply, lambda a, b: a + T.uint32(b))
-    return philox.halves(state)
+    return philox.halves(philox.words([*philox.split(counter), zero, zero], philox.split(seed)))

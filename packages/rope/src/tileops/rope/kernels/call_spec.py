@@ -102,6 +102,24 @@ class RotateIntoStridedCacheFwdInterface(RotateIntoCacheFwdInterface):
     """The same, for caches of under 2^31 slots that have equal strides, and may be strided as ``k`` may."""
 
 
+class NormRotateBwdInterface(KernelInterface):
+    """The gradients of a rotation after a norm. The call is that of the inverse rotation."""
+
+    request = RotateCall
+
+    @abstractmethod
+    def forward(
+        self,
+        grads: tuple[Tensor, Tensor],
+        inputs: tuple[Tensor, Tensor],
+        weights: tuple[Tensor, Tensor],
+        cos: Tensor,
+        sin: Tensor,
+        positions: Tensor | None,
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Return new gradients of q, k and their weights. The pairs are as in `RotateFwdInterface`."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class LongRowsCall(CallSpec):
     """LongRoPE's positions, of ``dtype``."""

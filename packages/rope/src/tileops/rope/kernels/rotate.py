@@ -9,84 +9,26 @@ the previous kernel (programmatic dependent launch).
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from math import gcd, prod
-from typing import Any, NamedTuple
+from math import prod
+from typing import Any
 
-import torch
 from torch import Tensor
 
 from tileops.core import Kernel, program
 from tileops.rope.kernels.call_spec import Cached, RotateCall, RotateIntoStridedCacheFwdInterface
+from tileops.rope.kernels.chunks import (
+    RotateVariant,
+    accumulate_squares,
+    chunk_vectors,
+    load_chunk,
+    load_cos_sin,
+    rotate_pairs,
+    variant_of,
+)
 from tileops.tiles import Buffer, Expr, T, ceil_div, macro, pin
-from tileops.tiles.host import VECTOR_BYTES, dtype_name
 from tileops.tiles.language import EXPLICIT_PASSES, vectors_at, wait_for_previous
 from tileops.tiles.maths import fast_divide, fast_divisor, not_a_number, upcast
 from tileops.tiles.reduce import SUM, warp_reduce_array
-
-
-class RotateVariant(NamedTuple):
-    """What a program is compiled for; see `RotateCall`."""
-
-    head_dim: int
-    rotary_pairs: int
-    interleaved: bool
-    inverse: bool
-    dtype: str
-    table_dtype: str
-    position_dtype: str | None
-    weight_dtype: str | None
-    slot_dtype: str | None
-    vector: int
-    index_type: str
-    overlap: bool
-    unit_offset: bool = False
-    normalize_v: bool = False
-    sections: tuple[int, ...] | None = None
-    interleaved_sections: bool = False
-    strided_cache: bool = False
-
-    @property
-    def has_norm(self) -> bool:
-        return self.weight_dtype is not None
-
-    @property
-    def has_cache(self) -> bool:
-        return self.slot_dtype is not None
-
-    @property
-    def head_vectors(self) -> int:
-        return self.head_dim // self.vector
-
-    @property
-    def chunks(self) -> int:
-        """A chunk is the two vectors that a thread holds at a time. A head's last chunk may have only one."""
-        return ceil_div(self.head_vectors, 2)
-
-    @property
-    def rotary_chunks(self) -> int:
-        """How many chunks of a head are rotated. They come first."""
-        return self.rotary_pairs // self.vector
-
-    @property
-    def lanes(self) -> int:
-        """The threads of one head: a power of two, up to a warp."""
-        return min(1 << (self.chunks - 1).bit_length(), 32)
-
-    @property
-    def pairs_in_vector(self) -> bool:
-        """Whether a rotary pair lies in one vector. If not, it has the same place in both of a chunk's."""
-        return self.interleaved and self.vector > 1
-
-    @property
-    def table_vector(self) -> int:
-        """The elements in one load of cosines or sines."""
-        return self.vector // 2 if self.pairs_in_vector else self.vector
-
-    @property
-    def chunk_has_one_axis(self) -> bool:
-        """In M-RoPE, whether a chunk's pairs all go by one position, and it loads one row, not three."""
-        is_aligned = not any(size % self.vector for size in self.sections or ())
-        return is_aligned and not self.interleaved_sections and not self.pairs_in_vector
 
 
 class RotateKernel(Kernel, RotateIntoStridedCacheFwdInterface):
@@ -106,28 +48,7 @@ class RotateKernel(Kernel, RotateIntoStridedCacheFwdInterface):
 
     @classmethod
     def variant_for(cls, call: RotateCall) -> RotateVariant:
-        def optional_name(dtype: torch.dtype | None) -> str | None:
-            return None if dtype is None else dtype_name(dtype)
-
-        return RotateVariant(
-            head_dim=call.width,
-            rotary_pairs=call.angles,
-            interleaved=call.interleaved,
-            inverse=call.inverse,
-            dtype=dtype_name(call.dtype),
-            table_dtype=dtype_name(call.table_dtype),
-            position_dtype=optional_name(call.position_dtype),
-            weight_dtype=optional_name(call.weight_dtype),
-            slot_dtype=optional_name(call.slot_dtype),
-            vector=gcd(call.width, call.angles, VECTOR_BYTES // call.dtype.itemsize),
-            index_type="int64" if call.large else "int32",
-            overlap=call.arch >= 90,
-            unit_offset=call.unit_offset,
-            normalize_v=call.normalize_v,
-            sections=call.sections,
-            interleaved_sections=call.interleaved_sections,
-            strided_cache=call.strided_cache,
-        )
+        return variant_of(call)
 
     def forward(
         self,
@@ -317,31 +238,31 @@ def _schedule(variant: RotateVariant, threads: int, args: _Arguments) -> None:
         sum_squares[0] = 0
         if variant.has_norm and iterations > 1:
             for iteration in T.serial(iterations):
-                _load_chunk(source, input_offset, _chunk_vectors(variant, iteration * lanes + lane), x_regs)
-                _accumulate_squares(variant, iteration * lanes + lane, x_regs, sum_squares)
+                load_chunk(source, input_offset, chunk_vectors(variant, iteration * lanes + lane), x_regs)
+                accumulate_squares(variant, iteration * lanes + lane, x_regs, sum_squares)
             warp_reduce_array(sum_squares, SUM, lanes)
 
         # Mainloop: one chunk an iteration.
         for iteration in T.serial(iterations):
             chunk = iteration * lanes + lane
-            vectors = _chunk_vectors(variant, chunk)
+            vectors = chunk_vectors(variant, chunk)
             is_rotary = chunk < variant.rotary_chunks
             rotates = T.And(is_rotary, T.Not(is_v)) if variant.has_cache else is_rotary
 
             # Issue all loads. The table's row is clamped, so that a bad position reads in bounds.
-            _load_chunk(source, input_offset, vectors, x_regs)
+            load_chunk(source, input_offset, vectors, x_regs)
             if variant.has_norm:
-                _load_chunk(weight, 0, vectors, weight_regs)
+                load_chunk(weight, 0, vectors, weight_regs)
             if rotates:
                 if variant.sections is None:
                     table_row = T.max(T.min(position, args.table_rows - 1), 0)
-                    _load_cos_sin(variant, args, table_row, chunk, cos_regs, sin_regs)
+                    load_cos_sin(variant, (args.cos, args.sin), table_row, chunk, cos_regs, sin_regs)
                 else:
                     _load_sections(variant, args, positions, chunk, cos_regs, sin_regs)
 
             # Upcast, and apply the RMS norm.
             if variant.has_norm and iterations == 1:
-                _accumulate_squares(variant, chunk, x_regs, sum_squares)
+                accumulate_squares(variant, chunk, x_regs, sum_squares)
                 warp_reduce_array(sum_squares, SUM, lanes)
             rstd = pin(T.rsqrt(sum_squares[0] * (1 / variant.head_dim) + args.eps))
             for i in tuple(range(2)):
@@ -356,7 +277,7 @@ def _schedule(variant: RotateVariant, threads: int, args: _Arguments) -> None:
                         values[i, v] = T.Select(is_v, value, normalized) if variant.has_cache else normalized
 
             if rotates:
-                _rotate_pairs(
+                rotate_pairs(
                     variant,
                     values,
                     cos_regs,
@@ -399,45 +320,6 @@ def _select_tensor(select: Callable[..., Expr], addresses: Sequence[Expr], vecto
     return T.make_tensor_from_addr(address, (T.int64(2**40), vector), dtype)
 
 
-def _chunk_vectors(variant: RotateVariant, chunk: Expr) -> list[Expr]:
-    """Return the indices in the head of a chunk's two vectors. They are clamped to the head's last."""
-    if variant.interleaved and variant.vector == 1:
-        indices = [2 * chunk, 2 * chunk + 1]
-    else:  # Accesses coalesce, in the rotated part and in the rest: adjacent lanes take adjacent vectors.
-        rotary = variant.rotary_chunks
-        first = T.Select(chunk < rotary, chunk, chunk + rotary)
-        indices = [first, first + T.Select(chunk < rotary, rotary, variant.chunks - rotary)]
-    return [pin(T.min(index, variant.head_vectors - 1)) for index in indices]
-
-
-@macro
-def _load_chunk(source: Buffer, offset: Expr, vectors: Sequence[Expr], registers: Buffer) -> None:
-    for i in tuple(range(2)):
-        for v in T.vectorized(registers.shape[1]):
-            registers[i, v] = source[offset + vectors[i], v]
-
-
-@macro
-def _accumulate_squares(variant: RotateVariant, chunk: Expr, x_regs: Buffer, sum_squares: Buffer) -> None:
-    for i in tuple(range(2)):
-        if 2 * chunk + i < variant.head_vectors:
-            for v in T.unroll(variant.vector):
-                sum_squares[0] += upcast(x_regs[i, v]) * upcast(x_regs[i, v])
-
-
-@macro
-def _load_cos_sin(
-    variant: RotateVariant, args: _Arguments, row: Expr, chunk: Expr, cos_regs: Buffer, sin_regs: Buffer
-) -> None:
-    """Load a cosine and a sine for each rotary pair of the chunk."""
-    vector = variant.table_vector
-    first = pin(row * (variant.rotary_pairs // vector) + chunk)
-    for table, registers in ((args.cos, cos_regs), (args.sin, sin_regs)):
-        for i in tuple(range(variant.vector // vector)):
-            for v in T.vectorized(vector):
-                registers[i * vector + v] = table[first + i * variant.rotary_chunks, v]
-
-
 @macro
 def _load_sections(
     variant: RotateVariant,
@@ -447,7 +329,7 @@ def _load_sections(
     cos_regs: Buffer,
     sin_regs: Buffer,
 ) -> None:
-    """`_load_cos_sin` for M-RoPE, with a cosine of NaN for a pair whose position is not valid."""
+    """`load_cos_sin` for M-RoPE, with a cosine of NaN for a pair whose position is not valid."""
     vector = variant.table_vector
     first_pairs = [(chunk + i * variant.rotary_chunks) * vector for i in range(variant.vector // vector)]
     axes = [pin(_axis_of(variant, first + v)) for first in first_pairs for v in range(vector)]
@@ -455,7 +337,9 @@ def _load_sections(
     cos = T.alloc_local((variant.vector,), variant.table_dtype)
     sin = T.alloc_local((variant.vector,), variant.table_dtype)
     for axis, position in tuple(enumerate(loaded)):
-        _load_cos_sin(variant, args, T.max(T.min(position, args.table_rows - 1), 0), chunk, cos, sin)
+        load_cos_sin(
+            variant, (args.cos, args.sin), T.max(T.min(position, args.table_rows - 1), 0), chunk, cos, sin
+        )
         is_valid = pin(_is_valid(args, position))
         for pair in tuple(range(variant.vector)):
             if axis == 0 or axes[pair] == axis:
@@ -475,18 +359,3 @@ def _axis_of(variant: RotateVariant, pair: Expr) -> Expr:
 
 def _select_axis(axis: Expr, values: Sequence[Expr]) -> Expr:
     return T.Select(axis == 0, values[0], T.Select(axis == 1, values[1], values[2]))
-
-
-@macro
-def _rotate_pairs(
-    variant: RotateVariant, values: Buffer, cos: Buffer, sin: Buffer, valid_position: Expr
-) -> None:
-    """Rotate a chunk in place. Without a valid position, the results are NaN."""
-    for pair in tuple(range(variant.vector)):
-        i, v = divmod(2 * pair, variant.vector)
-        first, second = ((i, v), (i, v + 1)) if variant.pairs_in_vector else ((0, pair), (1, pair))
-        x, y = pin(values[first]), pin(values[second])
-        c = pin(T.Select(valid_position, upcast(cos[pair]), not_a_number()))
-        s = upcast(sin[pair])
-        values[first[0], first[1]] = x * c + y * s if variant.inverse else x * c - y * s
-        values[second[0], second[1]] = y * c - x * s if variant.inverse else y * c + x * s

@@ -12,12 +12,14 @@ from tileops.rope.kernels.call_spec import (
     Cached,
     LongRowsCall,
     LongRowsFwdInterface,
+    NormRotateBwdInterface,
     RotateCall,
     RotateFwdInterface,
     RotateIntoCacheFwdInterface,
     RotateIntoStridedCacheFwdInterface,
 )
 from tileops.rope.kernels.long_rows import LongRowsKernel
+from tileops.rope.kernels.norm_grad import NormGradKernel
 from tileops.rope.kernels.rotate import RotateKernel
 from tileops.tiles.host import VECTOR_BYTES, dense
 
@@ -54,7 +56,24 @@ class _RotateOp(Op):
         *cached: Cached,
         **options: Any,
     ) -> tuple[Tensor, Tensor]:
-        call = RotateCall(
+        slots = cached[0].slots if cached else None
+        call = self._call(q, k, cos, positions, q_weight, slots, **options)
+        rotated: tuple[Tensor, Tensor] = self.kernel_for("strided" if call.strided_cache else "rotate", call)(
+            _as_heads(q), _as_heads(k), cos, sin, positions, q_weight, k_weight, *cached
+        )
+        return rotated
+
+    def _call(
+        self,
+        q: Tensor,
+        k: Tensor,
+        cos: Tensor,
+        positions: Tensor | None,
+        q_weight: Tensor | None,
+        slots: Tensor | None = None,
+        **options: Any,
+    ) -> RotateCall:
+        return RotateCall(
             width=q.shape[-1],
             angles=cos.shape[1],
             interleaved=self.interleaved,
@@ -63,16 +82,12 @@ class _RotateOp(Op):
             table_dtype=cos.dtype,
             position_dtype=None if positions is None else positions.dtype,
             weight_dtype=None if q_weight is None else q_weight.dtype,
-            slot_dtype=cached[0].slots.dtype if cached else None,
+            slot_dtype=None if slots is None else slots.dtype,
             large=max(q.numel(), k.numel()) >= 2**29 * q.shape[-1],
             eps=self.eps,
             device=q.device,
             **options,
         )
-        rotated: tuple[Tensor, Tensor] = self.kernel_for("strided" if call.strided_cache else "rotate", call)(
-            _as_heads(q), _as_heads(k), cos, sin, positions, q_weight, k_weight, *cached
-        )
-        return rotated
 
 
 class RoPEFwdOp(_RotateOp):
@@ -226,6 +241,35 @@ class FusedQKNormRoPEFwdOp(_RotateOp):
         positions: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         return self._rotate(q, k, cos, sin, positions, q_weight, k_weight)
+
+
+class FusedQKNormRoPEBwdOp(_RotateOp):
+    """The gradients of `FusedQKNormRoPEFwdOp` for q, k and the two weights. It recomputes the norms."""
+
+    kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {"norm_grad": NormGradKernel}
+    interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"gradient": NormRotateBwdInterface}
+    strided_inputs = ("grad_rotated_q", "grad_rotated_k", "q", "k")
+    inverse = True
+
+    eps: float = 1e-6
+    interleaved: bool = False
+
+    def forward(
+        self,
+        grad_rotated_q: Tensor,
+        grad_rotated_k: Tensor,
+        q: Tensor,
+        k: Tensor,
+        q_weight: Tensor,
+        k_weight: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        positions: Tensor | None = None,
+    ) -> tuple[Tensor, ...]:
+        kernel = self.kernel_for("gradient", self._call(q, k, cos, positions, q_weight))
+        grads, inputs = ((_as_heads(a), _as_heads(b)) for a, b in ((grad_rotated_q, grad_rotated_k), (q, k)))
+        found: tuple[Tensor, ...] = kernel(grads, inputs, (q_weight, k_weight), cos, sin, positions)
+        return found
 
 
 class FusedRoPECacheWriteFwdOp(_RotateOp):

@@ -1,7 +1,8 @@
 """Decoder layers that are arranged as Llama's.
 
 A step of decoding is bound by launches. So there the layer gives its norms and residuals to the GEMMs, as the
-fused decoder does, and calls none of the modules that those stand for.
+fused decoder does, and calls none of the modules that those stand for. Nor does it in training, where it
+runs on `tileops.transformers.training`.
 """
 
 from typing import Any
@@ -10,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from tileops.core import is_batch_invariant
-from tileops.transformers import decoder
+from tileops.transformers import decoder, training
 from tileops.transformers.decoder.linear import DenseWeights
-from tileops.transformers.parts import mlp, norm, probe, rotary
+from tileops.transformers.parts import lora, mlp, norm, probe, rotary
 from tileops.transformers.parts.base import Part, Replacement, arguments_of, form_of
 from tileops.transformers.support import (
     HALF_DTYPES,
@@ -35,6 +36,10 @@ class DecoderLayer(Replacement):
             attended = _attention(own["input_layernorm"], own["self_attn"], x, named)
             if attended is not None:
                 return _feed_forward(own["post_attention_layernorm"], own["mlp"], attended)
+        elif (
+            not given and _is_training(x, named) and (attended := _train_attention(own, x, named)) is not None
+        ):
+            return _train_feed_forward(own["post_attention_layernorm"], own["mlp"], attended, x.shape)
         return original_forward(self)(self, x, *given, **named)
 
 
@@ -76,6 +81,63 @@ def _feed_forward(before: Any, module: Any, x: Tensor) -> Any:
             return block(decoder.Hidden(x)).x[:, None]
     x = x[:, None]
     return x + module(before(x))
+
+
+def _is_training(x: Tensor, named: dict[str, Any]) -> bool:
+    """A compiled model and torch.func go through the modules, and so does a float32 residual stream."""
+    return (
+        torch.is_grad_enabled()
+        and not (torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active())
+        and x.dim() == 3
+        and x.dtype in HALF_DTYPES
+        and is_plain_tensor(x)
+        and (not is_autocast_enabled(x.device) or torch.get_autocast_dtype(x.device.type) == x.dtype)
+        and not named.get("output_attentions")
+    )
+
+
+def _train_attention(own: dict[str, Any], x: Tensor, named: dict[str, Any]) -> Tensor | None:
+    """As `_attention`."""
+    module = own["self_attn"]
+    if not runs_as(module, rotary.RotaryAttention):
+        return None
+    scale = norm.as_fused(own["input_layernorm"], x.dtype)
+    layers = _projections(module, x, "q_proj", "k_proj", "v_proj", "o_proj")
+    function = rotary.attention_function(module, named.get("position_embeddings"))
+    if scale is None or layers is None or function is None:
+        return None
+    *projected, residual = training.after_norm(scale, x.flatten(0, 1), layers[:3])
+    heads = [one.view(*x.shape[:2], -1, module.head_dim) for one in projected]
+    tables, mask = named.pop("position_embeddings"), named.pop("attention_mask", None)
+    out, _ = rotary.attend(module, function, heads, tables, mask, named.pop(rotary.CACHE, None), named)
+    return training.add_to(layers[3], out.reshape(len(residual), -1), residual)
+
+
+def _train_feed_forward(before: Any, module: Any, x: Tensor, shape: torch.Size) -> Any:
+    if runs_as(module, mlp.GatedMLP) and activation_of(module._modules[form_of(type(module))]) == "silu":
+        scale = norm.as_fused(before, x.dtype)
+        layers = _projections(module, x, "gate_proj", "up_proj", "down_proj")
+        if scale is not None and layers is not None:
+            return training.feed_forward(scale, x, layers).view(shape)
+    x = x.view(shape)
+    return x + module(before(x))
+
+
+def _projections(module: nn.Module, x: Tensor, *names: str) -> list[training.Projection] | None:
+    """As `_weights`, with adapters. PEFT keeps those in float32, which only autocast lets through."""
+    found = []
+    for name in names:
+        layer: Any = module._modules.get(name)
+        if runs_as(layer, lora.LoRALinear) and (adapted := lora.as_projection(layer, x)) is not None:
+            tensors: Any = [
+                one if one is None or one.dtype == x.dtype else one.to(x.dtype) for one in adapted[:4]
+            ]
+            found.append(training.Projection._make([*tensors, adapted.scale]))
+        elif (plain := _weights(module, x, name)) is not None:
+            found.append(training.Projection(*plain[0]))
+        else:
+            return None
+    return found
 
 
 def _weights(module: nn.Module, x: Tensor, *names: str) -> list[DenseWeights] | None:

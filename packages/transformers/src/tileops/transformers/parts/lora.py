@@ -1,7 +1,7 @@
 """PEFT's LoRA linear layers. PEFT changes their state at any time, so each call is looked at."""
 
 import sys
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 
@@ -16,18 +16,29 @@ from tileops.transformers.support import (
     original_class,
     original_forward,
 )
+from tileops.transformers.training import Projection
 
 
 class LoRALinear(Replacement):
     def forward(self: Any, x: Tensor, *given: Any, **named: Any) -> Any:
-        name = None if given or named else _plain_adapter(self)
-        if name is not None:
-            base, a, b = self.base_layer, self.lora_A[name], self.lora_B[name]
-            if all(is_plain(layer, nn.Linear) for layer in (base, a, b)) and a.bias is b.bias is None:
-                tensors = x, base.weight, a.weight, b.weight, base.bias
-                if _are_half(*(one for one in tensors if one is not None)):
-                    return gemm.lora_linear(*tensors, scale=float(self.scaling[name]))
+        if not (given or named) and (fused := as_projection(self, x)) is not None:
+            weight, bias, lora_a, lora_b, scale = cast(Any, fused)
+            return gemm.lora_linear(x, weight, lora_a, lora_b, bias, scale=scale)
         return original_forward(self)(self, x, *given, **named)
+
+
+def as_projection(module: Any, x: Tensor) -> Projection | None:
+    """Return a patched layer's tensors, if the ops can compute it for this input."""
+    name = _plain_adapter(module)
+    if name is None:
+        return None
+    own = module._modules
+    base, a, b = own["base_layer"], own["lora_A"][name], own["lora_B"][name]
+    if not (all(is_plain(layer, nn.Linear) for layer in (base, a, b)) and a.bias is b.bias is None):
+        return None
+    tensors = base.weight, base.bias, a.weight, b.weight
+    is_half = _are_half(x, *[one for one in tensors if one is not None])
+    return Projection(*tensors, float(module.scaling[name])) if is_half else None
 
 
 def _plain_adapter(module: Any) -> str | None:

@@ -19,7 +19,7 @@ TOKENS = 7
 _TOLERANCE = 1e-3
 _RANK = 4
 _MOST_ELEMENTS = 2**20
-_MODULE_STATE = {*vars(nn.Module()), "forward", "_compiled_call_impl"}
+MODULE_STATE = {*vars(nn.Module()), "forward", "_compiled_call_impl"}
 
 
 class _LowRank(nn.Module):
@@ -78,7 +78,7 @@ def likeness(module: nn.Module) -> Hashable:
     attributes = [
         (name, repr(value) if isinstance(value, plain) else id(value))
         for name, value in vars(module).items()
-        if name not in _MODULE_STATE
+        if name not in MODULE_STATE
     ]
     return (
         type(module),
@@ -99,7 +99,7 @@ def _stand_in(module: Any, kind: type[nn.Module], seeds: Iterator[int]) -> nn.Mo
     """Return a module of this class with the same attributes, no hooks, and random weights."""
     twin = object.__new__(kind)
     nn.Module.__init__(twin)
-    vars(twin).update({name: value for name, value in vars(module).items() if name not in _MODULE_STATE})
+    vars(twin).update({name: value for name, value in vars(module).items() if name not in MODULE_STATE})
     if "config" in vars(twin):
         vars(twin)["config"] = copy.copy(module.config)
     for name, weight in module._parameters.items():

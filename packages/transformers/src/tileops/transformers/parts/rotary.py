@@ -197,11 +197,10 @@ def _normalize_and_rotate(module: Any, q: Tensor, k: Tensor, tables: Any) -> tup
     own = module._modules
     if "q_norm" not in own:
         return rope.apply_rope(q, k, *tables)
-    if not torch.is_grad_enabled():  # The fused op has no gradients.
-        first: Any = as_fused(own["q_norm"], q.dtype)
-        second: Any = as_fused(own["k_norm"], k.dtype)
-        if first and second and first.eps == second.eps and not (first.unit_offset or second.unit_offset):
-            return rope.fused_qk_norm_rope(q, k, first.weight, second.weight, *tables, eps=first.eps)
+    first: Any = as_fused(own["q_norm"], q.dtype)
+    second: Any = as_fused(own["k_norm"], k.dtype)
+    if first and second and first.eps == second.eps and not (first.unit_offset or second.unit_offset):
+        return rope.fused_qk_norm_rope(q, k, first.weight, second.weight, *tables, eps=first.eps)
     return rope.apply_rope(_normalize_heads(own["q_norm"], q), _normalize_heads(own["k_norm"], k), *tables)
 
 

@@ -27,6 +27,7 @@ from tileops.attention.kernels.backward.preprocess import STATS_BYTES
 from tileops.attention.kernels.call_spec import MAX_NARROW_HEAD, AttentionCall
 from tileops.attention.kernels.common import cp_async, fp8
 from tileops.attention.kernels.common.arguments import VECTOR
+from tileops.attention.kernels.common.dropout import Dropout, DropoutArguments, multiply
 from tileops.attention.kernels.common.mma_attention import load_rows, sum_over_column_warps
 from tileops.attention.kernels.common.scheduler import SchedulerArguments, for_each_tile
 from tileops.attention.kernels.common.scores import ScoreCoords
@@ -63,19 +64,24 @@ class BackwardMmaKernel(BackwardKernel):
 @program(EXPLICIT_PASSES, by_address=True)
 def backward_mma(variant: AttentionVariant, config: BackwardPass) -> Any:
     def body(args: BackwardArguments) -> None:
-        _kernel(make_backward_problem(variant, config, args), args.scheduler, config)
+        schedule(make_backward_problem(variant, config, args), args.scheduler, config)
 
     return prim_func(BackwardArguments, body)
 
 
 @macro
-def _kernel(problem: BackwardProblem, scheduler: SchedulerArguments, config: BackwardPass) -> None:
+def schedule(
+    problem: BackwardProblem,
+    scheduler: SchedulerArguments,
+    config: BackwardPass,
+    dropout: DropoutArguments | None = None,
+) -> None:
     variant = problem.variant
     threads = _threads(variant, config)
     with T.Kernel(scheduler.ctas, threads=threads, name="backward_mma", prelude=fp8.prelude()) as cta_index:
         smem = T.alloc_shared((_stages_start(variant, config) + 2 * _stage_bytes(variant, config),), "uint8")
         wait_for_previous(variant.pdl)
-        visit = partial(_process_tile, problem, config, smem)
+        visit = partial(_process_tile, problem, config, smem, dropout)
         for_each_tile(problem, scheduler, cta_index, config.tile_rows, visit, config.rows_are_keys)
         if variant.layout == "packed":
             clear_padding(
@@ -88,6 +94,7 @@ def _process_tile(
     problem: BackwardProblem,
     config: BackwardPass,
     smem: Buffer,
+    dropout: DropoutArguments | None,
     queries: SeqInfo,
     keys: SeqInfo,
     head: Expr,
@@ -151,8 +158,10 @@ def _process_tile(
         mma.gemm_nt(dtype, acc_s, fragments[QK], streamed[QK], 0, vectors[QK])
         if column_warps > 1:
             sum_over_column_warps(acc_s, column_warps, warp, smem, 0)
+        own = None if dropout is None else Dropout(dropout, queries.index, q_head, rows_are_keys)
+        factors = None if own is None else own.factors(acc_s, warp_row, first_column, own.args.scale)
         if OV in config.accumulators:
-            softmax_grad.recompute_p(problem, acc_s, coords, stats, p_or_ds)
+            softmax_grad.recompute_p(problem, acc_s, coords, stats, p_or_ds, factors)
             mma.gemm_nn_add(dtype, acc_grads[OV], p_or_ds, streamed[OV], 0, vectors[OV])
         else:
             softmax_grad.recompute_p(problem, acc_s, coords, stats, None)
@@ -162,6 +171,8 @@ def _process_tile(
             mma.gemm_nt(dtype, acc_dp, fragments[OV], streamed[OV], 0, vectors[OV])
             if column_warps > 1:
                 sum_over_column_warps(acc_dp, column_warps, warp, smem, _stages_start(variant, config) // 2)
+            if factors is not None:
+                multiply(acc_dp, factors)
             softmax_grad.compute_ds(problem, p_or_ds, acc_s, acc_dp, stats)
             mma.gemm_nn_add(dtype, acc_grads[QK], p_or_ds, streamed[QK], 0, vectors[QK])
 

@@ -12,14 +12,15 @@ Each side has two tensors, which the code indexes by `QK` and `OV`::
 """
 
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tileops.attention.kernels.backward.preprocess import row_stats, sink_gradient
-from tileops.attention.kernels.call_spec import AttentionBwdInterface, AttentionCall, Inputs
+from tileops.attention.kernels.call_spec import AttentionBwdInterface, AttentionCall, Gradients, Inputs
 from tileops.attention.kernels.common.arguments import VECTOR, InputArguments, input_arguments
 from tileops.attention.kernels.common.padding import fill_padding
 from tileops.attention.kernels.common.problem import HeadTensor, Problem, head_vectors, make_problem
@@ -143,7 +144,7 @@ def clear_padding(problem: BackwardProblem, config: BackwardPass, thread: Expr, 
         fill_padding(problem, problem.grads[which], 0, thread, threads, config.rows_are_keys)
 
 
-class BackwardKernel(AttentionKernel, AttentionBwdInterface):
+class Passes(AttentionKernel):
     """A schedule whose config is a tuple of passes."""
 
     ctas_per_sm = 1
@@ -158,9 +159,16 @@ class BackwardKernel(AttentionKernel, AttentionBwdInterface):
     def program(variant: AttentionVariant, config: BackwardPass) -> Program:
         """Return the program of a pass."""
 
-    def forward(
-        self, inputs: Inputs, grad_out: Tensor, grad_lse: Tensor | None, out: Tensor, lse: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    def gradients(
+        self,
+        inputs: Inputs,
+        grad_out: Tensor,
+        grad_lse: Tensor | None,
+        out: Tensor,
+        lse: Tensor,
+        launch: Callable[[Inputs, BackwardArguments], None],
+    ) -> Gradients:
+        """Return those of Q, K, V and any sinks. ``launch`` writes the first three."""
         q = inputs.q
         rows = lse.numel()
         grad_q, grad_k, grad_v = (tensor.new_empty(tensor.shape) for tensor in (q, inputs.k, inputs.v))
@@ -171,7 +179,7 @@ class BackwardKernel(AttentionKernel, AttentionBwdInterface):
         args = BackwardArguments(
             input_arguments(inputs), unscheduled, grad_out, stats, grad_q, grad_k, grad_v
         )
-        self.launch_passes(inputs, args)
+        launch(inputs, args)
         grad_sinks = None
         if inputs.sinks is not None:
             grad_sinks = torch.empty_like(inputs.sinks)
@@ -180,14 +188,27 @@ class BackwardKernel(AttentionKernel, AttentionBwdInterface):
                 kernel.on(q)(grad_sinks, inputs.sinks, stats, rows // heads, heads)
         return grad_q, grad_k, grad_v, grad_sinks
 
-    def launch_passes(self, inputs: Inputs, args: BackwardArguments) -> None:
-        """Write the gradients of Q, K and V. ``args`` has all but the scheduler's."""
+    def launch_each(self, inputs: Inputs, args: BackwardArguments, further: tuple[Any, ...] = ()) -> None:
+        """Launch the passes. ``args`` has all but the scheduler's, and ``further`` arguments follow."""
         for one, kernel in self._passes:
             resident = inputs.k if one.rows_are_keys else inputs.q
             if resident.numel():
                 max_ctas = self.sm_count * self.ctas_per_sm
                 scheduler = scheduler_arguments(inputs, resident, one.tile_rows, max_ctas)
-                kernel.on(inputs.q)(*flatten(args._replace(scheduler=scheduler)))
+                kernel.on(inputs.q)(*flatten((args._replace(scheduler=scheduler), *further)))
+
+
+class BackwardKernel(Passes, AttentionBwdInterface):
+    """A schedule without dropout."""
+
+    def forward(
+        self, inputs: Inputs, grad_out: Tensor, grad_lse: Tensor | None, out: Tensor, lse: Tensor
+    ) -> Gradients:
+        return self.gradients(inputs, grad_out, grad_lse, out, lse, self.launch_passes)
+
+    def launch_passes(self, inputs: Inputs, args: BackwardArguments) -> None:
+        """Write the gradients of Q, K and V."""
+        self.launch_each(inputs, args)
 
 
 def _variant_of_pass(variant: AttentionVariant, one: BackwardPass) -> AttentionVariant:

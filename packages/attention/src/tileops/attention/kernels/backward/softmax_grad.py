@@ -35,9 +35,17 @@ def stats_of_columns(smem: Buffer, offset: Expr) -> Stats:
 
 @macro
 def recompute_p(
-    problem: BackwardProblem, acc_s: Buffer, coords: ScoreCoords, stats: Stats, p: Buffer | None
+    problem: BackwardProblem,
+    acc_s: Buffer,
+    coords: ScoreCoords,
+    stats: Stats,
+    p: Buffer | None,
+    factors: Buffer | None = None,
 ) -> None:
-    """Pack P into the fragment ``p``, if given, and leave P times the softcap's derivative in ``acc_s``."""
+    """Pack P into the fragment ``p``, if given, and leave P times the softcap's derivative in ``acc_s``.
+
+    The ``factors`` of a dropout apply to the fragment alone.
+    """
     count = acc_s.shape[0]
     if problem.variant.softcap:
         derivative = T.alloc_local((count,), "float32")
@@ -47,7 +55,10 @@ def recompute_p(
     apply_mask(problem, acc_s, coords)
     for r in T.unroll(count):
         acc_s[r] = probability(acc_s[r], problem.softmax_scale, stats(r, SHIFT))
-    if p is not None:
+    if p is not None and factors is not None:
+        for r in T.unroll(count // 2):
+            p[r] = mma.pack(problem.variant.dtype, *[acc_s[2 * r + i] * factors[2 * r + i] for i in (0, 1)])
+    elif p is not None:
         mma.pack_fragment(problem.variant.dtype, p, acc_s)
     if problem.variant.softcap:
         for r in T.unroll(count):

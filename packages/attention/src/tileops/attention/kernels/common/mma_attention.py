@@ -11,6 +11,7 @@ from typing import ClassVar
 
 from tileops.attention.kernels.common import cp_async, fp8
 from tileops.attention.kernels.common.arguments import VECTOR
+from tileops.attention.kernels.common.dropout import Dropout, multiply
 from tileops.attention.kernels.common.problem import ForwardProblem, HeadTensor
 from tileops.attention.kernels.common.row_softmax import RowSoftmax
 from tileops.attention.kernels.common.scores import ScoreCoords, add_sink, apply_softcap_and_mask
@@ -118,11 +119,13 @@ def attend(
     blocks: Expr,
     with_sinks: Expr,
     emit: Emit,
+    dropout: Dropout | None = None,
 ) -> None:
     """Have the CTA go over ``blocks`` KV blocks, and ``emit`` each vector of the normalized output.
 
     Args:
         with_sinks: Whether any sinks count towards this result. Of a split tile, only one part has them.
+        dropout: That of a tile of one head. Its scale is left to ``emit``, as P may not have the range.
     """
     warp = warp_index()
     problem = unscaled.with_k_scale()
@@ -173,6 +176,9 @@ def attend(
         apply_softcap_and_mask(problem, acc_s, coords)
         softmax.update(acc_s)
         softmax.rescale(acc_o)
+        if dropout is not None:
+            warp_row = tile.first_token + own.row - lane_id() // 4
+            multiply(acc_s, dropout.factors(acc_s, warp_row, column, kept=T.float32(1)))
         mma.pack_fragment(variant.dtype, p, acc_s)
         gemms.gemm_nn_add(variant.dtype, acc_o, p, v, own_key, v_vector)
 

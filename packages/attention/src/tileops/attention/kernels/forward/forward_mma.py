@@ -11,6 +11,7 @@ from typing import Any
 from tileops.attention.kernels.call_spec import MAX_NARROW_HEAD, AttentionCall
 from tileops.attention.kernels.common import fp8, padding
 from tileops.attention.kernels.common.arguments import ForwardArguments
+from tileops.attention.kernels.common.dropout import Dropout, DropoutArguments
 from tileops.attention.kernels.common.mma_attention import MmaConfig, QueryTile, attend, store_output
 from tileops.attention.kernels.common.problem import ForwardProblem
 from tileops.attention.kernels.common.scheduler import SchedulerArguments, for_each_tile
@@ -57,18 +58,23 @@ class ForwardMmaKernel(PrefillKernel):
 @program(EXPLICIT_PASSES, by_address=True)
 def forward_mma(variant: AttentionVariant, config: MmaConfig) -> Any:
     def body(problem: ForwardProblem, args: PrefillArguments) -> None:
-        _kernel(problem, args.scheduler, config)
+        schedule(problem, args.scheduler, config)
 
     return prefill_func(PrefillArguments, variant, body)
 
 
 @macro
-def _kernel(problem: ForwardProblem, scheduler: SchedulerArguments, config: MmaConfig) -> None:
+def schedule(
+    problem: ForwardProblem,
+    scheduler: SchedulerArguments,
+    config: MmaConfig,
+    dropout: DropoutArguments | None = None,
+) -> None:
     prelude = fp8.prelude(problem.variant.fp8_cache)
     with T.Kernel(scheduler.ctas, threads=config.threads, name="forward_mma", prelude=prelude) as cta_index:
         smem = T.alloc_shared((config.smem_bytes(problem.variant),), "uint8")
         wait_for_previous(problem.variant.pdl)
-        visit = partial(_process_tile, problem, config, smem)
+        visit = partial(_process_tile, problem, config, smem, dropout)
         for_each_tile(problem, scheduler, cta_index, config.tile_rows, visit)
         if problem.variant.padded:
             thread = cta_index * config.threads + T.get_thread_binding()
@@ -79,6 +85,7 @@ def _process_tile(
     problem: ForwardProblem,
     config: MmaConfig,
     smem: Buffer,
+    dropout: DropoutArguments | None,
     queries: SeqInfo,
     keys: SeqInfo,
     head: Expr,
@@ -93,6 +100,15 @@ def _process_tile(
     first_block, blocks = problem.share_of_blocks(head, *visible)
 
     def emit(row: Expr, vector: Expr, values: Buffer, normalizer: Normalizer) -> None:
+        if dropout is not None:
+            _scale(values, dropout.scale)
         store_output(problem, queries, (first_row + row, head), vector, values, normalizer)
 
-    attend(problem, config, smem, tile, first_block, blocks, with_sinks=True, emit=emit)
+    own = None if dropout is None else Dropout(dropout, queries.index, q_head)
+    attend(problem, config, smem, tile, first_block, blocks, with_sinks=True, emit=emit, dropout=own)
+
+
+@macro
+def _scale(values: Buffer, factor: Expr) -> None:
+    for i in T.unroll(values.shape[0]):
+        values[i] *= factor
