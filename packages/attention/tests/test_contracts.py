@@ -9,8 +9,8 @@ TestContracts = contract_tests(
     unrepeatable=["backward_fused"],
     scratch={"DSADenseBwdOp": 40 * 2**20},  # The gradient of 8192 keys, in float64.
     spreading={
-        f"NSA{branch}Varlen{kind}Op": "Of the keys that a row does not see, some are multiplied by 0."
-        for branch in ("", "Compressed")
+        f"{name}{kind}Op": "Of the keys that a row does not see, some are multiplied by 0."
+        for name in ("NSAVarlen", "NSACompressedVarlen", "GQADenseDropout")
         for kind in ("Fwd", "Bwd")
     },
     # Those of torch.compile also run on a GPU, at the full tier.

@@ -6,6 +6,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tileops import attention
 from tileops.attention import flash_attn
+from tileops.core import accuracy
 from tileops.testing.sanitizer import memcheck
 
 anywhere = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -72,6 +73,17 @@ def test_the_seed_is_torchs_and_the_same_under_checkpointing(device):
     plain = step(lambda function, x: function(x))
     assert all(map(torch.equal, plain, step(lambda *call: checkpoint(*call, use_reentrant=False))))
     assert not torch.equal(plain[0], flash_attn.flash_attn_func(x, x, x, 0.5))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("spoiled", range(4), ids=["grad_out", "q", "k", "v"])
+def test_without_a_mask_a_nan_gets_as_far_as_in_the_reference(spoiled):
+    tensors, seed = heads("cuda", 4, 2, 70, 2, 72), torch.tensor(3, device="cuda")
+    tensors[spoiled, 1, 35, 1, 0] = torch.nan
+    forward, inputs = attention.GQADenseDropoutFwdOp(), (*tensors[1:], seed)
+    accuracy.expect(forward.reference, inputs).check(results := forward(*inputs))
+    backward, inputs = attention.GQADenseDropoutBwdOp(), (*tensors, seed, *results)
+    accuracy.expect(backward.reference, inputs).check(backward(*inputs))
 
 
 @pytest.mark.gpu

@@ -16,9 +16,12 @@ IDS = torch.randint(512, (2, 12), generator=torch.Generator().manual_seed(0))
 @pytest.fixture
 def fused(monkeypatch):
     calls, function = [], gemm.lora_linear
-    monkeypatch.setattr(
-        gemm, "lora_linear", lambda *given, **named: calls.append(1) or function(*given, **named)
-    )
+
+    def counting(x, *given, **named):
+        calls.extend([] if x.is_meta else [1])  # A first step on a GPU has a dry run.
+        return function(x, *given, **named)
+
+    monkeypatch.setattr(gemm, "lora_linear", counting)
     return calls
 
 

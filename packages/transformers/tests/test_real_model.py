@@ -55,7 +55,7 @@ def assert_as_near_to_float32_as_unpatched(folder, device, states_of, norm="Laye
     patch(model)
     with mock.patch.object(Op, "__call__", autospec=True, side_effect=Op.__call__) as called:
         assert (states_of(model) - truth).norm() < 1.5 * unpatched
-    assert {call.args[0].spec.name for call in called.call_args_list} >= {"GQADenseFwdOp", norm}
+    assert {call.args[0].spec.name for call in called.call_args_list} >= {"GQADenseLseFwdOp", norm}
 
 
 def test_smollm2_encodes_a_text_as_before(folder, device):

@@ -36,6 +36,6 @@ def test_three_axes(kind, device, monkeypatch):
     patch(model)
     name = "fused_qk_norm_rope" if hasattr(model.layers[0].self_attn, "q_norm") else "apply_rope"
     calls, rotate = [], getattr(rope, name)
-    monkeypatch.setattr(rope, name, lambda *given, **named: calls.append(None) or rotate(*given, **named))
+    monkeypatch.setattr(rope, name, lambda q, *rest, **named: calls.append(q) or rotate(q, *rest, **named))
     torch.testing.assert_close(run(), expected, rtol=1e-3, atol=1e-3)
-    assert len(calls) == 4
+    assert sum(not q.is_meta for q in calls) == 4

@@ -41,9 +41,12 @@ def only(*words):
 @pytest.fixture
 def calls(monkeypatch):
     counts, call = Counter(), Op.__call__
-    monkeypatch.setattr(
-        Op, "__call__", lambda op, *inputs: counts.update([op.spec.name]) or call(op, *inputs)
-    )
+
+    def counting(op, *inputs):
+        counts[op.spec.name] += not inputs[0].is_meta  # A first step on a GPU has a dry run.
+        return call(op, *inputs)
+
+    monkeypatch.setattr(Op, "__call__", counting)
     return counts
 
 

@@ -85,7 +85,7 @@ if __name__ == "__main__":
     check_fsdp(everyone, new_model("qwen3_moe", **EXPERTS), {"MoEExpertsFwdOp"})
     adapters = peft.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False)
     adapted = peft.get_peft_model(new_model("qwen3"), adapters, autocast_adapter_dtype=False)
-    check_fsdp(everyone, adapted, {"LoRALinearFwdOp"})
+    check_fsdp(everyone, adapted, {"ScaledLinearFwdOp"})
     check_plan(everyone, by_expert=False)
     check_plan(everyone, by_expert=True)
     torch.distributed.destroy_process_group()

@@ -35,7 +35,7 @@ FLASH_ATTENTION_3 = '{"flash_attn_version": 3}'  # For stock vLLM, which would n
 FEATURES = {
     "default": ("qwen3", ()),
     "eager": ("qwen3", ("--enforce-eager",)),
-    "full graphs": ("qwen3", ("--compilation-config", '{"cudagraph_mode": "FULL"}')),
+    "full graphs": ("qwen3", ("--compilation-config", '{"cudagraph_mode": "FULL_DECODE_ONLY"}')),
     "chunked prefill": ("llama", ("--max-num-batched-tokens", "64")),
     "speculative": ("qwen3", ("--speculative-config", json.dumps(NGRAM))),
     "fp8 cache": ("qwen3", ("--kv-cache-dtype", "fp8", "--attention-config", FLASH_ATTENTION_3)),
