@@ -148,6 +148,15 @@ def test_a_dry_run_asks_for_the_kernels_of_a_step_and_leaves_no_trace(tiny, kind
     assert all(weight.grad is None for weight in model.parameters())
 
 
+def test_a_dry_run_without_a_compiler_raises_nothing(tiny, monkeypatch, tmp_path):
+    monkeypatch.setenv("TILEOPS_NO_COMPILE", "1")
+    monkeypatch.setenv("TILEOPS_CACHE_DIR", str(tmp_path))
+    model = tiny(num_hidden_layers=1).train()
+    patch(model)
+    building.build_step(model, (IDS,), {}, stated_facts(90), None)
+    assert not list(tmp_path.rglob("*.so"))
+
+
 @pytest.mark.gpu
 @pytest.mark.full
 def test_a_first_step_builds_nothing_that_its_dry_run_has_not(tiny, monkeypatch):

@@ -5,6 +5,7 @@ A hook runs the step on a twin of the model on the meta device, once for each po
 
 import logging
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -77,7 +78,8 @@ def build_step(
         own = dtype if dtype is not None and value.is_floating_point() else value.dtype
         return torch.empty(value.shape, dtype=own, device="meta", requires_grad=value.requires_grad)
 
-    with building_together(facts, _with_progress):
+    # Without a compiler, it is for the step to say so: it may need fewer kernels than the dry run.
+    with suppress(RuntimeError), building_together(facts, _with_progress):
         try:
             twin = _twin(model, blank)
             for is_unpadded in (True, False) if named.get("attention_mask") is not None else (True,):
