@@ -9,6 +9,7 @@ CASES = [
     *bench.cases(quantization.DequantizeFwdOp),
     *bench.cases(quantization.FusedAddRMSNormQuantizeFwdOp),
     *bench.cases(quantization.SiLUAndMulQuantizeFwdOp),
+    *bench.cases(quantization.SmoothQuantFwdOp),
     *bench.cases(quantization.QuantizeInt4FwdOp),
     *bench.cases(quantization.DequantizeInt4FwdOp),
 ]

@@ -156,3 +156,16 @@ def test_int4_comes_back_within_half_a_step(device, layout, size):
 def test_bad_input_is_named(call, message):
     with pytest.raises(ValueError, match=message):
         call(normal(8, 384))
+
+
+@pytest.mark.parametrize("width", [7, 136, 70000])
+def test_smooth_quant_divides_each_channel_and_rounds_to_the_nearest(device, width):
+    x, smooth = normal(3, width), normal(width, dtype=torch.float32).exp()
+    x[1] = 0
+    q, scales = (t.cpu() for t in f.smooth_quant(x.to(device), smooth.to(device)))
+    smoothed = x.double() / smooth.double()
+    assert q.dtype == torch.int8
+    assert q.int().abs().amax(1).tolist() == [127, 0, 127]
+    assert scales[1] > 0
+    torch.testing.assert_close(scales[::2, 0].double(), smoothed[::2].abs().amax(1) / 127, rtol=2e-7, atol=0)
+    assert (q - smoothed / scales).abs().max() <= 0.5 + 127 * 2**-23  # Two float32 divisions round.

@@ -7,6 +7,7 @@ from tileops.quantization.functional import (
     quantize,
     quantize_int4,
     silu_and_mul_quantize,
+    smooth_quant,
 )
 from tileops.quantization.ops.int4 import DequantizeInt4FwdOp, QuantizeInt4FwdOp
 from tileops.quantization.ops.scaled import (
@@ -14,6 +15,7 @@ from tileops.quantization.ops.scaled import (
     FusedAddRMSNormQuantizeFwdOp,
     QuantizeFwdOp,
     SiLUAndMulQuantizeFwdOp,
+    SmoothQuantFwdOp,
 )
 
 __all__ = [
@@ -23,10 +25,12 @@ __all__ = [
     "QuantizeFwdOp",
     "QuantizeInt4FwdOp",
     "SiLUAndMulQuantizeFwdOp",
+    "SmoothQuantFwdOp",
     "dequantize",
     "dequantize_int4",
     "fused_add_rms_norm_quantize",
     "quantize",
     "quantize_int4",
     "silu_and_mul_quantize",
+    "smooth_quant",
 ]

@@ -12,6 +12,7 @@ from tileops.quantization.ops.scaled import (
     QuantizeFwdOp,
     RowGranularity,
     SiLUAndMulQuantizeFwdOp,
+    SmoothQuantFwdOp,
 )
 
 
@@ -52,6 +53,12 @@ def fused_add_rms_norm_quantize(
 def silu_and_mul_quantize(x: Tensor, *, per: RowGranularity = "row") -> tuple[Tensor, Tensor]:
     """Return FP8 values and their scales; see `SiLUAndMulQuantizeFwdOp`."""
     results: tuple[Tensor, Tensor] = shared_op(SiLUAndMulQuantizeFwdOp, per)(x)
+    return results
+
+
+def smooth_quant(x: Tensor, smooth: Tensor) -> tuple[Tensor, Tensor]:
+    """Return ``x / smooth`` in int8, and each row's scale; see `SmoothQuantFwdOp`."""
+    results: tuple[Tensor, Tensor] = shared_op(SmoothQuantFwdOp)(x, smooth)
     return results
 
 

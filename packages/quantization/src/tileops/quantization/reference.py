@@ -76,6 +76,10 @@ def silu_and_mul_quantize_fwd(x: Tensor, *, per: str) -> tuple[Tensor, Tensor]:
     return quantize_fwd(silu(gate) * up, per=per)
 
 
+def smooth_quant_fwd(x: Tensor, smooth: Tensor) -> tuple[Tensor, Tensor]:
+    return quantize_fwd(x.float() / smooth.float(), dtype=torch.int8)
+
+
 def _shifts(layout: str, device: torch.device) -> Tensor:
     """Return the bit of each of a word's eight values. AWQ keeps the even ones in the low half."""
     index = torch.arange(8, dtype=torch.int32, device=device)

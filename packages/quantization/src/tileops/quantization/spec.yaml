@@ -105,6 +105,21 @@ SiLUAndMulQuantizeFwdOp:
     - {<<: *tokens, per: row, M: 4096, K: 12288, label: qwen3-8b-4096}
     - {<<: *tokens, per: row, M: 32, K: 12288, label: qwen3-8b-32}
 
+SmoothQuantFwdOp:
+  <<: *op
+  signature:
+    forall: {B: Shape, M: Dim, K: Dim, T: *half}
+    shape_rules: [K > 0]
+    splits: [B, M]
+    inputs:
+      x: *x
+      smooth: {dtype: float32, shape: "[K]", values: "uniform(0.25, 4)", requires: [entry > 0]}
+    outputs: {q: {dtype: int8, shape: "[*B, M, K]"}, scale: {dtype: float32, shape: "[*B, M, 1]"}}
+  workloads:
+    - {<<: *tokens, K: 4096, label: llama-8b-8192}
+    - {<<: *tokens, K: 4096, M: 32, label: llama-8b-32}
+    - {<<: *tokens, K: 28672, M: 2048, T: float16, label: opt-30b-fc2-2048}
+
 QuantizeInt4FwdOp:
   <<: *op
   signature:

@@ -33,7 +33,8 @@ class ScaledCall(CallSpec):
     Attributes:
         per: The granularity of the scales: ``"row"``, ``"group"``, ``"block"`` or ``"tensor"``.
         code_dtype: The dtype of the quantized values.
-        source: ``"plain"``, or the op that is fused in before: ``"norm"``, ``"add_norm"`` or ``"gate"``.
+        source: ``"plain"``, or the op that is fused in before: ``"norm"``, ``"add_norm"``, ``"gate"``, or
+            ``"smooth"``, which divides by a float32 weight.
         fixed: Whether the per-tensor scale is given (static quantization).
         whole_vectors: Whether the number of elements is a multiple of 8.
     """

@@ -1,4 +1,4 @@
-"""Quantization with a scale for each row or each group of 128, fused with an RMS norm or a SiLU gate, if any.
+"""Quantization with a scale for each row or each group of 128, alone or fused with the op before it.
 
 A row stays in registers while its amax is reduced. A row too long for that is taken in segments, and each
 pass loads them again from L2. A group lies in neighbouring lanes of a warp, so its amax takes only shuffles.
@@ -23,7 +23,7 @@ from tileops.tiles import Buffer, Expr, T, macro, pin, rows
 from tileops.tiles.activations import activate
 from tileops.tiles.host import dtype_name, row_stride
 from tileops.tiles.language import EXPLICIT_PASSES, wait_for_previous
-from tileops.tiles.maths import larger, upcast
+from tileops.tiles.maths import Precise, larger, upcast
 from tileops.tiles.reduce import MAX_OR_NAN, SUM, cta_reduce, cta_reduce_array, warp_reduce
 from tileops.tiles.rows import RowLayout
 
@@ -43,6 +43,10 @@ class PerRowVariant(NamedTuple):
     @property
     def has_norm(self) -> bool:
         return self.source in ("norm", "add_norm")
+
+    @property
+    def weight_dtype(self) -> str:
+        return "float32" if self.source == "smooth" else self.dtype
 
 
 class _PerRowKernel(Kernel):
@@ -103,7 +107,7 @@ class QuantizePerRowKernel(_PerRowKernel, QuantizeFwdInterface):
 
 
 class FusedQuantizePerRowKernel(_PerRowKernel, FusedQuantizeFwdInterface):
-    """The schedule with an RMS norm or a SiLU gate fused in."""
+    """The schedule with an RMS norm, a SiLU gate or SmoothQuant's division fused in."""
 
     tuning_name = "tileops.quantization.kernels.by_rows.FusedRowsKernel"
 
@@ -137,7 +141,7 @@ def quantize_per_row(variant: PerRowVariant, layout: RowLayout) -> Any:
         tensors = _Tensors(
             rows.matrix(x, row_count, layout, variant.dtype, x_stride),
             rows.matrix(second, row_count, layout, variant.dtype, second_stride),
-            rows.matrix(weight, row_count, layout, variant.dtype),
+            rows.matrix(weight, row_count, layout, variant.weight_dtype),
             rows.matrix(q, row_count, layout, "uint8"),
             T.make_tensor(scales, (row_count, scales_per_row), "float32", (T.int64(scales_per_row), 1)),
             rows.matrix(summed, row_count, layout, variant.dtype),
@@ -155,13 +159,12 @@ def _schedule(variant: PerRowVariant, layout: RowLayout, tensors: _Tensors, eps:
     in_registers = layout.segments == 1
     row_count = tensors.x.shape[0]
     threads = layout.threads * layout.rows
+    registers = layout.held * (2 if variant.source == "smooth" else 1) + _SPARE_REGISTERS
     ctas = T.ceildiv(row_count, layout.rows)
     with T.Kernel(ctas, threads=threads, name="quantize_rows", prelude=scaling.PRELUDE) as cta:
-        T.annotate_min_blocks_per_sm(
-            max(1, _REGISTERS_PER_SM // (threads * (layout.held + _SPARE_REGISTERS)))
-        )
+        T.annotate_min_blocks_per_sm(max(1, _REGISTERS_PER_SM // (threads * registers)))
         values = T.alloc_local((layout.held,), "float32")
-        weights = T.alloc_local((layout.held,), variant.dtype)
+        weights = T.alloc_local((layout.held,), variant.weight_dtype)
         quantized = T.alloc_local((layout.held,), "uint8")
         statistic = T.alloc_local((1,), "float32")  # The row's sum of squares, and then its amax.
 
@@ -243,6 +246,11 @@ def _compute_values(
             # Padding is set to zero again, since the rstd of a row of zeros may be infinite.
             in_row = layout.holds(segment, i // layout.vector)
             values[i] = T.Select(in_row, values[i] * rstd * upcast(weights[i]), T.float32(0))
+    if variant.source == "smooth":
+        rows.load(layout, tensors.weight, 0, segment, weights)
+        for i in T.unroll(layout.held):
+            in_row = layout.holds(segment, i // layout.vector)  # Padding would be 0 / 0.
+            values[i] = Precise().divide(values[i], T.Select(in_row, weights[i], T.float32(1)))
 
 
 @macro

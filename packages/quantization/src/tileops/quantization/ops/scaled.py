@@ -24,12 +24,10 @@ RowGranularity = Literal["row", "group"]
 
 
 class _ScaledOp(Op):
-    per: str
-
-    def _kernel(self, x: Tensor, width: int, **facts: Any) -> Kernel:
+    def _kernel(self, x: Tensor, width: int, per: str, **facts: Any) -> Kernel:
         check_count(self.spec.name, "rows", x.shape[:-1].numel())
         check_count(self.spec.name, "columns", x.shape[-1])
-        return self.kernel_for("scaled", ScaledCall(width=width, per=self.per, device=x.device, **facts))
+        return self.kernel_for("scaled", ScaledCall(width=width, per=per, device=x.device, **facts))
 
 
 class QuantizeFwdOp(_ScaledOp):
@@ -57,6 +55,7 @@ class QuantizeFwdOp(_ScaledOp):
         kernel = self._kernel(
             x,
             width,
+            self.per,
             dtype=x.dtype,
             code_dtype=self.dtype,
             fixed=fixed_scale is not None,
@@ -77,7 +76,9 @@ class DequantizeFwdOp(_ScaledOp):
     dtype: torch.dtype = torch.bfloat16
 
     def forward(self, q: Tensor, scale: Tensor) -> Tensor:
-        kernel = self._kernel(q, q.shape[-1], dtype=self.dtype, code_dtype=q.dtype, scale_dtype=scale.dtype)
+        kernel = self._kernel(
+            q, q.shape[-1], self.per, dtype=self.dtype, code_dtype=q.dtype, scale_dtype=scale.dtype
+        )
         x: Tensor = kernel(q, scale)
         return x
 
@@ -99,7 +100,8 @@ class FusedAddRMSNormQuantizeFwdOp(_FusedOp):
         self, x: Tensor, weight: Tensor, residual: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         width = x.shape[-1]
-        kernel = self._kernel(x, width, dtype=x.dtype, source="norm" if residual is None else "add_norm")
+        source = "norm" if residual is None else "add_norm"
+        kernel = self._kernel(x, width, self.per, dtype=x.dtype, source=source)
         addend = None if residual is None else as_rows(residual, width)
         results: tuple[Tensor, Tensor, Tensor | None] = kernel(as_rows(x, width), weight, addend, self.eps)
         return results
@@ -113,6 +115,21 @@ class SiLUAndMulQuantizeFwdOp(_FusedOp):
     per: RowGranularity = "row"
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        kernel = self._kernel(x, x.shape[-1] // 2, dtype=x.dtype, source="gate")
+        kernel = self._kernel(x, x.shape[-1] // 2, self.per, dtype=x.dtype, source="gate")
         q, scale, _ = kernel(as_rows(x, x.shape[-1]), None, None, 0.0)
+        return q, scale
+
+
+class SmoothQuantFwdOp(_FusedOp):
+    """Return ``x / smooth`` in int8, and a scale for each row (Xiao et al., 2023).
+
+    ``smooth`` has a positive factor for each channel. Multiply the columns of the next weight by it.
+    """
+
+    strided_inputs = ("x",)
+
+    def forward(self, x: Tensor, smooth: Tensor) -> tuple[Tensor, Tensor]:
+        width = x.shape[-1]
+        kernel = self._kernel(x, width, "row", dtype=x.dtype, code_dtype=torch.int8, source="smooth")
+        q, scale, _ = kernel(as_rows(x, width), smooth, None, 0.0)
         return q, scale
