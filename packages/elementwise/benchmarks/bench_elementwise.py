@@ -89,6 +89,8 @@ CASES = [
     *bench.cases(elementwise.ClampFwdOp),
     *bench.cases(elementwise.LerpFwdOp),
     *bench.cases(elementwise.MaskedFillFwdOp),
+    *bench.cases(elementwise.MaskedFillTensorFwdOp),
+    *bench.cases(elementwise.PReLUFwdOp),
     *bench.cases(elementwise.PointwiseBwdOp),
 ]
 

@@ -1,5 +1,8 @@
 """Gradients against torch's autograd, at kinks and ties, and the arguments that training code passes."""
 
+import itertools
+import math
+
 import pytest
 import torch
 from torch.nn import functional
@@ -159,3 +162,35 @@ def test_what_was_clamped_to_a_16_bit_bound_keeps_its_gradient(device):
     x = torch.tensor([0.1, -0.1, 0.2], dtype=torch.bfloat16, device=device, requires_grad=True)
     elementwise.clamp(x, -0.1, 0.1).sum().backward()
     assert x.grad.tolist() == [1, 1, 0]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("shape", "slopes"),
+    [((2, 3, 13), (3,)), ((13, 3), (3,)), ((3, 3, 3), (3,)), ((2, 13), (1,)), ((13,), ()), ((), (1,))],
+    ids=str,
+)
+def test_prelu_has_a_slope_for_each_channel_of_axis_1(shape, slopes, device):
+    x = torch.tensor(KINKS * 6)[: math.prod(shape)].view(shape)
+    weight = torch.tensor([0.25, -2.0, 0.0])[: math.prod(slopes)].view(slopes)
+    expected = x.clone()
+    for at in itertools.product(*map(range, shape)):
+        expected[at] *= 1 if x[at] > 0 else weight[at[1]] if weight.numel() > 1 else weight.item()
+    assert torch.equal(elementwise.prelu(x.to(device), weight.to(device)).cpu(), expected)
+    assert_gradients_agree("prelu", x.to(device), weight.to(device))
+
+
+@pytest.mark.parametrize("shape", [(3,), (3, 2), (2, 4, 3)], ids=str)
+def test_prelu_refuses_slopes_for_another_axis(shape):
+    with pytest.raises(ValueError, match="PReLUFwdOp"):
+        elementwise.prelu(torch.ones(shape), torch.ones(3))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("fill", [-7.5, -math.inf, math.nan])
+def test_masked_fill_takes_a_tensor_of_any_dtype_and_value(fill, device):
+    a, b = grid(device, 2)
+    x, mask, value = a.bfloat16(), b[0] > 0, torch.tensor(fill, device=device)
+    y = elementwise.masked_fill(x, mask, value)
+    torch.testing.assert_close(y, x.masked_fill(mask, fill), rtol=0, atol=0, equal_nan=True)
+    assert_gradients_agree("masked_fill", a, mask, value)

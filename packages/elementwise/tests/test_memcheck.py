@@ -12,6 +12,8 @@ f.sub(new(37, 263), new(263))
 f.sub(new(37, 1), new(1, 264))
 f.sub(new(2051), new())
 f.sub(new(2052)[1:], new(4101)[::2])
+f.prelu(new(3, 5, 7).requires_grad_(), new(5).requires_grad_()).sum().backward()
+f.masked_fill(new(37, 263), new(263) > 0, new())
 f.silu_and_mul(new(3, 14).requires_grad_()).sum().backward()
 torch.cuda.synchronize()
 """

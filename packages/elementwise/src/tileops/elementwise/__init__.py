@@ -50,6 +50,7 @@ from tileops.elementwise.functional import (
     ne,
     neg,
     pow,
+    prelu,
     reciprocal,
     relu,
     remainder,
@@ -89,6 +90,7 @@ from tileops.elementwise.ops.binary import (
     MulFwdOp,
     NeFwdOp,
     PowFwdOp,
+    PReLUFwdOp,
     RemainderFwdOp,
     SubFwdOp,
 )
@@ -102,7 +104,13 @@ from tileops.elementwise.ops.gated import (
     SwiGLUFwdOp,
 )
 from tileops.elementwise.ops.pointwise import PointwiseBwdOp
-from tileops.elementwise.ops.ternary import ClampFwdOp, LerpFwdOp, MaskedFillFwdOp, WhereFwdOp
+from tileops.elementwise.ops.ternary import (
+    ClampFwdOp,
+    LerpFwdOp,
+    MaskedFillFwdOp,
+    MaskedFillTensorFwdOp,
+    WhereFwdOp,
+)
 from tileops.elementwise.ops.unary import (
     AbsFwdOp,
     BitwiseNotFwdOp,
@@ -184,6 +192,7 @@ __all__ = [
     "LogicalXorFwdOp",
     "LtFwdOp",
     "MaskedFillFwdOp",
+    "MaskedFillTensorFwdOp",
     "MaximumFwdOp",
     "MinimumFwdOp",
     "MishFwdOp",
@@ -191,6 +200,7 @@ __all__ = [
     "NanToNumFwdOp",
     "NeFwdOp",
     "NegFwdOp",
+    "PReLUFwdOp",
     "PointwiseBwdOp",
     "PowFwdOp",
     "ReciprocalFwdOp",
@@ -260,6 +270,7 @@ __all__ = [
     "ne",
     "neg",
     "pow",
+    "prelu",
     "reciprocal",
     "relu",
     "remainder",

@@ -106,6 +106,13 @@ def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = Fals
     return _activate(unary.LeakyReluFwdOp, input, inplace, negative_slope)
 
 
+def prelu(input: Tensor, weight: Tensor) -> Tensor:
+    if isinstance(weight, Tensor) and weight.dim() == 0:
+        weight = weight.unsqueeze(0)
+    y: Tensor = shared_op(binary.PReLUFwdOp)(input, weight)
+    return y
+
+
 def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     return _activate(unary.EluFwdOp, input, inplace, alpha)
 
@@ -354,6 +361,10 @@ def masked_fill(input: Tensor, mask: Tensor, value: Tensor | Scalar) -> Tensor:
     if isinstance(value, Tensor) and isinstance(input, Tensor):
         if value.dim():
             raise ValueError(f"masked_fill: value must have no axes, got the shape {tuple(value.shape)}")
-        return where(mask, value.to(input.dtype), input)
+        value = value.to(input.dtype)
+        if value.device != input.device:  # `where` takes one on the CPU as a scalar.
+            return where(mask, value, input)
+        filled: Tensor = shared_op(ternary.MaskedFillTensorFwdOp)(input, mask, value)
+        return filled
     y: Tensor = shared_op(ternary.MaskedFillFwdOp, value)(input, mask)
     return y

@@ -135,6 +135,14 @@ def masked_fill_fwd(x: Tensor, mask: Tensor, *, value: Scalar) -> Tensor:
     return x.masked_fill(mask, value)
 
 
+def masked_fill_tensor_fwd(x: Tensor, mask: Tensor, value: Tensor) -> Tensor:
+    return torch.where(mask, value, x)  # Given a tensor, masked_fill would wait for the device.
+
+
+def prelu_fwd(x: Tensor, weight: Tensor) -> Tensor:
+    return functional.prelu(x, weight)
+
+
 def round_fwd(x: Tensor, *, decimals: int) -> Tensor:
     return x.round(decimals=decimals) if decimals else x.round()
 

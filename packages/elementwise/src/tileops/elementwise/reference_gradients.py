@@ -66,7 +66,7 @@ BY_FORMULA: dict[str, Gradients] = {
     "neg": _unary(lambda g, a: -g),
     "abs": _unary(lambda g, a: g * a.sign()),
     "nan_to_num": _unary(lambda g, a: g.where(a.isfinite(), 0)),
-    "leaky_relu": lambda g, a, slope, c: [g.where(a > 0, g * slope)],
+    "leaky_relu": lambda g, a, slope, c: (g.where(a > 0, g * slope), (g * a).masked_fill(a > 0, 0)),
     "elu": lambda g, a, alpha, c: [torch.where(a <= 0, g * alpha * a.exp(), g)],
     "softplus": lambda g, a, beta, threshold: [g.where(a * beta > threshold, g * (a * beta).sigmoid())],
     "hardtanh": lambda g, a, low, high: [g.masked_fill((a <= low) | (a >= high), 0)],

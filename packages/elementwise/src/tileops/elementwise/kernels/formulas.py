@@ -206,7 +206,10 @@ DERIVATIVES: dict[str, tuple[Callable[..., Expr], ...]] = {
     "cube": (lambda m, g, a: g * 3 * a * a,),
     "neg": (lambda m, g: -g,),
     "abs": (lambda m, g, a: g * _sign(m, a),),
-    "leaky_relu": (lambda m, g, a, b: T.Select(a > 0, g, g * b),),
+    "leaky_relu": (
+        lambda m, g, a, b: T.Select(a > 0, g, g * b),
+        lambda m, g, a: T.Select(a > 0, T.float32(0), g * a),
+    ),
     "elu": (lambda m, g, a, b: T.Select(a <= 0, g * b * m.exp(a), g),),
     "selu": (lambda m, g, a: _SELU_SCALE * T.Select(a <= 0, g * _SELU_ALPHA * m.exp(a), g),),
     "softplus": (lambda m, g, a, b, c: T.Select(a * b > c, g, g * m.sigmoid(a * b)),),

@@ -166,3 +166,23 @@ class BitwiseXorFwdOp(_BinaryOp):
     """``torch.bitwise_xor``."""
 
     formula = "bitwise_xor"
+
+
+class PReLUFwdOp(PointwiseOp):
+    """``torch.nn.functional.prelu``: a leaky ReLU with one slope, or one for each channel of axis 1."""
+
+    strided_inputs = ("x", "weight")
+
+    def forward(self, x: Tensor, weight: Tensor) -> Tensor:
+        return self._apply(*self._application(x, weight))
+
+    def _application(self, x: Tensor, weight: Tensor) -> Application:
+        shape = [weight.shape[0] if axis == 1 else 1 for axis in range(x.dim())]
+        return "leaky_relu", x, weight.view(shape)
+
+    def _gradient(self, grad_y: Tensor, formula: str, argument: int, arguments: list[Operand]) -> Tensor:
+        gradient = super()._gradient(grad_y, formula, argument, arguments)
+        if argument == 0:
+            return gradient
+        # Autograd sums over the leading axes, so the channels go last.
+        return gradient.movedim(1, -1) if gradient.dim() > 1 else gradient.unsqueeze(-1)

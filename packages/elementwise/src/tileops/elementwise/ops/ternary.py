@@ -93,3 +93,18 @@ class MaskedFillFwdOp(PointwiseOp):
 
     def _argument_of(self, name: str) -> int:
         return 2 if name == "x" else 0
+
+
+class MaskedFillTensorFwdOp(PointwiseOp):
+    """``torch.masked_fill``, with a tensor without axes as the value."""
+
+    strided_inputs = ("x", "mask", "value")
+
+    def forward(self, x: Tensor, mask: Tensor, value: Tensor) -> Tensor:
+        return self._apply(*self._application(x, mask, value))
+
+    def _application(self, x: Tensor, mask: Tensor, value: Tensor) -> Application:
+        return "where", mask, value, x
+
+    def _argument_of(self, name: str) -> int:
+        return ("mask", "value", "x").index(name)

@@ -104,3 +104,16 @@ LogicalXorFwdOp: {<<: *logical, ref_api: torch.logical_xor}
 BitwiseAndFwdOp: {<<: *bitwise, ref_api: torch.bitwise_and}
 BitwiseOrFwdOp: {<<: *bitwise, ref_api: torch.bitwise_or}
 BitwiseXorFwdOp: {<<: *bitwise, ref_api: torch.bitwise_xor}
+
+PReLUFwdOp:
+  <<: *op
+  ref_api: torch.nn.functional.prelu
+  backward: {saves: [x, weight]}
+  signature:
+    forall: {X: Shape, C: Dim, T: "DType[float16 | bfloat16 | float32]"}
+    inputs: {x: *x, weight: {dtype: T, shape: "[C]"}}
+    outputs: {y: *x}
+    shape_rules: ["C == 1 or len(X) > 1 and C == X[1]"]
+  workloads:
+    - {X: [128, 64, 56, 56], C: 64, T: float16, label: arcface-128}
+    - {X: [16, 512, 3999], C: 1, T: float32, label: conv-tasnet-16}

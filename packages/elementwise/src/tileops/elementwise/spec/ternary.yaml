@@ -82,3 +82,15 @@ MaskedFillFwdOp:
     outputs: {y: {dtype: T, shape: "[*broadcast(X, Z)]"}}
   workloads:
     - {X: [2, 32, 1024, 1024], Z: [1024, 1024], value: -100, T: bfloat16, label: causal-scores}
+
+MaskedFillTensorFwdOp:
+  <<: *op
+  ref_api: torch.masked_fill
+  backward: {saves: [mask]}
+  signature:
+    forall: {X: Shape, Z: Shape, T: *any}
+    splits: [[X, Z]]
+    inputs: {x: *x, mask: {dtype: bool, shape: "[*Z]"}, value: {dtype: T, shape: "[]"}}
+    outputs: {y: {dtype: T, shape: "[*broadcast(X, Z)]"}}
+  workloads:
+    - {X: [2, 32, 1024, 1024], Z: [1024, 1024], T: bfloat16, label: causal-scores}

@@ -33,7 +33,7 @@ PointwiseBwdOp:
       arguments: >-
         3 if formula in ('where', 'clamp', 'lerp') else
         2 if formula in ('add', 'sub', 'mul', 'div', 'trunc_divide', 'floor_divide', 'pow', 'remainder',
-        'maximum', 'minimum') else 1
+        'maximum', 'minimum', 'leaky_relu') else 1
     outputs:
       grad:
         dtype: D
