@@ -72,3 +72,9 @@ def test_rope_into_a_cache(case):
     bench.Runner(case.op_type(**case.arguments), case).compare(
         {"torch": peer, "torch.compile": case.compiled(peer)}
     )
+
+
+@pytest.mark.parametrize("case", [*bench.cases(rope.AlibiFwdOp), *bench.cases(rope.SinusoidalFwdOp)], ids=str)
+def test_alibi_and_sinusoidal(case):
+    peers = {"torch": case.reference, "torch.compile": case.compiled()}
+    bench.Runner(case.op_type(**case.arguments), case).compare(peers)

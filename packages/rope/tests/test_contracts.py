@@ -2,4 +2,9 @@
 
 from tileops.testing import contract_tests
 
-TestContracts = contract_tests("rope", lengths=("B", "S"), at_most={"C": 40, "Z": 8})
+TestContracts = contract_tests(
+    "rope",
+    lengths=("B", "S"),
+    at_most={"C": 40, "Z": 8},
+    nightly=[r"(compile_equal_blocks|new_lengths)\[(Alibi|Sinusoidal)", r"(alibi|sinusoidal)-sm80"],
+)

@@ -19,6 +19,8 @@ for width, rotated, interleaved in ((7, 6, True), (88, 32, False)):
     f.fused_rope_cache_write(q, q, q, *caches, positions - 6, *tables, positions, interleaved=interleaved)
 f.apply_mrope(q, q, *tables, positions.repeat(3, 1), [5, 6, 5], interleaved_sections=True)
 f.apply_longrope(q, q, *[table.repeat(2, 1, 1) for table in tables], positions, original_length=4)
+f.alibi_bias(positions, 3)
+f.sinusoidal_embedding(positions, 6)
 torch.cuda.synchronize()
 """
 

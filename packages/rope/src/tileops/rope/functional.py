@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from tileops.core import shared_op
+from tileops.rope.ops.additive import AlibiFwdOp, SinusoidalFwdOp
 from tileops.rope.ops.rope import (
     FusedQKNormRoPEFwdOp,
     FusedRoPECacheWriteFwdOp,
@@ -103,3 +105,17 @@ def fused_rope_cache_write(
     )
     rotated: Tensor = op(q, k, v, k_cache, v_cache, slot_mapping, cos, sin, positions, q_weight, k_weight)
     return rotated
+
+
+def alibi_bias(positions: Tensor, num_heads: int, *, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Return the ``(num_heads, tokens, tokens)`` bias of attention scores; see `AlibiFwdOp`."""
+    bias: Tensor = shared_op(AlibiFwdOp, num_heads, dtype)(positions)
+    return bias
+
+
+def sinusoidal_embedding(
+    positions: Tensor, dim: int, base: float = 10000.0, *, dtype: torch.dtype = torch.float32
+) -> Tensor:
+    """Return a row of ``dim`` sines and cosines for each position; see `SinusoidalFwdOp`."""
+    table: Tensor = shared_op(SinusoidalFwdOp, dim, base, dtype)(positions)
+    return table

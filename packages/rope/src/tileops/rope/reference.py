@@ -187,3 +187,18 @@ def fused_rope_cache_write_fwd(
     k_cache[slot_mapping[valid] // page_size, slot_mapping[valid] % page_size] = k[valid]
     v_cache[slot_mapping[valid] // page_size, slot_mapping[valid] % page_size] = v[valid]
     return q
+
+
+def alibi_fwd(positions: Tensor, *, num_heads: int, dtype: torch.dtype) -> Tensor:
+    first_heads = 2 ** int(math.log2(num_heads))
+    heads = torch.arange(num_heads, dtype=torch.float64, device=positions.device)
+    steps = torch.where(heads < first_heads, heads + 1, heads - first_heads + 0.5)
+    slopes = torch.exp2(steps * (-8 / first_heads)).float()
+    distances = (positions.long()[:, None] - positions).abs()
+    return (slopes[:, None, None] * -distances).to(dtype)
+
+
+def sinusoidal_fwd(positions: Tensor, *, dim: int, base: float, dtype: torch.dtype) -> Tensor:
+    columns = torch.arange(0, dim, 2, dtype=torch.float64, device=positions.device)
+    angles = positions[..., None] * torch.pow(base, -columns / dim)
+    return torch.stack([angles.sin(), angles.cos()], -1).flatten(-2).to(dtype)

@@ -192,3 +192,30 @@ FusedRoPECacheWriteFwdOp:
     - {<<: *cached, S: 32, C: 4, some: [], label: llama-8b-32}
     - {<<: *cached, H: 16, D: 256, R: 128, P: 8192, unit_offset: true, label: gemma3-12b-4096}
     - {<<: *cached, S: 1024, C: 16, G: 4, D: 512, R: 256, P: 8192, normalize_v: true, label: gemma4-31b-1024}
+
+AlibiFwdOp:
+  <<: *op
+  roofline: {flops: "0"}
+  signature:
+    forall: {S: Dim, I: "DType[int64 | int32]"}
+    params: {num_heads: {type: int}, dtype: &result {type: dtype, default: float32}}
+    shape_rules: [num_heads > 0, &is_float "dtype in (float16, bfloat16, float32)"]
+    inputs: {positions: {dtype: I, shape: "[S]", values: "randint(0, 8192)"}}
+    outputs: {bias: {dtype: dtype, shape: "[num_heads, S, S]"}}
+  workloads:
+    - {S: 2048, I: int64, num_heads: 32, dtype: bfloat16, label: mpt-7b-2048}
+    - {S: 512, I: int64, num_heads: 12, label: mosaic-bert-512}
+
+SinusoidalFwdOp:
+  <<: *op
+  roofline: {flops: "0"}
+  signature:
+    forall: {B: Shape, S: Dim, I: "DType[int64 | int32]"}
+    params: {dim: {type: int}, base: {type: float, default: 10000.0}, dtype: *result}
+    shape_rules: [dim > 0, dim % 2 == 0, 1 < base < 1e300, *is_float]
+    splits: [B, S]
+    inputs: {positions: {dtype: I, shape: "[*B, S]", values: "randint(0, 8192)"}}
+    outputs: {table: {dtype: dtype, shape: "[*B, S, dim]"}}
+  workloads:
+    - {B: [], S: 512, I: int64, dim: 768, label: distilbert-512}
+    - {B: [], S: 5000, I: int64, dim: 512, dtype: float16, label: conformer-5000}

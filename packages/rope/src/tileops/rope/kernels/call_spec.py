@@ -135,3 +135,41 @@ class LongRowsFwdInterface(KernelInterface):
     @abstractmethod
     def forward(self, positions: Tensor, table_rows: int, original_length: int) -> Tensor:
         """Return new int64 rows like the contiguous ``positions``, with -1 for one outside a table."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class AlibiCall(CallSpec):
+    """ALiBi's bias in ``dtype``, for positions of ``position_dtype``."""
+
+    dtype: torch.dtype
+    position_dtype: torch.dtype
+
+
+class AlibiFwdInterface(KernelInterface):
+    """Minus each head's slope times the distance between two positions."""
+
+    request = AlibiCall
+
+    @abstractmethod
+    def forward(self, positions: Tensor, num_heads: int) -> Tensor:
+        """Return a new ``(num_heads, tokens, tokens)`` tensor. ``positions`` is contiguous."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SinusoidalCall(CallSpec):
+    """The params of `SinusoidalFwdOp`, for positions of ``position_dtype``."""
+
+    dim: int
+    base: float
+    dtype: torch.dtype
+    position_dtype: torch.dtype
+
+
+class SinusoidalFwdInterface(KernelInterface):
+    """The sine and the cosine of each position's angles, in adjacent columns."""
+
+    request = SinusoidalCall
+
+    @abstractmethod
+    def forward(self, positions: Tensor) -> Tensor:
+        """Return a new tensor with a row for each of the contiguous ``positions``."""
