@@ -174,3 +174,31 @@ CASES = [
 def test_quantized_or_grouped(case):
     check = same_when_dequantized if case.op_type is gemm.GroupedGatedLinearFP8FwdOp else None
     bench.Runner(case.op_type(**case.arguments), case).compare(PEERS[case.op_type](case), check_peer=check)
+
+
+@pytest.mark.parametrize("case", bench.cases(gemm.BmmFP8FwdOp), ids=str)
+def test_bmm_fp8(case):
+    """Torch has no batched FP8 GEMM, so the peer is its 16-bit one, on dequantized operands."""
+
+    @per_inputs
+    def dequantized(x, weight, x_scale, weight_scale):
+        return (x.float() * x_scale).bfloat16(), (weight.float() * weight_scale).bfloat16().mT
+
+    peers = {
+        "bmm-bfloat16": lambda *inputs: torch.bmm(*dequantized(*inputs)),
+        "torch.compile": case.compiled(),
+    }
+    bench.Runner(case.op_type(**case.arguments), case).compare(peers)
+
+
+@pytest.mark.parametrize("case", bench.cases(gemm.GemmW4A8FwdOp), ids=str)
+def test_w4a8(case):
+    """Torch has no W4A8 GEMM, so the peer is its 16-bit one, on dequantized operands."""
+
+    @per_inputs
+    def dequantized(x, packed, factors, x_scale, weight_scale):
+        weight = dequantize_repacked(packed, factors, factors.dtype) * weight_scale
+        return (x.float() * x_scale).to(factors.dtype), weight.to(factors.dtype)
+
+    peers = {"linear-bfloat16": lambda *inputs: torch.nn.functional.linear(*dequantized(*inputs[:5]))}
+    bench.Runner(case.op_type(**case.arguments), case).compare(peers)

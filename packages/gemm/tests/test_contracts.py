@@ -20,4 +20,5 @@ TestContracts = contract_tests(
         **dict.fromkeys(("GatedLinearFwdOp", "QKVLinearFwdOp"), PADDED),
         **dict.fromkeys(("LinearCrossEntropyFwdOp", "LinearLogProbsFwdOp", "LinearLogProbsBwdOp"), LOGITS),
     },
+    nightly=[r"new_lengths\[(BmmFP8|GemmW4A8).*-all"],
 )

@@ -69,6 +69,18 @@ for m, k in (3, 2176), (137, 256), (100, 4224), (601, 256):
 torch.cuda.synchronize()
 """
 
+BATCHED_AND_W4A8 = """
+import torch
+from tileops import gemm
+new = lambda *shape, dtype=torch.float8_e4m3fn: torch.ones(shape).to(dtype).cuda()
+scales = lambda *shape: new(*shape, dtype=torch.float32)
+weight = new(4, 18, 512, dtype=torch.int32), new(9, 200, 2, dtype=torch.bfloat16)
+for m in 3, 137, 601:
+    gemm.fp8_bmm(new(3, m, 144), new(3, 200, 144).mT, scales(), scales())
+    gemm.w4a8_linear(new(m, 1152), *weight, scales(m, 1), scales(200, 1))
+torch.cuda.synchronize()
+"""
+
 
 @pytest.mark.gpu
 @pytest.mark.full
@@ -104,3 +116,9 @@ def test_nor_in_float32_or_with_small_matrices():
 @pytest.mark.full
 def test_nor_with_quantized_operands_or_groups():
     memcheck(QUANTIZED_AND_GROUPED)
+
+
+@pytest.mark.gpu
+@pytest.mark.full
+def test_nor_in_a_batch_of_fp8_or_with_w4a8():
+    memcheck(BATCHED_AND_W4A8)

@@ -133,6 +133,41 @@ def test_a_checkpoints_int4_layer(device, layout, tokens, outputs, inputs, size,
 
 
 @pytest.mark.parametrize(
+    ("batch", "m", "n", "k"), [(3, 5, 72, 144), (2, 300, 136, 272), (300, 17, 8, 16)], ids=str
+)
+def test_fp8_bmm_keeps_its_matrices_apart(device, batch, m, n, k):
+    """Small integers are exact in FP8 and in the accumulator, and the scales are powers of two."""
+    a, b = drawn(-3, 4, batch, m, k), drawn(-2, 3, batch, k, n)
+    scales = (torch.tensor(scale, device=device) for scale in (0.5, 0.125))
+    y = gemm.fp8_bmm(a.float().to(device, FP8), b.float().to(device, FP8), *scales)
+    assert torch.equal(y.cpu(), (a @ b / 16).bfloat16())
+
+
+@pytest.mark.parametrize(
+    ("tokens", "outputs", "inputs", "size", "dtype"),
+    [
+        (3, 200, 1152, 128, torch.bfloat16),
+        (100, 136, 2048, 512, torch.float16),
+        (300, 72, 192, 32, torch.bfloat16),
+    ],
+    ids=str,
+)
+def test_w4a8_scales_each_token_group_and_output(device, tokens, outputs, inputs, size, dtype):
+    q, zeros = drawn(0, 16, outputs, inputs), drawn(0, 16, inputs // size, outputs)
+    scales = (drawn(1, 16, *zeros.shape) / 64).half()
+    x = drawn(-448, 449, tokens, inputs).float().to(FP8)
+    x_scale, weight_scale = drawn(1, 99, tokens, 1) / 9000, drawn(1, 99, outputs, 1) / 70
+    bias = drawn(-99, 99, outputs).to(dtype)
+    groups = torch.arange(inputs) // size
+    weight = (q - zeros[groups].T) * scales[groups].T.float()
+    qweight, qzeros = checkpoint("awq", q, zeros)
+    packed = gemm.repack_int4(*(t.to(device) for t in (qweight, scales, qzeros)), layout="awq", dtype=dtype)
+    y = gemm.w4a8_linear(x.to(device), *packed, *(t.to(device) for t in (x_scale, weight_scale, bias)))
+    expected = x.double() @ weight.double().T * x_scale * weight_scale.T + bias
+    torch.testing.assert_close(y.cpu(), expected.to(dtype), rtol=torch.finfo(dtype).eps, atol=1e-3)
+
+
+@pytest.mark.parametrize(
     ("call", "message"),
     [
         (lambda x, s: gemm.fp8_linear(x[:, :24], x[:, :24], s, s), "% 16"),

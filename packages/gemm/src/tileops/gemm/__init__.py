@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from tileops.gemm.functional import (
     bmm,
+    fp8_bmm,
     fp8_linear,
     fused_gemv,
     fused_gemv_fp8,
@@ -25,9 +26,10 @@ from tileops.gemm.functional import (
     mm,
     qkv_linear,
     repack_int4,
+    w4a8_linear,
 )
 from tileops.gemm.ops.bmm import BmmBwdOp, BmmFwdOp
-from tileops.gemm.ops.coded import GemmFP8FwdOp, GemmINT8FwdOp
+from tileops.gemm.ops.coded import BmmFP8FwdOp, GemmFP8FwdOp, GemmINT8FwdOp
 from tileops.gemm.ops.fused_gemv import FusedGemvFP8FwdOp, FusedGemvFwdOp, FusedGemvW4A16FwdOp
 from tileops.gemm.ops.gemm import GemmBwdOp, GemmFwdOp
 from tileops.gemm.ops.grouped import (
@@ -40,7 +42,7 @@ from tileops.gemm.ops.grouped import (
     GroupedLinearFwdOp,
     GroupedWeightBwdOp,
 )
-from tileops.gemm.ops.int4 import GemmW4A16FwdOp, RepackInt4FwdOp
+from tileops.gemm.ops.int4 import GemmW4A8FwdOp, GemmW4A16FwdOp, RepackInt4FwdOp
 from tileops.gemm.ops.linear import LinearActBwdOp, LinearBwdOp, LinearFwdOp
 from tileops.gemm.ops.logits import (
     LinearCrossEntropyBwdOp,
@@ -60,6 +62,7 @@ from tileops.manifest.missing import correcting_case
 
 __all__ = [
     "BmmBwdOp",
+    "BmmFP8FwdOp",
     "BmmFwdOp",
     "FusedGemvFP8FwdOp",
     "FusedGemvFwdOp",
@@ -71,6 +74,7 @@ __all__ = [
     "GemmFP8FwdOp",
     "GemmFwdOp",
     "GemmINT8FwdOp",
+    "GemmW4A8FwdOp",
     "GemmW4A16FwdOp",
     "GroupedGatedLinearFP8FwdOp",
     "GroupedGemmBwdOp",
@@ -94,6 +98,7 @@ __all__ = [
     "RepackInt4FwdOp",
     "ScaledLinearFwdOp",
     "bmm",
+    "fp8_bmm",
     "fp8_linear",
     "fused_gemv",
     "fused_gemv_fp8",
@@ -115,6 +120,7 @@ __all__ = [
     "mm",
     "qkv_linear",
     "repack_int4",
+    "w4a8_linear",
 ]
 
 if not TYPE_CHECKING:  # A type checker would then admit any name.

@@ -10,7 +10,7 @@ from torch import Tensor
 from tileops.core import shared_op
 from tileops.gemm.ops.base import as_matrix, with_axes_of
 from tileops.gemm.ops.bmm import BmmFwdOp
-from tileops.gemm.ops.coded import EpilogueGranularity, GemmFP8FwdOp, GemmINT8FwdOp, Granularity
+from tileops.gemm.ops.coded import BmmFP8FwdOp, EpilogueGranularity, GemmFP8FwdOp, GemmINT8FwdOp, Granularity
 from tileops.gemm.ops.fused_gemv import Activation, FusedGemvFP8FwdOp, FusedGemvFwdOp, FusedGemvW4A16FwdOp
 from tileops.gemm.ops.gemm import GemmFwdOp
 from tileops.gemm.ops.grouped import (
@@ -23,7 +23,7 @@ from tileops.gemm.ops.grouped import (
     GroupedGranularity,
     GroupedLinearFwdOp,
 )
-from tileops.gemm.ops.int4 import GemmW4A16FwdOp, Layout, RepackInt4FwdOp
+from tileops.gemm.ops.int4 import GemmW4A8FwdOp, GemmW4A16FwdOp, Layout, RepackInt4FwdOp
 from tileops.gemm.ops.linear import LinearFwdOp
 from tileops.gemm.ops.logits import LinearCrossEntropyFwdOp, LinearLogProbsFwdOp, SummedCrossEntropy
 from tileops.gemm.ops.lora import LoRALinearFwdOp
@@ -218,6 +218,20 @@ def fp8_linear(
     return y
 
 
+def fp8_bmm(
+    input: Tensor,
+    mat2: Tensor,
+    input_scale: Tensor,
+    mat2_scale: Tensor,
+    *,
+    dtype: torch.dtype = torch.bfloat16,
+) -> Tensor:
+    """`bmm` on FP8 (e4m3) operands; see `BmmFP8FwdOp`. ``mat2`` is copied unless it is transposed."""
+    weight = mat2.mT if isinstance(mat2, Tensor) and mat2.dim() == 3 else mat2
+    y: Tensor = shared_op(BmmFP8FwdOp, dtype)(input, weight, input_scale, mat2_scale)
+    return y
+
+
 def int8_linear(
     x: Tensor,
     weight: Tensor,
@@ -244,6 +258,19 @@ def repack_int4(
 def int4_linear(x: Tensor, packed: Tensor, factors: Tensor, bias: Tensor | None = None) -> Tensor:
     """`linear` with a weight from `repack_int4`; see `GemmW4A16FwdOp`."""
     y: Tensor = shared_op(GemmW4A16FwdOp)(x, packed, factors, bias)
+    return y
+
+
+def w4a8_linear(
+    x: Tensor,
+    packed: Tensor,
+    factors: Tensor,
+    x_scale: Tensor,
+    weight_scale: Tensor,
+    bias: Tensor | None = None,
+) -> Tensor:
+    """`int4_linear` on FP8 (e4m3) tokens, with a scale for each token and output; see `GemmW4A8FwdOp`."""
+    y: Tensor = shared_op(GemmW4A8FwdOp)(x, packed, factors, x_scale, weight_scale, bias)
     return y
 
 

@@ -220,6 +220,13 @@ def gemm_fp8_fwd(
     return accuracy.no_finer_than(torch.bfloat16, y)
 
 
+def bmm_fp8_fwd(
+    x: Tensor, weight: Tensor, x_scale: Tensor, weight_scale: Tensor, *, dtype: torch.dtype
+) -> Tensor:
+    y = _dequantize(x, x_scale, "tensor") @ _dequantize(weight, weight_scale, "tensor").mT
+    return accuracy.no_finer_than(torch.bfloat16, y.to(dtype))
+
+
 def _groups(x: Tensor, offsets: Tensor) -> list[Tensor]:
     """Return each group's rows, and then those that are left."""
     return list(x.split([b - a for a, b in pairwise([0, *offsets.tolist(), len(x)])]))
@@ -330,6 +337,18 @@ def dequantize_repacked(packed: Tensor, factors: Tensor, dtype: torch.dtype) -> 
 
 def gemm_w4a16_fwd(x: Tensor, packed: Tensor, factors: Tensor, bias: Tensor | None = None) -> Tensor:
     return functional.linear(x, dequantize_repacked(packed, factors, x.dtype), bias)
+
+
+def gemm_w4a8_fwd(
+    x: Tensor,
+    packed: Tensor,
+    factors: Tensor,
+    x_scale: Tensor,
+    weight_scale: Tensor,
+    bias: Tensor | None = None,
+) -> Tensor:
+    weight = dequantize_repacked(packed, factors, factors.dtype)
+    return gemm_int8_fwd(x, weight, x_scale, weight_scale, bias, per="row", dtype=factors.dtype)
 
 
 def grouped_gemm_w4a16_fwd(

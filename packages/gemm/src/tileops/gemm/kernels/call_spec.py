@@ -233,6 +233,36 @@ class QuantizedGemmFwdInterface(KernelInterface):
         """
 
 
+class BmmFP8FwdInterface(KernelInterface):
+    """A batch of any number of FP8 GEMMs, each as the call describes it, with a scale for each operand."""
+
+    request = QuantizedGemmCall
+
+    @abstractmethod
+    def forward(
+        self, x: torch.Tensor, weight: torch.Tensor, x_scale: torch.Tensor, weight_scale: torch.Tensor
+    ) -> torch.Tensor:
+        """Return a new ``(batch, m, n)`` tensor, from inputs as `QuantizedGemmFwdInterface` has them."""
+
+
+class GemmW4A8FwdInterface(KernelInterface):
+    """FP8 tokens times a repacked int4 weight. ``call.operands`` is the dtype that both are upcast to."""
+
+    request = QuantizedGemmCall
+
+    @abstractmethod
+    def forward(
+        self,
+        x: torch.Tensor,
+        packed: torch.Tensor,
+        factors: torch.Tensor,
+        x_scale: torch.Tensor,
+        weight_scale: torch.Tensor,
+        bias: torch.Tensor | None,
+    ) -> torch.Tensor:
+        """Return a new tensor, from inputs as `QuantizedGemmFwdInterface` has them."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class GatedFP8Call(QuantizedGemmCall):
     """A grouped GEMM on FP8 blocks, whose ``n`` outputs are a gate and then an up projection."""

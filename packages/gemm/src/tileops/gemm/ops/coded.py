@@ -1,4 +1,4 @@
-"""Linear layers in FP8 and int8, with their scales and bias applied before the one rounding."""
+"""GEMMs in FP8 and int8, with their scales and bias applied before the one rounding."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from tileops.core import Kernel, KernelInterface, Op, tensor_core_roof
-from tileops.gemm.kernels.call_spec import QuantizedGemmCall, QuantizedGemmFwdInterface
+from tileops.gemm.kernels.call_spec import BmmFP8FwdInterface, QuantizedGemmCall, QuantizedGemmFwdInterface
+from tileops.gemm.kernels.swap_ab.batched import BmmFP8Kernel
 from tileops.gemm.kernels.swap_ab.kernel import SwapABKernel
 from tileops.tiles.host import check_count
 
@@ -16,7 +17,7 @@ EpilogueGranularity = Literal["row", "tensor"]
 
 
 class SwapABOp(Op):
-    """An op that is one launch of the persistent swap-AB GEMM."""
+    """An op that runs the persistent swap-AB GEMM."""
 
     kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {"gemm_by_tokens": SwapABKernel}
     interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"gemm": QuantizedGemmFwdInterface}
@@ -29,9 +30,8 @@ class SwapABOp(Op):
         m = x.shape[:-1].numel()
         k = x.shape[-1]
         check_count(self.spec.name, "tokens, inputs or outputs", max(m, n * facts.get("groups", 1), k))
-        return self.kernel_for(
-            "gemm", QuantizedGemmCall(m=m, n=n, k=k, operands=x.dtype, device=x.device, **facts)
-        )
+        facts.setdefault("operands", x.dtype)
+        return self.kernel_for("gemm", QuantizedGemmCall(m=m, n=n, k=k, device=x.device, **facts))
 
 
 class _ScaledLinearOp(SwapABOp):
@@ -64,3 +64,26 @@ class GemmINT8FwdOp(_ScaledLinearOp):
 
     per: EpilogueGranularity = "row"
     dtype: torch.dtype = torch.bfloat16
+
+
+class BmmFP8FwdOp(SwapABOp):
+    """``(x * x_scale) @ (weight * weight_scale).mT``, on FP8 (e4m3) batches that have one scale each.
+
+    Args:
+        dtype: Of the result.
+    """
+
+    kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {"bmm_fp8": BmmFP8Kernel}
+    interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"gemm": BmmFP8FwdInterface}
+
+    dtype: torch.dtype = torch.bfloat16
+
+    def forward(self, x: Tensor, weight: Tensor, x_scale: Tensor, weight_scale: Tensor) -> Tensor:
+        batch, m, k = x.shape
+        n = weight.shape[1]
+        check_count(self.spec.name, "tokens or outputs in a batch, or inputs", max(batch * m, batch * n, k))
+        call = QuantizedGemmCall(
+            m=m, n=n, k=k, dtype=self.dtype, operands=x.dtype, per="tensor", device=x.device
+        )
+        y: Tensor = self.kernel_for("gemm", call)(x, weight, x_scale, weight_scale)
+        return y

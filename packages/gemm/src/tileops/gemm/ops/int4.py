@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from tileops.core import Kernel, KernelInterface, Op
-from tileops.gemm.kernels.call_spec import RepackCall, RepackFwdInterface
+from tileops.gemm.kernels.call_spec import GemmW4A8FwdInterface, RepackCall, RepackFwdInterface
 from tileops.gemm.kernels.swap_ab.repack_int4 import RepackInt4Kernel
+from tileops.gemm.kernels.swap_ab.w4a8 import GemmW4A8Kernel
 from tileops.gemm.ops.coded import SwapABOp
 from tileops.tiles.host import check_count
 
@@ -46,4 +47,37 @@ class GemmW4A16FwdOp(SwapABOp):
         groups, n, _ = factors.shape
         kernel = self._kernel(x, n, dtype=x.dtype, group_size=x.shape[-1] // groups, bias=bias is not None)
         y: Tensor = kernel(x, packed, None, None, factors, bias)
+        return y
+
+
+class GemmW4A8FwdOp(SwapABOp):
+    """``(x * x_scale) @ (weight * weight_scale).T + bias``, for FP8 (e4m3) tokens with a scale each.
+
+    The weight is that of `GemmW4A16FwdOp`, and ``weight_scale`` has a further scale for each of its outputs.
+    The result has the dtype of ``factors``.
+    """
+
+    kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {"gemm_w4a8": GemmW4A8Kernel}
+    interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"gemm": GemmW4A8FwdInterface}
+
+    def forward(
+        self,
+        x: Tensor,
+        packed: Tensor,
+        factors: Tensor,
+        x_scale: Tensor,
+        weight_scale: Tensor,
+        bias: Tensor | None = None,
+    ) -> Tensor:
+        groups, n, _ = factors.shape
+        kernel = self._kernel(
+            x,
+            n,
+            dtype=factors.dtype,
+            operands=factors.dtype,
+            per="row",
+            group_size=x.shape[-1] // groups,
+            bias=bias is not None,
+        )
+        y: Tensor = kernel(x, packed, factors, x_scale, weight_scale, bias)
         return y

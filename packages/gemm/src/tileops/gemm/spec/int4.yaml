@@ -39,13 +39,13 @@ GemmW4A16FwdOp:
     splits: [L]
     inputs:
       x: {dtype: T, shape: "[*L, 64 * S]"}
-      packed: {dtype: int32, shape: "[ceil_div(N, 64), S, 512]", values: *bits}
-      factors:
+      packed: &packed {dtype: int32, shape: "[ceil_div(N, 64), S, 512]", values: *bits}
+      factors: &factors
         dtype: T
         shape: "[G, N, 2]"
         values: "randint(0, 17)"
         requires: ["at[2] == 0 or entry % 1 == 0 and 0 <= entry <= 16"]
-      bias: {dtype: T, shape: "[N]", optional: true}
+      bias: &bias {dtype: T, shape: "[N]", optional: true}
     outputs:
       y: {dtype: T, shape: "[*L, N]"}
   roofline: {flops: "128 * prod(L) * N * S"}
@@ -56,3 +56,23 @@ GemmW4A16FwdOp:
     - {<<: *wide, L: [8], N: 6144, label: qwen3-8b-qkv-8}
     - {<<: *wide, L: [2048], N: 6144, label: qwen3-8b-qkv-2048}
     - {<<: *wide, L: [128], N: 4096, S: 192, G: 96, label: qwen3-8b-down-128}
+
+GemmW4A8FwdOp:
+  <<: *op
+  signature:
+    forall: {L: Shape, N: Dim, S: Dim, G: Dim, T: *half}
+    shape_rules: [N % 8 == 0, *groups]
+    splits: [L]
+    inputs:
+      x: {dtype: float8_e4m3fn, shape: "[*L, 64 * S]"}
+      packed: *packed
+      factors: *factors
+      x_scale: &scales {dtype: float32, shape: "[*L, 1]", values: "uniform(0.01, 0.1)", requires: [abs(entry) < 1e38]}
+      weight_scale: {<<: *scales, shape: "[N, 1]"}
+      bias: *bias
+    outputs:
+      y: {dtype: T, shape: "[*L, N]"}
+  roofline: {flops: "128 * prod(L) * N * S"}
+  workloads:
+    - {<<: *wide, L: [16], label: qwen3-8b-gate-up-16}
+    - {<<: *wide, L: [2048], N: 6144, label: qwen3-8b-qkv-2048}

@@ -75,3 +75,23 @@ GemmINT8FwdOp:
   workloads:
     - {<<: *prefill, per: row, label: row-prefill}
     - {<<: *decode, L: [32], per: row, some: [bias], label: row-decode}
+
+BmmFP8FwdOp:
+  <<: *op
+  roofline: {flops: "2 * B * M * N * K"}
+  signature:
+    forall: {B: Dim, M: Dim, N: Dim, K: Dim}
+    params: {dtype: *dtype}
+    shape_rules: [*half, *whole]
+    splits: [B, M, N]
+    inputs:
+      x: {dtype: float8_e4m3fn, shape: "[B, M, K]"}
+      weight: {dtype: float8_e4m3fn, shape: "[B, N, K]"}
+      x_scale: {<<: *scales, shape: "[]"}
+      weight_scale: {<<: *scales, shape: "[]"}
+    outputs:
+      y: {dtype: dtype, shape: "[B, M, N]"}
+  workloads:  # MLA's absorbed projections, with a matrix for each head.
+    - {B: 128, M: 32, N: 512, K: 128, label: ds-v3-absorb-k-32}
+    - {B: 128, M: 32, N: 128, K: 512, label: ds-v3-absorb-v-32}
+    - {B: 16, M: 1024, N: 512, K: 128, label: ds-v3-tp8-absorb-k-1024}

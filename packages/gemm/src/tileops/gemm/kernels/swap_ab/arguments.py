@@ -14,7 +14,7 @@ class SwapABArgs(NamedTuple):
     If it is unswapped, ``x`` and ``m`` are the weight's, and ``weight`` and ``n`` the tokens'.
 
     Attributes:
-        y_scale: Under a gate, the scales of the result, which is then in FP8.
+        y_scale: Under a gate, the scales of the result, which is then in FP8. For W4A8, those of its columns.
         k: The length of a token in 16-bit elements. Two 8-bit values count as one element of an operand.
         groups: How many weights there are; or for a single int4 weight, how many scales a row has.
         block_m: The most tokens in a tile.
@@ -48,6 +48,7 @@ def swap_ab_function(
     schedule: Callable[[SwapABArgs], None], variant: SwapABVariant, config: SwapABConfig
 ) -> Any:
     """Return the ``T.prim_func`` that runs the macro ``schedule``."""
+    has_many_x = variant.batched or (variant.grouped and variant.unswapped)
 
     def matrices(address: Expr, count: Expr, rows: Expr, columns: Expr) -> Buffer:
         row_stride = T.cast(columns, "int64")
@@ -82,13 +83,13 @@ def swap_ab_function(
         schedule(SwapABArgs(
             variant,
             config,
-            matrices(x, groups if variant.grouped and variant.unswapped else 1, m, k),
+            matrices(x, groups if has_many_x else 1, m, k),
             *weight_and_scales(weight, weight_scale, groups, n, k, scale_stride),
             vectors_at(y, 8, variant.dtype),
             vectors_at(offsets, 1, "int32"),
             vectors_at(x_scale, 1, "float32"),
             vectors_at(bias, 1, variant.dtype),
-            vectors_at(y_scale, 1, "float32") if variant.gated else None,
+            vectors_at(y_scale, 1, "float32") if variant.gated or variant.w4a8 else None,
             groups, m, n, k, block_m, box_m, clusters, scale_stride,
         ))
     # fmt: on

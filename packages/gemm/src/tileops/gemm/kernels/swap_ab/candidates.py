@@ -76,6 +76,13 @@ def gated_config(call: QuantizedGemmCall) -> SwapABConfig:
     return replace(_large_config(call), block_ms=_UNSWAPPED_BLOCK_MS[-1:])
 
 
+def batched_candidates(call: QuantizedGemmCall) -> list[SwapABConfig]:
+    """Return the configs for a batch, the default first. None splits K."""
+    small = _small_config(call, splits=1)
+    large = _large_config(call)
+    return [small, large] if call.m <= _SMALL_BLOCK_MS[-1] else [large, small]
+
+
 def _can_unswap(call: QuantizedGemmCall) -> bool:
     return call.per == "block" and not call.bias and not is_batch_invariant()
 

@@ -31,6 +31,7 @@ class SwapABVariant(NamedTuple):
             tokens in 16 bits.
         int4_group_size: For an int4 weight, how many inputs share a scale, up to `LONG_GROUP`; else 0.
         activation: That of a gate, which is the first half of an unswapped weight's rows; see `gated`.
+        batched: Whether both operands and the result have ``groups`` matrices, all of one size.
     """
 
     dtype: str
@@ -41,10 +42,16 @@ class SwapABVariant(NamedTuple):
     has_bias: bool
     int4_group_size: int
     activation: str | None = None
+    batched: bool = False
 
     @property
     def int4(self) -> bool:
         return self.int4_group_size > 0
+
+    @property
+    def w4a8(self) -> bool:
+        """Whether an int4 weight also has a scale for each output, and each token has one."""
+        return self.int4 and self.scaling == "epilogue"
 
     @property
     def mxfp4(self) -> bool:

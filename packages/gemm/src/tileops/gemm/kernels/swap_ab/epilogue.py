@@ -40,7 +40,10 @@ def load_inputs(args: SwapABArgs, tile: WorkTile, warp: Expr) -> Buffer:
         acc_row, _ = wgmma.accumulator_coords(2 * half, warp)
         column = T.min(tile.first_column + acc_row, args.n - 1)
         weight_row = tile.group * args.n + column if args.variant.grouped else column
-        if args.variant.scaling == "epilogue":
+        if args.variant.w4a8:
+            inputs[_TOKEN_SCALE, half] = args.x_scale[token, 0]
+            inputs[_WEIGHT_SCALE, half] = args.y_scale[column, 0]
+        elif args.variant.scaling == "epilogue":
             inputs[_TOKEN_SCALE, half] = args.x_scale[token * args.scale_stride, 0]
             inputs[_WEIGHT_SCALE, half] = args.weight_scale[weight_row * args.scale_stride, 0]
         if args.variant.has_bias:
@@ -158,7 +161,8 @@ def _store_rows(
     row = y_row + step * 16 + thread % _WARPGROUP_THREADS // 8
     vector = y_column // 8 + thread % 8
     if T.And(row < row_end, vector < column_end >> 3):
-        target = pin(T.cast(row, "int64") * (row_length >> 3) + vector)
+        row_in_batch = tile.group * args.m + row if args.variant.batched else row
+        target = pin(T.cast(row_in_batch, "int64") * (row_length >> 3) + vector)
         for v in T.vectorized(8):
             args.y[target, v] = vectors[index, v]
 

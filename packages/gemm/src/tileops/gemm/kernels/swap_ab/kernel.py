@@ -105,6 +105,19 @@ class SwapABKernel(Kernel, QuantizedGemmFwdInterface):
         weight_scale: Tensor | None,
         bias: Tensor | None,
     ) -> Tensor:
+        return self.launch(x, weight, offsets, x_scale, weight_scale, bias, None)
+
+    def launch(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        offsets: Tensor | None,
+        x_scale: Tensor | None,
+        weight_scale: Tensor | None,
+        bias: Tensor | None,
+        y_scale: Tensor | None,
+    ) -> Tensor:
+        """`forward`, with the scales of the result's columns that W4A8 has."""
         variant = self._variant
         m = x.shape[:-1].numel()
         k = x.shape[-1] * x.itemsize // 2
@@ -122,10 +135,8 @@ class SwapABKernel(Kernel, QuantizedGemmFwdInterface):
             x_scale, weight_scale = weight_scale, x_scale
             m, n = n, m
         tiling = tiling_for(self.config, self._sm_count, groups if variant.grouped else 0, m, n)
-        launch = self.kernel.on(x)
-        launch(
-            x, weight, y, offsets, x_scale, weight_scale, bias, None, groups, m, n, k, *tiling, scale_stride
-        )
+        tensors = x, weight, y, offsets, x_scale, weight_scale, bias, y_scale
+        self.kernel.on(x)(*tensors, groups, m, n, k, *tiling, scale_stride)
         return y
 
 
@@ -215,7 +226,7 @@ def _schedule(args: SwapABArgs) -> None:
         total_k_steps = ceil_div(args.k, mainloop.b.k)
         first_k_step = pin(rank * total_k_steps // splits)
         k_range = KRange(first_k_step, steps=pin((rank + 1) * total_k_steps // splits - first_k_step))
-        if not large_tile and not variant.grouped:
+        if not large_tile and not variant.grouped and not variant.batched:
             _prefetch_weights(args, cluster_index, first_k_step)
         T.pdl_sync()  # Wait for the previous kernel.
 
@@ -333,6 +344,8 @@ def _load_tile(
     box_stride = args.m // 2 if args.variant.gated else args.box_m
     # The operand that has a matrix for each group.
     a_matrix, b_matrix = (0, tile.group) if args.variant.unswapped else (tile.group, 0)
+    if args.variant.batched:
+        b_matrix = tile.group
     nbytes = mainloop.a.end + int4.stage_factor_bytes(args) + boxes * panels * args.box_m * SWIZZLE_BYTES
     token_panel = replace(mainloop.b, k=SWIZZLE_ELEMENTS)
     if args.variant.mxfp4:

@@ -67,9 +67,9 @@ def _for_each_dense_tile(
 ) -> None:
     block_m = args.block_m
     m_tiles = pin(ceil_div(args.m, block_m))
-    for iteration in T.serial(ceil_div(m_tiles * n_tiles - cluster, args.clusters)):
+    for iteration in T.serial(ceil_div(_count_tiles(args, m_tiles, n_tiles) - cluster, args.clusters)):
         index = pin(cluster + iteration * args.clusters)
-        _, m_tile, n_tile = rasterize(index, m_tiles, n_tiles, _RASTER_SWIZZLE)
+        batch, m_tile, n_tile = rasterize(index, m_tiles, n_tiles, _RASTER_SWIZZLE)
         # A tile is shifted back only from the edge of the true tokens, since a weight has blocks of scales.
         first_token = pin(m_tile * block_m) if args.variant.unswapped else tile_start(m_tile, block_m, args.m)
         tokens = pin(T.min(args.m - first_token, block_m))
@@ -77,7 +77,13 @@ def _for_each_dense_tile(
         first_column = (
             tile_start(n_tile, block_n, args.n) if args.variant.unswapped else pin(n_tile * block_n)
         )
-        process(WorkTile(0, first_token, tokens, block_m, first_column, args.n))
+        process(
+            WorkTile(batch if args.variant.batched else 0, first_token, tokens, block_m, first_column, args.n)
+        )
+
+
+def _count_tiles(args: SwapABArgs, m_tiles: Expr, n_tiles: Expr) -> Expr:
+    return args.groups * m_tiles * n_tiles if args.variant.batched else m_tiles * n_tiles
 
 
 @macro
