@@ -1,7 +1,7 @@
-"""Telling a model's recurrent layers where the documents of a packed batch start.
+"""Telling a model's recurrent layers and sparse attention where the documents of a packed batch start.
 
-Transformers hands them no positions. So a hook of the model finds the documents, once a pass, and adds them
-to the keywords that reach each layer.
+Transformers hands the former no positions, and the latter a mask that may not know of documents. So a hook of
+the model finds them, once a pass, and adds them to the keywords that reach each layer.
 """
 
 from typing import Any

@@ -27,6 +27,7 @@ from tileops.transformers.parts import (
     probe,
     recurrent,
     rotary,
+    sparse_attention,
 )
 from tileops.transformers.parts.base import Part, Replacement, arguments_of, subclass
 from tileops.transformers.quantized import QuantizedModule
@@ -43,6 +44,8 @@ PARTS = (
     mlp.MLP,
     experts.EXPERTS,
     experts.SCALED_INPUT_MOE,
+    sparse_attention.INDEXER,
+    sparse_attention.ATTENTION,
     rotary.EMBEDDING,
     rotary.ATTENTION,
     recurrent.RECURRENT,
@@ -102,7 +105,7 @@ def patch(model: Any) -> PatchReport:
         if has_hub_kernel(module):
             del vars(module)["forward"], vars(module)["_kernel_repo"]
         set_class(module, kind)
-    for one in filter(_has_recurrent_layers, models):
+    for one in filter(_needs_documents, models):
         documents.add_hook(one)
 
     for one in models:
@@ -116,7 +119,7 @@ def patch(model: Any) -> PatchReport:
             vars(holder).setdefault(_PREVIOUS, holder.config._attn_implementation)
             holder.config._attn_implementation_internal = name
         replaced["attention"] = "attention"
-    else:
+    elif not any(issubclass(kind, sparse_attention.SparseAttention) for kind in chosen.values()):
         left["attention"] = obstacle
     for one in filter(_has_causal_loss, models):
         one.loss_function, replaced["loss"] = layers.causal_loss, "loss"
@@ -205,10 +208,11 @@ def _holders_of_configs(model: nn.Module) -> list[Any]:
     return list(holders.values())
 
 
-def _has_recurrent_layers(model: nn.Module) -> bool:
-    """Return whether a model's own list of layers has a patched recurrence."""
+def _needs_documents(model: nn.Module) -> bool:
+    """Return whether a model's own list of layers has a patched recurrence, or sparse attention."""
     lists = [child for child in model.children() if isinstance(child, nn.ModuleList)]
-    has_any = any(isinstance(module, recurrent.Recurrent) for layers in lists for module in layers.modules())
+    kinds = recurrent.Recurrent, sparse_attention.SparseAttention
+    has_any = any(isinstance(module, kinds) for layers in lists for module in layers.modules())
     return has_any and "kwargs" in arguments_of(model)
 
 
@@ -234,6 +238,9 @@ def _conditions(model: nn.Module, dtype: torch.dtype, has_attention: bool) -> It
             "experts",
             "in float32, at odd sizes, off Hopper, or with biases and gradients, experts are transformers'",
         )
+    for name, module in model.named_modules():
+        if isinstance(module, sparse_attention.SparseAttention):
+            yield f"{name}: calls", sparse_attention.condition(module)
     for name, module in model.named_modules() if has_attention else ():
         size = vars(module).get("head_dim")
         if (

@@ -1,5 +1,6 @@
 """DeepSeek's multi-head latent attention (MLA), whose cache has one latent and one rotated key a token."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -76,17 +77,12 @@ class LatentAttention(NamedTuple):
         return q_nope, q_rope, q_latent, residual
 
     def up_matrices(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """Return ``kv_up`` as `by_head` takes it: from a query to the latents, and from those to a value."""
-        kv_up = self.kv_up.matrix(dtype).view(self.heads, -1, self.latent_size)
-        return kv_up[:, : self.nope_size], kv_up[:, self.nope_size :].mT
+        return split_up_matrix(self.kv_up.matrix(dtype), self.heads, self.nope_size)
 
     def _decode(self, q_nope: Tensor, q_rope: Tensor, inputs: MixerInputs) -> Tensor:
-        """Absorb ``kv_up`` into the queries and the output, and attend to the latents themselves."""
-        k_up, v_up = self.up_matrices(q_nope.dtype)
-        q = torch.cat([by_head(q_nope, k_up), q_rope], 2)
         op = shared_op(attention.MLAPagedFwdOp, self.scale, self.latent_size)
-        latents = run(op, q, *inputs.pages, *inputs.batch.sequences)
-        return by_head(latents, v_up)
+        up = self.up_matrices(q_nope.dtype)
+        return absorbed(q_nope, q_rope, up, lambda q: run(op, q, *inputs.pages, *inputs.batch.sequences))
 
     def _prefill(self, q_nope: Tensor, q_rope: Tensor, inputs: MixerInputs) -> Tensor:
         """Expand the latents to keys and values, on which attention takes under a third of the FLOPs."""
@@ -106,7 +102,21 @@ class LatentAttention(NamedTuple):
         return out
 
 
+def split_up_matrix(kv_up: Tensor, heads: int, nope_size: int) -> tuple[Tensor, Tensor]:
+    """Return each head's matrix from a query to the latents, and from those to a value."""
+    kv_up = kv_up.unflatten(0, (heads, -1))
+    return kv_up[:, :nope_size], kv_up[:, nope_size:].mT
+
+
+def absorbed(
+    q_nope: Tensor, q_rope: Tensor, up: tuple[Tensor, Tensor], attend: Callable[[Tensor], Tensor]
+) -> Tensor:
+    """Absorb ``kv_up`` into the queries and the output, so that ``attend`` reads the latents themselves."""
+    return by_head(attend(torch.cat([by_head(q_nope, up[0]), q_rope], -1)), up[1])
+
+
 def by_head(x: Tensor, matrices: Tensor) -> Tensor:
-    """Multiply each head of ``(tokens, heads, size)`` by its own matrix."""
+    """Multiply each head of ``(..., heads, size)`` by its own matrix."""
     bmm = gemm.bmm if x.dtype in HALF_DTYPES else torch.bmm
-    return bmm(x.transpose(0, 1), matrices).transpose(0, 1)
+    out = bmm(x.flatten(0, -3).transpose(0, 1), matrices).transpose(0, 1)
+    return out.view(*x.shape[:-1], out.shape[2])

@@ -4,6 +4,7 @@ Prefill and decode go alike, by slices of the queries. That bounds the indexer's
 outputs that are as wide as a latent. The slices follow from shapes alone, so nothing waits for the device.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,12 +14,19 @@ from tileops import attention, elementwise, norm, quantization, rope
 from tileops.core import is_batch_invariant, shared_op
 from tileops.tiles import ceil_div
 from tileops.transformers.decoder.batch import Batch, MixerInputs, State
-from tileops.transformers.decoder.latent_attention import LatentAttention, by_head
+from tileops.transformers.decoder.latent_attention import LatentAttention, absorbed
 from tileops.transformers.decoder.linear import DenseWeights, Linear
 from tileops.transformers.decoder.norm import Hidden, Norm
 from tileops.transformers.layers import run
 
 INDEX_HEAD_SIZE = 128
+# The sizes that the kernels take, by their names in a config.
+SIZES: dict[str, Sequence[int]] = {
+    "kv_lora_rank": (512,),
+    "qk_rope_head_dim": range(8, 65, 8),
+    "index_head_dim": (INDEX_HEAD_SIZE,),
+    "index_n_heads": (8, 16, 32, 64, 128),
+}
 _MOST_LOGITS = 2**27  # Of one call of the indexer: 512 MiB.
 _MOST_QUERIES = 1024  # Of one call of attention.
 _SELECTION = "selection"
@@ -94,7 +102,7 @@ class Indexer(NamedTuple):
             ranges = starts[None, rows], ends[None, rows]
             return attention.top_k_select(logits[None, ..., None], *ranges, top_k)[0]
 
-        found = [select(rows) for rows in _slices(len(q), max(_MOST_LOGITS // room, 1))]
+        found = [select(rows) for rows in indexer_slices(len(q), room)]
         indices = found[0] if len(found) == 1 else torch.cat(found)
         return Selection(_by_token(block_table, batch), ends, indices[:, None])
 
@@ -110,11 +118,7 @@ class Indexer(NamedTuple):
         )
         run(shared_op(attention.IndexerKCacheWriteFwdOp), k[:, 0], *cache, inputs.batch.slots)
         head_weights = self.weights._replace(weight=self.weights.matrix(x.dtype))  # It may be in float32.
-        weights = head_weights(x).float()
-        if q.dtype == torch.float32:
-            return q, weights
-        quantized, scales = quantization.quantize(q.flatten(0, 1))
-        return quantized.view(q.shape), elementwise.mul(weights, scales.view(weights.shape))
+        return quantize_queries(q, head_weights(x).float())
 
 
 class SparseLatentAttention(NamedTuple):
@@ -142,23 +146,46 @@ class SparseLatentAttention(NamedTuple):
         q_nope, q_rope, q_latent, residual = latent.queries(norm, hidden, inputs)
         if self.indexer is not None:
             shared[_SELECTION] = self.indexer(norm(residual), q_latent, inputs)
-        k_up, v_up = latent.up_matrices(q_nope.dtype)
+        up = latent.up_matrices(q_nope.dtype)
         op = shared_op(attention.DSAPagedFwdOp, latent.scale)
-        out = q_nope.new_empty(len(q_nope), latent.heads, v_up.shape[2])
+        out = q_nope.new_empty(len(q_nope), latent.heads, up[1].shape[2])
 
         def attend(rows: slice) -> Tensor:
-            q = torch.cat([by_head(q_nope[rows], k_up), q_rope[rows]], 2)
-            latents, _ = run(op, q[:, None], inputs.pages[0], *(one[rows] for one in shared[_SELECTION]))
-            return by_head(latents[:, 0], v_up)
+            keys = inputs.pages[0], *(one[rows] for one in shared[_SELECTION])
+            return absorbed(q_nope[rows], q_rope[rows], up, lambda q: run(op, q[:, None], *keys)[0][:, 0])
 
-        for rows in _slices(len(out), _MOST_QUERIES):
+        for rows in attention_slices(len(out)):
             out[rows] = attend(rows)
         return out.flatten(1), residual
 
 
+def quantize_heads(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Return ``(..., heads, size)`` in FP8, and each head's scale."""
+    quantized, scales = quantization.quantize(x.flatten(0, -2))
+    return quantized.view(x.shape), scales.view(x.shape[:-1])
+
+
+def quantize_queries(q: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """Return an indexer's 16-bit queries in FP8, and their weights times their scales. Float32 stays."""
+    if q.dtype == torch.float32:
+        return q, weights
+    quantized, scales = quantize_heads(q)
+    return quantized, elementwise.mul(weights, scales)
+
+
+def indexer_slices(queries: int, logits_per_query: int) -> list[slice]:
+    return _slices(queries, _MOST_LOGITS // logits_per_query)
+
+
+def attention_slices(queries: int, batch: int = 1) -> list[slice]:
+    return _slices(queries, _MOST_QUERIES // batch)
+
+
 def _slices(count: int, most: int) -> list[slice]:
     """Return slices of a power of two of rows, which keeps their starts aligned, and then the rest."""
-    size = 1 << most.bit_length() - 1
+    size = 1
+    while size < count and 2 * size <= most:  # Under torch.compile these are symbols, with no `bit_length`.
+        size *= 2
     return [slice(start, min(start + size, count)) for start in range(0, count, size)]
 
 

@@ -1,31 +1,22 @@
 """DeepSeek V3.2: V3, with attention to the keys that an indexer chooses."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from tileops.transformers.decoder import Decoder, Indexer, Layer, SparseLatentAttention
 from tileops.transformers.decoder.linear import DenseWeights
-from tileops.transformers.decoder.sparse_attention import INDEX_HEAD_SIZE, LayerNorm
+from tileops.transformers.decoder.sparse_attention import SIZES, LayerNorm
 from tileops.transformers.models import read
 from tileops.transformers.models.deepseek_v3 import block, latent_attention
 from transformers import DeepseekV32ForCausalLM
 
 MODELS = (DeepseekV32ForCausalLM,)
 
-# The sizes that the kernels take, by their names in the config.
-_SIZES: dict[str, Sequence[int]] = {
-    "kv_lora_rank": (512,),
-    "qk_rope_head_dim": range(8, 65, 8),
-    "index_head_dim": (INDEX_HEAD_SIZE,),
-    "index_n_heads": (8, 16, 32, 64, 128),
-}
-
 
 def decoder_of(model: Any, *, interleaved_indexer: bool = False) -> Decoder:
     config = model.config
-    for name, sizes in _SIZES.items():
+    for name, sizes in SIZES.items():
         if (size := getattr(config, name)) not in sizes:
             raise ValueError(f"generate needs a config whose {name} is in {list(sizes)}, got {size}")
     dtype = model.get_input_embeddings().weight.dtype

@@ -53,6 +53,30 @@ class Part(NamedTuple):
         return None
 
 
+_classes: dict[Hashable, type[nn.Module] | None] = {}
+
+
+class CachedPart(Part):
+    """A trial is slow at real sizes, so one speaks for all layers that differ only in their index."""
+
+    def class_for(self, module: nn.Module) -> type[nn.Module] | None:
+        if not list(self.forms(module)):
+            return None
+        layout: Any = tuple(
+            (
+                original_class(one),
+                probe.scalars(one),
+                probe.scalars(vars(one).get("config")),
+                *((name, weight.shape) for name, weight in one.named_parameters(recurse=False)),
+            )
+            for one in module.modules()
+        )
+        key: Any = self.mixin, layout
+        if key not in _classes:
+            _classes[key] = Part.class_for(self, module)
+        return _classes[key]
+
+
 def subclass(mixin: Any, original: Any, form: Hashable) -> type[nn.Module]:
     """Return the class with a `Replacement` in front of a module's own, the same one each time."""
     return _subclass(mixin, original, form)

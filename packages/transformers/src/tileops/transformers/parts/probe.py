@@ -36,6 +36,13 @@ class _LowRank(nn.Module):
         return torch.matmul(input @ self.down, self.up)
 
 
+def with_weight(stand_in: Any) -> nn.Linear:
+    """Return the stand-in for a linear layer as torch's own, for a module that reads its weight."""
+    layer = nn.Linear(stand_in.in_features, stand_in.out_features, bias=False, device="meta")
+    layer.weight = nn.Parameter(stand_in.up.T @ stand_in.down.T, requires_grad=False)
+    return layer
+
+
 def randn(*shape: int, seed: int = 0) -> Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float32)
 

@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
 from itertools import pairwise
@@ -17,12 +17,11 @@ from tileops.transformers.decoder import Gate, layouts
 from tileops.transformers.decoder.rules import Rule, StateSpace
 from tileops.transformers.masks import CU_SEQLENS, cu_seqlens_of, with_last_document
 from tileops.transformers.parts import gated_norm, probe
-from tileops.transformers.parts.base import Part, Replacement, arguments_of
+from tileops.transformers.parts.base import CachedPart, Replacement, arguments_of
 from tileops.transformers.support import (
     computes_in_half,
     is_plain_tensor,
     is_unaltered,
-    original_class,
     original_forward,
     runs_as,
 )
@@ -279,30 +278,7 @@ def _is_of_transformers(function: Any) -> bool:
     return bool(getattr(function, "__globals__", {}).get("__name__", "").startswith(_LIBRARIES))
 
 
-_classes: dict[Hashable, type[nn.Module] | None] = {}
-
-
-class _RecurrentPart(Part):
-    """A trial is slow at real sizes, so one speaks for all layers that differ only in their index."""
-
-    def class_for(self, module: nn.Module) -> type[nn.Module] | None:
-        if not any(self.forms(module)):
-            return None
-        key: Any = tuple(
-            (
-                original_class(one),
-                probe.scalars(one),
-                probe.scalars(vars(one).get("config")),
-                *((name, weight.shape) for name, weight in one.named_parameters(recurse=False)),
-            )
-            for one in module.modules()
-        )
-        if key not in _classes:
-            _classes[key] = Part.class_for(self, module)
-        return _classes[key]
-
-
-RECURRENT = _RecurrentPart(
+RECURRENT = CachedPart(
     Recurrent,
     ("DeltaNet", "DeltaAttention", "Mixer", "MambaLayer", "ShortConv"),
     _forms,

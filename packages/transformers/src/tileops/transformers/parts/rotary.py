@@ -31,12 +31,12 @@ CACHE = "cache" if "cache" in signature(LlamaAttention.forward).parameters else 
 
 
 class Tables(tuple[Tensor, Tensor]):
-    """``(cos, sin)``, known to repeat their first half. ``for_op`` is from `_for_op`, in float32."""
+    """``(cos, sin)``, known to repeat their first half. ``for_op`` is from `tables_for_op`, in float32."""
 
     for_op: tuple[Tensor, Tensor, Tensor] | None = None
 
 
-def _for_op(cos: Tensor, sin: Tensor, batch: int) -> tuple[Tensor, Tensor, Tensor]:
+def tables_for_op(cos: Tensor, sin: Tensor, batch: int) -> tuple[Tensor, Tensor, Tensor]:
     """Return the tables as the op takes them, and each token's row in them."""
     rows = torch.arange(cos.shape[0] * cos.shape[1], device=cos.device).view(cos.shape[:2])
     return *first_halves(cos, sin), rows.expand(batch, -1).contiguous()
@@ -52,7 +52,7 @@ class RotaryEmbedding(Replacement):
             return cos.to(x.dtype), sin.to(x.dtype)
         tables = Tables((cos.to(x.dtype), sin.to(x.dtype)))
         if x.dim() == 3 and cos.shape[0] in (1, x.shape[0]):
-            tables.for_op = _for_op(cos, sin, x.shape[0])
+            tables.for_op = tables_for_op(cos, sin, x.shape[0])
         return tables
 
 
@@ -179,7 +179,7 @@ def attend(
         q, gate = q.unflatten(-2, (-1, 2)).unbind(-2)
     for_op = tables.for_op
     if for_op is None or for_op[2].shape != q.shape[:2]:  # FSDP rebuilds the tuple when it casts.
-        for_op = _for_op(tables[0], tables[1], q.shape[0])
+        for_op = tables_for_op(tables[0], tables[1], q.shape[0])
     q, k, v = [tensor.transpose(1, 2) for tensor in (*_normalize_and_rotate(module, q, k, for_op), v)]
     if cache is not None:
         k, v = cache.update(k, v, module.layer_idx, **({"kwargs": kwargs} if CACHE == "cache" else {}))
