@@ -32,7 +32,7 @@ NAMES = (NAME, WITH_DENSE_MASKS)
 
 MOST_HEAD_SIZE = 512
 _MOST_SOFTCAP = 1e4
-_HIDDEN = -1e4  # What an additive mask has for a key that is not to be seen is at most this.
+HIDDEN = -1e4  # What an additive mask has for a key that is not to be seen is at most this.
 _TORCH_SDPA = torch._C._nn.scaled_dot_product_attention
 _logger = logging.get_logger("transformers.tileops")
 
@@ -200,7 +200,7 @@ def _hides_a_row(mask: Any, *inputs: Tensor) -> bool:
     if not can_wait_for(mask):
         return True
     largest = mask.amax(-1)
-    return bool(((largest <= _HIDDEN) & largest.isfinite()).any())
+    return bool(((largest <= HIDDEN) & largest.isfinite()).any())
 
 
 def _by_torch(

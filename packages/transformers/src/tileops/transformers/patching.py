@@ -16,6 +16,7 @@ from torch import nn
 
 from tileops.transformers import attention, building, documents, layers, logits, paged, static_steps  # noqa: F401
 from tileops.transformers.parts import (
+    compressed_attention,
     experts,
     gated_norm,
     hyper_connections,
@@ -46,6 +47,7 @@ PARTS = (
     experts.SCALED_INPUT_MOE,
     sparse_attention.INDEXER,
     sparse_attention.ATTENTION,
+    compressed_attention.ATTENTION,
     rotary.EMBEDDING,
     rotary.ATTENTION,
     recurrent.RECURRENT,
@@ -56,6 +58,7 @@ PARTS = (
 
 _NEED_ATTENTION = (rotary.EMBEDDING, rotary.ATTENTION, layer.LAYER)
 _LAYERS = (layer.DecoderLayer, hyper_connections.ConnectedLayer)
+_SPARSE = (sparse_attention.SparseAttention, compressed_attention.CompressedAttention)
 _PREVIOUS = "_attention_before_tileops"
 _PICKLED_MODELS = {
     "llama": "Llama",
@@ -119,7 +122,7 @@ def patch(model: Any) -> PatchReport:
             vars(holder).setdefault(_PREVIOUS, holder.config._attn_implementation)
             holder.config._attn_implementation_internal = name
         replaced["attention"] = "attention"
-    elif not any(issubclass(kind, sparse_attention.SparseAttention) for kind in chosen.values()):
+    elif not any(issubclass(kind, _SPARSE) for kind in chosen.values()):
         left["attention"] = obstacle
     for one in filter(_has_causal_loss, models):
         one.loss_function, replaced["loss"] = layers.causal_loss, "loss"
@@ -241,6 +244,8 @@ def _conditions(model: nn.Module, dtype: torch.dtype, has_attention: bool) -> It
     for name, module in model.named_modules():
         if isinstance(module, sparse_attention.SparseAttention):
             yield f"{name}: calls", sparse_attention.condition(module)
+        elif isinstance(module, compressed_attention.CompressedAttention):
+            yield f"{name}: calls", compressed_attention.CONDITION
     for name, module in model.named_modules() if has_attention else ():
         size = vars(module).get("head_dim")
         if (

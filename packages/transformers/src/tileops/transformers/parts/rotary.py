@@ -38,8 +38,13 @@ class Tables(tuple[Tensor, Tensor]):
 
 def tables_for_op(cos: Tensor, sin: Tensor, batch: int) -> tuple[Tensor, Tensor, Tensor]:
     """Return the tables as the op takes them, and each token's row in them."""
+    return *first_halves(cos, sin), table_rows(cos, batch)
+
+
+def table_rows(cos: Tensor, batch: int) -> Tensor:
+    """Return each token's row in a table of ``(1 or batch, tokens, size)``, once that is flattened."""
     rows = torch.arange(cos.shape[0] * cos.shape[1], device=cos.device).view(cos.shape[:2])
-    return *first_halves(cos, sin), rows.expand(batch, -1).contiguous()
+    return rows.expand(batch, -1).contiguous()
 
 
 class RotaryEmbedding(Replacement):

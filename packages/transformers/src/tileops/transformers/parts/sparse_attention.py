@@ -118,15 +118,16 @@ def condition(module: Any) -> str:
     return "in float32 on a GPU, off Hopper, or with dropout, sparse attention is transformers'"
 
 
+def runs_on_ops(x: Tensor) -> bool:
+    """Return whether the kernels, or on the CPU their references, take such hidden states."""
+    is_float32_on_cpu = x.dtype == torch.float32 and x.device.type == "cpu"
+    is_half = computes_in_half(x.dtype, x.device)
+    return (is_half or is_float32_on_cpu) and supports_fp8_and_grouped_gemm(x.device)
+
+
 def _is_served(x: Tensor, mask: Any) -> bool:
     """A mask of floats may have a bias."""
-    is_float32_on_cpu = x.dtype == torch.float32 and x.device.type == "cpu"
-    return (
-        (computes_in_half(x.dtype, x.device) or is_float32_on_cpu)
-        and supports_fp8_and_grouped_gemm(x.device)
-        and isinstance(mask, Tensor)
-        and mask.dtype == torch.bool
-    )
+    return runs_on_ops(x) and isinstance(mask, Tensor) and mask.dtype == torch.bool
 
 
 def _has_plain_up_matrix(module: Any) -> bool:
@@ -188,25 +189,31 @@ def _rotate(q: Tensor, k: Tensor, tables: Any, *, interleaved: bool) -> tuple[Te
     return rope.apply_rope(q, k, *tables_for_op(cos, sin, len(q)))
 
 
-def _select(q: Tensor, k: Tensor, weights: Tensor, seen: Tensor, top_k: int) -> Tensor:
-    """Return the positions of each query's best keys. Those that are not ``seen`` rank last."""
-    batch, keys = k.shape[:2]
+def scorer(q: Tensor, k: Tensor, weights: Tensor) -> Callable[[slice, Tensor, Tensor], Tensor]:
+    """Return a function from a slice of an indexer's queries, and their ranges of keys, to their logits."""
     op: Any = shared_op(attention.FP8LightningIndexerFwdOp)
     score = op.reference if q.dtype == torch.float32 else op
     k, k_scale = (k, None) if q.dtype == torch.float32 else quantize_heads(k)
     q, weights = quantize_queries(q, weights)
+    return lambda rows, starts, ends: score(q[:, rows], k, weights[:, rows], starts, ends, k_scale)
+
+
+def _select(q: Tensor, k: Tensor, weights: Tensor, seen: Tensor, top_k: int) -> Tensor:
+    """Return the positions of each query's best keys. Those that are not ``seen`` rank last."""
+    batch, keys = k.shape[:2]
+    score = scorer(q, k, weights)
 
     def select(rows: slice) -> Tensor:
         flags = seen[:, rows].to(torch.uint8)
         # The indexer skips the keys before the first that is seen, and after the last.
         starts = flags.argmax(2).int()
         ends = keys - flags.flip(2).argmax(2).int()
-        logits = score(q[:, rows], k, weights[:, rows], starts, ends, k_scale)
+        logits = score(rows, starts, ends)
         logits.masked_fill_(~seen[:, rows, :, None], -math.inf)
         whole_row = torch.zeros_like(starts), torch.full_like(ends, keys)
         return attention.top_k_select(logits, *whole_row, top_k)[:, :, 0]
 
-    return _joined(select, indexer_slices(q.shape[1], batch * keys))
+    return joined(select, indexer_slices(q.shape[1], batch * keys))
 
 
 def _attend(module: Any, q_nope: Tensor, q_rope: Tensor, kv: Tensor, indices: Any, seen: Tensor) -> Tensor:
@@ -224,30 +231,30 @@ def _attend(module: Any, q_nope: Tensor, q_rope: Tensor, kv: Tensor, indices: An
 
     # Autograd would keep every slice, and compute a gradient of all keys for each.
     needs_gradients = q_nope.requires_grad or kv.requires_grad
-    return _joined(attend, [slice(None)] if needs_gradients else attention_slices(queries, batch))
+    return joined(attend, [slice(None)] if needs_gradients else attention_slices(queries, batch))
 
 
-def _joined(function: Callable[[slice], Tensor], slices: list[slice]) -> Tensor:
+def joined(function: Callable[[slice], Tensor], slices: list[slice]) -> Tensor:
     return function(slices[0]) if len(slices) == 1 else torch.cat([function(rows) for rows in slices], 1)
 
 
-def _has_sizes(module: Any, **attributes: str) -> bool:
+def has_sizes(module: Any, **attributes: str) -> bool:
     """Return whether the kernels take a module's sizes, given the attribute for each name in `SIZES`."""
     return all(vars(module).get(attribute) in SIZES[name] for name, attribute in attributes.items())
 
 
 def _indexer_forms(module: Any) -> list[bool]:
     is_alike = (
-        _has_sizes(module, index_head_dim="head_dim", index_n_heads="n_heads")
-        and _has_sizes(module, qk_rope_head_dim="qk_rope_head_dim")
+        has_sizes(module, index_head_dim="head_dim", index_n_heads="n_heads")
+        and has_sizes(module, qk_rope_head_dim="qk_rope_head_dim")
         and arguments_of(module) == _INDEXER_ARGUMENTS
     )
     return [False, True] if is_alike else []
 
 
 def _forms(module: Any) -> list[bool]:
-    has_sizes = _has_sizes(module, kv_lora_rank="kv_lora_rank", qk_rope_head_dim="qk_rope_head_dim")
-    if not (has_sizes and hasattr(module, "indexer") and hasattr(module, "expand_kv")):
+    is_taken = has_sizes(module, kv_lora_rank="kv_lora_rank", qk_rope_head_dim="qk_rope_head_dim")
+    if not (is_taken and hasattr(module, "indexer") and hasattr(module, "expand_kv")):
         return []
     endings = {False: ("kwargs",), True: (_PREVIOUS, "kwargs")}
     return [form for form, ending in endings.items() if arguments_of(module) == _ARGUMENTS + ending]
@@ -302,7 +309,7 @@ def _trial(module: Any, shares_lists: bool) -> Any:
 
 INDEXER = CachedPart(
     Indexer,
-    ("Indexer",),
+    ("V32Indexer", "DsaIndexer"),
     _indexer_forms,
     _indexer_trial,
     "it is no indexer like DeepSeek V3.2's in transformers 5.17, in sizes that the kernels take",
