@@ -12,7 +12,7 @@ import torch
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from tileops.attention import GQADenseFwdOp, GQAVarlenFwdOp
+from tileops.attention import GQADenseLseFwdOp, GQAVarlenLseFwdOp
 from tileops.transformers import attention, patch
 
 # Each has something that the others lack. The rest run at the nightly tier.
@@ -146,12 +146,16 @@ def outcomes(model, runs):
 
 def use_references(monkeypatch):
     def through(op):
-        return lambda *inputs, **params: op(**params).reference(*inputs)
+        def call(*inputs, return_lse, dropout_p=0, **params):
+            assert return_lse and dropout_p == 0
+            return op(**params).reference(*inputs)
+
+        return call
 
     monkeypatch.setattr(attention, "HALF_DTYPES", (torch.float32,))
     monkeypatch.setattr(attention, "computes_in_half", lambda dtype, device: True)
-    monkeypatch.setattr(attention, "dense_attention", through(GQADenseFwdOp))
-    monkeypatch.setattr(attention, "varlen_attention", through(GQAVarlenFwdOp))
+    monkeypatch.setattr(attention, "dense_attention", through(GQADenseLseFwdOp))
+    monkeypatch.setattr(attention, "varlen_attention", through(GQAVarlenLseFwdOp))
 
 
 def are_close(results, truths):

@@ -120,9 +120,8 @@ def attend(
     if cu_seqlens is not None and (dense is not None or dropout):  # The varlen kernels take neither.
         together = same_document(cu_seqlens, q.shape[0], q.shape[1])
         dense = together if dense is None else dense & together
-    params["return_lse"] = (
-        True  # That op is a stage of the other, and takes the host less time under autograd.
-    )
+    # The op that returns it is a stage of the one that does not, and takes less host time under autograd.
+    params["return_lse"] = True
     if cu_seqlens is None or dense is not None:
         return dense_attention(q, k, v, dense, kwargs.get("s_aux"), dropout_p=dropout, **params)[0], None
     packed = [tensor.flatten(0, 1) for tensor in (q, k, v)]

@@ -24,7 +24,8 @@ from transformers import DynamicCache
 
 CONDITION = (
     "in float32 on a GPU, off Hopper, with dropout, a mask of the caller's or a hook on its compressor, "
-    "under torch.compile, or if its weights are asked for, sparse attention is transformers'"
+    "under torch.compile, or if its weights are asked for, sparse attention is transformers'; "
+    "with gradients, its compression is torch's"
 )
 
 _ARGUMENTS = (
