@@ -147,7 +147,7 @@ def outcomes(model, runs):
 def use_references(monkeypatch):
     def through(op):
         def call(*inputs, return_lse, dropout_p=0, **params):
-            assert return_lse and dropout_p == 0
+            assert (return_lse, dropout_p) == (True, 0)
             return op(**params).reference(*inputs)
 
         return call
