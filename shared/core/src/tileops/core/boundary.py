@@ -73,7 +73,7 @@ def through_operator(op: BaseOp, inputs: Inputs) -> Any:
     if sharding.is_distributed(inputs):
         return sharding.call(op, inputs)
     if not op.spec.composition and check.is_plain(inputs):  # Only autograd has to see it.
-        return gradient.apply(op, partial(_below_autograd, op), unwrap_dead_wrappers(inputs))
+        return gradient.apply(op, partial(_below_autograd, op), unwrap_dead_wrappers(inputs))  # type: ignore[arg-type]
     token = _caller.set(op)
     try:
         if op.spec.composition:
