@@ -19,7 +19,7 @@ from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
 from tileops.transformers import generate, patch, quantize_fp8, unpatch
 from tileops.transformers.engine import loop, runner, scheduler
-from tileops.transformers.parts import recurrent
+from tileops.transformers.parts import base, recurrent
 
 IDS = torch.randint(512, (2, 21), generator=torch.Generator().manual_seed(0))
 PADDED = (torch.arange(21) >= torch.tensor([[0], [5]])).long()
@@ -236,7 +236,7 @@ def test_a_layer_is_replaced_where_transformers_would_call_another_library(tiny,
     wrap = use_kernel_func_from_hub_with_fallback("convolve", "library")
     monkeypatch.setattr(qwen, "causal_conv1d_fn", wrap(own))
     monkeypatch.setattr(recurrent, "_in_torch", recurrent._in_torch.__wrapped__)
-    monkeypatch.setattr(recurrent, "_classes", {})
+    monkeypatch.setattr(base, "_classes", {})
     model = tiny("qwen3_5_text")
     with pytest.raises(RuntimeError, match="needs CUDA"):
         model(IDS)
