@@ -35,6 +35,7 @@ FLASH_ATTENTION_3 = '{"flash_attn_version": 3}'  # For stock vLLM, which would n
 FEATURES = {
     "default": ("qwen3", ()),
     "eager": ("qwen3", ("--enforce-eager",)),
+    # With `FULL`, stock vLLM crashes, and leaves nothing to compare with.
     "full graphs": ("qwen3", ("--compilation-config", '{"cudagraph_mode": "FULL_DECODE_ONLY"}')),
     "chunked prefill": ("llama", ("--max-num-batched-tokens", "64")),
     "speculative": ("qwen3", ("--speculative-config", json.dumps(NGRAM))),

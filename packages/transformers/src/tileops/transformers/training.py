@@ -89,7 +89,7 @@ def add_to(layer: Projection, x: Tensor, residual: Tensor) -> Tensor:
 def feed_forward(scale: Norm, x: Tensor, layers: Sequence[Projection]) -> Tensor:
     """Return ``x`` plus the SwiGLU MLP of its norm. The layers are gate, up and down."""
     rest: list[Callable[[], Tensor]] = []
-    y: Tensor = _Later.apply(
+    y: Tensor = _Deferred.apply(
         _FeedForward.apply(x, scale.weight, (scale, rest), layers, *_tensors(layers)), rest
     )
     return y
@@ -179,7 +179,7 @@ class _AddTo(torch.autograd.Function):
 
 
 class _FeedForward(torch.autograd.Function):
-    """Its output stands for the MLP's, which it leaves to `_Later`.
+    """Its output stands for the MLP's, which it leaves to `_Deferred`.
 
     Under checkpointing torch stops a recomputation once all is saved, and so skips the last GEMM.
     """
@@ -212,7 +212,7 @@ class _FeedForward(torch.autograd.Function):
         return *_through_norm(ctx, backwards, x, weight, grad), *of_down
 
 
-class _Later(torch.autograd.Function):
+class _Deferred(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, stand_in: Tensor, rest: list[Callable[[], Tensor]]) -> Any:
         return rest.pop()()
