@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import gelu, linear, silu
+from torch.nn.functional import gelu, linear, silu, softplus
 
 from tileops.gemm.reference import dequantize_mxfp4, dequantize_repacked, grouped_gemm_bwd, grouped_gemm_fwd
 from tileops.quantization.reference import dequantize_fwd, quantize_fwd
@@ -28,6 +28,8 @@ _SLOPES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 def _scores(logits: Tensor, scoring: str) -> Tensor:
     if scoring == "sigmoid":
         return logits.sigmoid()
+    if scoring == "sqrtsoftplus":
+        return softplus(logits).sqrt()
     exps = (logits - logits.amax(1, keepdim=True)).exp()
     # Summed in float64, so that the order of the terms decides no near tie between two experts.
     return exps / exps.sum(1, keepdim=True, dtype=torch.float64).to(exps.dtype)
@@ -87,6 +89,9 @@ def fused_top_k_bwd(
     spread = torch.zeros_like(scores).scatter_add(1, index, grad)
     if scoring == "sigmoid":
         return (spread * scores * (1 - scores)).to(logits.dtype)
+    if scoring == "sqrtsoftplus":
+        slopes = (logits.to(scores.dtype).sigmoid() / (2 * scores)).masked_fill(scores == 0, 0)
+        return (spread * slopes).to(logits.dtype)
     through_sum = (grad * chosen).sum(1, keepdim=True)  # It cancels in renormalized weights.
     return (scores * (spread - through_sum * (not renormalize))).to(logits.dtype)
 
@@ -143,6 +148,8 @@ def moe_activation_fwd(
         up = values[:, 1::2].clamp(-7, 7)
         return ((up + 1) * (gate * (1.702 * gate).sigmoid())).contiguous()
     gate, up = values.unflatten(1, (2, values.shape[1] // 2)).unbind(1)
+    if activation == "clamped_silu":
+        return torch.mul(silu(gate.clamp(max=10)), up.clamp(-10, 10)).contiguous()
     return torch.mul(_GATES[activation](gate), up).contiguous()
 
 
@@ -169,6 +176,10 @@ def _through_activation(grad: Tensor, values: Tensor, activation: str) -> Tensor
         grad_up = grad * clamped * (1.702 * clamped).sigmoid()
         return torch.stack([grad_gate.where(gate <= 7, 0), grad_up.where(up.abs() <= 7, 0)], 2).flatten(1)
     gate, up = values.unflatten(1, (2, values.shape[1] // 2)).unbind(1)
+    if activation == "clamped_silu":
+        clamped = gate.clamp(max=10)
+        grad_gate = _SLOPES["silu"](grad * up.clamp(-10, 10), clamped)
+        return torch.cat([grad_gate.where(gate <= 10, 0), (grad * silu(clamped)).where(up.abs() <= 10, 0)], 1)
     return torch.cat([_SLOPES[activation](grad * up, gate), grad * _GATES[activation](gate)], 1)
 
 

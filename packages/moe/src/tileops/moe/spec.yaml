@@ -9,7 +9,7 @@ _shared:
   stored: &stored "DType[bfloat16 | float16 | float8_e4m3fn]"
   routing: &routing
     top_k: {type: int}
-    scoring: &scoring {type: "Literal['softmax', 'sigmoid']", default: softmax, kw_only: true}
+    scoring: &scoring {type: "Literal['softmax', 'sigmoid', 'sqrtsoftplus']", default: softmax, kw_only: true}
     renormalize: &on {type: bool, default: true, kw_only: true}
     scale: &scale {type: float, default: 1.0, kw_only: true}
     groups: {type: int, default: 1, kw_only: true}
@@ -18,7 +18,7 @@ _shared:
   experts: &experts
     first_expert: *first
     activation: &activation
-      {type: "Literal['silu', 'gelu', 'gelu_tanh', 'relu2', 'clamped_swiglu']", default: silu, kw_only: true}
+      {type: "Literal['silu', 'gelu', 'gelu_tanh', 'relu2', 'clamped_swiglu', 'clamped_silu']", default: silu, kw_only: true}
     weights_on_input: &off {type: bool, default: false, kw_only: true}
   stored_experts: &stored_experts
     <<: *experts

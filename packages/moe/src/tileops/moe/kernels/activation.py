@@ -16,7 +16,7 @@ from tileops.tiles.maths import QUICK, upcast
 VECTOR = 8
 _THREADS = 128
 _SWIGLU_ALPHA = 1.702
-_SWIGLU_LIMIT = 7.0
+_LIMITS = {"clamped_swiglu": 7.0, "clamped_silu": 10.0}
 
 
 def projections(activation: str) -> int:
@@ -36,8 +36,11 @@ def apply_activation(activation: str, values: list[Expr]) -> Expr:
         return positive * positive
     gate, up = values
     if activation == "clamped_swiglu":
-        gate, up = _clamp(gate, up)
+        gate, up = _clamp(activation, gate, up)
         return (up + 1) * gate * QUICK.sigmoid(gate * _SWIGLU_ALPHA)
+    if activation == "clamped_silu":
+        gate, up = _clamp(activation, gate, up)
+        return activate("silu", gate) * up
     return activate(activation, gate) * up
 
 
@@ -46,21 +49,25 @@ def backpropagate_activation(activation: str, values: list[Expr], grad: Expr) ->
     if activation == "relu2":
         return [pin(backpropagate("relu", values[0], 2 * values[0] * grad))]
     gate, up = values
-    if activation != "clamped_swiglu":
+    if activation not in _LIMITS:
         return [pin(backpropagate(activation, gate, grad * up)), pin(grad * activate(activation, gate))]
-    # The gate's function is SiLU of a multiple of it, over that multiple, so the two have one slope.
-    limit = T.float32(_SWIGLU_LIMIT)
-    clamped_gate, clamped_up = _clamp(gate, up)
-    grad_gate = backpropagate("silu", clamped_gate * _SWIGLU_ALPHA, grad * (clamped_up + 1))
-    grad_up = grad * clamped_gate * QUICK.sigmoid(clamped_gate * _SWIGLU_ALPHA)
+    limit = T.float32(_LIMITS[activation])
+    clamped_gate, clamped_up = _clamp(activation, gate, up)
+    if activation == "clamped_silu":
+        grad_gate = backpropagate("silu", clamped_gate, grad * clamped_up)
+        grad_up = grad * activate("silu", clamped_gate)
+    else:
+        # The gate's function is SiLU of a multiple of it, over that multiple, so the two have one slope.
+        grad_gate = backpropagate("silu", clamped_gate * _SWIGLU_ALPHA, grad * (clamped_up + 1))
+        grad_up = grad * clamped_gate * QUICK.sigmoid(clamped_gate * _SWIGLU_ALPHA)
     return [
         pin(T.Select(gate <= limit, grad_gate, T.float32(0))),
         pin(T.Select(T.abs(up) <= limit, grad_up, T.float32(0))),
     ]
 
 
-def _clamp(gate: Expr, up: Expr) -> tuple[Expr, Expr]:
-    limit = T.float32(_SWIGLU_LIMIT)
+def _clamp(activation: str, gate: Expr, up: Expr) -> tuple[Expr, Expr]:
+    limit = T.float32(_LIMITS[activation])
     gate = pin(T.Select(gate > limit, limit, gate))
     return gate, T.Select(up > limit, limit, T.Select(up < -limit, -limit, up))
 

@@ -28,6 +28,7 @@ _INT32_MAX = 0x7FFFFFFF
 _INFINITY_KEY = 0x7F800000
 _NAN_KEY = _INT32_MAX
 _MASKED_KEY = -_INT32_MAX  # For an expert that cannot be chosen. It is below the key of -inf.
+_SOFTPLUS_LINEAR = 20.0  # Above this, the softplus of a float32 is that number.
 _MATHS = Precise()  # With the functions that torch calls, near ties fall as they do in torch.
 _SUM = replace(SUM, inline=False)
 
@@ -171,10 +172,18 @@ def _from_key(key: Expr) -> Expr:
     return T.Select(key < 0, -magnitude, magnitude)
 
 
+def sqrt_softplus(logit: Expr) -> Expr:
+    """Return DeepSeek V4's score."""
+    logit = pin(logit)
+    return cuda("__fsqrt_rn", T.Select(logit > _SOFTPLUS_LINEAR, logit, _MATHS.log1p(_MATHS.exp(logit))))
+
+
 def _make_scorer(variant: TopKVariant, logits: list[Expr], experts: Expr) -> _Scorer:
-    """Return the function from a logit of this token to its score: the sigmoid, or the softmax."""
+    """Return the function from a logit of this token to its score."""
     if variant.scoring == "sigmoid":
         return _MATHS.sigmoid
+    if variant.scoring == "sqrtsoftplus":
+        return sqrt_softplus
     lane_max = reduce(partial(cuda, "fmaxf"), logits)
     row_max = pin(_from_key(warp_redux(_to_key(lane_max), "max")))
     exps = [pin(_MATHS.exp(logit - row_max)) for logit in logits]

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tileops.core import Kernel, program
 from tileops.moe.kernels.call_spec import TopKBwdInterface, TopKCall
+from tileops.moe.kernels.top_k import sqrt_softplus
 from tileops.tiles import Buffer, Expr, T, ceil_div, macro, maths, pin
 from tileops.tiles.arguments import Float32, Int32, Pointer, flatten, prim_func
 from tileops.tiles.host import dtype_name
@@ -90,7 +91,9 @@ def _schedule(variant: TopKGradVariant, args: _Arguments) -> None:
 
         # The gradient of this lane's chosen score. Spare lanes add nothing to the sums.
         chosen = pin(T.min(T.max(ids[pair, 0], 0), args.experts - 1))
-        score = pin(T.Select(lane < args.top_k, _score(logits[row_start + chosen, 0], totals), T.float32(0)))
+        score = pin(
+            T.Select(lane < args.top_k, _score(variant, logits[row_start + chosen, 0], totals), T.float32(0))
+        )
         grad_weight = pin(T.Select(lane < args.top_k, grad_weights[pair, 0] * args.scale, T.float32(0)))
         score_sum = pin(warp_reduce(score, SUM) + 1e-20)
         is_renormalized = args.renormalize != 0
@@ -105,13 +108,16 @@ def _schedule(variant: TopKGradVariant, args: _Arguments) -> None:
         # From the scores to all logits.
         for step in T.serial(ceil_div(args.experts, WARP_SIZE)):
             expert = pin(T.min(step * WARP_SIZE + lane, args.experts - 1))
-            its_score = pin(_score(logits[row_start + expert, 0], totals))
+            its_score = pin(_score(variant, logits[row_start + expert, 0], totals))
             grad[0] = 0
             for k in T.serial(args.top_k):
                 kth_id = pin(T.shfl_sync(chosen, k))
                 kth_grad = pin(T.shfl_sync(grad_score, k))
                 grad[0] += T.Select(kth_id == expert, kth_grad, T.float32(0))
-            result = its_score * (grad[0] - through_sum if is_softmax else grad[0] * (1 - its_score))
+            if variant.scoring == "sqrtsoftplus":
+                result = grad[0] * _sqrt_softplus_slope(logits[row_start + expert, 0], its_score)
+            else:
+                result = its_score * (grad[0] - through_sum if is_softmax else grad[0] * (1 - its_score))
             grad_logits[row_start + expert, 0] = T.cast(result, variant.dtype)
 
 
@@ -132,7 +138,14 @@ def _softmax_totals(logits: Buffer, row_start: Expr, experts: Expr) -> tuple[Exp
     return largest, warp_reduce(partial[1], SUM)
 
 
-def _score(logit: Expr, softmax_totals: tuple[Expr, Expr] | None) -> Expr:
+def _sqrt_softplus_slope(logit: Expr, score: Expr) -> Expr:
+    """Where the score has underflowed, so has its slope."""
+    return T.Select(score == 0, T.float32(0), _MATHS.divide(_MATHS.sigmoid(maths.upcast(logit)), 2 * score))
+
+
+def _score(variant: TopKGradVariant, logit: Expr, softmax_totals: tuple[Expr, Expr] | None) -> Expr:
+    if variant.scoring == "sqrtsoftplus":
+        return sqrt_softplus(maths.upcast(logit))
     if softmax_totals is None:
         return _MATHS.sigmoid(maths.upcast(logit))
     largest, total = softmax_totals

@@ -24,7 +24,7 @@ from tileops.moe.kernels.gemv import GemvKernel
 from tileops.moe.kernels.reorder import ReorderKernel
 from tileops.tiles.host import check_count
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu2", "clamped_swiglu"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu2", "clamped_swiglu", "clamped_silu"]
 
 
 class _ActivationOp(Op):

@@ -70,7 +70,8 @@ class FusedMoEExpertsFwdOp(ExpertsOp):
         activation: ``"silu"``, ``"gelu"`` and ``"gelu_tanh"`` give ``f(gate) * up``, with the gate's rows
             first. ``"relu2"`` has no gate, and gives ``relu(up)**2``. ``"clamped_swiglu"`` is gpt-oss's
             ``(up + 1) * gate * sigmoid(1.702 * gate)``, with ``gate`` at most 7 and ``up`` within 7 of zero;
-            its rows alternate between gate and up.
+            its rows alternate between gate and up. ``"clamped_silu"`` is DeepSeek V4's: ``"silu"``, with
+            ``gate`` at most 10 and ``up`` within 10 of zero.
         weights_on_input: Whether a routing weight multiplies the expert's input, and not its output.
         transposed: Whether 16-bit weights are stored as ``[experts, inputs, outputs]``.
         per: What has a scale in FP8 weights: a ``"block"`` of 128 by 128, or a ``"row"``.

@@ -22,7 +22,7 @@ from tileops.moe.kernels.top_k import TopKKernel
 from tileops.moe.kernels.top_k_grad import TopKGradKernel
 from tileops.tiles.host import check_count
 
-Scoring = Literal["softmax", "sigmoid"]
+Scoring = Literal["softmax", "sigmoid", "sqrtsoftplus"]
 Permuted = tuple[Tensor, Tensor, Tensor, Tensor | None]
 
 
