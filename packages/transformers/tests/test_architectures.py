@@ -124,7 +124,8 @@ def given(prompts, monkeypatch):
 
 
 def test_each_architecture_is_tested():
-    assert {name.partition("/")[0] for name in MODELS} == set(registry.architectures())
+    apart = {"deepseek_v4"}  # It has `test_deepseek_v4.py`.
+    assert {name.partition("/")[0] for name in MODELS} | apart == set(registry.architectures())
 
 
 @pytest.mark.parametrize("name", MODELS)

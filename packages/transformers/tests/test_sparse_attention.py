@@ -161,13 +161,6 @@ def test_only_an_indexer_has_a_layer_norm_and_it_has_no_other(build):
             generate(model, [[1]])
 
 
-def test_deepseek_v4_is_refused():
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model("deepseek_v4", num_hidden_layers=1))
-    with pytest.raises(ValueError, match="got 'deepseek_v4'"):
-        generate(model, [[1]])
-
-
 @pytest.mark.gpu
 @pytest.mark.full
 @pytest.mark.parametrize("kind", KINDS)

@@ -61,7 +61,8 @@ def generate(
     decoder = decoder_of(model)
     if is_batch_invariant() and any(layer.mixer.states for layer in decoder.layers):
         raise ValueError(
-            "generate cannot be batch-invariant with recurrent layers; call set_batch_invariant(False)"
+            "generate cannot be batch-invariant with recurrent layers or compressed attention; "
+            "call set_batch_invariant(False)"
         )
     device = decoder.embedding.weight.device
     prompts = _prompts(input_ids, attention_mask, decoder.vocabulary)

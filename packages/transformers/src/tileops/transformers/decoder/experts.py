@@ -154,11 +154,12 @@ def form_of(module: Any) -> Form:
     settings = map(probe.scalars, (module, act_fn, vars(module).get("config")))
     key = original_class(module), type(act_fn), activation, *shapes.items(), *settings
     if key not in _forms:
-        candidates = Form(activation, "plain"), Form(activation, "transposed")
+        candidates = [Form(activation, "plain"), Form(activation, "transposed"), Form("clamped_silu")]
         _forms[key] = next((form for form in candidates if _holds(module, form, shapes)), None)
     if (form := _forms[key]) is None:
         raise ValueError(
-            f"{name} must compute a SwiGLU, GeGLU or squared ReLU MLP, or gpt-oss's clamped one, and does not"
+            f"{name} must compute a SwiGLU, GeGLU or squared ReLU MLP, or the clamped one of gpt-oss "
+            "or DeepSeek V4, and does not"
         )
     return form
 

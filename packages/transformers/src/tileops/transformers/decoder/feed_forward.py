@@ -2,12 +2,15 @@
 
 from typing import Literal, NamedTuple
 
+import torch
 from torch import Tensor
 
 from tileops import elementwise, moe
+from tileops.core import shared_op
 from tileops.transformers.decoder.experts import Experts
 from tileops.transformers.decoder.linear import DenseWeights, Gated, Joined, Linear
 from tileops.transformers.decoder.norm import Hidden, Norm
+from tileops.transformers.layers import run
 
 
 class MLP(NamedTuple):
@@ -36,6 +39,9 @@ class MLP(NamedTuple):
         return self.down.add_to(activated, None).x, residual
 
     def _activated(self, hidden: Hidden) -> tuple[Tensor | Gated, Tensor]:
+        if self.activation == "clamped_silu":  # No GEMM has it as its epilogue.
+            both, residual = self.gate_up.after_norm(self.norm, hidden)
+            return run(shared_op(moe.MoEActivationFwdOp, self.activation), torch.cat(both, 1)), residual
         if self.activation != "relu2":
             return self.gate_up.gated(self.norm, hidden, self.activation)
         (up,), residual = self.gate_up.after_norm(self.norm, hidden)
@@ -48,7 +54,7 @@ class Router(NamedTuple):
 
     gate: DenseWeights
     top_k: int
-    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    scoring: Literal["softmax", "sigmoid", "sqrtsoftplus"] = "softmax"
     renormalize: bool = True
     bias: Tensor | None = None
     scale: float = 1.0
@@ -56,8 +62,16 @@ class Router(NamedTuple):
     top_groups: int = 1
 
     def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return self._top_k(self.gate.in_dtype(x.dtype)(x))
+
+    def among(self, x: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
+        """Route each token as if there were only the experts that its row of the int64 ``ids`` names."""
+        weights, places = self._top_k(self.gate.in_dtype(x.dtype)(x).gather(1, ids))
+        return weights, ids.gather(1, places.long()).int()
+
+    def _top_k(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         return moe.fused_top_k(
-            self.gate._replace(weight=self.gate.matrix(x.dtype))(x),  # It may be kept in float32.
+            logits,
             None if self.bias is None else self.bias.float(),
             top_k=self.top_k,
             scoring=self.scoring,

@@ -71,6 +71,10 @@ class DenseWeights(NamedTuple):
     def matrix(self, dtype: torch.dtype) -> Tensor:
         return self.weight.to(dtype)
 
+    def in_dtype(self, dtype: torch.dtype) -> Self:
+        """Return the layer for inputs of this dtype. One that scores experts or keys may be in float32."""
+        return self._replace(weight=self.matrix(dtype))
+
 
 class FP8Weights(NamedTuple):
     """``scale`` is in float32: ``(outputs, 1)`` per row, or one for each block of 128 by 128.

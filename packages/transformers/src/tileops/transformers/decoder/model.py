@@ -6,7 +6,9 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from tileops import elementwise
+from tileops.sequence_modeling import mhc_post
 from tileops.transformers.decoder.batch import Batch, Cache, MixerInputs, PositionTables, State
+from tileops.transformers.decoder.hyper_connections import HyperConnection
 from tileops.transformers.decoder.linear import Linear
 from tileops.transformers.decoder.norm import Hidden, Norm
 
@@ -48,6 +50,7 @@ class Layer(NamedTuple):
 
     Attributes:
         kind: The name of its `PositionTables`.
+        connection: With one, ``x`` has several streams, and it takes the place of the addition.
     """
 
     norm: Norm
@@ -56,11 +59,21 @@ class Layer(NamedTuple):
     blocks: tuple[Block, ...]
     post_norm: Norm | None = None
     kind: str = FULL_ATTENTION
+    connection: HyperConnection | None = None
+
+    def through_mixer(self, hidden: Hidden, inputs: MixerInputs) -> tuple[Tensor, ...]:
+        """Return the arguments of `projected`, each with a row for each token."""
+        if self.connection is None:
+            return self.mixer(self.norm, hidden, inputs)
+        post, mix, x = self.connection(hidden.x)
+        return self.mixer(self.norm, Hidden(x), inputs)[0], hidden.x, post, mix
 
     def after_mixer(self, heads: Tensor, residual: Tensor, layer_input: Tensor | None) -> Hidden:
         return self.through_blocks(self.projected(heads, residual), layer_input)
 
-    def projected(self, heads: Tensor, residual: Tensor) -> Hidden:
+    def projected(self, heads: Tensor, residual: Tensor, *post_and_mix: Tensor) -> Hidden:
+        if self.connection is not None:
+            return Hidden(mhc_post(self.out(heads), residual, *post_and_mix))
         if self.post_norm is None:
             return self.out.add_to(heads, residual)
         return Hidden(self.post_norm(self.out(heads)), residual)
@@ -120,6 +133,7 @@ class Decoder(NamedTuple):
         max_length: The most tokens for which the tables hold.
         chunk: The size of a chunk of local attention.
         softcap: That of the logits.
+        connection: In a model with several residual streams, it makes one of them for the last norm.
     """
 
     embedding: Embedding
@@ -131,6 +145,7 @@ class Decoder(NamedTuple):
     chunk: int | None = None
     softcap: float | None = None
     layer_inputs: LayerInputs | None = None
+    connection: HyperConnection | None = None
 
     @property
     def vocabulary(self) -> int:
@@ -140,20 +155,23 @@ class Decoder(NamedTuple):
         """Add the batch to the cache, and return the logits of its ``last_tokens``."""
         hidden = Hidden(self.embedding(batch.tokens))
         layer_inputs = None if self.layer_inputs is None else self.layer_inputs(batch.tokens, hidden.x)
+        if self.connection is not None:
+            hidden = Hidden(self.connection.expand(hidden.x))
         by_kind = self._mixer_inputs(cache, batch)
         for index, (layer, pages, states) in enumerate(zip(self.layers, *cache[:2], strict=True)):
             inputs = by_kind[layer.kind]
             inputs = by_kind[layer.kind] = inputs._replace(pages=pages or inputs.pages, states=states)
-            heads, residual = layer.mixer(layer.norm, hidden, inputs)
+            mixed = layer.through_mixer(hidden, inputs)
             layer_input = None if layer_inputs is None else layer_inputs[:, index]
             # After the last mixer, no other token bears on the logits.
             if index == len(self.layers) - 1 and (wanted := batch.last_tokens) is not None:
-                heads = heads.index_select(0, wanted)
-                residual = residual.index_select(0, wanted)
+                mixed = tuple(one.index_select(0, wanted) for one in mixed)
                 layer_input = None if layer_input is None else layer_input.index_select(0, wanted)
-            hidden = layer.projected(heads, residual)
-            del heads, residual  # The blocks need their memory.
+            hidden = layer.projected(*mixed)
+            del mixed  # The blocks need its memory.
             hidden = layer.through_blocks(hidden, layer_input)
+        if self.connection is not None:
+            hidden = Hidden(self.connection.collapse(hidden.x))
         logits = self.head(self.norm.of_sum(hidden)[0])
         if self.softcap is None:
             return logits

@@ -13,7 +13,7 @@ from torch import Tensor
 from tileops import attention, elementwise, norm, quantization, rope
 from tileops.core import is_batch_invariant, shared_op
 from tileops.tiles import ceil_div
-from tileops.transformers.decoder.batch import Batch, MixerInputs, State
+from tileops.transformers.decoder.batch import Batch, MixerInputs, Sequences, State
 from tileops.transformers.decoder.latent_attention import LatentAttention, absorbed
 from tileops.transformers.decoder.linear import DenseWeights, Linear
 from tileops.transformers.decoder.norm import Hidden, Norm
@@ -71,39 +71,19 @@ class Indexer(NamedTuple):
     def cache_shapes(self) -> tuple[tuple[int, ...], ...]:
         """A key and its scale, which are views of pages that have the model's dtype."""
         size = self.dtype.itemsize
-        return (INDEX_HEAD_SIZE * self._key_dtype.itemsize // size,), (torch.float32.itemsize // size,)
-
-    @property
-    def _key_dtype(self) -> torch.dtype:
-        return torch.float32 if self.dtype == torch.float32 else torch.float8_e4m3fn
+        return (INDEX_HEAD_SIZE * index_key_dtype(self.dtype).itemsize // size,), (
+            torch.float32.itemsize // size,
+        )
 
     def __call__(self, x: Tensor, q_latent: Tensor, inputs: MixerInputs) -> Selection:
         batch = inputs.batch
         _, keys, scales = inputs.pages
-        cache = keys.view(self._key_dtype), scales.view(torch.float32)[..., 0]
+        cache = keys.view(index_key_dtype(self.dtype)), scales.view(torch.float32)[..., 0]
         q, weights = self._queries(x, q_latent, cache, inputs)
-
-        block_table, kv_lens, cu_seqlens_q = batch.sequences
-        page_size = keys.shape[1]
-        if batch.longest:  # A query has a logit for each key that the table has room for.
-            block_table = block_table[:, : ceil_div(batch.longest, page_size)].contiguous()
-        room = block_table.shape[1] * page_size
-        top_k = self.top_k if is_batch_invariant() else min(self.top_k, room)
+        block_table = pages_in_use(batch, keys.shape[1])
         ends = torch.where(batch.slots < 0, 0, batch.positions + 1)
-        starts = torch.zeros_like(ends)
-        op: Any = shared_op(attention.FP8LightningIndexerPagedFwdOp)
-        score = op.reference if q.dtype == torch.float32 else op
-
-        def select(rows: slice) -> Tensor:
-            offsets = cu_seqlens_q
-            if rows.stop - rows.start < len(q):
-                offsets = offsets.clamp(rows.start, rows.stop) - rows.start
-            logits = score(q[rows], *cache, weights[rows], block_table, kv_lens, ends[rows], offsets)
-            ranges = starts[None, rows], ends[None, rows]
-            return attention.top_k_select(logits[None, ..., None], *ranges, top_k)[0]
-
-        found = [select(rows) for rows in indexer_slices(len(q), room)]
-        indices = found[0] if len(found) == 1 else torch.cat(found)
+        sequences = batch.sequences._replace(block_table=block_table)
+        indices = best_keys(q, weights, cache, sequences, ends, self.top_k)
         return Selection(_by_token(block_table, batch), ends, indices[:, None])
 
     def _queries(
@@ -117,8 +97,7 @@ class Indexer(NamedTuple):
             q, k, tables.cos, tables.sin, inputs.batch.positions, interleaved=self.interleaved
         )
         run(shared_op(attention.IndexerKCacheWriteFwdOp), k[:, 0], *cache, inputs.batch.slots)
-        head_weights = self.weights._replace(weight=self.weights.matrix(x.dtype))  # It may be in float32.
-        return quantize_queries(q, head_weights(x).float())
+        return quantize_queries(q, self.weights.in_dtype(x.dtype)(x).float())
 
 
 class SparseLatentAttention(NamedTuple):
@@ -157,6 +136,43 @@ class SparseLatentAttention(NamedTuple):
         for rows in attention_slices(len(out)):
             out[rows] = attend(rows)
         return out.flatten(1), residual
+
+
+def index_key_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Return the dtype of an indexer's cached keys in a model of this one."""
+    return torch.float32 if dtype == torch.float32 else torch.float8_e4m3fn
+
+
+def pages_in_use(batch: Batch, page_size: int) -> Tensor:
+    """Return the block table. That of a prefill ends with the longest sequence."""
+    block_table = batch.sequences.block_table
+    return block_table[:, : ceil_div(batch.longest, page_size)].contiguous() if batch.longest else block_table
+
+
+def best_keys(
+    q: Tensor, weights: Tensor, cache: tuple[Tensor, Tensor], sequences: Sequences, ends: Tensor, top_k: int
+) -> Tensor:
+    """Return the positions of each query's best keys before its end, as ``(queries, 1, count)``.
+
+    A query has a logit for each key that the block table has room for.
+    """
+    block_table, kv_lens, cu_seqlens_q = sequences
+    room = block_table.shape[1] * cache[0].shape[1]
+    top_k = top_k if is_batch_invariant() else min(top_k, room)
+    starts = torch.zeros_like(ends)
+    op: Any = shared_op(attention.FP8LightningIndexerPagedFwdOp)
+    score = op.reference if q.dtype == torch.float32 else op
+
+    def select(rows: slice) -> Tensor:
+        offsets = cu_seqlens_q
+        if rows.stop - rows.start < len(q):
+            offsets = offsets.clamp(rows.start, rows.stop) - rows.start
+        logits = score(q[rows], *cache, weights[rows], block_table, kv_lens, ends[rows], offsets)
+        ranges = starts[None, rows], ends[None, rows]
+        return attention.top_k_select(logits[None, ..., None], *ranges, top_k)[0]
+
+    found = [select(rows) for rows in indexer_slices(len(q), room)]
+    return found[0] if len(found) == 1 else torch.cat(found)
 
 
 def quantize_heads(x: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,5 +1,6 @@
 """DeepSeek V3.2: V3, with attention to the keys that an indexer chooses."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,10 +16,7 @@ MODELS = (DeepseekV32ForCausalLM,)
 
 
 def decoder_of(model: Any, *, interleaved_indexer: bool = False) -> Decoder:
-    config = model.config
-    for name, sizes in SIZES.items():
-        if (size := getattr(config, name)) not in sizes:
-            raise ValueError(f"generate needs a config whose {name} is in {list(sizes)}, got {size}")
+    check_sizes(model.config, SIZES)
     dtype = model.get_input_embeddings().weight.dtype
 
     def layer_of(layer: Any) -> Layer:
@@ -30,12 +28,22 @@ def decoder_of(model: Any, *, interleaved_indexer: bool = False) -> Decoder:
     return read.decoder(model, layer_of)
 
 
+def check_sizes(config: Any, allowed: Mapping[str, Sequence[int]]) -> None:
+    for name, sizes in allowed.items():
+        if (size := getattr(config, name)) not in sizes:
+            raise ValueError(f"generate needs a config whose {name} is in {list(sizes)}, got {size}")
+
+
+def index_top_k(indexer: Any) -> int:
+    if indexer.index_topk < 1:
+        raise read.UnsupportedError(indexer, "an index_topk of at least 1")
+    return int(indexer.index_topk)
+
+
 def _indexer(module: Any, interleaved: bool, dtype: torch.dtype) -> Indexer:
     weights = read.linear(module.weights_proj)
     if not isinstance(weights, DenseWeights):
         raise read.UnsupportedError(module.weights_proj, "weights that are not quantized")
-    if module.index_topk < 1:
-        raise read.UnsupportedError(module, "an index_topk of at least 1")
     k_norm = LayerNorm(module.k_norm.weight, module.k_norm.bias, module.k_norm.eps)
     q, k = read.linear(module.wq_b), read.linear(module.wk)
-    return Indexer(q, k, k_norm, weights, module.index_topk, interleaved, dtype)
+    return Indexer(q, k, k_norm, weights, index_top_k(module), interleaved, dtype)

@@ -50,7 +50,8 @@ def decoder_of(model: Any) -> Decoder:
         names = " or ".join(kind.__name__ for kind in architecture.MODELS)
         raise ValueError(f"generate needs a causal {names}, got a {type(model).__name__}")
     try:
-        _check_modules(model, {kind.__module__ for kind in architecture.MODELS})
+        sources = {kind.__module__ for kind in architecture.MODELS}
+        _check_modules(model, sources, (*_RATES, *getattr(architecture, "IN_FLOAT32", ())))
         decoder: Decoder = architecture.decoder_of(model)
     except read.UnsupportedError as error:
         name = next(name for name, module in model.named_modules() if module is error.module)
@@ -64,7 +65,7 @@ def decoder_of(model: Any) -> Decoder:
     return decoder
 
 
-def _check_modules(model: Any, sources: set[str]) -> None:
+def _check_modules(model: Any, sources: set[str], in_float32: tuple[str, ...]) -> None:
     """The decoder calls no module, so each must be of the architecture's own classes, without hooks."""
     text = read.text_model(model)
     like = text.get_input_embeddings().weight
@@ -99,7 +100,9 @@ def _check_modules(model: Any, sources: set[str]) -> None:
         if not ((is_own or is_quantized) and is_unaltered(module)):
             raise read.UnsupportedError(module, f"transformers' own module and no hooks {unseen}")
         if not is_quantized:
-            _check_weights(module, like, is_scorer="top_k" in vars(module) or module in head_weights)
+            _check_weights(
+                module, like, in_float32, is_scorer="top_k" in vars(module) or module in head_weights
+            )
         modules += [child for child in module._modules.values() if child is not None]
 
 
@@ -109,8 +112,8 @@ def _is_imported(kind: type[nn.Module], sources: set[str]) -> bool:
     return is_named and kind.__module__.startswith("transformers.models.")
 
 
-def _check_weights(module: nn.Module, like: Tensor, *, is_scorer: bool) -> None:
-    """Norms, rates, and the layers that score experts or keys may be in float32."""
+def _check_weights(module: nn.Module, like: Tensor, in_float32: tuple[str, ...], *, is_scorer: bool) -> None:
+    """Norms, the layers that score experts or keys, and the parameters of these names may be in float32."""
     for name, weight in module._parameters.items():
         if weight is None:
             continue
@@ -118,5 +121,5 @@ def _check_weights(module: nn.Module, like: Tensor, *, is_scorer: bool) -> None:
             raise read.UnsupportedError(module, f"plain weights on {like.device}")
         if weight.dtype != like.dtype:
             is_norm_or_scorer = name == "weight" and (weight.dim() == 1 or is_scorer)
-            if not ((is_norm_or_scorer or name in _RATES) and weight.dtype == torch.float32):
+            if not ((is_norm_or_scorer or name in in_float32) and weight.dtype == torch.float32):
                 raise read.UnsupportedError(module, f"weights in {like.dtype}")

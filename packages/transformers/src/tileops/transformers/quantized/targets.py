@@ -59,6 +59,8 @@ def _is_narrow(module: nn.Module) -> bool:
 
 def is_read_directly(model: nn.Module, name: str) -> bool:
     """Return whether the model uses a layer's ``weight`` itself, as Mamba and T5 do, and so needs floats."""
+    if hasattr(model.get_submodule(name), "n_groups"):  # DeepSeek V4's grouped layer reads its own.
+        return True
     path = name.split(".")
     ancestors = (model.get_submodule(".".join(path[:depth])) for depth in range(len(path)))
     kinds: list[Any] = [original_class(one) for one in ancestors]
