@@ -19,6 +19,7 @@ from toy_family import (
 
 from tileops.core import BUILTIN, dispatch, per_bucket, set_default_target, token_bucket
 from tileops.core.check import check
+from tileops.core.planned import Planned
 from tileops.core.program import _by_address
 
 CALLS = 40
@@ -284,3 +285,30 @@ assert exercise(ScaleFwdOp(target=BUILTIN)) < CALLS
 print("torch._dynamo" in sys.modules, "sympy" in sys.modules)
 """
     assert python(source) == "False False"
+
+
+def test_a_function_of_several_ops_has_one_plan_for_each_setting():
+    op, runs = ScaleFwdOp(), []
+
+    @Planned
+    def shifted(times, x, absent):
+        runs.append(times)
+        for _ in range(times):
+            x = op(x)
+        return x, absent
+
+    for rows, times in itertools.product(range(3, 3 + CALLS), (1, 2)):
+        x = torch.randn(rows, 4)
+        with dispatch.recording() as choices:
+            y, absent = shifted(times, x, None)
+        assert torch.equal(y, x.roll(-times, 0))
+        assert absent is None
+        assert {choice.key for choice in choices} == {"shift"}
+    assert runs.count(1) == runs.count(2) == 3  # Two direct calls, and the trace.
+
+
+def test_a_function_that_torch_has_a_part_in_runs_as_it_is_written():
+    op = ScaleFwdOp()
+    doubled = Planned(lambda _, x: (2 * op(x),))
+    for x in torch.randn(CALLS, 3, 4):
+        assert torch.equal(doubled(None, x)[0], 2 * x.roll(-1, 0))

@@ -91,7 +91,8 @@ def _checked_inputs(op: Op, binding: Binding, device: torch.device) -> list[torc
     mutated = [at for at, name in enumerate(binding.inputs) if name in binding.mutated]
     expectation = accuracy.expect(op.reference, inputs, mutated)
     given = replicas(inputs) if mutated else inputs
-    expectation.check(op(*given), given)
+    with accuracy.without_tf32():
+        expectation.check(op(*given), given)
     return inputs
 
 

@@ -32,6 +32,7 @@ def run(op: BaseOp, checked: CheckedCall, inputs: Inputs) -> Any:
     if (trace := tracing.get()) is not None:
         if checked.route is Route.NOTHING or op._tune_requested:
             raise refuse("a stage has nothing to compute, or is yet to be tuned")
+        trace.written |= {handed[at].memory.position for at in checked.mutated} - {None}
         # A `forward` may read its sizes from `last_call`, so that has the symbols until the trace ends.
         trace.cleanup.callback(setattr, op._last, "call", op._last.call)
         op._last.call = checked, {}, None

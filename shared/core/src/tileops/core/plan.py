@@ -6,7 +6,7 @@ symbols, and becomes a function of the dynamic sizes. A call that fails its guar
 """
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +21,7 @@ from tileops.core.codegen import MISS, Writer, define, listed, size_name
 from tileops.core.memo import Bounded, Memo
 from tileops.core.stand_in import StandIn
 from tileops.core.symbolic import Trace, refuse, tracing
-from tileops.core.tensors import ALIGNMENT, Inputs, as_tuple
+from tileops.core.tensors import ALIGNMENT, Inputs, as_tuple, device_of
 
 _FIRST_PATIENCE = 2
 _MOST_PATIENCE = 16  # A trace costs about as much as this many direct calls.
@@ -47,7 +47,7 @@ class Group:
         run: Given the op and its inputs, returns what the plan that fits them does, or `MISS`.
     """
 
-    def __init__(self, checked: CheckedCall, inputs: Inputs, static: tuple[Size, ...]) -> None:
+    def __init__(self, inputs: Inputs, static: tuple[Size, ...]) -> None:
         self.static = static
         self.plans: Bounded[tuple[int, ...], tuple[Callable[..., Any], ...]] = Bounded()
         self._aliases = _aliases(inputs)
@@ -65,7 +65,7 @@ class Group:
             "dispatch_modes": torch._C._len_torch_dispatch_stack,
             "cuda": torch.cuda,
         }
-        self.run = define(self._source(checked, inputs), names)
+        self.run = define(self._source(inputs), names)
 
     def takes(self, inputs: Inputs, static: tuple[Size, ...]) -> bool:
         return (static, _aliases(inputs)) == (self.static, self._aliases) and self._fits(
@@ -80,7 +80,7 @@ class Group:
         others = [other for other in self.plans.get(key, ()) if other is not plan]
         self.plans.put(key, (plan, *others[: _MOST_PLANS_A_KEY - 1]))
 
-    def _source(self, checked: CheckedCall, inputs: Inputs) -> str:
+    def _source(self, inputs: Inputs) -> str:
         present = {at: tensor for at, tensor in enumerate(inputs) if tensor is not None}
         refusals = [
             *(f"x{at} is not {'None' if to is None else f'x{to}'}" for at, to in self._aliases if to != at),
@@ -95,10 +95,10 @@ class Group:
             f"{listed(f'x{at}' for at in range(len(inputs)))} = inputs",
             f"if {' or '.join(refusals)}: return MISS",
         ]
-        if checked.other_gpus:
+        if (device := device_of(inputs)).type == "cuda" and torch.cuda.device_count() > 1:
             lines += [
-                f"if cuda.current_device() != {checked.device.index}:",
-                f"    with cuda.device({checked.device.index}): return run(op, inputs)",
+                f"if cuda.current_device() != {device.index}:",
+                f"    with cuda.device({device.index}): return run(op, inputs)",
             ]
         lines += [
             f"{listed(sizes)} = shapes = {listed(f'x{at}.shape' for at in present)}",
@@ -114,10 +114,10 @@ class Group:
         return "\n    ".join(lines)
 
 
-groups: Memo[str, tuple[Group, ...]] = Memo()
-"""By the key of an op."""
-_history: Memo[str, tuple[int, int]] = Memo()
-"""By the key of an op: its direct calls since it was last traced, and how often it has been."""
+groups: Memo[Hashable, tuple[Group, ...]] = Memo()
+"""By the key of an op, or of a `planned` function."""
+_history: Memo[Hashable, tuple[int, int]] = Memo()
+"""By that key: the direct calls since it was last traced, and how often it has been."""
 
 
 def run(op: BaseOp, inputs: Inputs) -> Any:
@@ -134,13 +134,7 @@ def consider(op: BaseOp, checked: CheckedCall, inputs: Inputs) -> None:
     choices = op._last.call[1]
     if not (checked.traceable and choices and all(choice.kernel.replayable for choice in choices)):
         return
-    if any(tensor is not None and tensor.data_ptr() % ALIGNMENT for tensor in inputs):
-        return  # It may be copied where the others of its layout are not.
-    # Most ops need a few plans. One that keeps needing more gains less from each, and waits longer.
-    calls, traces = _history.get(op._key, (0, 0))
-    is_due = calls + 1 >= min(_FIRST_PATIENCE + traces, _MOST_PATIENCE)
-    _history.put(op._key, (0, traces + 1) if is_due else (calls + 1, traces))
-    if is_due:
+    if is_due(op._key, inputs):
         try:
             add(op, checked, inputs)
         except Exception:  # Its code does something that a stand-in cannot. The direct way serves it.
@@ -148,40 +142,75 @@ def consider(op: BaseOp, checked: CheckedCall, inputs: Inputs) -> None:
             logging.getLogger(__name__).debug("%r has no plan for this call", op, exc_info=True)
 
 
+def is_due(key: Hashable, inputs: Inputs) -> bool:
+    """Count a direct call, and return whether it is to be traced."""
+    if any(tensor is not None and tensor.data_ptr() % ALIGNMENT for tensor in inputs):
+        return False  # It may be copied where the others of its layout are not.
+    # Most ops need a few plans. One that keeps needing more gains less from each, and waits longer.
+    calls, traces = _history.get(key, (0, 0))
+    due = calls + 1 >= min(_FIRST_PATIENCE + traces, _MOST_PATIENCE)
+    _history.put(key, (0, traces + 1) if due else (calls + 1, traces))
+    return due
+
+
+def postpone(key: Hashable, calls: int) -> None:
+    """Let that many more direct calls pass before the next trace."""
+    _history.put(key, (-calls, _history.get(key, (0, 0))[1]))
+
+
 def add(op: BaseOp, checked: CheckedCall, inputs: Inputs) -> None:
     """Trace a call, and keep its plan for later ones."""
-    plan = trace(op, checked, inputs)
-    known = groups.get(op._key, ())
+    keep(op._key, trace(op, checked, inputs), inputs)
+
+
+def keep(key: Hashable, plan: Plan, inputs: Inputs) -> None:
+    """Put the plan that was traced from ``inputs`` in its group."""
+    known = groups.get(key, ())
     group = next((group for group in known if group.takes(inputs, plan.static)), None)
     if group is None:
-        group = Group(checked, inputs, plan.static)
-        groups.put(op._key, (*known[1 - _MOST_GROUPS :], group))
+        group = Group(inputs, plan.static)
+        groups.put(key, (*known[1 - _MOST_GROUPS :], group))
     group.add(plan, inputs)
 
 
 def trace(op: BaseOp, checked: CheckedCall, inputs: Inputs) -> Plan:
     """Make the call on stand-ins, and return its plan. Raises `Untraceable`, or whatever ``forward`` does."""
+
+    def call(*stand_ins: torch.Tensor | None) -> tuple[Any, ...]:
+        return as_tuple(direct.run(op, check_afresh(op, stand_ins), stand_ins), len(op.spec.outputs))
+
+    return trace_function(call, inputs, checked)
+
+
+def trace_function(
+    function: Callable[..., Sequence[Any]], inputs: Inputs, checked: CheckedCall | None = None
+) -> Plan:
+    """Return the plan of ``function(*inputs)``. With ``checked``, it is that call of an op."""
     if any(tensor is not None and not tensor.numel() for tensor in inputs):
         raise refuse("an input is empty")
     record = Trace()
     with record.cleanup:
         record.cleanup.callback(tracing.reset, tracing.set(record))
-        stand_ins = [None if tensor is None else StandIn.of(tensor, at) for at, tensor in enumerate(inputs)]
-        result = direct.run(op, check_afresh(op, stand_ins), stand_ins)
+        result = function(*[None if t is None else StandIn.of(t, at) for at, t in enumerate(inputs)])
     if not (record.complete and record.launches):
         raise refuse("it does more than allocate and launch")
     static = tuple(sorted(record.static))
-    writer = Writer(record, checked.device)
+    writer = Writer(record, device_of(inputs))
     if dynamic := _dynamic(inputs, static):
         writer.lines.append(f"if not ({' and '.join(dynamic)}): return MISS")
     writer.write_guards()
-    outputs = writer.write_launches(as_tuple(result, len(op.spec.outputs)))
+    outputs = writer.write_launches(result)
     choices = "".join(f"{writer.atom(choice)}: None, " for choice in record.choices)
+    bump = writer.atom(torch.autograd.graph.increment_version)
+    writer.lines += [f"{bump}(x{at})" for at in sorted(record.written)]
+    if checked is None:
+        noted, returned = f"{{{choices}}}", listed(outputs)
+    else:
+        writer.lines.append(f"op._last.call = {writer.atom(checked)}, {{{choices}}}, shapes")
+        noted, returned = "op._last.call[1]", ", ".join(outputs) or "None"
     writer.lines += [
-        *(f"{writer.atom(torch.autograd.graph.increment_version)}(x{at})" for at in checked.mutated),
-        f"op._last.call = {writer.atom(checked)}, {{{choices}}}, shapes",
-        f"if {writer.atom(dispatch.listeners)}: {writer.atom(dispatch.note)}(*op._last.call[1])",
-        f"return {', '.join(outputs) or None}",
+        f"if {writer.atom(dispatch.listeners)}: {writer.atom(dispatch.note)}(*{noted})",
+        f"return {returned}",
     ]
     source = "\n    ".join([f"def run({_parameters(inputs, static)}):", *writer.lines])
     return Plan(define(source, writer.names), static)

@@ -31,6 +31,7 @@ class Trace:
         guards: Conditions in the order in which they were met, each with its outcome.
         static: The input and axis of each size whose value was needed.
         choices: What each ``kernel_for`` gave; a symbol where that depends on a token count.
+        written: The inputs that it has written in place.
         complete: False once something was refused, even if the traced code caught the error.
     """
 
@@ -38,6 +39,7 @@ class Trace:
     static: set[tuple[int, int]] = dataclasses.field(default_factory=set)
     launches: list[Launch] = dataclasses.field(default_factory=list)
     choices: list[Any] = dataclasses.field(default_factory=list)
+    written: set[int] = dataclasses.field(default_factory=set)
     complete: bool = True
     cleanup: ExitStack = dataclasses.field(default_factory=ExitStack)
 

@@ -12,7 +12,7 @@ import pytest
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from tileops.core import BUILTIN, Op, call, dispatch
+from tileops.core import BUILTIN, Op, call, dispatch, plan
 from tileops.core.catalog import op_class
 from tileops.core.tensors import Inputs
 from tileops.records.calls import describe
@@ -37,6 +37,8 @@ _depth = _Depth()
 def watching() -> Iterator[None]:
     """Add each call that succeeds to `seen`. The stages of a composition follow from it, and are left out."""
     eager, from_operator = Op.__call__, call.run
+    for key in [key for key in plan.groups if not isinstance(key, str)]:
+        del plan.groups[key]  # That of a `Planned` function would hide all its calls.
 
     @wraps(eager)
     def called(op: Op, *inputs: Any, **named: Any) -> Any:
