@@ -12,6 +12,8 @@ from tileops.gemm import (
     BmmBwdOp,
     BmmFwdOp,
     GateBwdOp,
+    GateInPlaceBwdOp,
+    LinearSumFwdOp,
     GatedLinearBwdOp,
     GatedLinearFwdOp,
     GemmBwdOp,
@@ -117,6 +119,8 @@ def test_tf32(case):
     "case",
     [
         *bench.cases(GateBwdOp),
+        *bench.cases(GateInPlaceBwdOp),
+        *bench.cases(LinearSumFwdOp),
         *bench.cases(GatedLinearBwdOp),
         *bench.cases(QKVLinearBwdOp),
         *bench.cases(ScaledLinearFwdOp),

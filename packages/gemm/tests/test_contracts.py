@@ -20,5 +20,6 @@ TestContracts = contract_tests(
         **dict.fromkeys(("GatedLinearFwdOp", "QKVLinearFwdOp"), PADDED),
         **dict.fromkeys(("LinearCrossEntropyFwdOp", "LinearLogProbsFwdOp", "LinearLogProbsBwdOp"), LOGITS),
     },
+    inert={"LinearCrossEntropyFwdOp.chunk_size": "it only trades memory for speed"},
     nightly=[r"new_lengths\[(BmmFP8|GemmW4A8).*-all"],
 )

@@ -113,6 +113,15 @@ def test_the_epilogue_keeps_float32(k):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("k", [516, 2052])
+def test_one_row_is_a_gemv(k):
+    op = LinearFwdOp("gelu")
+    inputs = [normal(1, k), normal(67, k), normal(67), normal(1, 67)]
+    accuracy.expect(op.reference, inputs).check(op(*inputs))
+    assert op.last_call.kernels == ("gemv",)
+
+
+@pytest.mark.gpu
 def test_a_batch_and_a_matrix_that_it_shares(precision):
     a, b = normal(5, 33, 600, precision=precision), normal(600, 24, precision=precision).expand(5, -1, -1)
     check(bmm(a, b), a.double() @ b.double(), a, b)

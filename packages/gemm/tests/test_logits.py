@@ -81,6 +81,18 @@ def test_log_probs(device, softcap, temperature):
     accuracy.expect(lambda *given: with_gradients(theirs, *given), given).check(with_gradients(ours, *given))
 
 
+@pytest.mark.parametrize("chunk_size", [1, 101, 4096])
+def test_any_chunk_size(device, chunk_size):
+    x, weight, labels = inputs_of(device, min(3 * chunk_size, 257), 4296, 72)
+
+    def loss_by(function):
+        return lambda *given: with_gradients(lambda x, weight: (function(x, weight),), *given)
+
+    theirs = loss_by(lambda x, weight: functional.cross_entropy(scores_of(x, weight, None), labels))
+    ours = loss_by(lambda x, weight: gemm.linear_cross_entropy(x, weight, labels, chunk_size=chunk_size))
+    accuracy.expect(theirs, [x, weight]).check(ours(x, weight))
+
+
 def test_reductions_and_a_second_backward_pass(device):
     x, weight, labels = inputs_of(device, 10, 4296, 72)
     x.requires_grad_(), weight.requires_grad_()
@@ -129,6 +141,7 @@ def test_a_token_has_the_same_log_probability_in_any_batch(device):
         ({"reduction": "sum", "num_items_in_batch": 3}, "num_items_in_batch"),
         ({"softcap": 0.0}, "softcap"),
         ({"label_smoothing": 1.5}, "label_smoothing"),
+        ({"chunk_size": 0}, "chunk_size"),
     ],
 )
 def test_bad_options_are_refused(options, message):
@@ -173,7 +186,7 @@ from tileops import gemm
 for classes, hidden in (4296, 72), (203, 36):
     x, weight = (torch.randn(rows, hidden).bfloat16().cuda().requires_grad_() for rows in (37, classes))
     labels = torch.tensor([classes - 1, -100, classes, 0, -1] * 7 + [0, classes - 1]).cuda()
-    gemm.linear_cross_entropy(x, weight, labels).backward()
+    gemm.linear_cross_entropy(x, weight, labels, chunk_size=20).backward()
 torch.cuda.synchronize()
 """)
 
@@ -185,7 +198,7 @@ def llama_head(trains_weight):
     return x, weight, torch.empty(8192, dtype=torch.int64, device="meta")
 
 
-@pytest.mark.parametrize(("trains_weight", "gemms", "gib"), [(True, 3, 1.2), (False, 2, 0.2)])
+@pytest.mark.parametrize(("trains_weight", "gemms", "gib"), [(True, 4, 1.2), (False, 2, 0.2)])
 def test_a_step_of_llama_takes_little_beyond_its_gradients(trains_weight, gemms, gib):
     inputs = llama_head(trains_weight)
     with building_for(stated_facts(90), compile=False), dispatch.eager(), Watch() as watch:

@@ -21,6 +21,7 @@ from tileops.gemm.functional import (
     linear,
     linear_cross_entropy,
     linear_log_probs,
+    linear_sum,
     lora_linear,
     matmul,
     mm,
@@ -44,6 +45,7 @@ from tileops.gemm.ops.grouped import (
 )
 from tileops.gemm.ops.int4 import GemmW4A8FwdOp, GemmW4A16FwdOp, RepackInt4FwdOp
 from tileops.gemm.ops.linear import LinearActBwdOp, LinearBwdOp, LinearFwdOp
+from tileops.gemm.ops.linear_sum import LinearSumFwdOp
 from tileops.gemm.ops.logits import (
     LinearCrossEntropyBwdOp,
     LinearCrossEntropyFwdOp,
@@ -53,6 +55,7 @@ from tileops.gemm.ops.logits import (
 from tileops.gemm.ops.lora import LoRALinearBwdOp, LoRALinearFwdOp, ScaledLinearFwdOp
 from tileops.gemm.ops.projections import (
     GateBwdOp,
+    GateInPlaceBwdOp,
     GatedLinearBwdOp,
     GatedLinearFwdOp,
     QKVLinearBwdOp,
@@ -68,6 +71,7 @@ __all__ = [
     "FusedGemvFwdOp",
     "FusedGemvW4A16FwdOp",
     "GateBwdOp",
+    "GateInPlaceBwdOp",
     "GatedLinearBwdOp",
     "GatedLinearFwdOp",
     "GemmBwdOp",
@@ -91,6 +95,7 @@ __all__ = [
     "LinearFwdOp",
     "LinearLogProbsBwdOp",
     "LinearLogProbsFwdOp",
+    "LinearSumFwdOp",
     "LoRALinearBwdOp",
     "LoRALinearFwdOp",
     "QKVLinearBwdOp",
@@ -115,6 +120,7 @@ __all__ = [
     "linear",
     "linear_cross_entropy",
     "linear_log_probs",
+    "linear_sum",
     "lora_linear",
     "matmul",
     "mm",

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tileops.core import shared_op
 from tileops.gemm.ops.base import as_matrix, with_axes_of
+from tileops.gemm.kernels.call_spec import MAX_TERMS
 from tileops.gemm.ops.bmm import BmmFwdOp
 from tileops.gemm.ops.coded import BmmFP8FwdOp, EpilogueGranularity, GemmFP8FwdOp, GemmINT8FwdOp, Granularity
 from tileops.gemm.ops.fused_gemv import Activation, FusedGemvFP8FwdOp, FusedGemvFwdOp, FusedGemvW4A16FwdOp
@@ -25,6 +26,7 @@ from tileops.gemm.ops.grouped import (
 )
 from tileops.gemm.ops.int4 import GemmW4A8FwdOp, GemmW4A16FwdOp, Layout, RepackInt4FwdOp
 from tileops.gemm.ops.linear import LinearFwdOp
+from tileops.gemm.ops.linear_sum import LinearSumFwdOp
 from tileops.gemm.ops.logits import LinearCrossEntropyFwdOp, LinearLogProbsFwdOp, SummedCrossEntropy
 from tileops.gemm.ops.lora import LoRALinearFwdOp
 from tileops.gemm.ops.projections import GatedLinearFwdOp, QKVLinearFwdOp
@@ -141,6 +143,15 @@ def qkv_linear(
     return q, k, v
 
 
+def linear_sum(*terms: tuple[Tensor, Tensor], bias: Tensor | None = None, residual: Tensor | None = None) -> Tensor:
+    """The sum of two to four ``linear(input, weight)``, without gradients; see `LinearSumFwdOp`."""
+    if not 2 <= len(terms) <= MAX_TERMS:
+        raise ValueError(f"linear_sum: there must be 2 to {MAX_TERMS} terms, got {len(terms)}")
+    operands = [tensor for x, weight in terms for tensor in (x, weight)]
+    y: Tensor = shared_op(LinearSumFwdOp)(*operands, bias=bias, residual=residual)
+    return y
+
+
 def linear_cross_entropy(
     input: Tensor,
     weight: Tensor,
@@ -152,6 +163,7 @@ def linear_cross_entropy(
     softcap: float | None = None,
     z_loss: float = 0.0,
     num_items_in_batch: int | Tensor | None = None,
+    chunk_size: int | None = None,
 ) -> Tensor:
     """The float32 cross-entropy of ``linear(input, weight)``; see `LinearCrossEntropyFwdOp`.
 
@@ -169,6 +181,7 @@ def linear_cross_entropy(
         softcap=softcap,
         label_smoothing=label_smoothing,
         z_loss=z_loss,
+        chunk_size=chunk_size,
         needs_x=needs[0],
         needs_weight=needs[1],
     )

@@ -117,6 +117,12 @@ def gate_bwd(grad_y: Tensor, gate: Tensor, up: Tensor, *, activation: str) -> tu
     return _BACKWARD[activation](grad_y * up, gate), grad_y * _ACTIVATIONS[activation](gate)
 
 
+def gate_in_place_bwd(grad_y: Tensor, gate: Tensor, up: Tensor, *, activation: str) -> None:
+    results = _ACTIVATIONS[activation](gate) * up, *gate_bwd(grad_y, gate, up, activation=activation)
+    for tensor, result in zip((grad_y, gate, up), results, strict=True):
+        tensor.copy_(result)
+
+
 def _projections_bwd(
     grads: Sequence[Tensor], x: Tensor, weights: Mapping[str, Tensor], needs: Mapping[str, bool]
 ) -> list[Tensor | None]:
@@ -161,6 +167,12 @@ def qkv_linear_bwd(
 
 def scaled_linear_fwd(x: Tensor, weight: Tensor, *, scale: float) -> Tensor:
     return functional.linear(x, weight) * scale
+
+
+def linear_sum_fwd(*inputs: Tensor | None) -> Tensor:
+    *operands, bias, residual = *inputs, *[None] * (10 - len(inputs))
+    x, weight = (torch.cat([one for one in operands[at::2] if one is not None], -1) for at in (0, 1))
+    return linear_fwd(x, weight, bias, residual, activation=None)
 
 
 def lora_linear_fwd(

@@ -40,6 +40,7 @@ def linear_cross_entropy_fwd(
     softcap: float | None,
     label_smoothing: float,
     z_loss: float,
+    chunk_size: int | None,
     needs_x: bool,
     needs_weight: bool,
 ) -> tuple[Tensor | None, ...]:

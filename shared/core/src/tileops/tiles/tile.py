@@ -24,7 +24,8 @@ class OperandTile:
         tensor: The global buffer of three axes, batch first, from which TMA loads it; or None.
         k_major: Whether K is the contiguous axis. If not, ``mn`` is a multiple of 64.
         mn: Its extent on M or N: a multiple of 16, which may be an expression of the program's parameters.
-        k: Its extent on K: a multiple of 16, or of 64 for `end` and `tma.load_operand`.
+        k: Its extent on K: a multiple of 16, or of 64 for `end` and `tma.load_operand`. In float32, which
+            is multiplied as TF32 and needs ``k_major``, an element counts as two.
         offset: Its first byte, in the first stage of its pipeline.
         allocated_mn: The extent for which shared memory is set aside, if that is more than ``mn``.
         packed_dtype: The 8-bit type of which each element holds two, if it does. That needs ``k_major``.

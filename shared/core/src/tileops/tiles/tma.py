@@ -14,24 +14,33 @@ from tileops.tiles.language import Buffer, Expr, T, macro
 from tileops.tiles.tile import SWIZZLE_BYTES, SWIZZLE_ELEMENTS, OperandTile, Tile, _as_operand, address
 
 # Values of the driver's CUtensorMap enums.
-_DATA_TYPES = {"float16": 6, "bfloat16": 9}
+_DATA_TYPES = {"float16": 6, "bfloat16": 9, "float32": 11}  # A load rounds the last to TF32.
 _SWIZZLE_128_BYTES = 3
 _L2_PROMOTION_128_BYTES = 2
 _MAX_BOX_ROWS = 256
 
 
 def tensor_map(
-    data: Expr, dtype: str, shape: Sequence[Expr], strides: Sequence[Expr], box: Sequence[Expr]
+    data: Expr,
+    dtype: str,
+    shape: Sequence[Expr],
+    strides: Sequence[Expr],
+    box: Sequence[Expr],
+    steps: Sequence[int] | None = None,
 ) -> Expr:
-    """Return the descriptor of a 16-bit tensor, with ``strides`` in bytes. A ``box`` 64 wide is swizzled.
+    """Return the descriptor of a tensor, with ``strides`` in bytes. A ``box`` 128 bytes wide is swizzled.
 
     TileLang moves this to the host, so it may depend on nothing but the program's parameters.
+
+    Args:
+        steps: How far apart the elements of the box are on each axis, if they are not adjacent. The box then
+            counts those that it skips too.
     """
-    element_strides = (1,) * len(shape)
-    swizzle = _SWIZZLE_128_BYTES if box[-1] == SWIZZLE_ELEMENTS else 0
+    element_strides = steps or (1,) * len(shape)
+    swizzle = _SWIZZLE_128_BYTES if box[-1] * T.dtype(dtype).bytes == SWIZZLE_BYTES else 0
     return T.create_tma_descriptor(
         *(_DATA_TYPES[dtype], len(shape), data),
-        *(*reversed(shape), *reversed(strides), *reversed(box), *element_strides),
+        *(*reversed(shape), *reversed(strides), *reversed(box), *reversed(element_strides)),
         *(0, swizzle, _L2_PROMOTION_128_BYTES, 0),  # No interleaving, and zeros out of bounds.
     )
 
@@ -41,9 +50,9 @@ def issue_load(descriptor: Expr, coords: Sequence[Expr], pointer: Expr, barrier:
     _issue("tl.tma_load", descriptor, barrier, pointer, *reversed(coords), 0)
 
 
-def issue_store(descriptor: Expr, coords: Sequence[Expr], pointer: Expr) -> None:
-    """Start storing the box of a `tensor_map` at ``coords``."""
-    _issue("tl.tma_store", descriptor, pointer, *reversed(coords), 0, 0)
+def issue_store(descriptor: Expr, coords: Sequence[Expr], pointer: Expr, *, add: bool = False) -> None:
+    """Start storing the box of a `tensor_map` at ``coords``; or with ``add``, adding it to what is there."""
+    _issue("tl.tma_store", descriptor, pointer, *reversed(coords), int(add), 0)
 
 
 def load_operand(
@@ -64,13 +73,19 @@ def load_operand(
 
 
 def store_tile(
-    tensor: Buffer, coords: tuple[Expr, Expr, Expr], box: tuple[int, int], smem: Buffer, offset: Expr
+    tensor: Buffer,
+    coords: tuple[Expr, Expr, Expr],
+    box: tuple[int, int],
+    smem: Buffer,
+    offset: Expr,
+    *,
+    add: bool = False,
 ) -> None:
-    """Start storing a ``box`` from byte ``offset`` of ``smem``. What lies out of bounds is dropped.
+    """`issue_store` of a ``box`` from byte ``offset`` of ``smem``. What lies out of bounds is dropped.
 
     A box that is 64 wide is swizzled in shared memory, and a narrower one is row-major.
     """
-    issue_store(_matrix_map(tensor, *box), coords, address(smem, offset))
+    issue_store(_matrix_map(tensor, *box), coords, address(smem, offset), add=add)
 
 
 @macro

@@ -21,7 +21,14 @@ MAX_N = 256
 """The widest instruction. A wider GEMM takes two, and ptxas cannot mix both kinds in one accumulator."""
 _K = 16
 _FIRST_N = 144  # Of two instructions.
-_PTX_TYPES = {"float16": "fp16", "bfloat16": "bf16", "float8_e4m3fn": "e4m3", "int8": "int8"}
+# Each dtype's name in PTX, and its K of one instruction.
+_PTX_TYPES = {
+    "float16": ("fp16", _K),
+    "bfloat16": ("bf16", _K),
+    "float32": ("tf32", _K // 2),
+    "float8_e4m3fn": ("e4m3", 2 * _K),
+    "int8": ("int8", 2 * _K),
+}
 _UNIT = 16  # Descriptors count in this many bytes.
 _ADDRESS_BITS = 2**18 - 1
 # The high half of every descriptor: the 128-byte swizzle, and the stride between atoms of 8 rows.
@@ -74,13 +81,13 @@ def issue(acc: Buffer, dtype: str, a: Operand | Buffer, b: Operand, accumulate: 
         a: In shared memory; or a fragment, which is ``uint32`` pairs of values in the accumulator's layout.
         accumulate: Whether the result is added to ``acc``, or overwrites it.
     """
-    ptx_type = _PTX_TYPES[dtype]
+    ptx_type, depth = _PTX_TYPES[dtype]
     types = (b.tile.k_major, ptx_type, ptx_type, "int32" if dtype == "int8" else "fp32")
     n = b.tile.mn
     instructions = [(0, n)] if n <= MAX_N else [(0, _FIRST_N), (_FIRST_N, n - _FIRST_N)]
     T.evaluate(T.warpgroup_arrive())
     for k, (column, width) in product(range(0, b.tile.k, _K), instructions):
-        shape = (str(acc.dtype), f"m{M}n{width}k{2 * _K if b.tile.packed_dtype else _K}")
+        shape = (str(acc.dtype), f"m{M}n{width}k{depth}")
         scale_d = T.cast(accumulate, "int32") if k == 0 else 1
         b_and_acc = (*_descriptor_at(b, column, k), acc.data, column // 2, scale_d, 1, 1)
         if isinstance(a, Operand):

@@ -157,6 +157,31 @@ class ScaledGemmFwdInterface(JointGemmFwdInterface):
     """The same, with the accumulator multiplied by ``call.scale`` before the epilogue."""
 
 
+MAX_TERMS = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class GemmSumCall(GemmCall):
+    """The sum of ``terms`` GEMMs, of which ``k`` is the total. ``n`` and each K are multiples of 8."""
+
+    terms: int
+
+
+class GemmSumFwdInterface(KernelInterface):
+    """A sum of GEMMs, with ``call.epilogue`` applied before its one rounding."""
+
+    request = GemmSumCall
+
+    @abstractmethod
+    def forward(
+        self,
+        operands: Sequence[tuple[torch.Tensor, torch.Tensor]],
+        bias: torch.Tensor | None,
+        extra: torch.Tensor | None,
+    ) -> torch.Tensor:
+        """As `FusedGemmFwdInterface`, with a contiguous ``a`` and a ``b`` for each term, and no batch."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class GateCall(CallSpec):
     """A gate and an up projection, with rows of ``width`` values."""
@@ -164,6 +189,7 @@ class GateCall(CallSpec):
     width: int
     activation: str
     dtype: torch.dtype
+    in_place: bool = False
 
 
 class GateBwdInterface(KernelInterface):
@@ -175,7 +201,10 @@ class GateBwdInterface(KernelInterface):
     def forward(
         self, grad_y: torch.Tensor, gate: torch.Tensor, up: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Return two new tensors. The inputs have one shape, and are contiguous and 16-byte aligned."""
+        """Return both gradients. The inputs have one shape, and are contiguous and 16-byte aligned.
+
+        With ``call.in_place`` they overwrite ``gate`` and ``up``, and the product overwrites ``grad_y``.
+        """
 
 
 GROUP = 128
@@ -402,6 +431,7 @@ class LogitsCall(CallSpec):
     temperature: float = 1.0
     label_smoothing: float = 0.0
     z_loss: float = 0.0
+    chunk_size: int | None = None
     needs_x: bool = False
     needs_weight: bool = False
 

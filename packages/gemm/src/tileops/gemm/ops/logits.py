@@ -51,6 +51,7 @@ class LinearCrossEntropyFwdOp(_LogitsOp):
         softcap: With one, a logit becomes ``softcap * tanh(logit / softcap)``.
         label_smoothing: The share of the target that is spread evenly over the classes.
         z_loss: The factor of the squared ``logsumexp`` of a token's logits, which is added to its loss.
+        chunk_size: For how many tokens the logits are held at once. More are faster, up to a few thousand.
     """
 
     kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {"linear_loss": LinearLossKernel}
@@ -59,6 +60,7 @@ class LinearCrossEntropyFwdOp(_LogitsOp):
     _: KW_ONLY
     label_smoothing: float = 0.0
     z_loss: float = 0.0
+    chunk_size: int | None = None
     needs_x: bool = True
     needs_weight: bool = True
 

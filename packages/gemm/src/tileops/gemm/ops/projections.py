@@ -73,20 +73,39 @@ class QKVLinearFwdOp(DenseGemmOp):
         return tuple(with_axes_of(x, result) for result in results)
 
 
-class GateBwdOp(Op):
-    """The gradients of ``gate`` and ``up``, given that of ``activation(gate) * up``."""
-
+class _GateOp(Op):
     kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {"gate_grad": GateGradKernel}
     interfaces: ClassVar[Mapping[str, type[KernelInterface]]] = {"gate": GateBwdInterface}
 
     activation: str = "silu"
 
-    def forward(self, grad_y: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+    def _kernel(self, gate: Tensor, *, in_place: bool) -> Kernel:
         call = GateCall(
-            width=gate.shape[-1], activation=self.activation, dtype=gate.dtype, device=gate.device
+            width=gate.shape[-1],
+            activation=self.activation,
+            dtype=gate.dtype,
+            in_place=in_place,
+            device=gate.device,
         )
-        grads: tuple[Tensor, Tensor] = self.kernel_for("gate", call)(grad_y, gate, up)
+        return self.kernel_for("gate", call)
+
+
+class GateBwdOp(_GateOp):
+    """The gradients of ``gate`` and ``up``, given that of ``activation(gate) * up``."""
+
+    def forward(self, grad_y: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+        grads: tuple[Tensor, Tensor] = self._kernel(gate, in_place=False)(grad_y, gate, up)
         return grads
+
+
+class GateInPlaceBwdOp(_GateOp):
+    """`GateBwdOp` that overwrites ``gate`` and ``up`` with their gradients.
+
+    ``grad_y`` becomes ``activation(gate) * up``, which the gradient of the next layer's weight needs.
+    """
+
+    def forward(self, grad_y: Tensor, gate: Tensor, up: Tensor) -> None:
+        self._kernel(gate, in_place=True)(grad_y, gate, up)
 
 
 class _ProjectionsBwdOp(TensorCoreOp):

@@ -265,6 +265,20 @@ GateBwdOp:
   workloads:
     - {L: [4096], N: 12288, T: bfloat16, label: qwen3-8b-4096}
 
+GateInPlaceBwdOp:
+  <<: *op
+  signature:
+    forall: {L: Shape, N: Dim, T: *half}
+    params: {activation: *gate}
+    inputs:
+      grad_y: &overwritten {<<: *outputs, mutated: true}
+      gate: *overwritten
+      up: *overwritten
+    outputs: {}
+  roofline: {flops: "0"}
+  workloads:
+    - {L: [8192], N: 6144, T: bfloat16, label: qwen3-1.7b-8192}
+
 GatedLinearBwdOp:
   <<: *op
   signature:

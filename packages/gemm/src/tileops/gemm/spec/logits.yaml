@@ -32,10 +32,17 @@ LinearCrossEntropyFwdOp:
   <<: *op
   signature:
     forall: {<<: *forall, T: "DType[bfloat16]"}
-    params: {<<: *params, label_smoothing: *zero, z_loss: *zero, needs_x: *wanted, needs_weight: *wanted}
+    params:
+      <<: *params
+      label_smoothing: *zero
+      z_loss: *zero
+      chunk_size: {type: int | None, default: null, kw_only: true}
+      needs_x: *wanted
+      needs_weight: *wanted
     inputs: *inputs
     outputs: {total: *scalar, count: *scalar, grad_x: *grad_x, grad_weight: *grad_weight}
-    shape_rules: [*sizes, *ignored, *capped, 0 <= label_smoothing <= 1, z_loss >= 0]
+    shape_rules:
+      [*sizes, *ignored, *capped, 0 <= label_smoothing <= 1, z_loss >= 0, not present(chunk_size) or 0 < chunk_size < 2**24]
   roofline: *three_gemms
   workloads:
     - *qwen

@@ -77,3 +77,34 @@ LoRALinearBwdOp:
       2 * prod(L) * (N * K * (needs_x + needs_weight) + R * K * (needs_x + needs_lora_a + needs_lora_b)
       + R * N * (max(needs_x, needs_lora_a) + needs_lora_b))
   workloads: *workloads
+
+LinearSumFwdOp:
+  <<: *op
+  signature:
+    forall: {L: Shape, N: Dim, K0: Dim, K1: Dim, K2: Dim, K3: Dim, T: "DType[float16 | bfloat16]"}
+    splits: [L]
+    inputs:
+      x0: {dtype: T, shape: "[*L, K0]"}
+      weight0: {dtype: T, shape: "[N, K0]"}
+      x1: {dtype: T, shape: "[*L, K1]"}
+      weight1: {dtype: T, shape: "[N, K1]"}
+      x2: {dtype: T, shape: "[*L, K2]", optional: true}
+      weight2: {dtype: T, shape: "[N, K2]", optional: true}
+      x3: {dtype: T, shape: "[*L, K3]", optional: true}
+      weight3: {dtype: T, shape: "[N, K3]", optional: true}
+      bias: {dtype: T, shape: "[N]", optional: true}
+      residual: {<<: *y, optional: true}
+    outputs: {y: *y}
+    let:
+      depths: "(K0, K1, K2 if present(x2) else 8, K3 if present(x3) else 8)"
+    shape_rules:
+      - present(x2) == present(weight2) and present(x3) == present(weight3)
+      - present(x2) or not present(x3)
+      - N % 8 == 0
+      - all(k > 0 and k % 8 == 0 for k in depths)
+  roofline:
+    flops: "2 * prod(L) * N * (K0 + K1 + (K2 if present(x2) else 0) + (K3 if present(x3) else 0))"
+  workloads:
+    - {L: [4, 2048], N: 2048, K0: 6144, K1: 16, K2: 6144, K3: 16, some: [x2, weight2, x3, weight3], T: bfloat16, label: qwen3-1.7b-gate-up-gradient-rank-16}
+    - {L: [4, 2048], N: 2048, K0: 2048, K1: 1024, K2: 1024, K3: 8, some: [x2, weight2], T: bfloat16, label: qwen3-1.7b-qkv-gradient}
+    - {L: [4, 2048], N: 6144, K0: 2048, K1: 16, K2: 8, K3: 8, T: bfloat16, label: qwen3-1.7b-up-rank-16}

@@ -20,7 +20,8 @@ class GemmVariant(NamedTuple):
         joint: Whether ``a`` is multiplied by three matrices, as in a QKV projection, with a result for each.
         strided_result: Whether the result and ``extra`` are blocks of larger tensors, and not contiguous.
         scale: A factor of the accumulator.
-        in_place: Whether ``extra`` is the result itself. Only `persistent` and `cp_async` allow that.
+        in_place: Whether the GEMM is added to the result. `persistent` does that by TMA, and `cp_async`
+            takes the result as its ``extra``.
     """
 
     dtype: str
@@ -155,9 +156,9 @@ def make_args(variant: GemmVariant, launch: GemmLaunch) -> GemmArgs:
 
     return GemmArgs(
         variant,
-        a=None if launch.a is None else _operand(variant, launch.a, batch, a_shape, launch.a_strides),
-        b=_operand(variant, b, batch, b_shape, launch.b_strides),
-        up=_operand(variant, launch.extra, batch, (n, k), launch.b_strides) if epilogue.gated else None,
+        a=None if launch.a is None else make_operand(variant, launch.a, batch, a_shape, launch.a_strides),
+        b=make_operand(variant, b, batch, b_shape, launch.b_strides),
+        up=make_operand(variant, launch.extra, batch, (n, k), launch.b_strides) if epilogue.gated else None,
         d=result(d),
         bias=T.make_tensor(bias, (aligned_n,), variant.dtype) if epilogue.bias else None,
         extra=result(launch.extra) if epilogue.extra else None,
@@ -170,9 +171,10 @@ def make_args(variant: GemmVariant, launch: GemmLaunch) -> GemmArgs:
     )
 
 
-def _operand(
+def make_operand(
     variant: GemmVariant, address: Expr, batch: Expr, shape: tuple[Expr, Expr], strides: Strides
 ) -> Buffer:
+    """Return a batch of matrices that are stored in ``shape``."""
     alignment = variant.load_alignment
     rows, columns = shape
     batch_stride, row_stride = strides

@@ -102,7 +102,7 @@ class GemmKernel(Kernel, ScaledGemmFwdInterface):
         total_n = (2 * n if variant.epilogue.gated else n) + sum(other.n for other in further)
         # All weights have one row stride, which one of a single row would not show.
         weight = next((other.b for other in further if other.n > 1), b)
-        a_strides, b_strides = _operand_strides(a, batch), _operand_strides(weight, batch)
+        a_strides, b_strides = operand_strides(a, batch), operand_strides(weight, batch)
         costs = row_cost(a_strides.row), row_cost(b_strides.row)
         if variant.trans_a:
             block = _block_by_k(k, self, batch, m, total_n, costs)
@@ -132,8 +132,8 @@ class GemmKernel(Kernel, ScaledGemmFwdInterface):
         self.kernel.on(launch.a)(*flatten((launch, *further)))
 
 
-def _operand_strides(operand: torch.Tensor, batch: int) -> Strides:
-    """The stride of an axis of one element may be anything."""
+def operand_strides(operand: torch.Tensor, batch: int) -> Strides:
+    """Return an operand's strides. Torch's may be anything on an axis of one element."""
     *_, rows, columns = operand.shape
     return Strides(operand.stride(0) if batch > 1 else 0, operand.stride(-2) if rows > 1 else columns)
 

@@ -29,6 +29,7 @@ from tileops.gemm.kernels.dense.arguments import (
 )
 from tileops.gemm.kernels.dense.base import GemmKernel
 from tileops.gemm.kernels.dense.epilogue import apply_epilogue_at
+from tileops.gemm.kernels.dense.gemv import GemvKernel
 from tileops.gemm.kernels.dense.slices import SlicedLaunch, launch_sliced, steps_of_slice, sum_slices
 from tileops.gemm.kernels.dense.tf32 import GemmTF32Kernel, TF32Config
 from tileops.tiles import Buffer, Expr, T, ceil_div, macro, pin
@@ -85,7 +86,7 @@ class Float32Config:
 
 
 class GemmFloat32Kernel(GemmKernel):
-    """The kernel for every call in float32. On Hopper, it hands large ones in TF32 to `GemmTF32Kernel`."""
+    """The kernel for float32, but for GEMV. On Hopper, it hands large ones in TF32 to `GemmTF32Kernel`."""
 
     def __init__(self, variant: GemmVariant, config: Float32Config, sm_count: int) -> None:
         super().__init__(variant, config, sm_count)
@@ -95,6 +96,8 @@ class GemmFloat32Kernel(GemmKernel):
     def refusal(cls, call: GemmCall) -> str | None:
         if call.dtype != torch.float32:
             return "takes only float32"
+        if GemvKernel.refusal(call) is None:
+            return "leaves one row to gemv"
         return "takes one weight" if call.further or call.epilogue.gated else None
 
     @classmethod

@@ -25,6 +25,7 @@ class GateVariant(NamedTuple):
     activation: str
     vector: int
     pdl: bool
+    in_place: bool
 
 
 class _Arguments(NamedTuple):
@@ -43,17 +44,21 @@ class GateGradKernel(Kernel, GateBwdInterface):
 
     def __init__(self, variant: GateVariant) -> None:
         self.kernel = gate_grad(variant)
-        self._vector = variant.vector
+        self._variant = variant
 
     @classmethod
     def variant_for(cls, call: GateCall) -> GateVariant:
         vector = 1 if call.width % _VECTOR else _VECTOR
-        return GateVariant(dtype_name(call.dtype), call.activation, vector, pdl=call.arch >= 90)
+        return GateVariant(dtype_name(call.dtype), call.activation, vector, call.arch >= 90, call.in_place)
 
     def forward(self, grad_y: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+        vectors = gate.numel() // self._variant.vector
+        if self._variant.in_place:
+            self.kernel.on(gate)(grad_y, gate, up, None, None, vectors)
+            return gate, up
         grad_gate = gate.new_empty(gate.shape)
         grad_up = up.new_empty(up.shape)
-        self.kernel.on(gate)(grad_y, gate, up, grad_gate, grad_up, gate.numel() // self._vector)
+        self.kernel.on(gate)(grad_y, gate, up, grad_gate, grad_up, vectors)
         return grad_gate, grad_up
 
 
@@ -66,26 +71,32 @@ def gate_grad(variant: GateVariant) -> Any:
 def _schedule(variant: GateVariant, args: _Arguments) -> None:
     vector = variant.vector
     inputs = [vectors_at(at, vector, variant.dtype) for at in (args.grad_y, args.gate, args.up)]
-    outputs = [vectors_at(at, vector, variant.dtype) for at in (args.grad_gate, args.grad_up)]
+    outputs = (
+        [inputs[1], inputs[2], inputs[0]]
+        if variant.in_place
+        else [vectors_at(at, vector, variant.dtype) for at in (args.grad_gate, args.grad_up)]
+    )
     with T.Kernel(
         T.cast(ceil_div(args.vectors, _THREADS), "int32"), threads=_THREADS, name="gate_grad"
     ) as cta:
         loaded = T.alloc_local((3, vector), variant.dtype)
-        results = T.alloc_local((2, vector), variant.dtype)
+        results = T.alloc_local((len(outputs), vector), variant.dtype)
 
-        # Past the end, a thread takes the last vector again.
-        index = pin(T.min(T.cast(cta, "int64") * _THREADS + T.get_thread_binding(), args.vectors - 1))
+        index = pin(T.cast(cta, "int64") * _THREADS + T.get_thread_binding())
         wait_for_previous(variant.pdl)
-        for i, tensor in tuple(enumerate(inputs)):
-            for v in T.vectorized(vector):
-                loaded[i, v] = tensor[index, v]
-        for v in T.unroll(vector):
-            grad = upcast(loaded[0, v])
-            gate = pin(saturate(variant.activation, upcast(loaded[1, v])))
-            results[0, v] = T.cast(
-                backpropagate(variant.activation, gate, grad * upcast(loaded[2, v])), variant.dtype
-            )
-            results[1, v] = T.cast(grad * activate(variant.activation, gate), variant.dtype)
-        for i, tensor in tuple(enumerate(outputs)):
-            for v in T.vectorized(vector):
-                tensor[index, v] = results[i, v]
+        if index < args.vectors:
+            for i, tensor in tuple(enumerate(inputs)):
+                for v in T.vectorized(vector):
+                    loaded[i, v] = tensor[index, v]
+            for v in T.unroll(vector):
+                grad = upcast(loaded[0, v])
+                gate = pin(saturate(variant.activation, upcast(loaded[1, v])))
+                up = upcast(loaded[2, v])
+                activated = pin(activate(variant.activation, gate))
+                results[0, v] = T.cast(backpropagate(variant.activation, gate, grad * up), variant.dtype)
+                results[1, v] = T.cast(grad * activated, variant.dtype)
+                if variant.in_place:
+                    results[2, v] = T.cast(activated * up, variant.dtype)
+            for i, tensor in tuple(enumerate(outputs)):
+                for v in T.vectorized(vector):
+                    tensor[index, v] = results[i, v]

@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from tileops.core import Program, program
 from tileops.gemm.kernels.call_spec import GemmCall
 from tileops.gemm.kernels.dense.arguments import GemmArgs, GemmVariant, batch_index, gemm_function
@@ -19,8 +21,7 @@ from tileops.tiles import Buffer, Expr, T, ceil_div, macro, pin
 from tileops.tiles.maths import upcast
 from tileops.tiles.reduce import SUM, WARP_SIZE, warp_reduce_element
 
-_VECTOR = 8
-_LINE_ELEMENTS = 64  # In a cache line.
+_LINE_VECTORS = 8  # In a cache line.
 _MIN_K = 512
 
 
@@ -52,7 +53,8 @@ class GemvKernel(GemmKernel):
             return "needs b stored as (N, K)"
         if call.k < _MIN_K:
             return f"needs K of at least {_MIN_K} to keep its threads busy, got {call.k}"
-        return alignment_refusal(call) or invariance_refusal()
+        is_aligned_float32 = call.dtype == torch.float32 and call.k % 4 == 0
+        return (None if is_aligned_float32 else alignment_refusal(call)) or invariance_refusal()
 
     @classmethod
     def config_for(cls, call: GemmCall) -> GemvConfig:
@@ -84,12 +86,13 @@ def _schedule(launch: GemmArgs, config: GemvConfig) -> None:
     threads = config.threads
     block_n = config.block_n
     unroll = config.unroll
+    vector = _vector_of(launch.variant)
     warps = threads // WARP_SIZE
     columns = launch.output_columns(block_n)
     n_tiles = count_n_tiles(launch, block_n)
     with T.Kernel(launch.batch * n_tiles, threads=threads, name="gemv") as cta:
-        a_values = T.alloc_local((unroll, _VECTOR), launch.variant.dtype)
-        b_values = T.alloc_local((unroll, block_n, _VECTOR), launch.variant.dtype)
+        a_values = T.alloc_local((unroll, vector), launch.variant.dtype)
+        b_values = T.alloc_local((unroll, block_n, vector), launch.variant.dtype)
         acc = T.alloc_local((block_n,), "float32")
         warp_sums = T.alloc_shared((block_n, warps), "float32")
         thread = T.get_thread_binding()
@@ -109,18 +112,18 @@ def _schedule(launch: GemmArgs, config: GemvConfig) -> None:
             acc[r] = 0
 
         # Mainloop. Past the end a thread loads the last vector and drops it, so no load is under a branch.
-        for iteration in T.serial(ceil_div(args.k, unroll * threads * _VECTOR)):
+        for iteration in T.serial(ceil_div(args.k, unroll * threads * vector)):
             for step in T.unroll(unroll):
-                k = T.min((iteration * unroll + step) * threads + thread, (args.k >> 3) - 1) * _VECTOR
+                k = T.min((iteration * unroll + step) * threads + thread, (args.k >> (vector.bit_length() - 1)) - 1) * vector
                 for half in halves:
                     for r in T.unroll(columns):
                         b_row = T.min(first_column + r, args.n - 1)
-                        for v in T.vectorized(_VECTOR):
+                        for v in T.vectorized(vector):
                             b_values[step, half * columns + r, v] = weights[half][b_batch, b_row, k + v]
-                for v in T.vectorized(_VECTOR):
+                for v in T.vectorized(vector):
                     a_values[step, v] = args.a[a_batch, 0, k + v]
             for step in T.unroll(unroll):
-                in_bounds = ((iteration * unroll + step) * threads + thread) * _VECTOR < args.k
+                in_bounds = ((iteration * unroll + step) * threads + thread) * vector < args.k
                 for r in T.unroll(block_n):
                     acc[r] += T.Select(in_bounds, _dot(b_values, a_values, step, r), T.float32(0))
         if config.pdl:
@@ -147,15 +150,20 @@ def _prefetch_weights(
 ) -> None:
     """Prefetch the weights of the first iteration into L2, with a cache line for each thread."""
     columns = args.output_columns(config.block_n)
-    lines_per_row = config.unroll * config.threads * _VECTOR // _LINE_ELEMENTS
+    lines_per_row = config.unroll * config.threads // _LINE_VECTORS
     for step in T.unroll(ceil_div(columns * lines_per_row, config.threads)):
         line = step * config.threads + T.get_thread_binding()
         r = line // lines_per_row
-        k = line % lines_per_row * _LINE_ELEMENTS
+        k = line % lines_per_row * (_LINE_VECTORS * _vector_of(args.variant))
         if r < columns and first_column + r < args.n and k < args.k:
             for weight in weights:
                 T.prefetch_l2(weight[batch, first_column + r, k])
 
 
+def _vector_of(variant: GemmVariant) -> int:
+    return 4 if variant.dtype == "float32" else 8
+
+
 def _dot(b_values: Buffer, a_values: Buffer, step: Expr, row: Expr) -> Expr:
-    return sum(upcast(b_values[step, row, v]) * upcast(a_values[step, v]) for v in range(_VECTOR))
+    vector = int(a_values.shape[1])
+    return sum(upcast(b_values[step, row, v]) * upcast(a_values[step, v]) for v in range(vector))

@@ -10,6 +10,7 @@ Block N is a run-time argument, chosen to fill the last wave. One program thus f
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Protocol
 
 from tileops.core import Program, program
@@ -52,7 +53,7 @@ class PersistentConfig:
 
 
 class VariableK(Protocol):
-    """For a batch of GEMMs that differ in K."""
+    """For a batch of GEMMs that differ in K, or a K that spans several tensors."""
 
     def k_steps(self, batch: Expr) -> Expr:
         """Return to a whole warp how many K steps a tile of that GEMM takes."""
@@ -251,12 +252,13 @@ def _store_tile(
             if T.shuffle_elect(32):
                 row = tile.row + warp * 16
                 column = tile.column + panel * _PANEL
+                store = partial(tma.store_tile, args.d, add=args.variant.in_place)
                 if columns_left >= _PANEL:
-                    tma.store_tile(args.d, (tile.batch, row, column), (16, _PANEL), smem, start)
+                    store((tile.batch, row, column), (16, _PANEL), smem, start)
                 else:
                     for fragment in T.unroll(columns_left // 16, unroll_factor=1):
                         coords = tile.batch, row, column + fragment * 16
-                        tma.store_tile(args.d, coords, (16, 16), smem, start + fragment * _FRAGMENT_BYTES)
+                        store(coords, (16, 16), smem, start + fragment * _FRAGMENT_BYTES)
                 T.tma_store_arrive()
 
 

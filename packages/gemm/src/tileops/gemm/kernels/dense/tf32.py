@@ -9,7 +9,6 @@ into that layout first, where enough rows make up for it.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -41,20 +40,9 @@ from tileops.tiles.tile import SWIZZLE_BYTES, SWIZZLE_ELEMENTS, OperandTile, add
 
 _BLOCK_K = SWIZZLE_BYTES // 4
 _BLOCK_NS = (64, 128, 192, 256)
-_WGMMA_K = 8
 _VECTOR = 4
 _MIN_ROWS_TO_TRANSPOSE = 2048  # The copy takes as long as the GEMM of some 500 rows, at the peak of each.
 _EPILOGUE_REGISTERS = 32  # At a time.
-
-# The fields of a tensor map that differ from those of `tma.tensor_map`, and the rest of them.
-_TFLOAT32 = 11
-_MAP_OPTIONS = (
-    0,
-    3,
-    2,
-    0,
-)  # No interleaving, the 128-byte swizzle and L2 promotion, and zeros out of bounds.
-_DESCRIPTOR_HIGH_HALF = 1 << 62 | 8 * SWIZZLE_BYTES // 16 << 32  # That swizzle, in atoms of 8 rows.
 
 
 @dataclass(frozen=True)
@@ -156,17 +144,13 @@ def _schedule(args: GemmArgs, smem_bytes: int) -> None:
             T.inc_max_nreg(CONSUMER_REGISTERS)
             for iteration in T.serial(cta_tiles):
                 tile = locate_tile(args, cta + iteration * ctas)
-                mainloop.mma(k_steps, acc, _BLOCK_NS, _mma_loop)
+                mainloop.mma(k_steps, acc, _BLOCK_NS)
                 _store_tile(args, tile, acc, warp)
 
 
 def _tensor_map(tile: OperandTile) -> Expr:
-    shape = reversed(list(tile.tensor.shape))
-    strides = reversed([4 * stride for stride in tile.tensor.strides])
-    box = _BLOCK_K, tile.mn, 1
-    return T.create_tma_descriptor(
-        _TFLOAT32, 3, tile.tensor.data, *shape, *strides, *box, 1, 1, 1, *_MAP_OPTIONS
-    )
+    strides = [4 * stride for stride in tile.tensor.strides]
+    return tma.tensor_map(tile.tensor.data, "float32", list(tile.tensor.shape), strides, (1, tile.mn, _BLOCK_K))
 
 
 @macro
@@ -186,37 +170,6 @@ def _load_box(mainloop: Mainloop, tile: OperandTile, coords: tuple[Expr, ...]) -
     pipeline = mainloop.pipeline
     pointer = address(mainloop.smem, pipeline.offset + tile.offset)
     tma.issue_load(_tensor_map(tile), coords, pointer, pipeline.full_barrier)
-
-
-@macro
-def _mma_loop(mainloop: Mainloop, k_steps: Expr, acc: Buffer, width: int) -> None:
-    """One K step stays in flight while the next is issued."""
-    pipeline = mainloop.pipeline
-    T.sync_warp()  # This tells ptxas that the warp has converged, so the loop can use uniform registers.
-    for step in T.unroll(k_steps, unroll_factor=1):
-        pipeline.consumer_wait()
-        _issue_stage(mainloop, acc, width, step > 0)
-        T.wait_wgmma(1)  # The previous K step has finished, so its stage is free.
-        if step > 0:
-            pipeline.consumer_release_previous()
-        pipeline.advance()
-    T.wait_wgmma(0)
-    T.warpgroup_fence_operand(acc, num_regs=width // 2)
-    pipeline.consumer_release_previous()
-
-
-def _issue_stage(mainloop: Mainloop, acc: Buffer, width: int, accumulate: Expr) -> None:
-    stage_bytes = (BLOCK_M + width) * SWIZZLE_BYTES
-    instruction = partial(T.ptx_wgmma_ss, "float32", f"m{wgmma.M}n{width}k{_WGMMA_K}", True, True)
-    T.evaluate(T.warpgroup_arrive())
-    for k in range(0, _BLOCK_K, _WGMMA_K):
-        descriptors = []
-        for first in mainloop.descriptors:
-            low_half = wgmma.advance_descriptor(first, mainloop.pipeline.stage, stage_bytes) + k // _VECTOR
-            descriptors += [T.uint64(_DESCRIPTOR_HIGH_HALF), T.cast(low_half, "uint32")]
-        scale_d = T.cast(accumulate, "int32") if k == 0 else 1
-        T.evaluate(instruction("tf32", "tf32", "fp32", *descriptors, acc.data, 0, scale_d, 1, 1))
-    T.evaluate(T.warpgroup_commit_batch())
 
 
 @macro

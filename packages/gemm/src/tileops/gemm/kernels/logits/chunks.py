@@ -2,7 +2,7 @@
 
 For each chunk, a GEMM writes the logits, and `rows` reduces them and overwrites them with their gradients. A
 second GEMM then gives those rows of the input's gradient, and a third adds to the weight's in place, all but
-the `label_terms`.
+the `label_terms`. The first chunk overwrites it.
 
 The GEMMs are `persistent`, or `cp_async` where TMA cannot serve. Nothing is chosen by the token count.
 """
@@ -53,20 +53,28 @@ class _Gemm(NamedTuple):
         return self.kernel_type(self.variant, self.config, self.sm_count)
 
 
+class _Gemms(NamedTuple):
+    """Those of a chunk; None for one that is not needed."""
+
+    logits: _Gemm
+    for_x: _Gemm | None
+    for_weight: _Gemm | None
+    onto_weight: _Gemm | None
+
+
 def _chunk_rows(classes: int) -> int:
     return max(_CHUNK_BYTES // (2 * classes) // BLOCK_M * BLOCK_M, _MIN_CHUNK_ROWS)
 
 
-def _gemms(call: LogitsCall) -> tuple[_Gemm, _Gemm | None, _Gemm | None]:
-    """Return those of the logits, the input's gradient and the weight's; None for one that is not needed."""
+def _gemms(call: LogitsCall, rows: int) -> _Gemms:
     is_aligned = call.classes % _VECTOR == call.hidden % _VECTOR == 0
     kernel_type = GemmTMAKernel if call.arch == 90 and is_aligned else GemmCpAsyncKernel
 
-    def gemm(of: GemmCall) -> _Gemm:
-        variant = kernel_type.variant_for(of)._replace(in_place=of.epilogue.extra)
+    def gemm(of: GemmCall, in_place: bool = False) -> _Gemm:
+        epilogue = Epilogue(extra=in_place and kernel_type is GemmCpAsyncKernel)
+        variant = kernel_type.variant_for(of)._replace(epilogue=epilogue, in_place=in_place)
         return _Gemm(kernel_type, variant, kernel_type.config_for(of), call.sm_count)
 
-    rows = _chunk_rows(call.classes)
     facts: dict[str, Any] = {
         name: getattr(call, name) for name in ("device", "arch", "sm_count", "smem_budget")
     }
@@ -74,25 +82,23 @@ def _gemms(call: LogitsCall) -> tuple[_Gemm, _Gemm | None, _Gemm | None]:
         m=rows, n=call.classes, k=call.hidden, dtype=call.dtype, trans_a=False, trans_b=True, **facts
     )
     for_x = replace(logits, n=call.hidden, k=call.classes, trans_b=False)
-    for_weight = replace(for_x, m=call.classes, k=rows, trans_a=True, epilogue=Epilogue(extra=True))
-    return (
+    for_weight = replace(for_x, m=call.classes, k=rows, trans_a=True)
+    return _Gemms(
         gemm(logits),
         gemm(for_x) if call.needs_x else None,
         gemm(for_weight) if call.needs_weight else None,
+        gemm(for_weight, in_place=True) if call.needs_weight else None,
     )
 
 
 class _ChunksKernel(Kernel):
     function: Literal["loss", "log_probs"] = "log_probs"
 
-    def __init__(
-        self,
-        gemms: tuple[_Gemm, _Gemm | None, _Gemm | None],
-        variant: RowsVariant,
-        options: tuple[float, ...],
-    ) -> None:
-        self._logits = gemms[0].build()
-        self._for_x, self._for_weight = (None if gemm is None else gemm.build() for gemm in gemms[1:])
+    def __init__(self, rows: int, gemms: _Gemms, variant: RowsVariant, options: tuple[float, ...]) -> None:
+        self._rows = rows
+        self._logits = gemms.logits.build()
+        self._for_x = gemms.for_x and gemms.for_x.build()
+        self._for_weight = [gemm.build() for gemm in (gemms.for_weight, gemms.onto_weight) if gemm]
         self.kernel = logit_rows(variant)
         self._take_terms = take_terms(variant.dtype, variant.label_dtype)
         self._add_terms = add_terms(variant.dtype, variant.label_dtype)
@@ -109,19 +115,20 @@ class _ChunksKernel(Kernel):
             gradients=call.needs_x or call.needs_weight,
         )
         factors = call.softcap or 0, call.temperature, call.label_smoothing, call.z_loss
-        arguments = _gemms(call), variant, (call.ignore_index, *map(float, factors))
+        rows = call.chunk_size or _chunk_rows(call.classes)
+        arguments = rows, _gemms(call, rows), variant, (call.ignore_index, *map(float, factors))
         return arguments, partial(cls, *arguments)
 
     def _run(self, x: Tensor, weight: Tensor, labels: Tensor, first: Tensor, second: Tensor) -> Gradients:
         """Take every chunk through; see `rows.RowsArguments`."""
         classes, hidden = weight.shape
-        tokens, step = labels.numel(), _chunk_rows(classes)
+        tokens, step = labels.numel(), self._rows
         grad_x = None if self._for_x is None else x.new_empty(x.shape)
         grad_weight, terms = None, []
-        if self._for_weight is not None:
-            grad_weight = weight.new_zeros(weight.shape)
-            for program in (self._take_terms, self._add_terms):  # A longer batch is not to compile.
-                program.on(x)
+        if self._for_weight:
+            grad_weight = weight.new_empty(weight.shape) if tokens else weight.new_zeros(weight.shape)
+            for program in (self._for_weight[1].kernel, self._take_terms, self._add_terms):
+                program.on(x)  # A longer batch is not to compile.
         if grad_weight is not None and tokens > step:  # One chunk is rounded only once as it is.
             spans = x.new_zeros(classes, 2, dtype=torch.int32)
             terms = flatten(LabelTerms(labels, x.new_empty(tokens), spans, tokens, classes, self._options[0]))
@@ -135,10 +142,10 @@ class _ChunksKernel(Kernel):
             self.kernel.on(x)(logits, *by_row, len(rows), classes, *self._options)
             if self._for_x is not None and grad_x is not None:
                 self._for_x.run(logits, weight, grad_x.view(tokens, hidden)[chunk], None, None)
-            if self._for_weight is not None and grad_weight is not None:
+            if grad_weight is not None:
                 if terms:
                     self._take_terms.on(x)(*terms, logits, start, len(rows))
-                self._for_weight.run(logits, rows, grad_weight, None, grad_weight)
+                self._for_weight[start > 0].run(logits, rows, grad_weight, None, grad_weight)
         if terms:
             self._add_terms.on(x)(*terms, x, grad_weight, hidden)
         return grad_x, grad_weight
