@@ -9,8 +9,10 @@ import pytest
 import torch
 
 from tileops.core import Op, Program, stated_facts
+from tileops.core.planned import Planned
 from tileops.core.program import programs_for
 from tileops.transformers import building, patch
+from tileops.transformers.training.projection import Gradients, Projection
 
 IDS = torch.randint(512, (2, 24), generator=torch.Generator().manual_seed(0))
 
@@ -47,6 +49,7 @@ def calls(monkeypatch):
         return call(op, *inputs)
 
     monkeypatch.setattr(Op, "__call__", counting)
+    monkeypatch.setattr(Planned, "__call__", lambda planned, *given: planned._function(*given))
     return counts
 
 
@@ -81,7 +84,7 @@ def test_float32_adapters_under_autocast(tiny, device, calls):
     calls.clear()
     with torch.autocast(device, torch.bfloat16):
         found = gradients(model)
-    assert calls["SwiGLUBwdOp"] == 2
+    assert calls["GateInPlaceBwdOp"] == 2
     assert not calls["LoRALinearFwdOp"]
     for name, true in truth.items():
         assert found[name].dtype == torch.float32
@@ -100,6 +103,42 @@ def test_checkpointing_changes_no_bit_and_skips_the_last_gemm(tiny, device, call
     assert all(map(torch.equal, plain.values(), gradients(model).values()))
     assert calls["LinearFwdOp"] - linears == 6
     assert calls["GQADenseDropoutBwdOp"] == 2
+
+
+def test_a_second_backward_pass_gives_the_same_gradients(tiny, device):
+    model = tiny("qwen3", device, num_hidden_layers=1).train()
+    patch(model)
+    loss, weights = model(IDS.to(device), labels=IDS.to(device)).loss, list(model.parameters())
+    first, second = (torch.autograd.grad(loss, weights, retain_graph=retain) for retain in (True, False))
+    assert all(map(torch.equal, first, second))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("has_adapters", [False, True])
+def test_later_steps_run_from_plans_with_the_same_bits(tiny, has_adapters, monkeypatch):
+    model = tiny("qwen3", "cuda")
+    model = with_lora(model, autocast_adapter_dtype=False) if has_adapters else model
+    patch(model)
+    first, *_ = [gradients(model) for _ in range(4)]
+    for name in "forward", "to_rank":
+        monkeypatch.setattr(Projection, name, None)
+    monkeypatch.setattr(Gradients, "of", None)
+    assert all(map(torch.equal, first.values(), gradients(model).values()))
+
+
+@pytest.mark.gpu
+def test_a_long_sequence_has_the_same_bits_if_torch_is_asked_for_them(tiny, monkeypatch):
+    model, ids = tiny("qwen3", "cuda", num_hidden_layers=1).train(), IDS.cuda().repeat(1, 90)
+    patch(model)
+
+    def step():
+        loss = model(ids, labels=ids, use_cache=False).loss
+        return torch.autograd.grad(loss, model.model.layers[0].self_attn.q_proj.weight)[0].float()
+
+    any_order = step()
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
+    assert torch.equal(step(), step())
+    assert (step() - any_order).norm() < 2**-6 * any_order.norm()
 
 
 def test_a_layer_keeps_no_norms_output_nor_the_gates_product(tiny):

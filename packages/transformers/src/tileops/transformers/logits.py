@@ -20,6 +20,9 @@ from tileops.transformers.support import is_autocast_enabled, is_plain_tensor, i
 HEAD = "_tileops_head"
 """The attribute that marks the last linear layer of a model with the hooks."""
 _call = threading.local()
+# A chunk of logits is freed before the backward pass allocates the gradients, so it may be large.
+_CHUNK_BYTES = 1280 * 2**20
+_CHUNK_STEP = 512
 
 
 class LazyLogits:
@@ -48,6 +51,7 @@ class LazyLogits:
             ignore_index=ignore_index,
             reduction=reduction,
             softcap=softcap,
+            chunk_size=max(_CHUNK_BYTES // (2 * classes) // _CHUNK_STEP, 1) * _CHUNK_STEP,
         )
 
     def tensor(self) -> Tensor:

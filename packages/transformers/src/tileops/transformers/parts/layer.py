@@ -39,7 +39,7 @@ class DecoderLayer(Replacement):
         elif (
             not given and _is_training(x, named) and (attended := _train_attention(own, x, named)) is not None
         ):
-            return _train_feed_forward(own["post_attention_layernorm"], own["mlp"], attended, x.shape)
+            return _train_feed_forward(own["post_attention_layernorm"], own["mlp"], attended)
         return original_forward(self)(self, x, *given, **named)
 
 
@@ -106,20 +106,18 @@ def _train_attention(own: dict[str, Any], x: Tensor, named: dict[str, Any]) -> T
     function = rotary.attention_function(module, named.get("position_embeddings"))
     if scale is None or layers is None or function is None:
         return None
-    *projected, residual = training.after_norm(scale, x.flatten(0, 1), layers[:3])
-    heads = [one.view(*x.shape[:2], -1, module.head_dim) for one in projected]
+    *heads, residual = training.to_heads(scale, x, layers[:3], module.head_dim)
     tables, mask = named.pop("position_embeddings"), named.pop("attention_mask", None)
     out, _ = rotary.attend(module, function, heads, tables, mask, named.pop(rotary.CACHE, None), named)
-    return training.add_to(layers[3], out.reshape(len(residual), -1), residual)
+    return training.from_heads(layers[3], out, residual)
 
 
-def _train_feed_forward(before: Any, module: Any, x: Tensor, shape: torch.Size) -> Any:
+def _train_feed_forward(before: Any, module: Any, x: Tensor) -> Any:
     if runs_as(module, mlp.GatedMLP) and activation_of(module._modules[form_of(type(module))]) == "silu":
         scale = norm.as_fused(before, x.dtype)
         layers = _projections(module, x, "gate_proj", "up_proj", "down_proj")
         if scale is not None and layers is not None:
-            return training.feed_forward(scale, x, layers).view(shape)
-    x = x.view(shape)
+            return training.feed_forward(scale, x, layers)
     return x + module(before(x))
 
 
@@ -129,10 +127,10 @@ def _projections(module: nn.Module, x: Tensor, *names: str) -> list[training.Pro
     for name in names:
         layer: Any = module._modules.get(name)
         if runs_as(layer, lora.LoRALinear) and (adapted := lora.as_projection(layer, x)) is not None:
-            tensors: Any = [
-                one if one is None or one.dtype == x.dtype else one.to(x.dtype) for one in adapted[:4]
-            ]
-            found.append(training.Projection._make([*tensors, adapted.scale]))
+            if any(one is not None and one.dtype != x.dtype for one in adapted[:4]):
+                tensors = [None if one is None else one.to(x.dtype) for one in adapted[:4]]
+                adapted = training.Projection._make([*tensors, adapted.scale])
+            found.append(adapted)
         elif (plain := _weights(module, x, name)) is not None:
             found.append(training.Projection(*plain[0]))
         else:

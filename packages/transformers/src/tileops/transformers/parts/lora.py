@@ -28,38 +28,50 @@ class LoRALinear(Replacement):
 
 
 def as_projection(module: Any, x: Tensor) -> Projection | None:
-    """Return a patched layer's tensors, if the ops can compute it for this input."""
+    """Return a patched layer's tensors, if the ops can compute it for this input.
+
+    It reads the modules' own dicts, since their ``__getattr__`` takes as long as a launch.
+    """
     name = _plain_adapter(module)
     if name is None:
         return None
     own = module._modules
-    base, a, b = own["base_layer"], own["lora_A"][name], own["lora_B"][name]
-    if not (all(is_plain(layer, nn.Linear) for layer in (base, a, b)) and a.bias is b.bias is None):
+    layers = own["base_layer"], own["lora_A"]._modules[name], own["lora_B"]._modules[name]
+    if not all(is_plain(layer, nn.Linear) for layer in layers):
         return None
-    tensors = base.weight, base.bias, a.weight, b.weight
-    is_half = _are_half(x, *[one for one in tensors if one is not None])
-    return Projection(*tensors, float(module.scaling[name])) if is_half else None
+    base, a, b = (_tensors_of(layer) for layer in layers)
+    if a[1] is not None or b[1] is not None or not _are_half(x, base[0], a[0], b[0], base[1]):
+        return None
+    return Projection(*base, a[0], b[0], float(module.scaling[name]))
+
+
+def _tensors_of(layer: Any) -> tuple[Any, Any]:
+    own = layer._parameters
+    return (own["weight"], own["bias"]) if "weight" in own and "bias" in own else (layer.weight, layer.bias)
 
 
 def _plain_adapter(module: Any) -> str | None:
     """Return the one adapter that is active, if it is no variant such as DoRA, and drops nothing out."""
-    names = [name for name in module.active_adapters if name in module.lora_A]
+    own = module._modules
+    names = [name for name in module.active_adapters if name in own["lora_A"]._modules]
     if module.disable_adapters or module.merged or len(names) != 1:
         return None
     name: str = names[0]
-    dropout = module.lora_dropout[name]
+    dropout = own["lora_dropout"]._modules[name]
     keeps_all = is_plain(dropout, nn.Identity) or (is_plain(dropout, nn.Dropout) and not dropout.training)
     is_lora = name not in module.lora_variant and isinstance(module.scaling[name], int | float)
     return name if keeps_all and is_lora else None
 
 
-def _are_half(x: Tensor, *weights: Tensor) -> bool:
+def _are_half(x: Tensor, *weights: Tensor | None) -> bool:
     """Outside autocast, PEFT computes a float32 adapter in float32."""
-    if not all(map(is_plain_tensor, (x, *weights))):
+    tensors = [x, *[one for one in weights if one is not None]]
+    if not all(map(is_plain_tensor, tensors)):
         return False
-    if is_autocast_enabled(x.device):
-        return all(one.dtype in FLOAT_DTYPES for one in (x, *weights))
-    return x.dtype in HALF_DTYPES and all(one.dtype == x.dtype for one in weights)
+    dtypes = {one.dtype for one in tensors}
+    if len(dtypes) == 1 and x.dtype in HALF_DTYPES:
+        return True
+    return is_autocast_enabled(x.device) and all(dtype in FLOAT_DTYPES for dtype in dtypes)
 
 
 def _forms(module: Any) -> list[None]:
