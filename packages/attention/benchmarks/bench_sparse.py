@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tileops import attention, bench
-from tileops.bench.peers import installed, specialist
+from tileops.bench.peers import Filled, installed, per_inputs, specialist
 
 
 def compare(case, peers, **options):
@@ -132,13 +132,61 @@ def flashmla(library, case):
     return peer
 
 
-@pytest.mark.survey(cases=lambda: bench.cases(attention.DSADenseFwdOp))
-def test_sparse_attention_against_specialists(case):
-    def same_output(theirs, ours):
-        """FlashMLA's log-sum-exp leaves out the sinks."""
-        assert (theirs - ours[0][0]).float().norm() < 0.02 * theirs.float().norm()
+def same_output(theirs, ours):
+    """FlashMLA's log-sum-exp leaves out the sinks."""
+    assert (theirs - ours[0]).float().norm() < 0.02 * theirs.float().norm()
 
+
+def sparse_prefills():
+    glm = {"B": 1, "S": 2048, "N": 32768, "R": 64, "D": 576, "L": 2048, "T": torch.bfloat16}
+    glm_case = bench.Case(attention.DSADenseFwdOp, glm, id="glm-5-2048-of-32768", group="workloads")
+    return [*bench.cases(attention.DSADenseFwdOp), glm_case]
+
+
+@pytest.mark.survey(cases=sparse_prefills)
+def test_sparse_attention_against_specialists(case):
     compare(case, installed(case, [flashmla]), check_peer=same_output)
+
+
+def quantized_decode(name, batch, queries, heads, length):
+    """FlashMLA decodes sparsely only from its FP8 rows. Each sequence has pages of its own."""
+    pages = batch * length // 64
+    values = {"B": batch, "S": queries, "R": heads, "D": 576, "X": 656, "L": 2048, "Z": 64, "W": length // 64}
+
+    def contents():
+        latents = torch.randn(64, 512).to(torch.float8_e4m3fn), torch.rand(64, 4), torch.randn(64, 64).bfloat16()
+        return {
+            "kv_cache": torch.cat([part.view(torch.uint8) for part in latents], 1),
+            "block_table": torch.randperm(pages).view(batch, -1),
+            "indices": torch.rand(batch, queries, 1, length).topk(2048).indices.sort().values,
+        }
+
+    values |= {"P": pages, "T": torch.bfloat16, "C": torch.uint8}
+    return Filled(attention.DSAPagedFwdOp, values, contents, id=f"{name}-{batch}x{length}", group="decode")
+
+
+def quantized_decodes():
+    sizes = (64, 1, 128, 8192), (128, 2, 128, 4096), (8, 1, 128, 32768)
+    return [*(quantized_decode("deepseek-v3.2", *size) for size in sizes), quantized_decode("glm-5", 32, 1, 64, 16384)]
+
+
+@specialist("flashmla", *flashmla.modules)
+def flashmla_decode(library, case):
+    """It takes slots, which are looked up outside the timing."""
+    _, _, table, _, indices, _ = case.inputs()
+    slots = table.gather(1, indices.flatten(1).long() // 64).view_as(indices) * 64 + indices % 64
+    schedule, _ = library.get_mla_metadata()
+
+    def peer(q, cache, *_):
+        tensors = q, cache[:, :, None], None, None
+        return library.flash_mla_with_kvcache(*tensors, 512, schedule, is_fp8_kvcache=True, indices=slots[:, :, 0])[0]
+
+    return peer
+
+
+@pytest.mark.survey(cases=quantized_decodes)
+def test_sparse_decode_against_specialists(case):
+    compare(case, installed(case, [flashmla_decode]), check_peer=same_output)
 
 
 @specialist("deepgemm", "vllm.utils.deep_gemm")
@@ -161,3 +209,31 @@ def indexer_prefills():
 @pytest.mark.survey(cases=indexer_prefills)
 def test_indexer_against_specialists(case):
     compare(case, installed(case, [deepgemm]), check_peer=same_in_range)
+
+
+@specialist("deepgemm", "vllm.utils.deep_gemm")
+def deepgemm_paged(library, case):
+    """Its page holds the keys and then their scales. That copy and its schedule are made outside the timing."""
+    *_, table, lengths, _, _ = case.inputs()
+    schedule = library.get_paged_mqa_logits_metadata(lengths[:, None], 64, library.get_num_sms())
+
+    @per_inputs
+    def pages(k_cache, k_scale_cache):
+        parts = (tensor.view(torch.uint8).flatten(1) for tensor in (k_cache, k_scale_cache))
+        return torch.cat([*parts], 1).view(len(k_cache), 64, 1, -1)
+
+    def peer(q, k_cache, k_scale_cache, weights, table, lengths, *_):
+        inputs = (q[:, None], None), pages(k_cache, k_scale_cache), weights, lengths[:, None], table
+        return library.fp8_fp4_paged_mqa_logits(*inputs, schedule, 64 * table.shape[1])
+
+    return peer
+
+
+def indexer_decodes():
+    cases = bench.cases(attention.FP8LightningIndexerPagedFwdOp)
+    return [case for case in cases if case.binding.indices["B"] == case.binding.indices["S"]]
+
+
+@pytest.mark.survey(cases=indexer_decodes)
+def test_paged_indexer_against_specialists(case):
+    compare(case, installed(case, [deepgemm_paged]), check_peer=same_in_range)

@@ -43,6 +43,9 @@ def test_top_k_is_exact(top_k, device):
     found = watched(attention.top_k_select, logits, starts, ends, top_k)
     values = [row.tolist() for row in rows]
     assert found[0].tolist() == [[best_of(row, *span, top_k) for row in values] for span in ranges]
+    # With one key head the rows are contiguous, and here each has another alignment.
+    by_head = logits.permute(3, 1, 2, 0).contiguous(), starts.repeat(len(rows), 1), ends.repeat(len(rows), 1)
+    assert torch.equal(attention.top_k_select(*by_head, top_k), found.transpose(0, 2))
 
 
 @pytest.mark.parametrize(("groups", "heads", "is_scaled"), [(1, 64, True), (2, 8, False), (1, 32, True)])
