@@ -2,6 +2,7 @@
 
 A row in channels last has cuDNN in channels first as a peer too, on copies that are made before the timing.
 So its ratio is against cuDNN in the format best for it. One in channels first has only peers in that format.
+In float32 both sides have full precision, or both TF32.
 """
 
 import pytest
@@ -10,6 +11,7 @@ from torch.nn import functional
 
 from tileops import bench
 from tileops.convolution import Conv1dFwdOp, Conv2dFwdOp, Conv3dFwdOp, ConvBwdOp, ConvFwdOp
+from tileops.core import accuracy
 
 FORWARD = bench.cases(Conv1dFwdOp) + bench.cases(Conv2dFwdOp) + bench.cases(Conv3dFwdOp)
 IN_MEMORY = bench.cases(ConvFwdOp) + bench.cases(ConvBwdOp)
@@ -44,6 +46,18 @@ class ChannelsLast(bench.Case):
     def inputs(self, device="cuda"):
         named = zip(self.binding.inputs, super().inputs(device), strict=True)
         return [channels_last(t) if t is not None and name in self.names else t for name, t in named]
+
+
+class InTF32(ChannelsLast):
+    """A float32 workload on values that TF32 holds, and checked to its precision."""
+
+    def __init__(self, case, names):
+        super().__init__(case, names)
+        self.id += "-tf32"
+        self.reference = lambda *inputs: accuracy.no_finer_than(torch.float16, case.reference(*inputs))
+
+    def inputs(self, device="cuda"):
+        return [None if tensor is None else tensor.half().float() for tensor in super().inputs(device)]
 
 
 def on_copies(function, convert):
@@ -136,10 +150,13 @@ def cudnn_in_memory(case, convert):
     return peer
 
 
-@pytest.mark.parametrize(
-    "case", [*FORWARD, *(ChannelsLast(c, ("x", "weight", "residual")) for c in FORWARD)], ids=str
-)
-def test_forward(case):
+IMAGES = "x", "weight", "residual"
+IN_TF32 = [InTF32(case, IMAGES) for case in FORWARD if case.binding.indices["T"] == torch.float32]
+
+
+@pytest.mark.parametrize("case", [*FORWARD, *(ChannelsLast(c, IMAGES) for c in FORWARD), *IN_TF32], ids=str)
+def test_forward(case, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "tf32" if case in IN_TF32 else "ieee")
     peers = {"cudnn": cudnn_forward(case), "compiled": case.compiled(cudnn_forward(case))}
     if isinstance(case, ChannelsLast):
         peers["cudnn-channels-first"] = on_copies(cudnn_forward(case), channels_first)

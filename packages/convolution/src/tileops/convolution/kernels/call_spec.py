@@ -81,6 +81,7 @@ class ConvCall(CallSpec):
         source_channels: Those of one group, as are ``target_channels``.
         channels_last: The target's memory format.
         pixels: Those of the target, over the whole batch.
+        tf32: Whether float32 operands may be rounded to TF32.
     """
 
     dtype: torch.dtype
@@ -91,6 +92,7 @@ class ConvCall(CallSpec):
     channels_last: bool
     epilogue: Epilogue
     pixels: int
+    tf32: bool = False
 
     @property
     def dynamic_fields(self) -> tuple[str, ...]:

@@ -28,6 +28,12 @@ from tileops.convolution.kernels.weight_grad.split_k import WeightGradTMAKernel
 from tileops.convolution.ops.patches import fold_width, is_row_of_patches
 from tileops.convolution.window import paddings
 from tileops.core import Kernel, KernelInterface, Op, tensor_core_roof
+from tileops.core.symbolic import at_launch
+
+
+def _allows_tf32(_: int = 0) -> bool:
+    """Torch's setting for cuDNN, which is on by default. Given a size, a plan reads it at each call."""
+    return bool(torch.backends.cudnn.conv.fp32_precision == "tf32")  # type: ignore[attr-defined]
 
 
 class ConvolutionOp(Op):
@@ -36,11 +42,8 @@ class ConvolutionOp(Op):
     def roof_key(self) -> str:
         call = self.last_call
         is_depthwise = call.indices["Cin"] == call.indices["Cout"] == self.params["groups"]
-        return (
-            "fp32"
-            if is_depthwise or call.indices["T"] == torch.float32
-            else tensor_core_roof(call.indices["T"])
-        )
+        on_cuda_cores = is_depthwise or (call.indices["T"] == torch.float32 and not _allows_tf32())
+        return "fp32" if on_cuda_cores else tensor_core_roof(call.indices["T"])
 
 
 class _InMemoryOp(ConvolutionOp):
@@ -84,6 +87,7 @@ class _InMemoryOp(ConvolutionOp):
             channels_last=self.channels_last,
             epilogue=epilogue,
             pixels=target.shape[0] * prod(target.shape[2:]),
+            tf32=source.dtype == torch.float32 and bool(at_launch(_allows_tf32, source.shape[0])),
             device=source.device,
         )
 

@@ -9,8 +9,8 @@ from operator import mul
 
 from tileops.convolution.kernels.call_spec import ConvCall
 from tileops.convolution.kernels.common.multistage import gemm_refusal
-from tileops.tiles import Buffer, Expr, T
-from tileops.tiles.tile import SWIZZLE_ELEMENTS
+from tileops.tiles import Buffer, Expr, T, tma
+from tileops.tiles.tile import SWIZZLE_BYTES, SWIZZLE_ELEMENTS
 
 BLOCK_M = 128
 CONSUMER_WARPS = BLOCK_M // 16
@@ -21,28 +21,20 @@ MAX_SIDE = 256
 """The most pixels that a box may span on an axis, with those that a stride skips."""
 _MAX_STRIDE = 4  # So that 64 pixels fit.
 
-# Of the driver's CUtensorMap: the data types; no interleaving, the 128-byte swizzle and promotion, zero fill.
-_DATA_TYPES = {"float16": 6, "bfloat16": 9}
-_MODES = (0, 3, 2, 0)
 
-
-def tma_refusal(call: ConvCall) -> str | None:
+def tma_refusal(call: ConvCall, takes_tf32: bool = False) -> str | None:
     if call.source_channels <= SWIZZLE_ELEMENTS // 2:
         return f"needs over 32 channels in a group of the source, got {call.source_channels}"
     if (stride := max(window.source_stride for window in call.windows)) > _MAX_STRIDE:
         return f"takes strides up to {_MAX_STRIDE}, got {stride}"
-    return gemm_refusal(call, use_wgmma=True)
+    return gemm_refusal(call, use_wgmma=not (takes_tf32 and call.tf32))
 
 
 def image_map(
     image: Buffer, shape: Sequence[Expr], box: Sequence[Expr], strides: Sequence[int] = (1, 1, 1)
 ) -> Expr:
-    """Return the descriptor of a packed image, for boxes of 64 channels whose pixels are ``strides`` apart.
-
-    `tileops.tiles.tma.tensor_map` has no such strides. The driver takes the innermost axis first.
-    """
-    steps = (1, *reversed(strides), 1)
-    spans = map(mul, (SWIZZLE_ELEMENTS, *reversed(box)), steps)
+    """Return the descriptor of a packed image, for boxes of 128 bytes of pixels that are ``strides`` apart."""
+    steps = (1, *strides, 1)
+    spans = list(map(mul, (*box, SWIZZLE_BYTES // image.dtype.bytes), steps))
     pitches = accumulate((T.cast(size, "int64") for size in shape[:0:-1]), mul, initial=image.dtype.bytes)
-    header = _DATA_TYPES[str(image.dtype)], len(shape), image.data
-    return T.create_tma_descriptor(*header, *reversed(shape), *pitches, *spans, *steps, *_MODES)
+    return tma.tensor_map(image.data, str(image.dtype), shape, list(pitches)[::-1], spans, steps)

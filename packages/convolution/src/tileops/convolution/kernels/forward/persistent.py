@@ -1,7 +1,7 @@
 """The persistent, warp-specialized implicit GEMM for Hopper.
 
-One CTA on each SM loops over tiles of 128 channels by a box of up to 256 pixels. For each tap and 64 source
-channels, a producer thread loads the weights and the shifted box by TMA. Two consumer warpgroups, of 64
+One CTA on each SM loops over tiles of 128 channels by a box of up to 256 pixels. For each tap and 128 bytes of
+source channels, a producer thread loads the weights and the shifted box by TMA. Two consumer warpgroups, of 64
 channels each, run WGMMA. The producer runs ahead into the next tile during their epilogue.
 
 The pixels are on WGMMA's N axis, whose length is a run-time choice. So a box can fit an image of any size and
@@ -50,13 +50,12 @@ from tileops.core import program
 from tileops.core.symbolic import at_launch
 from tileops.tiles import Buffer, Expr, T, ceil_div, macro, pin, round_up, tma, wgmma
 from tileops.tiles.arguments import Int32, flatten, prim_func
-from tileops.tiles.host import check_count
+from tileops.tiles.host import VECTOR_BYTES, check_count
 from tileops.tiles.language import vectors_at
 from tileops.tiles.mainloop import Mainloop, make_mainloop
 from tileops.tiles.pipeline import usable_smem
 from tileops.tiles.tile import SWIZZLE_BYTES, SWIZZLE_ELEMENTS, OperandTile, address
 
-_VECTOR = 8
 _BLOCK_NS = tuple(range(16, wgmma.MAX_N + 1, 16))
 _TILE_OVERHEAD = 64  # An estimate, in pixels, of what a tile costs besides them: mostly loading the weights.
 
@@ -99,7 +98,7 @@ class ConvTMAKernel(ImplicitGemmKernel):
     def refusal(cls, call: ConvCall) -> str | None:
         if call.groups > 1 and call.source_channels % SWIZZLE_ELEMENTS:
             return f"needs groups of a multiple of 64 channels, got {call.source_channels}"
-        return tma_refusal(call)
+        return tma_refusal(call, takes_tf32=True)
 
     @classmethod
     def config_for(cls, call: ConvCall) -> PersistentConfig:
@@ -185,14 +184,15 @@ def _box_rows(operands: Operands) -> Expr:
 
 
 def _channel_steps(operands: Operands) -> Expr:
-    return ceil_div(operands.vectors.value, SWIZZLE_ELEMENTS // _VECTOR)
+    return ceil_div(operands.vectors.value, SWIZZLE_BYTES // VECTOR_BYTES)
 
 
 @macro
 def _schedule(args: _Arguments, variant: ConvVariant, config: PersistentConfig) -> None:
     operands = args.operands
-    source = vectors_at(operands.source, _VECTOR, variant.dtype)
-    weight = vectors_at(operands.weight.address, _VECTOR, variant.dtype)
+    vector = VECTOR_BYTES // T.dtype(variant.dtype).bytes
+    source = vectors_at(operands.source, vector, variant.dtype)
+    weight = vectors_at(operands.weight.address, vector, variant.dtype)
     target = Target(variant, operands.target, args.geometry)
     staging = config.smem_bytes - 2 * STAGING_BYTES
     with T.Kernel(args.ctas, threads=THREADS, name="conv_tma") as cta:
@@ -228,13 +228,17 @@ def _load_tile(args: _Arguments, mainloop: Mainloop, tile: _Tile) -> None:
     """A box fills only as many rows as it has. The others keep stale values, whose results are not stored."""
     operands = args.operands
     depth, height, width = tile.phases
-    channels = operands.vectors.value * _VECTOR
+    itemsize = mainloop.a.tensor.dtype.bytes
+    vector = VECTOR_BYTES // itemsize
+    step_channels = SWIZZLE_BYTES // itemsize
+    channels = operands.vectors.value * vector
     weight_map = tma.tensor_map(
         mainloop.a.tensor.data,
         mainloop.a.dtype,
         (operands.groups.value, operands.rows, prod([phase.window.size for phase in tile.phases]), channels),
-        [*[T.max(stride, _VECTOR) * 2 for stride in operands.weight[1:4]], 2],  # TMA takes no stride of 0.
-        (1, _box_rows(operands), 1, SWIZZLE_ELEMENTS),
+        # TMA takes no stride of 0.
+        [*[T.max(stride, vector) * itemsize for stride in operands.weight[1:4]], itemsize],
+        (1, _box_rows(operands), 1, step_channels),
     )
     shape = args.geometry.batch, *args.geometry.source_sizes, operands.groups.value * channels
     source_map = image_map(
@@ -248,7 +252,7 @@ def _load_tile(args: _Arguments, mainloop: Mainloop, tile: _Tile) -> None:
                 tap = pin(filter_tap(tile.phases, (z, y, x)))
                 shifted = source_coords(tile.phases, tile.corner[1:], (z, y, x))
                 for step in T.unroll(_channel_steps(operands), unroll_factor=1):
-                    channel = step * SWIZZLE_ELEMENTS
+                    channel = step * step_channels
                     load(
                         (tile.group, tile.row, tap, channel),
                         (tile.corner[0], *shifted, tile.group * channels + channel),
@@ -297,7 +301,7 @@ def _consume(
                     T.min(part * WARPGROUP + T.get_thread_binding() % WARPGROUP, columns - 1)
                 )
                 if exists:
-                    T.prefetch_l2(target.residual.vectors[offset + channel // _VECTOR, 0])
+                    T.prefetch_l2(target.residual.vectors[offset + channel // target.variant.store_vector, 0])
         mainloop.mma(k_steps, acc, _BLOCK_NS)
         store_tile(target, acc, mainloop.smem, staging, mainloop.warp, (channel, rows), columns, locate)
 
