@@ -35,6 +35,7 @@ from tileops.attention.ops.sparse import (
 )
 from tileops.attention.ops.varlen import GQAVarlenFwdOp, GQAVarlenLseFwdOp
 from tileops.core import shared_op
+from tileops.core.tensors import autocast
 from tileops.tiles import philox
 
 _SDPA = "scaled_dot_product_attention"
@@ -329,12 +330,7 @@ def scaled_dot_product_attention(
         op = partial(_with_dropout, dropout_p, is_causal, scale, enable_gqa)
     if not (isinstance(query, Tensor) and isinstance(key, Tensor) and isinstance(value, Tensor)):
         raise TypeError(f"{_SDPA}: query, key and value must be tensors")
-    if (
-        torch._C._is_any_autocast_enabled()
-        and not query.is_meta
-        and torch.is_autocast_enabled(query.device.type)
-    ):
-        query, key, value = (t.to(torch.get_autocast_dtype(query.device.type)) for t in (query, key, value))
+    query, key, value = autocast(query, key, value)
     if attn_mask is not None:
         attn_mask = _batched_mask(attn_mask, (*query.shape[:-1], *key.shape[-2:-1]))
     if query.dim() == 4:

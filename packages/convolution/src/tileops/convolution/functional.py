@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from tileops.convolution.ops.ranks import Conv1dFwdOp, Conv2dFwdOp, Conv3dFwdOp
 from tileops.core import Op, shared_op
+from tileops.core.tensors import autocast
 
 _Ints = int | Sequence[int]
 
@@ -74,19 +74,5 @@ def _call(
         return _call(
             op, rank, x[None], weight, bias, residual[None] if isinstance(residual, Tensor) else residual
         )[0]
-    inputs = [x, weight, bias, residual]
-    if torch._C._is_any_autocast_enabled():
-        inputs = [_under_autocast(tensor) for tensor in inputs]
-    y: Tensor = op(*inputs)
+    y: Tensor = op(*autocast(x, weight, bias, residual))
     return y
-
-
-def _under_autocast(tensor: Tensor | None) -> Tensor | None:
-    if not isinstance(tensor, Tensor) or tensor.dtype not in (torch.float16, torch.bfloat16, torch.float32):
-        return tensor
-    kind = tensor.device.type
-    return (
-        tensor.to(torch.get_autocast_dtype(kind))
-        if kind != "meta" and torch.is_autocast_enabled(kind)
-        else tensor
-    )

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from tileops.core import shared_op
-from tileops.gemm.ops.base import as_matrix, with_axes_of
+from tileops.core.tensors import autocast, needs_cast
 from tileops.gemm.kernels.call_spec import MAX_TERMS
+from tileops.gemm.ops.base import as_matrix, with_axes_of
 from tileops.gemm.ops.bmm import BmmFwdOp
 from tileops.gemm.ops.coded import BmmFP8FwdOp, EpilogueGranularity, GemmFP8FwdOp, GemmINT8FwdOp, Granularity
 from tileops.gemm.ops.fused_gemv import Activation, FusedGemvFP8FwdOp, FusedGemvFwdOp, FusedGemvW4A16FwdOp
@@ -103,7 +104,7 @@ def linear(
 ) -> Tensor:
     """``activation(torch.nn.functional.linear(input, weight, bias)) + residual``; see `LinearFwdOp`."""
     op = shared_op(LinearFwdOp, activation)
-    if residual is not None and _is_cast(residual) and _is_like_output(residual, input, weight):
+    if residual is not None and needs_cast(residual) and _is_like_output(residual, input, weight):
         # The epilogue adds only in the GEMM's dtype, and a residual stream in float32 is to stay in that.
         return residual + _call(op, input, weight, bias)
     return _call(op, input, weight, bias, residual)
@@ -143,7 +144,9 @@ def qkv_linear(
     return q, k, v
 
 
-def linear_sum(*terms: tuple[Tensor, Tensor], bias: Tensor | None = None, residual: Tensor | None = None) -> Tensor:
+def linear_sum(
+    *terms: tuple[Tensor, Tensor], bias: Tensor | None = None, residual: Tensor | None = None
+) -> Tensor:
     """The sum of two to four ``linear(input, weight)``, without gradients; see `LinearSumFwdOp`."""
     if not 2 <= len(terms) <= MAX_TERMS:
         raise ValueError(f"linear_sum: there must be 2 to {MAX_TERMS} terms, got {len(terms)}")
@@ -173,7 +176,7 @@ def linear_cross_entropy(
         raise ValueError(f"linear_cross_entropy: reduction must be 'mean' or 'sum', got {reduction!r}")
     if reduction == "sum" and num_items_in_batch is not None:
         raise ValueError("linear_cross_entropy: num_items_in_batch needs reduction='mean', got 'sum'")
-    inputs = _autocast(input), _autocast(weight)
+    inputs = autocast(input, weight)
     needs = [torch.is_grad_enabled() and isinstance(one, Tensor) and one.requires_grad for one in inputs]
     op = shared_op(
         LinearCrossEntropyFwdOp,
@@ -401,25 +404,8 @@ def fused_gemv_int4(
 
 
 def _call(op: Any, *inputs: Tensor | None) -> Tensor:
-    result: Tensor = op(*map(_autocast, inputs)) if torch._C._is_any_autocast_enabled() else op(*inputs)
+    result: Tensor = op(*autocast(*inputs))
     return result
-
-
-def _autocast(tensor: Tensor | None) -> Tensor | None:
-    if tensor is not None and _is_cast(tensor):
-        return tensor.to(torch.get_autocast_dtype(tensor.device.type))
-    return tensor
-
-
-def _is_cast(tensor: object) -> bool:
-    """Return whether autocast is on, and would give an operand of a matmul another dtype."""
-    if not (
-        torch._C._is_any_autocast_enabled() and isinstance(tensor, Tensor) and tensor.is_floating_point()
-    ):
-        return False
-    device = tensor.device.type
-    is_on = device != "meta" and torch.is_autocast_enabled(device)
-    return is_on and tensor.dtype not in (torch.float64, torch.get_autocast_dtype(device))
 
 
 def _is_like_output(residual: Tensor, input: object, weight: object) -> bool:

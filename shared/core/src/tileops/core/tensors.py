@@ -60,3 +60,23 @@ def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
     if is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
         return torch.autocast(device.type, enabled=False)
     return nullcontext()
+
+
+def autocast(*inputs: Any) -> tuple[Any, ...]:
+    """Return the inputs as ``torch.autocast`` would hand them to a matmul."""
+    if not torch._C._is_any_autocast_enabled():
+        return inputs
+    return tuple([t.to(torch.get_autocast_dtype(t.device.type)) if needs_cast(t) else t for t in inputs])
+
+
+def needs_cast(tensor: object) -> bool:
+    """Return whether `autocast` would give it another dtype. What is no tensor is for the op to refuse."""
+    if not (
+        torch._C._is_any_autocast_enabled()
+        and isinstance(tensor, torch.Tensor)
+        and tensor.is_floating_point()
+    ):
+        return False
+    device = tensor.device.type
+    is_on = device != "meta" and torch.is_autocast_enabled(device)
+    return is_on and tensor.dtype not in (torch.float64, torch.get_autocast_dtype(device))
