@@ -22,14 +22,14 @@ def count(text: str) -> int:
     return int(text)
 
 
-def add_card(parser: argparse.ArgumentParser) -> None:
+def add_gpu(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--arch", type=int, help="such as 80 or 90; by default this machine's GPU, or 90")
     parser.add_argument(
         "--sms", type=count, metavar="N", help="the GPU's SMs, if not the usual number for its architecture"
     )
 
 
-def card_of(args: argparse.Namespace) -> DeviceFacts:
+def gpu_of(args: argparse.Namespace) -> DeviceFacts:
     if args.sms and args.sms > _MOST_SMS:
         raise ValueError(f"--sms must be at most {_MOST_SMS}, got {args.sms}")
     if args.arch is None and torch.cuda.is_available():

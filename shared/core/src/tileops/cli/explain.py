@@ -2,7 +2,7 @@
 
 import argparse
 
-from tileops.cli.arguments import add_card, card_of
+from tileops.cli.arguments import add_gpu, gpu_of
 from tileops.cli.calls import one_call, scratch_must_fit
 from tileops.core import BUILTIN, dispatch
 from tileops.core.catalog import op_class
@@ -20,11 +20,11 @@ def main(argv: list[str]) -> int:
     parser.add_argument(
         "settings", nargs="*", metavar="NAME=VALUE", help="an index, a param, dtype=, or OPTIONAL_INPUT=true"
     )
-    add_card(parser)
+    add_gpu(parser)
     args = parser.parse_intermixed_args(argv)
     cls = op_class(args.op)
     binding = one_call(cls.spec, args.settings)
-    facts = card_of(args)
+    facts = gpu_of(args)
     op = cls(**binding.params, target=BUILTIN)
     with scratch_must_fit(binding):
         choices = dispatch.explain(op, *blanks(binding.inputs.values(), "meta"), arch=facts)

@@ -36,7 +36,7 @@ def main(argv: list[str]) -> int:
         parser.error("--train goes with --model, and not with --max-batch or --fp8")
     if args.max_batch and args.max_batch > _MOST_PROMPTS:
         raise ValueError(f"--max-batch must be at most {_MOST_PROMPTS}, got {args.max_batch}")
-    facts, wanted = arguments.card_of(args), by_op(args.calls)
+    facts, wanted = arguments.gpu_of(args), by_op(args.calls)
     if args.backward and not any(cls.spec.backward or cls.spec.composition for cls, _ in wanted):
         parser.error("--backward needs an op that has gradients")
     with arguments.using_cache(args.cache_dir):
@@ -105,7 +105,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "-j", "--jobs", type=arguments.count, metavar="N", help="(default: one a core, up to 16)"
     )
-    arguments.add_card(parser)
+    arguments.add_gpu(parser)
     arguments.add_cache_dir(parser)
     model = parser.add_argument_group("what `generate` needs for a model, at every length")
     model.add_argument(

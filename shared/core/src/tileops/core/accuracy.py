@@ -220,7 +220,7 @@ def at_a_step(result: Callable[[int], torch.Tensor]) -> torch.Tensor:
 def no_finer_than(dtype: torch.dtype, output: torch.Tensor) -> torch.Tensor:
     """Return a reference's ``output``, to be checked by the steps of ``dtype``.
 
-    This is for instructions that keep fewer bits than the output has, such as Hopper's FP8 products.
+    This is for instructions that keep fewer bits than the output has, such as Hopper's FP8 GEMMs.
     """
     if not torch.compiler.is_compiling() and _finding_truth.get():
         vars(output)["stepped_as"] = dtype
@@ -234,7 +234,7 @@ def check(actual: torch.Tensor, truth: torch.Tensor, own: torch.Tensor, name: st
 
 @contextmanager
 def without_tf32() -> Iterator[None]:
-    """Have torch compute fp32 products in fp32."""
+    """Have torch compute fp32 matmuls in fp32."""
     backends: tuple[Any, ...] = (torch.backends.cuda.matmul, torch.backends.cudnn.conv)  # type: ignore[attr-defined]
     lowered = [backend for backend in backends if backend.fp32_precision == "tf32"]
     for backend in lowered:

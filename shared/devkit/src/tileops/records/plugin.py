@@ -130,9 +130,8 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     with ExitStack() as stack:
         children = stack.enter_context(tempfile.NamedTemporaryFile("r", encoding="utf-8"))
         stack.enter_context(pytest.MonkeyPatch.context()).setenv(capture.FILE_VARIABLE, children.name)
-        if (
-            benchmarked_project(item.path) is None
-        ):  # A benchmark watches only the calls that it does not time.
+        # A benchmark watches only the calls that it does not time.
+        if benchmarked_project(item.path) is None:
             stack.enter_context(capture.watching())
         try:
             return (yield)
