@@ -91,8 +91,8 @@ def check_afresh(op: BaseOp, inputs: Inputs) -> CheckedCall:
     present = {at: tensor for at, tensor in enumerate(inputs) if tensor is not None}
     dense = []
     for at, tensor in present.items():
-        if _is_lazy(tensor) or route is Route.TARGET or names[at] not in op.strided_inputs:
-            dense.append((at, _is_lazy(tensor) or not tensor.is_contiguous()))
+        if is_lazy(tensor) or route is Route.TARGET or names[at] not in op.strided_inputs:
+            dense.append((at, is_lazy(tensor) or not tensor.is_contiguous()))
     mutated = tuple(at for at in present if names[at] in binding.mutated)
     for at in mutated:
         axes = zip(present[at].shape, present[at].stride(), strict=True)
@@ -156,7 +156,7 @@ def is_plain(inputs: Inputs, *, modes_count: bool = True) -> bool:
     )
 
 
-def _is_lazy(tensor: torch.Tensor) -> bool:
+def is_lazy(tensor: torch.Tensor) -> bool:
     """Return whether its memory does not hold its values."""
     return tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor()
 

@@ -16,7 +16,7 @@ from torch.autograd import forward_ad
 
 from tileops.core import direct, dispatch
 from tileops.core.base import BaseOp
-from tileops.core.check import CheckedCall, check_afresh
+from tileops.core.check import CheckedCall, check_afresh, is_lazy
 from tileops.core.codegen import MISS, Writer, define, listed, size_name
 from tileops.core.memo import Bounded, Memo
 from tileops.core.stand_in import StandIn
@@ -186,8 +186,11 @@ def trace_function(
     function: Callable[..., Sequence[Any]], inputs: Inputs, checked: CheckedCall | None = None
 ) -> Plan:
     """Return the plan of ``function(*inputs)``. With ``checked``, it is that call of an op."""
-    if any(tensor is not None and not tensor.numel() for tensor in inputs):
-        raise refuse("an input is empty")
+    tensors = [tensor for tensor in inputs if tensor is not None]
+    if any(not tensor.numel() or is_lazy(tensor) for tensor in tensors):
+        raise refuse("an input is empty, or has to be copied")
+    if len({tensor.device for tensor in tensors}) > 1:
+        raise refuse("the inputs are on several devices")
     record = Trace()
     with record.cleanup:
         record.cleanup.callback(tracing.reset, tracing.set(record))

@@ -6,9 +6,11 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from tileops.core import boundary, plan
 from tileops.core.codegen import MISS
+from tileops.core.symbolic import tracing
 from tileops.core.tensors import device_of
 
 _CALLS_AFTER_A_FAILURE = 256
@@ -18,7 +20,7 @@ class Planned:
     """Decorates ``function(settings, *tensors)``, which returns a tuple of tensors or None.
 
     It may only call ops and take views, as its hashable ``settings`` and the tensors' layouts decide. A call
-    that does more, or that autograd has to see, runs as it is written.
+    that does more, or that autograd or a compiler has to see, runs as it is written.
     """
 
     _tune_requested = False  # As a plan asks of an op.
@@ -27,6 +29,8 @@ class Planned:
         self._function = function
 
     def __call__(self, settings: Hashable, *inputs: torch.Tensor | None) -> Any:
+        if is_dynamo_compiling() or tracing.get() is not None:  # It becomes part of another's graph or plan.
+            return self._function(settings, *inputs)
         key = self, settings
         for group in plan.groups.get(key, ()):
             outputs = group.run(self, inputs)
