@@ -17,10 +17,11 @@ from toy_family import (
     TwiceFwdOp,
 )
 
-from tileops.core import BUILTIN, dispatch, per_bucket, set_default_target, token_bucket
+from tileops.core import BUILTIN, dispatch, per_bucket, plan, set_default_target, token_bucket
 from tileops.core.check import check
 from tileops.core.planned import Planned
 from tileops.core.program import _by_address
+from tileops.core.symbolic import setting
 
 CALLS = 40
 forwards = []
@@ -312,3 +313,47 @@ def test_a_function_that_torch_has_a_part_in_runs_as_it_is_written():
     doubled = Planned(lambda _, x: (2 * op(x),))
     for x in torch.randn(CALLS, 3, 4):
         assert torch.equal(doubled(None, x)[0], 2 * x.roll(-1, 0))
+
+
+def test_a_function_gets_the_values_of_a_negated_view():
+    op = ScaleFwdOp()
+    shifted = Planned(lambda _, x: (op(x),))
+    for x in torch.randn(CALLS, 3, 4):
+        assert torch.equal(shifted(None, torch._neg_view(x))[0], -x.roll(-1, 0))
+
+
+def test_a_function_of_tensors_on_several_devices_has_no_plan():
+    op, elsewhere = ScaleFwdOp(), torch.empty(4, device="meta")
+    shifted = Planned(lambda _, x, other: (op(x), other))
+    for x in torch.randn(CALLS, 3, 4):
+        assert torch.equal(shifted(None, x, elsewhere)[0], x.roll(-1, 0))
+    assert (shifted, None) not in plan.groups  # A plan allocates on one device.
+
+
+def test_a_function_within_another_is_part_of_its_plan():
+    op = ScaleFwdOp()
+    inner = Planned(lambda _, x: (op(x),))
+    outer = Planned(lambda _, x: inner(None, *inner(None, *inner(None, x))))
+    for width, rows in itertools.product((4, 8), range(3, 3 + CALLS)):
+        x = torch.randn(rows, width)
+        assert torch.equal(outer(None, x)[0], x.roll(-3, 0))
+    assert len(plan.groups[outer, None]) == len(plan.groups[inner, None]) == 1
+
+
+def test_a_function_compiles_whole():
+    op, x = ScaleFwdOp(), torch.randn(3, 4)
+    shifted = Planned(lambda _, x: (op(x),))
+    compiled = torch.compile(lambda x: shifted(None, x)[0], fullgraph=True, backend="eager")
+    assert torch.equal(compiled(x), x.roll(-1, 0))
+
+
+def test_a_plan_reads_a_setting_at_each_call(monkeypatch):
+    def forward(self, x, bias=None):
+        y = once(self, x)
+        return once(self, y) if setting(lambda: bool(twice)) else y
+
+    once, twice = ScaleFwdOp.forward, []
+    monkeypatch.setattr(ScaleFwdOp, "forward", forward)
+    assert exercise() < CALLS
+    twice.append(None)
+    assert exercise(rows=2) < CALLS

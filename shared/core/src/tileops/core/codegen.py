@@ -118,6 +118,8 @@ class Writer:
         if form == ADDRESS:
             return f"x{operands[0]}.data_ptr()"
         atoms = [self.atom(operand) for operand in operands]
+        if form == CALL and len(operands) == 1:  # A `setting`, which may change whatever the sizes are.
+            return f"{atoms[0]}()"
         if operands and not any(type(one) is Symbol and self._atoms[id(one)] for one in operands):
             return None
         if form == CALL:

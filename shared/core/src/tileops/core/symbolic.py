@@ -200,3 +200,10 @@ def at_launch(function: Callable[..., Any], *numbers: Any) -> Any:
         return Symbol(function(*map(value_of, numbers)), CALL, (function, *numbers))
     finally:
         tracing.reset(token)
+
+
+def setting(read: Callable[[], bool]) -> bool:
+    """Return a global switch, such as torch's for TF32. A plan reads it at each call, as a guard."""
+    value = read()
+    guard(Symbol(value, CALL, (read,)))
+    return value

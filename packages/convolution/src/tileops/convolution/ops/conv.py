@@ -28,11 +28,11 @@ from tileops.convolution.kernels.weight_grad.split_k import WeightGradTMAKernel
 from tileops.convolution.ops.patches import fold_width, is_row_of_patches
 from tileops.convolution.window import paddings
 from tileops.core import Kernel, KernelInterface, Op, tensor_core_roof
-from tileops.core.symbolic import at_launch
+from tileops.core.symbolic import setting
 
 
-def _allows_tf32(_: int = 0) -> bool:
-    """Torch's setting for cuDNN, which is on by default. Given a size, a plan reads it at each call."""
+def _allows_tf32() -> bool:
+    """Torch's setting for cuDNN, which is on by default."""
     return bool(torch.backends.cudnn.conv.fp32_precision == "tf32")  # type: ignore[attr-defined]
 
 
@@ -87,7 +87,7 @@ class _InMemoryOp(ConvolutionOp):
             channels_last=self.channels_last,
             epilogue=epilogue,
             pixels=target.shape[0] * prod(target.shape[2:]),
-            tf32=source.dtype == torch.float32 and bool(at_launch(_allows_tf32, source.shape[0])),
+            tf32=source.dtype == torch.float32 and setting(_allows_tf32),
             device=source.device,
         )
 

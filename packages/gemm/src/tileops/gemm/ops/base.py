@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tileops.core import Kernel, Op, tensor_core_roof
-from tileops.core.symbolic import at_launch
+from tileops.core.symbolic import setting
 from tileops.gemm.kernels.call_spec import Epilogue, GemmCall
 from tileops.gemm.kernels.dense.cp_async import GemmCpAsyncKernel
 from tileops.gemm.kernels.dense.float32 import GemmFloat32Kernel
@@ -71,8 +71,7 @@ def prepare_call(
     for name, shape in (("first", a.shape), ("second", b.shape)):
         longest = max(shape[-2:]) * (shape[0] if len(shape) == 3 else 1)
         check_count(f"the {name} operand of a GEMM", "rows or columns, times any batch", longest)
-    # Given a size, `at_launch` has a plan read the setting at each call, and not only when it is traced.
-    tf32 = a.dtype == torch.float32 and bool(at_launch(lambda _: _allows_tf32(), a.shape[0]))
+    tf32 = a.dtype == torch.float32 and setting(_allows_tf32)
     return GemmCall.of(a, b, trans_a, trans_b, epilogue, tf32), a, b
 
 
