@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from tileops.core import shared_op
-from tileops.gemm.ops.base import as_matrix, with_axes_of
 from tileops.gemm.kernels.call_spec import MAX_TERMS
+from tileops.gemm.ops.base import as_matrix, with_axes_of
 from tileops.gemm.ops.bmm import BmmFwdOp
-from tileops.gemm.ops.coded import BmmFP8FwdOp, EpilogueGranularity, GemmFP8FwdOp, GemmINT8FwdOp, Granularity
 from tileops.gemm.ops.fused_gemv import Activation, FusedGemvFP8FwdOp, FusedGemvFwdOp, FusedGemvW4A16FwdOp
 from tileops.gemm.ops.gemm import GemmFwdOp
 from tileops.gemm.ops.grouped import (
@@ -30,9 +29,17 @@ from tileops.gemm.ops.linear_sum import LinearSumFwdOp
 from tileops.gemm.ops.logits import LinearCrossEntropyFwdOp, LinearLogProbsFwdOp, SummedCrossEntropy
 from tileops.gemm.ops.lora import LoRALinearFwdOp
 from tileops.gemm.ops.projections import GatedLinearFwdOp, QKVLinearFwdOp
+from tileops.gemm.ops.quantized import (
+    BmmFP8FwdOp,
+    EpilogueGranularity,
+    GemmFP8FwdOp,
+    GemmINT8FwdOp,
+    Granularity,
+)
 
 __all__ = [
     "bmm",
+    "fp8_bmm",
     "fp8_linear",
     "fused_gemv",
     "fused_gemv_fp8",
@@ -49,11 +56,13 @@ __all__ = [
     "linear",
     "linear_cross_entropy",
     "linear_log_probs",
+    "linear_sum",
     "lora_linear",
     "matmul",
     "mm",
     "qkv_linear",
     "repack_int4",
+    "w4a8_linear",
 ]
 
 _mm = GemmFwdOp(trans_b=False)
@@ -143,8 +152,10 @@ def qkv_linear(
     return q, k, v
 
 
-def linear_sum(*terms: tuple[Tensor, Tensor], bias: Tensor | None = None, residual: Tensor | None = None) -> Tensor:
-    """The sum of two to four ``linear(input, weight)``, without gradients; see `LinearSumFwdOp`."""
+def linear_sum(
+    *terms: tuple[Tensor, Tensor], bias: Tensor | None = None, residual: Tensor | None = None
+) -> Tensor:
+    """The sum of two to four `linear` layers, without gradients or autocast; see `LinearSumFwdOp`."""
     if not 2 <= len(terms) <= MAX_TERMS:
         raise ValueError(f"linear_sum: there must be 2 to {MAX_TERMS} terms, got {len(terms)}")
     operands = [tensor for x, weight in terms for tensor in (x, weight)]

@@ -35,7 +35,7 @@ class GemmCall(CallSpec):
     Attributes:
         further: The ``n`` of each further weight that ``a`` is multiplied by, as in a QKV projection.
         tf32: Whether float32 operands may be rounded to TF32.
-        scale: A factor of the product; see `ScaledGemmFwdInterface`.
+        scale: A factor of the accumulator; see `ScaledGemmFwdInterface`.
     """
 
     m: int

@@ -55,7 +55,7 @@ class _FusedGemvOp(Op):
 class FusedGemvFwdOp(_FusedGemvOp):
     """``gate(rms_norm(x + x_residual) @ weight.T + bias) + residual`` of one token, and ``x + x_residual``.
 
-    All but the product is optional; the norm applies if there is a ``norm_weight``. Up to three weights count
+    All but the GEMV is optional; the norm applies if there is a ``norm_weight``. Up to three weights count
     as their concatenation, and all have a bias or none.
 
     Args:

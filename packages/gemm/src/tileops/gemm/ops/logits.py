@@ -52,6 +52,7 @@ class LinearCrossEntropyFwdOp(_LogitsOp):
         label_smoothing: The share of the target that is spread evenly over the classes.
         z_loss: The factor of the squared ``logsumexp`` of a token's logits, which is added to its loss.
         chunk_size: For how many tokens the logits are held at once. More are faster, up to a few thousand.
+            The weight's gradient is rounded to its dtype after each chunk, so few tokens lose precision.
     """
 
     kernel_types: ClassVar[Mapping[str, type[Kernel]]] = {"linear_loss": LinearLossKernel}

@@ -25,11 +25,8 @@ _MEMORY_US = 7e-7  # For each element of the operands and the result.
 
 # These are fitted on an H200, to 175 shapes of the sweep.
 _NEXT_CTA_US = 2.0  # Between two CTAs on an SM, in a schedule that is not persistent.
-_ROW_COSTS = {
-    64: 1.0,
-    16: 1.6,
-    1: 2.5,
-}  # Of loading a row, by what divides its pitch: a cache line, a sector.
+# Of loading a row, by what divides its pitch: a cache line, a sector.
+_ROW_COSTS = {64: 1.0, 16: 1.6, 1: 2.5}
 _OUT_OF_BOUNDS_COST = 4
 
 # These two are estimates, and not fitted.

@@ -1,1 +1,1 @@
-"""Dense GEMMs in float16 and bfloat16, with their fused epilogues."""
+"""Dense GEMMs in float16, bfloat16 and float32, with their fused epilogues."""

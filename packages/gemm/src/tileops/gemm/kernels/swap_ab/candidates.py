@@ -25,9 +25,8 @@ _DECODE_GROUP_TOKENS = 10  # Likewise, for a tile of 16.
 # The mean tokens of a group for which unswapped tiles pay. In between, a second tile is too empty.
 _UNSWAPPED_GROUP_TOKENS = range(64, 129)
 _LONG_GROUP_TOKENS = 192
-_NARROW_TOKENS = (
-    33  # From here on, a scale for each token slows a swapped tile more than TMA's padding would.
-)
+# From here on, a scale for each token slows a swapped tile more than TMA's padding would.
+_NARROW_TOKENS = 33
 _LONG_K_STEPS = 64
 _RESERVED_SMEM_BYTES = 1024  # What CUDA keeps for each CTA.
 
