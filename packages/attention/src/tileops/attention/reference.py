@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tileops.attention.reference_dense import gathered, softmax_parts, widened
+from tileops.attention.reference_dense import gathered, softmax_parts, upcast
 from tileops.attention.reference_dense import gqa_dense_bwd as gqa_dense_bwd
 from tileops.attention.reference_dense import gqa_dense_dropout_bwd as gqa_dense_dropout_bwd
 from tileops.attention.reference_dense import gqa_dense_dropout_fwd as gqa_dense_dropout_fwd
@@ -80,7 +80,7 @@ def gqa_varlen_bwd(
     sinks: Tensor | None = None,
     **params: Any,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    wide, found = None if sinks is None else widened(sinks), []
+    wide, found = None if sinks is None else upcast(sinks), []
     padding = (None, slice(int(cu_seqlens_q[-1]), None)), (None, slice(0))  # Those queries have no keys.
     for own, other in [*_sequences(cu_seqlens_q, cu_seqlens_k, every_key=True), padding]:
         saved = out[own], lse[own], None if grad_lse is None else grad_lse[own]
@@ -248,5 +248,5 @@ def merge_attention_states_fwd(
 ) -> tuple[Tensor, Tensor]:
     lses = torch.stack([lse_a, lse_b], -1)
     weights, total, lse = softmax_parts(lses)
-    outs = widened(torch.stack([out_a, out_b], -2)).masked_fill((lses == -math.inf)[..., None], 0)
+    outs = upcast(torch.stack([out_a, out_b], -2)).masked_fill((lses == -math.inf)[..., None], 0)
     return ((weights / total)[..., None] * outs).sum(-2).to(out_a.dtype), lse[..., 0]

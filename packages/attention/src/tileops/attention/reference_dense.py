@@ -13,13 +13,13 @@ _MOST_SCORES = 2**26  # At a time, so that long sequences fit.
 UNLIMITED: Any = {"is_causal": False, "window_size_left": -1, "window_size_right": -1, "softcap": None}
 
 
-def widened(tensor: Tensor) -> Tensor:
+def upcast(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 def _by_head(tensor: Tensor, heads: int) -> Tensor:
     """Return ``(batch, tokens, some heads, size)`` as ``(batch, KV heads, group, tokens, size)``."""
-    return torch.unflatten(widened(tensor), 2, (heads, tensor.shape[2] // heads)).permute(0, 2, 3, 1, 4)
+    return torch.unflatten(upcast(tensor), 2, (heads, tensor.shape[2] // heads)).permute(0, 2, 3, 1, 4)
 
 
 def _by_token(tensor: Tensor) -> Tensor:
@@ -104,7 +104,7 @@ def gqa_dense_lse_fwd(
             sink = sinks.to(scores.dtype).view(*scores.shape[1:3], 1, 1)
             scores = torch.cat([scores, sink.expand(*scores.shape[:-1], 1)], -1)
         weights, total, lse = softmax_parts(scores)
-        rounded = widened(_dropped(weights[..., : k.shape[1]] / total, rows, dropout).to(q.dtype))
+        rounded = upcast(_dropped(weights[..., : k.shape[1]] / total, rows, dropout).to(q.dtype))
         out = torch.einsum("bgrqk,bgkd->bgrqd", rounded, values[:, :, 0])
         if scores.requires_grad:
             # This adds 0, and has autograd see the rounded output, as torch's fused backward passes do.
@@ -165,7 +165,7 @@ def gqa_dense_bwd(
     dropout: tuple[Tensor, float] | None = None,
     **params: Any,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    shared = (widened(grad_out) * widened(out)).sum(-1) - (0 if grad_lse is None else grad_lse)
+    shared = (upcast(grad_out) * upcast(out)).sum(-1) - (0 if grad_lse is None else grad_lse)
     lse = lse.masked_fill(lse == -math.inf, math.inf)
     tensors = (q, k, v, grad_out, shared[..., None], lse[..., None])
     queries, keys, values, grads, means, shifts = (_by_head(tensor, k.shape[2]) for tensor in tensors)
@@ -175,11 +175,11 @@ def gqa_dense_bwd(
         weights = (scores - shifts[..., rows, :]).exp().to(scores.dtype)
         of_weights = torch.einsum("bgrqd,bgkd->bgrqk", grads[..., rows, :], values[:, :, 0])
         of_weights = _dropped(of_weights, rows, dropout)
-        of_scores = widened((weights * (of_weights - means[..., rows, :]) * slope).to(q.dtype))
+        of_scores = upcast((weights * (of_weights - means[..., rows, :]) * slope).to(q.dtype))
         grad_q.append(torch.einsum("bgrqk,bgkd->bgrqd", of_scores, keys[:, :, 0]))
         grad_k[:, :, 0] += torch.einsum("bgrqk,bgrqd->bgkd", of_scores, queries[..., rows, :])
         grad_v[:, :, 0] += torch.einsum(
-            "bgrqk,bgrqd->bgkd", widened(_dropped(weights, rows, dropout).to(q.dtype)), grads[..., rows, :]
+            "bgrqk,bgrqd->bgkd", upcast(_dropped(weights, rows, dropout).to(q.dtype)), grads[..., rows, :]
         )
     grad_sinks = None if sinks is None else -((sinks - lse).exp() * shared).sum((0, 1)).to(sinks.dtype)
     of_q, of_k, of_v = (_by_token(grad).to(q.dtype) for grad in (torch.cat(grad_q, 3), grad_k, grad_v))

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tileops.attention.reference_dense import UNLIMITED, gqa_dense_bwd, gqa_dense_lse_fwd, row_slices, widened
+from tileops.attention.reference_dense import UNLIMITED, gqa_dense_bwd, gqa_dense_lse_fwd, row_slices, upcast
 from tileops.attention.reference_sparse import top_k_select_fwd
 from tileops.core import accuracy
 
@@ -57,7 +57,7 @@ def _listed(
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, parts: _Parts, scale: float | None) -> tuple[Tensor, Tensor]:
     out = q.new_zeros(*q.shape[:2], v.shape[2])
-    lse = widened(q.new_empty(q.shape[:2])).fill_(-math.inf)
+    lse = upcast(q.new_empty(q.shape[:2])).fill_(-math.inf)
     for own, other, mask in parts:
         out[own], lse[own] = gqa_dense_lse_fwd(q[own], k[other], v[other], mask, sm_scale=scale, **UNLIMITED)
     return out, lse
@@ -163,7 +163,7 @@ def nsa_top_k_varlen_fwd(
         chosen = cu_seqlens.new_full((len(q), k_cmp.shape[1], top_k), -1)
         finished = partial(_finished, q.device, block_size)
         for own, other, mask in _parts(q, k_cmp, cu_seqlens, cu_seqlens_cmp, finished):
-            queries, shifts, keys = widened(q[own][0]), lse[own][0], widened(k_cmp[other][0, :, 0])
+            queries, shifts, keys = upcast(q[own][0]), lse[own][0], upcast(k_cmp[other][0, :, 0])
             own_blocks = torch.arange(len(queries), device=q.device) // block_size
             for rows in row_slices(len(queries), queries.shape[1] * len(keys)):
                 logits = queries[rows] @ keys.T * scale - shifts[rows, :, None]
@@ -177,9 +177,8 @@ def nsa_top_k_varlen_fwd(
 def _best_blocks(logits: Tensor, seen: Tensor, own_blocks: Tensor, top_k: int, tip: int) -> Tensor:
     """Choose by log-probabilities. A ``tip`` gives a close call to the earlier or later block."""
     probabilities = logits.exp()
-    probabilities = probabilities.masked_fill(
-        probabilities < 2.0**-126, 0
-    )  # As a GPU's fast exponential has it.
+    # A GPU's fast exponential flushes subnormals to zero.
+    probabilities = probabilities.masked_fill(probabilities < 2.0**-126, 0)
     sums = probabilities.sum(1).masked_fill(~seen, 0).double().nan_to_num(_NAN, _INFINITE)
     blocks = torch.arange(max(int(own_blocks[-1]) + 1, top_k), device=sums.device)
     sums = torch.nn.functional.pad(sums, (0, len(blocks)))[:, : len(blocks)]

@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from tileops.attention.reference_dense import UNLIMITED, gathered, gqa_dense_lse_fwd, row_slices, widened
+from tileops.attention.reference_dense import UNLIMITED, gathered, gqa_dense_lse_fwd, row_slices, upcast
 from tileops.core import accuracy
 
 _LATENT = 512
@@ -124,20 +124,20 @@ def dsa_dense_bwd(
     sm_scale: float | None,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     scale, length = sm_scale or q.shape[-1] ** -0.5, kv.shape[1]
-    shared = (widened(grad_out) * widened(out)).sum(-1) - (0 if grad_lse is None else grad_lse)
+    shared = (upcast(grad_out) * upcast(out)).sum(-1) - (0 if grad_lse is None else grad_lse)
     lse = lse.masked_fill(lse == -math.inf, math.inf)
     # An entry that names no key takes one more, of zeros.
-    padded = torch.nn.functional.pad(widened(kv[:, :, 0]), (0, 0, 0, 1))
+    padded = torch.nn.functional.pad(upcast(kv[:, :, 0]), (0, 0, 0, 1))
     positions = indices[:, :, 0].long().masked_fill(indices[:, :, 0] < 0, length).clamp(max=length)
     sequences = torch.arange(len(q), device=q.device).view(-1, 1, 1)
     grad_q, grad_kv = torch.empty_like(q, memory_format=torch.contiguous_format), torch.zeros_like(padded)
     for rows in row_slices(q.shape[1], len(q) * indices.shape[-1] * q.shape[-1]):
         places = sequences, positions[:, rows]
-        keys, queries, grads = padded[places], widened(q[:, rows]), widened(grad_out[:, rows])
+        keys, queries, grads = padded[places], upcast(q[:, rows]), upcast(grad_out[:, rows])
         is_skipped = positions[:, rows, None] == length
         weights = (queries @ keys.mT * scale - lse[:, rows, :, None]).exp().to(keys.dtype)
         of_scores = weights * (grads @ keys[..., :_LATENT].mT - shared[:, rows, :, None]) * scale
-        p, ds = (widened(t.masked_fill(is_skipped, 0).to(q.dtype)) for t in (weights, of_scores))
+        p, ds = (upcast(t.masked_fill(is_skipped, 0).to(q.dtype)) for t in (weights, of_scores))
         grad_q[:, rows], of_keys = ds @ keys, ds.mT @ queries
         of_keys[..., :_LATENT] += p.mT @ grads
         grad_kv.index_put_(places, of_keys, accumulate=True)
@@ -166,10 +166,10 @@ def kv_compress_fwd(kv: Tensor, gate: Tensor, position_bias: Tensor, *, overlap:
     ratio = len(position_bias)
     entries = kv.shape[1] // ratio
     values, scores = (t[:, : entries * ratio].unflatten(1, (entries, ratio)) for t in (kv, gate))
-    scores = widened(scores) + position_bias
+    scores = upcast(scores) + position_bias
     if overlap:
         values, scores = _with_previous_window(values, 0), _with_previous_window(scores, -math.inf)
-    return (widened(values) * widened(scores.softmax(2).to(kv.dtype))).sum(2).to(kv.dtype)
+    return (upcast(values) * upcast(scores.softmax(2).to(kv.dtype))).sum(2).to(kv.dtype)
 
 
 def _with_previous_window(windows: Tensor, missing: float) -> Tensor:

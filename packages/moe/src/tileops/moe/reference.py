@@ -229,9 +229,9 @@ def _experts(
     first_expert: int,
     activation: str,
     weights_on_input: bool,
-    widen: bool = False,
+    upcast: bool = False,
 ) -> Tensor:
-    """With ``widen``, the activation goes to ``down`` in float32, as where it is fused with quantizing."""
+    """With ``upcast``, the activation goes to ``down`` in float32, as where it is fused with quantizing."""
     pairs, offsets, places = _sort_pairs(ids, experts, first_expert)
     ends = offsets.tolist()
     rows = x.new_empty(ends[-1], x.shape[1])
@@ -243,7 +243,7 @@ def _experts(
         # A routing weight on the input passes through `gate_up`, which then has no bias.
         scales = weights.reshape(-1, 1)[own] if weights_on_input else None
         rows[start:end] = down(
-            e, moe_activation_fwd(both.float() if widen else both, scales, activation=activation)
+            e, moe_activation_fwd(both.float() if upcast else both, scales, activation=activation)
         )
     return moe_combine_fwd(rows, weights, places, residual, weighted=not weights_on_input)
 
@@ -338,7 +338,7 @@ def fused_moe_experts_fwd(
         first_expert=first_expert,
         activation=activation,
         weights_on_input=weights_on_input,
-        widen=gate_up_scale is not None and activation == "silu" and not weights_on_input,
+        upcast=gate_up_scale is not None and activation == "silu" and not weights_on_input,
     )
 
 

@@ -53,9 +53,8 @@ def page_box_start(seq: SeqInfo, row: Expr, page_pitch: Expr) -> Expr:
         page_pitch: The stride of pages, in strides of tokens.
     """
     page, slot = seq.locate(pin(T.max(T.min(row, seq.length - 1), 0)))
-    return pin(
-        T.Select(row < seq.length, page, 0) * page_pitch + slot
-    )  # Without a row, the page may be junk.
+    # Without a row, the page may be junk.
+    return pin(T.Select(row < seq.length, page, 0) * page_pitch + slot)
 
 
 def paged_coords_of(problem: Problem, start: Expr, rows_left: Expr, head: Expr, box_rows: int) -> Coords:

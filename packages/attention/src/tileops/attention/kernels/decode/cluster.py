@@ -149,7 +149,7 @@ def _kernel(problem: ForwardProblem, config: MmaConfig) -> None:
 
         # Epilogue.
         T.mbarrier_wait_parity(barrier[0], 0)  # Wait for all parts of this CTA's rows.
-        _merge_parts(problem, config, inbox, tile, rank, own_rows)
+        _merge_parts(problem, inbox, tile, rank, own_rows)
 
 
 def _sequence_of(problem: ForwardProblem, token: Expr) -> tuple[SeqInfo, SeqInfo]:
@@ -189,9 +189,7 @@ def _send(inbox: _Inbox, rank: Expr, row: Expr, vector: Expr, values: Buffer, no
 
 
 @macro
-def _merge_parts(
-    problem: ForwardProblem, config: MmaConfig, inbox: _Inbox, tile: QueryTile, rank: Expr, own_rows: Expr
-) -> None:
+def _merge_parts(problem: ForwardProblem, inbox: _Inbox, tile: QueryTile, rank: Expr, own_rows: Expr) -> None:
     """Merge and store the rows that this CTA owns. A thread takes one vector."""
     row_vectors = problem.variant.value_dim // VECTOR
     slot = pin(T.get_thread_binding() // row_vectors)
