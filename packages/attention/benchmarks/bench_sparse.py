@@ -154,7 +154,11 @@ def quantized_decode(name, batch, queries, heads, length):
     values = {"B": batch, "S": queries, "R": heads, "D": 576, "X": 656, "L": 2048, "Z": 64, "W": length // 64}
 
     def contents():
-        latents = torch.randn(64, 512).to(torch.float8_e4m3fn), torch.rand(64, 4), torch.randn(64, 64).bfloat16()
+        latents = (
+            torch.randn(64, 512).to(torch.float8_e4m3fn),
+            torch.rand(64, 4),
+            torch.randn(64, 64).bfloat16(),
+        )
         return {
             "kv_cache": torch.cat([part.view(torch.uint8) for part in latents], 1),
             "block_table": torch.randperm(pages).view(batch, -1),
@@ -167,7 +171,10 @@ def quantized_decode(name, batch, queries, heads, length):
 
 def quantized_decodes():
     sizes = (64, 1, 128, 8192), (128, 2, 128, 4096), (8, 1, 128, 32768)
-    return [*(quantized_decode("deepseek-v3.2", *size) for size in sizes), quantized_decode("glm-5", 32, 1, 64, 16384)]
+    return [
+        *(quantized_decode("deepseek-v3.2", *size) for size in sizes),
+        quantized_decode("glm-5", 32, 1, 64, 16384),
+    ]
 
 
 @specialist("flashmla", *flashmla.modules)
@@ -179,7 +186,9 @@ def flashmla_decode(library, case):
 
     def peer(q, cache, *_):
         tensors = q, cache[:, :, None], None, None
-        return library.flash_mla_with_kvcache(*tensors, 512, schedule, is_fp8_kvcache=True, indices=slots[:, :, 0])[0]
+        return library.flash_mla_with_kvcache(
+            *tensors, 512, schedule, is_fp8_kvcache=True, indices=slots[:, :, 0]
+        )[0]
 
     return peer
 
@@ -213,8 +222,8 @@ def test_indexer_against_specialists(case):
 
 @specialist("deepgemm", "vllm.utils.deep_gemm")
 def deepgemm_paged(library, case):
-    """Its page holds the keys and then their scales. That copy and its schedule are made outside the timing."""
-    *_, table, lengths, _, _ = case.inputs()
+    """Its page holds the keys and then their scales. That copy and its schedule are not timed."""
+    *_, lengths, _, _ = case.inputs()
     schedule = library.get_paged_mqa_logits_metadata(lengths[:, None], 64, library.get_num_sms())
 
     @per_inputs

@@ -102,7 +102,13 @@ def our_ops():
             x, layer.weight, layer.bias, padding=layer.padding, residual=residual
         ),
         norm=lambda layer, x, activation: norm.group_norm(
-            x, GROUPS, layer.weight, layer.bias, EPS, activation=activation, memory_format=torch.preserve_format
+            x,
+            GROUPS,
+            layer.weight,
+            layer.bias,
+            EPS,
+            activation=activation,
+            memory_format=torch.preserve_format,
         ),
         attend=attention.scaled_dot_product_attention,
         upsample=upsample,
@@ -115,7 +121,9 @@ def test_decoder(side, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
     torch.manual_seed(0)
     model = Decoder().to("cuda", torch.bfloat16, memory_format=torch.channels_last)
-    latents = torch.randn(1, 4, side // 8, side // 8).to("cuda", torch.bfloat16, memory_format=torch.channels_last)
+    latents = torch.randn(1, 4, side // 8, side // 8).to(
+        "cuda", torch.bfloat16, memory_format=torch.channels_last
+    )
     with monkeypatch.context() as patch, accuracy.without_tf32(), FlopCounterMode(display=False) as counter:
         patch.setattr(torch.backends.cudnn, "benchmark", False)
         truth = model.float()(TORCH, latents.float())

@@ -20,7 +20,9 @@ def test_the_kernel_follows_the_setting():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("stride", "memory_format"), [(1, torch.channels_last), (2, torch.contiguous_format)])
+@pytest.mark.parametrize(
+    ("stride", "memory_format"), [(1, torch.channels_last), (2, torch.contiguous_format)]
+)
 def test_small_integers_are_exact_in_both_passes(stride, memory_format):
     generator = torch.Generator().manual_seed(0)
     shapes = (3, 44, 13, 19), (136, 44, 3, 3), (136,)

@@ -7,6 +7,7 @@ import torch
 
 from tileops.core import accuracy, building_for, stated_facts
 from tileops.gemm import GemmFwdOp, LinearFwdOp, bmm, mm
+from tileops.gemm.kernels.dense.gemv import GemvConfig
 from tileops.gemm.kernels.dense.tf32 import TF32Config
 
 LAYOUTS = list(itertools.product((False, True), repeat=2))
@@ -81,6 +82,9 @@ def test_tf32_on_wgmma_with_an_epilogue_and_with_a_batch():
     assert isinstance(op.last_call.choices[0].kernel.config, TF32Config)
     a, b = normal(70, 72, 40, precision="high"), normal(70, 24, 40, precision="high").mT
     check(bmm(a, b), a.double() @ b.double(), a, b)
+    a, b = normal(20, 700, 44, precision="high"), normal(20, 44, 37, precision="high")
+    for right in b, b[0].expand_as(b):  # These are transposed first.
+        check(bmm(a, right), a.double() @ right.double(), a, right)
 
 
 @pytest.mark.gpu
@@ -118,7 +122,11 @@ def test_one_row_is_a_gemv(k):
     op = LinearFwdOp("gelu")
     inputs = [normal(1, k), normal(67, k), normal(67), normal(1, 67)]
     accuracy.expect(op.reference, inputs).check(op(*inputs))
-    assert op.last_call.kernels == ("gemv",)
+    assert isinstance(op.last_call.choices[0].kernel.config, GemvConfig)
+    strided, batch = normal(k, 8).T[:1], normal(3, 1, k)
+    check(mm(strided, inputs[1].T), strided.double() @ inputs[1].T.double(), strided, inputs[1].T)
+    weights = normal(3, 67, k).mT
+    check(bmm(batch, weights), batch.double() @ weights.double(), batch, weights)
 
 
 @pytest.mark.gpu

@@ -94,6 +94,9 @@ def copy_async(
     return T.ptx_cp_async(T.access_ptr(target[to], "w", count), T.access_ptr(source[at], "r", count), count)
 
 
+# Compatibility only: an older name, which released kernels import.
+
+
 def running_sum(value: Expr) -> Expr:
     """An older name for `tileops.tiles.reduce.warp_prefix_sum`."""
     from tileops.tiles.reduce import warp_prefix_sum  # That module imports this one.

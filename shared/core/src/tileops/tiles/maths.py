@@ -7,8 +7,14 @@ fiftieth of a float16 ulp.
 
 import math
 from functools import reduce
+from typing import NamedTuple
 
+from tileops.tiles.arguments import Int32, Int64
 from tileops.tiles.language import Expr, T, pin
+
+FP8_MAX = 448
+MIN_AMAX = 2.0**-100
+"""The least magnitude to quantize by, so that even the scale of zeros can be divided by."""
 
 # Pass as ``T.Kernel(prelude=)`` in a program that calls `larger`, `smaller` or `exp_flushed`.
 PRELUDE = r"""
@@ -91,6 +97,18 @@ def smaller(a: Expr, b: Expr) -> Expr:
 def exp_flushed(x: Expr) -> Expr:
     """Return ``exp(x)`` in two instructions, with denormal results flushed to zero."""
     return cuda("exp2_flushed", x * math.log2(math.e))
+
+
+class Divisor(NamedTuple):
+    """A `fast_divisor` as launch arguments."""
+
+    value: Int32
+    multiplier: Int64
+    shift: Int32
+
+    @classmethod
+    def of(cls, value: int) -> "Divisor":
+        return cls(*fast_divisor(value))
 
 
 def fast_divisor(divisor: int) -> tuple[int, int, int]:
@@ -222,7 +240,8 @@ def maths_for(dtype: str) -> Precise:
     return QUICK if dtype in ("float16", "bfloat16") else Precise()
 
 
-# Older names.
+# Compatibility only: the older names, which released kernels import.
+
 wide = upcast
 divider = fast_divisor
 quotient = fast_divide

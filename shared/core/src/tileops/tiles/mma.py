@@ -23,7 +23,7 @@ __device__ __forceinline__ unsigned pack_bfloat16(float low, float high) {
   return word;
 }
 """
-_PTX_TYPES = {"float16": "fp16", "bfloat16": "bf16"}
+PTX_TYPES = {"float16": "fp16", "bfloat16": "bf16"}
 
 
 def column_of(register: Expr) -> Expr:
@@ -65,7 +65,7 @@ def load_fragment(fragment: Buffer, tile: SwizzledTile, first_row: Expr) -> None
 @macro
 def m16n16k16(dtype: str, acc: Buffer, n_step: Expr, a: Buffer, k_step: Expr, b: Buffer) -> None:
     """Add one K step of ``a`` times the four words of ``b`` to 16 columns of ``acc``, in two instructions."""
-    ptx_type = _PTX_TYPES[dtype]
+    ptx_type = PTX_TYPES[dtype]
     for half in (0, 1):
         T.ptx_mma(
             *("float32", "m16n8k16", "row", "col", ptx_type, ptx_type, "fp32"),

@@ -15,12 +15,12 @@ from typing import NamedTuple
 from tileops.gemm.kernels.common import mxfp4
 from tileops.moe.kernels import dot_fp8
 from tileops.tiles import Buffer, Expr, T, ceil_div, macro, pin
+from tileops.tiles.mma import PTX_TYPES
 from tileops.tiles.warp import lane_id
 
 QUAD = 4
 """The lanes that share a partial sum."""
 _WORDS = 4  # In a 16-byte vector.
-_PTX_TYPES = {"float16": "fp16", "bfloat16": "bf16"}
 
 # Predicated loads, which give zeros where they are off. Unlike a load under a branch, none waits for another.
 PRELUDE = (
@@ -169,7 +169,7 @@ def _load_block_scale(operands: DotOperands, start: Expr, position: Expr) -> Exp
 @macro
 def _multiply(dtype: str, acc: Buffer, weights: Buffer, scales: Buffer | None, x: Buffer) -> None:
     """Add the products of one vector of each row to ``acc``, which has two registers for a row."""
-    ptx_type = _PTX_TYPES[dtype]
+    ptx_type = PTX_TYPES[dtype]
     rows = tuple(range(int(weights.shape[0])))
     a = T.alloc_local((4,), "uint32")
     b = T.alloc_local((2,), "uint32")

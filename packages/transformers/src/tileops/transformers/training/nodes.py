@@ -47,7 +47,9 @@ def _tensors(layers: Sequence[Projection]) -> list[Any]:
     return [tensor for layer in layers for tensor in layer[:TENSORS]]
 
 
-def _save(ctx: Any, settings: Settings, own: Sequence[Any], tensors: Sequence[Any], lows: Sequence[Any]) -> None:
+def _save(
+    ctx: Any, settings: Settings, own: Sequence[Any], tensors: Sequence[Any], lows: Sequence[Any]
+) -> None:
     ctx.settings = Settings(*settings[:-1], ctx.needs_input_grad)
     saved = list(own)
     for at, low in enumerate(lows):

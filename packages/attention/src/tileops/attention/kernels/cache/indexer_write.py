@@ -14,13 +14,12 @@ from tileops.tiles import Buffer, Expr, T, ceil_div, macro, maths, pin
 from tileops.tiles.arguments import Int32, Pointer, flatten, prim_func
 from tileops.tiles.host import dtype_name
 from tileops.tiles.language import EXPLICIT_PASSES, vectors_at, wait_for_previous
+from tileops.tiles.maths import FP8_MAX, MIN_AMAX
 from tileops.tiles.reduce import MAX_OR_NAN, warp_reduce
 from tileops.tiles.strided import Strided, View
 
 _THREADS = 128
 _LANES = 128 // VECTOR  # Of a token.
-_FP8_MAX = 448
-_MIN_AMAX = 2.0**-100  # So that a key of zeros has a scale to be divided by.
 
 
 class IndexerWriteArguments(NamedTuple):
@@ -95,7 +94,7 @@ def _kernel(
         slot = pin(T.cast(slots[T.min(token, args.tokens - 1), 0], "int64"))
         k.load((T.min(token, args.tokens - 1), vector), words)
         amax = warp_reduce(_amax(words, dtype), MAX_OR_NAN, _LANES)
-        scale = pin(maths.larger(amax, T.float32(_MIN_AMAX)) * T.float32(1 / _FP8_MAX))
+        scale = pin(maths.larger(amax, T.float32(MIN_AMAX)) * T.float32(1 / FP8_MAX))
         for i in (0, 1):
             words[i] = fp8.quantize(dtype, words[2 * i], words[2 * i + 1], scale)
         if T.And(token < args.tokens, T.And(slot >= 0, slot < T.cast(args.capacity, "int64"))):

@@ -180,8 +180,8 @@ def _kernel(problem: BackwardProblem, pattern: Pattern) -> None:
             # Mainloop.
             start = pin(tile.first_position + (head - kv_head * problem.splits) * _ROUND_TOKENS)
             stride = problem.splits * _ROUND_TOKENS
-            for turn in T.unroll(ceil_div(T.max(queries.length - start, 0), stride), unroll_factor=1):
-                _stream(tile, _find_tokens(tile, pin(start + turn * stride)), resident, acc)
+            for iteration in T.unroll(ceil_div(T.max(queries.length - start, 0), stride), unroll_factor=1):
+                _stream(tile, _find_tokens(tile, pin(start + iteration * stride)), resident, acc)
             T.ptx_wait_group(0)  # If no token was found, nothing has waited for K and V.
 
             # Epilogue.

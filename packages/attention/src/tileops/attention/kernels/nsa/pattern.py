@@ -15,10 +15,10 @@ from tileops.attention.kernels.common.sequences import PackedTiles, SeqInfo
 from tileops.attention.kernels.common.variant import AttentionVariant
 from tileops.core import Kernel, is_batch_invariant
 from tileops.tiles import Buffer, Expr, T, pin
-from tileops.tiles.arguments import Int32, Int64, Pointer
+from tileops.tiles.arguments import Int32, Pointer
 from tileops.tiles.host import dtype_name
 from tileops.tiles.language import vectors_at
-from tileops.tiles.maths import fast_divide, fast_divisor
+from tileops.tiles.maths import Divisor, fast_divide, fast_divisor
 from tileops.tiles.tile import SwizzledTile, tile_bytes
 
 THREADS = 128
@@ -48,14 +48,6 @@ class NSAKernel(Kernel):
             fp8_cache=False,
             batch_invariant=is_batch_invariant(),
         )
-
-
-class Divisor(NamedTuple):
-    """A `fast_divisor`."""
-
-    value: Int32
-    multiplier: Int64
-    shift: Int32
 
 
 class PatternArguments(NamedTuple):

@@ -81,8 +81,8 @@ class _Row:
     """Positions ``start`` to ``end`` of a row, whose position ``i`` is ``logits[base + i * stride]``.
 
     Attributes:
-        origin: Where the first chunk begins: at ``start`` or just before, so that a thread's keys are aligned.
-        keys: This thread's consecutive keys of a chunk. Outside the range they are 0, below that of any float.
+        origin: Where the first chunk begins: at ``start`` or just before, to align a thread's keys.
+        keys: This thread's consecutive keys of a chunk. Outside the range they are 0, below any float's.
     """
 
     logits: Buffer

@@ -9,22 +9,10 @@ from torch import Tensor
 
 from tileops.convolution.kernels.call_spec import Window
 from tileops.tiles import Expr, T, ceil_div, pin
-from tileops.tiles.arguments import Int32, Int64
-from tileops.tiles.maths import fast_divide, fast_divisor
+from tileops.tiles.arguments import Int32
+from tileops.tiles.maths import Divisor, fast_divide
 
 Windows = tuple[Window, ...]
-
-
-class Divisor(NamedTuple):
-    """A launch argument by which a program divides."""
-
-    value: Int32
-    multiplier: Int64
-    shift: Int32
-
-    @classmethod
-    def of(cls, value: int) -> "Divisor":
-        return cls(*fast_divisor(value))
 
 
 class Axis(NamedTuple):

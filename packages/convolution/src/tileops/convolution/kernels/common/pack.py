@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tileops.convolution.kernels.common.geometry import Divisor, unravel
+from tileops.convolution.kernels.common.geometry import unravel
 from tileops.core import program
 from tileops.tiles import T, ceil_div, macro, pin, round_up
 from tileops.tiles.arguments import Int32, Pointer, flatten, prim_func
 from tileops.tiles.host import VECTOR_BYTES, check_count, dense, dtype_name
 from tileops.tiles.language import EXPLICIT_PASSES, vectors_at
+from tileops.tiles.maths import Divisor
 from tileops.tiles.strided import Strided, View
 
 _PIXELS = 16

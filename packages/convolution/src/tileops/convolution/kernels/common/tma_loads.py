@@ -33,7 +33,7 @@ def tma_refusal(call: ConvCall, takes_tf32: bool = False) -> str | None:
 def image_map(
     image: Buffer, shape: Sequence[Expr], box: Sequence[Expr], strides: Sequence[int] = (1, 1, 1)
 ) -> Expr:
-    """Return the descriptor of a packed image, for boxes of 128 bytes of pixels that are ``strides`` apart."""
+    """Return the descriptor of a packed image, for 128 bytes of each of some pixels, ``strides`` apart."""
     steps = (1, *strides, 1)
     spans = list(map(mul, (*box, SWIZZLE_BYTES // image.dtype.bytes), steps))
     pitches = accumulate((T.cast(size, "int64") for size in shape[:0:-1]), mul, initial=image.dtype.bytes)

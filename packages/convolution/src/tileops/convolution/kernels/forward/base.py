@@ -7,10 +7,10 @@ from torch import Tensor
 
 from tileops.convolution.kernels.call_spec import ConvCall, ConvFwdInterface, Fused, Padding
 from tileops.convolution.kernels.common.epilogue import ConvVariant, TargetArguments
-from tileops.convolution.kernels.common.geometry import Divisor
 from tileops.convolution.kernels.common.kernel import ConvKernel
 from tileops.convolution.kernels.common.pack import pack_image, pack_weight, vector_of
 from tileops.tiles.arguments import Int32, Pointer
+from tileops.tiles.maths import Divisor
 from tileops.tiles.strided import Strided
 
 

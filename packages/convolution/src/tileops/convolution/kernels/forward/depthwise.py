@@ -14,7 +14,6 @@ from torch import Tensor
 from tileops.convolution.kernels.call_spec import ConvCall, ConvFwdInterface, Fused, Padding
 from tileops.convolution.kernels.common.epilogue import ConvVariant, Target, TargetArguments
 from tileops.convolution.kernels.common.geometry import (
-    Divisor,
     Geometry,
     count_phases,
     filter_tap,
@@ -35,7 +34,7 @@ from tileops.tiles import Buffer, Expr, T, ceil_div, macro, pin
 from tileops.tiles.arguments import Int64, flatten, prim_func
 from tileops.tiles.host import check_count, dense
 from tileops.tiles.language import EXPLICIT_PASSES, wait_for_previous
-from tileops.tiles.maths import upcast
+from tileops.tiles.maths import Divisor, upcast
 from tileops.tiles.ptxas import once_if
 from tileops.tiles.strided import Strided, View
 

@@ -16,7 +16,6 @@ from torch import Tensor
 from tileops.convolution.kernels.call_spec import ConvCall, Padding
 from tileops.convolution.kernels.common.epilogue import STORING_PASSES, ConvVariant, Pixel, Target, store_tile
 from tileops.convolution.kernels.common.geometry import (
-    Divisor,
     Geometry,
     Phase,
     count_phases,
@@ -43,6 +42,7 @@ from tileops.tiles import Buffer, Expr, T, ceil_div, macro, pin, wgmma
 from tileops.tiles.arguments import Int32, flatten, prim_func
 from tileops.tiles.host import check_count
 from tileops.tiles.language import vectors_at, wait_for_previous
+from tileops.tiles.maths import Divisor
 from tileops.tiles.ptxas import once_if, warp_index
 from tileops.tiles.tile import SwizzledTile
 

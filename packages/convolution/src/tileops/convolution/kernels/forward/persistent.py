@@ -1,8 +1,8 @@
 """The persistent, warp-specialized implicit GEMM for Hopper.
 
-One CTA on each SM loops over tiles of 128 channels by a box of up to 256 pixels. For each tap and 128 bytes of
-source channels, a producer thread loads the weights and the shifted box by TMA. Two consumer warpgroups, of 64
-channels each, run WGMMA. The producer runs ahead into the next tile during their epilogue.
+One CTA on each SM loops over tiles of 128 channels by a box of up to 256 pixels. For each tap and 128 bytes
+of source channels, a producer thread loads the weights and the shifted box by TMA. Two consumer warpgroups,
+of 64 channels each, run WGMMA. The producer runs ahead into the next tile during their epilogue.
 
 The pixels are on WGMMA's N axis, whose length is a run-time choice. So a box can fit an image of any size and
 fill the last wave, and 128 channels already make the widest tile.
@@ -26,7 +26,6 @@ from tileops.convolution.kernels.common.epilogue import (
     store_tile,
 )
 from tileops.convolution.kernels.common.geometry import (
-    Divisor,
     Geometry,
     count_phases,
     filter_tap,
@@ -53,6 +52,7 @@ from tileops.tiles.arguments import Int32, flatten, prim_func
 from tileops.tiles.host import VECTOR_BYTES, check_count
 from tileops.tiles.language import vectors_at
 from tileops.tiles.mainloop import Mainloop, make_mainloop
+from tileops.tiles.maths import Divisor
 from tileops.tiles.pipeline import usable_smem
 from tileops.tiles.tile import SWIZZLE_BYTES, SWIZZLE_ELEMENTS, OperandTile, address
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tileops.convolution.kernels.call_spec import ConvCall, ConvWeightBwdInterface, Padding
-from tileops.convolution.kernels.common.geometry import Divisor, Windows, unravel
+from tileops.convolution.kernels.common.geometry import Windows, unravel
 from tileops.convolution.kernels.common.kernel import ConvKernel
 from tileops.convolution.kernels.common.pack import pack_image, vector_of
 from tileops.core import program
@@ -20,6 +20,7 @@ from tileops.tiles import Buffer, Expr, T, ceil_div, macro, pin, wgmma
 from tileops.tiles.arguments import Int32, Int64, Pointer, flatten, prim_func
 from tileops.tiles.host import dtype_name
 from tileops.tiles.language import EXPLICIT_PASSES, vectors_at, wait_for_previous
+from tileops.tiles.maths import Divisor
 
 _MIN_SLICE_STEPS = 4
 _THREADS = 256

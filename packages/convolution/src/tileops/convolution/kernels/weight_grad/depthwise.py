@@ -18,7 +18,6 @@ from tileops.convolution.kernels.call_spec import (
     Window,
 )
 from tileops.convolution.kernels.common.geometry import (
-    Divisor,
     Geometry,
     digits,
     inside,
@@ -41,7 +40,7 @@ from tileops.core.common_programs import column_sum
 from tileops.tiles import Buffer, Expr, T, ceil_div, macro, pin
 from tileops.tiles.arguments import Int32, Pointer, flatten, prim_func
 from tileops.tiles.language import EXPLICIT_PASSES, vectors_at, wait_for_previous
-from tileops.tiles.maths import upcast
+from tileops.tiles.maths import Divisor, upcast
 from tileops.tiles.strided import View
 from tileops.tiles.warp import WARP_SIZE, lane_id, warp_id
 

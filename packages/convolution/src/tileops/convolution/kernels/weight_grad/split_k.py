@@ -15,7 +15,6 @@ from torch import Tensor
 
 from tileops.convolution.kernels.call_spec import ConvCall, Padding
 from tileops.convolution.kernels.common.geometry import (
-    Divisor,
     Geometry,
     digits,
     phases_of,
@@ -44,6 +43,7 @@ from tileops.tiles import Expr, T, ceil_div, macro, pin, tma, wgmma
 from tileops.tiles.arguments import Int32, flatten, prim_func
 from tileops.tiles.language import EXPLICIT_PASSES, vectors_at
 from tileops.tiles.mainloop import Mainloop, make_mainloop
+from tileops.tiles.maths import Divisor
 from tileops.tiles.pipeline import usable_smem
 from tileops.tiles.tile import SWIZZLE_BYTES, SWIZZLE_ELEMENTS, OperandTile, address
 

@@ -29,7 +29,7 @@ from tileops.gemm.kernels.dense.arguments import (
 )
 from tileops.gemm.kernels.dense.base import GemmKernel
 from tileops.gemm.kernels.dense.epilogue import apply_epilogue_at
-from tileops.gemm.kernels.dense.gemv import GemvKernel
+from tileops.gemm.kernels.dense.gemv import GemvConfig, GemvKernel, shape_refusal
 from tileops.gemm.kernels.dense.slices import SlicedLaunch, launch_sliced, steps_of_slice, sum_slices
 from tileops.gemm.kernels.dense.tf32 import GemmTF32Kernel, TF32Config
 from tileops.tiles import Buffer, Expr, T, ceil_div, macro, pin
@@ -86,7 +86,7 @@ class Float32Config:
 
 
 class GemmFloat32Kernel(GemmKernel):
-    """The kernel for float32, but for GEMV. On Hopper, it hands large ones in TF32 to `GemmTF32Kernel`."""
+    """The kernel for float32. It hands one row to `GemvKernel`, and large TF32 calls to `GemmTF32Kernel`."""
 
     def __init__(self, variant: GemmVariant, config: Float32Config, sm_count: int) -> None:
         super().__init__(variant, config, sm_count)
@@ -96,8 +96,6 @@ class GemmFloat32Kernel(GemmKernel):
     def refusal(cls, call: GemmCall) -> str | None:
         if call.dtype != torch.float32:
             return "takes only float32"
-        if GemvKernel.refusal(call) is None:
-            return "leaves one row to gemv"
         return "takes one weight" if call.further or call.epilogue.gated else None
 
     @classmethod
@@ -107,21 +105,25 @@ class GemmFloat32Kernel(GemmKernel):
         return super().variant_for(call)._replace(load_alignment=loads, store_alignment=stores)
 
     @classmethod
-    def config_for(cls, call: GemmCall) -> Float32Config | TF32Config:
+    def config_for(cls, call: GemmCall) -> Float32Config | TF32Config | GemvConfig:
         return cls.candidates(call)[0]
 
     @classmethod
-    def candidates(cls, call: GemmCall) -> Sequence[Float32Config | TF32Config]:
+    def candidates(cls, call: GemmCall) -> Sequence[Float32Config | TF32Config | GemvConfig]:
         shapes = (128, 128, 64, 2), (64, 64, 32, 4), (32, 128, 32, 4)
         configs = [Float32Config(*shape, tf32=call.tf32, cuts_k=not is_batch_invariant()) for shape in shapes]
         on_wgmma = () if GemmTF32Kernel.refusal(call) else GemmTF32Kernel.candidates(call)
-        return [*on_wgmma, *sorted(configs, key=lambda config: config.cost(call.sizes))]
+        is_gemv = call.alignment >= _VECTOR and shape_refusal(call) is None
+        as_gemv = [GemvKernel.config_for(call)] if is_gemv else []
+        return [*as_gemv, *on_wgmma, *sorted(configs, key=lambda config: config.cost(call.sizes))]
 
     @classmethod
     def entry_for(cls, call: GemmCall, config: Any = None) -> tuple[Hashable, Callable[[], Kernel]]:
         config = config or cls.config_for(call)
         if isinstance(config, TF32Config):
             return GemmTF32Kernel.entry_for(call, config)
+        if isinstance(config, GemvConfig):
+            return GemvKernel.entry_for(call, config)
         return super().entry_for(call, config)
 
     @staticmethod

@@ -13,7 +13,15 @@ from tileops.core import Kernel, per_bucket, program
 from tileops.gemm.kernels.call_spec import MAX_TERMS, GemmSumCall, GemmSumFwdInterface
 from tileops.gemm.kernels.common import cost_model
 from tileops.gemm.kernels.dense import persistent
-from tileops.gemm.kernels.dense.arguments import Columns, GemmArgs, GemmLaunch, GemmVariant, Strides, make_args, make_operand
+from tileops.gemm.kernels.dense.arguments import (
+    Columns,
+    GemmArgs,
+    GemmLaunch,
+    GemmVariant,
+    Strides,
+    make_args,
+    make_operand,
+)
 from tileops.gemm.kernels.dense.base import operand_strides
 from tileops.gemm.kernels.dense.persistent import BLOCK_K, GemmTMAKernel, PersistentConfig
 from tileops.tiles import Buffer, Expr, T, ceil_div, macro, pin
@@ -140,7 +148,9 @@ class _ConcatenatedK:
 
     def load(self, mainloop: Mainloop, batch: Expr, row: Expr, column: Expr) -> None:
         for gemm in self.gemms:
-            own = replace(mainloop, a=replace(mainloop.a, tensor=gemm.a), b=replace(mainloop.b, tensor=gemm.b))
+            own = replace(
+                mainloop, a=replace(mainloop.a, tensor=gemm.a), b=replace(mainloop.b, tensor=gemm.b)
+            )
             _load_term(own, gemm.k, row, column)
 
 

@@ -9,8 +9,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from tileops.core import Program, program
 from tileops.gemm.kernels.call_spec import GemmCall
 from tileops.gemm.kernels.dense.arguments import GemmArgs, GemmVariant, batch_index, gemm_function
@@ -38,6 +36,17 @@ class GemvConfig:
     pdl: bool
 
 
+def shape_refusal(call: GemmCall) -> str | None:
+    """Return why the call is no GEMV, whatever its dtype and alignment, if it is none."""
+    if call.m != 1:
+        return f"takes one row, got {call.m}"
+    if not call.trans_b:
+        return "needs b stored as (N, K)"
+    if call.k < _MIN_K:
+        return f"needs K of at least {_MIN_K} to keep its threads busy, got {call.k}"
+    return invariance_refusal()
+
+
 class GemvKernel(GemmKernel):
     """The schedule for one row."""
 
@@ -47,14 +56,7 @@ class GemvKernel(GemmKernel):
 
     @classmethod
     def refusal(cls, call: GemmCall) -> str | None:
-        if call.m != 1:
-            return f"takes one row, got {call.m}"
-        if not call.trans_b:
-            return "needs b stored as (N, K)"
-        if call.k < _MIN_K:
-            return f"needs K of at least {_MIN_K} to keep its threads busy, got {call.k}"
-        is_aligned_float32 = call.dtype == torch.float32 and call.k % 4 == 0
-        return (None if is_aligned_float32 else alignment_refusal(call)) or invariance_refusal()
+        return shape_refusal(call) or alignment_refusal(call)
 
     @classmethod
     def config_for(cls, call: GemmCall) -> GemvConfig:
@@ -114,7 +116,13 @@ def _schedule(launch: GemmArgs, config: GemvConfig) -> None:
         # Mainloop. Past the end a thread loads the last vector and drops it, so no load is under a branch.
         for iteration in T.serial(ceil_div(args.k, unroll * threads * vector)):
             for step in T.unroll(unroll):
-                k = T.min((iteration * unroll + step) * threads + thread, (args.k >> (vector.bit_length() - 1)) - 1) * vector
+                k = (
+                    T.min(
+                        (iteration * unroll + step) * threads + thread,
+                        (args.k >> (vector.bit_length() - 1)) - 1,
+                    )
+                    * vector
+                )
                 for half in halves:
                     for r in T.unroll(columns):
                         b_row = T.min(first_column + r, args.n - 1)

@@ -42,6 +42,7 @@ _BLOCK_K = SWIZZLE_BYTES // 4
 _BLOCK_NS = (64, 128, 192, 256)
 _VECTOR = 4
 _MIN_ROWS_TO_TRANSPOSE = 2048  # The copy takes as long as the GEMM of some 500 rows, at the peak of each.
+_ROWS_FOR_A_COLUMN = 16  # Or else it moves an eighth of the bytes that reading `a` does.
 _EPILOGUE_REGISTERS = 32  # At a time.
 
 
@@ -63,10 +64,10 @@ class GemmTF32Kernel(GemmKernel):
             return "needs Hopper, and a matmul precision that allows TF32"
         if call.trans_a or call.k == 0 or call.k % _VECTOR:
             return "needs a stored as (M, K), with K a multiple of 4"
-        if not call.trans_b and (call.m < _MIN_ROWS_TO_TRANSPOSE or call.batch > 1):
-            return f"transposes b only for one GEMM of {_MIN_ROWS_TO_TRANSPOSE} rows or more"
-        if not call.trans_b and 4 * call.n * call.k > MAX_SCRATCH_BYTES:
-            return f"would copy {4 * call.n * call.k} bytes, and may take {MAX_SCRATCH_BYTES}"
+        if not call.trans_b and call.m < min(_MIN_ROWS_TO_TRANSPOSE, _ROWS_FOR_A_COLUMN * call.n):
+            return f"transposes b only for {_MIN_ROWS_TO_TRANSPOSE} rows, or {_ROWS_FOR_A_COLUMN} for each column"
+        if not call.trans_b and (copied := 4 * call.batch * call.n * call.k) > MAX_SCRATCH_BYTES:
+            return f"would copy {copied} bytes, and may take {MAX_SCRATCH_BYTES}"
         tiles = call.batch * ceil_div(call.m, BLOCK_M) * ceil_div(call.n, _BLOCK_NS[0])
         if call.m <= wgmma.M or 2 * tiles < call.sm_count:
             return "would leave half of the tensor cores idle"
@@ -150,7 +151,9 @@ def _schedule(args: GemmArgs, smem_bytes: int) -> None:
 
 def _tensor_map(tile: OperandTile) -> Expr:
     strides = [4 * stride for stride in tile.tensor.strides]
-    return tma.tensor_map(tile.tensor.data, "float32", list(tile.tensor.shape), strides, (1, tile.mn, _BLOCK_K))
+    return tma.tensor_map(
+        tile.tensor.data, "float32", list(tile.tensor.shape), strides, (1, tile.mn, _BLOCK_K)
+    )
 
 
 @macro

@@ -1,5 +1,6 @@
-"""The transposed copy of a float32 matrix. A CTA passes a square through shared memory, a row for a warp."""
+"""The transposed copy of float32 matrices. A CTA passes a square through shared memory, a row for a warp."""
 
+from math import prod
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -20,13 +21,15 @@ class _Arguments(NamedTuple):
     rows: Int32
     columns: Int32
     row_stride: Int64
+    batch: Int32
+    batch_stride: Int64
 
 
 def transposed_copy(matrix: Tensor) -> Tensor:
-    """Return ``matrix.mT``, contiguous. It may have a batch axis of one element."""
+    """Return ``matrix.mT``, contiguous. It may have a batch axis."""
     *batch, rows, columns = matrix.shape
     copy = matrix.new_empty(*batch, columns, rows)
-    transpose().on(matrix)(matrix, copy, rows, columns, matrix.stride(-2))
+    transpose().on(matrix)(matrix, copy, rows, columns, matrix.stride(-2), prod(batch), matrix.stride(0))
     return copy
 
 
@@ -40,10 +43,13 @@ def _schedule(args: _Arguments) -> None:
     source = vectors_at(args.source, 1, "float32")
     copy = vectors_at(args.copy, 1, "float32")
     across = ceil_div(args.columns, _SIDE)
-    with T.Kernel(ceil_div(args.rows, _SIDE) * across, threads=_WARPS * WARP_SIZE, name="transpose") as cta:
+    squares = ceil_div(args.rows, _SIDE) * across
+    with T.Kernel(args.batch * squares, threads=_WARPS * WARP_SIZE, name="transpose") as cta:
         square = T.alloc_shared((_SIDE, _SIDE + 1), "float32")  # The padding avoids bank conflicts.
-        first_row = pin(T.truncdiv(cta, across) * _SIDE)
-        first_column = pin(T.truncmod(cta, across) * _SIDE)
+        matrix = pin(T.cast(T.truncdiv(cta, squares), "int64"))
+        in_matrix = pin(T.truncmod(cta, squares))
+        first_row = pin(T.truncdiv(in_matrix, across) * _SIDE)
+        first_column = pin(T.truncmod(in_matrix, across) * _SIDE)
         wait_for_previous(True)
 
         # Out of bounds, a load is clamped and its value dropped.
@@ -51,11 +57,10 @@ def _schedule(args: _Arguments) -> None:
             i = step * _WARPS + warp_id()
             row = T.cast(T.min(first_row + i, args.rows - 1), "int64")
             column = T.min(first_column + lane_id(), args.columns - 1)
-            square[i, lane_id()] = source[row * args.row_stride + column, 0]
+            square[i, lane_id()] = source[matrix * args.batch_stride + row * args.row_stride + column, 0]
         T.sync_threads()  # Wait for the whole square.
         for step in T.unroll(_SIDE // _WARPS):
             j = step * _WARPS + warp_id()
             if T.And(first_column + j < args.columns, first_row + lane_id() < args.rows):
-                copy[T.cast(first_column + j, "int64") * args.rows + first_row + lane_id(), 0] = square[
-                    lane_id(), j
-                ]
+                row = matrix * args.columns + (first_column + j)
+                copy[row * args.rows + (first_row + lane_id()), 0] = square[lane_id(), j]

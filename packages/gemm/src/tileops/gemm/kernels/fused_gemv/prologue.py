@@ -7,7 +7,7 @@ epilogue. Quantized values stay in float16, which holds them exactly.
 from tileops.gemm.kernels.fused_gemv.arguments import VECTOR, Arguments, Layout
 from tileops.gemm.kernels.fused_gemv.weights import address_of, offset, prefetch
 from tileops.tiles import Buffer, Expr, T, ceil_div, macro, mma, pin
-from tileops.tiles.maths import cuda, upcast
+from tileops.tiles.maths import FP8_MAX, MIN_AMAX, cuda, upcast
 from tileops.tiles.reduce import MAX, SUM, ReduceOp, warp_reduce
 from tileops.tiles.warp import lane_id, warp_id
 
@@ -22,8 +22,6 @@ __device__ __forceinline__ unsigned pack_through_fp8(float low, float high) {
 }
 """
 )
-_FP8_MAX = 448
-_MIN_AMAX = 2.0**-100
 
 
 def _iterations(layout: Layout) -> tuple[int, ...]:
@@ -77,7 +75,7 @@ def store_input(layout: Layout, args: Arguments, smem: Buffer, x: Buffer, norm_w
     # This thread's share of the row's statistics.
     squares[0] = 0
     for i in _iterations(layout):
-        amax[i] = _MIN_AMAX
+        amax[i] = MIN_AMAX
         for v in T.unroll(VECTOR):
             values[i, v] = upcast(x[i, v])
         if variant.norm:
@@ -100,13 +98,13 @@ def store_input(layout: Layout, args: Arguments, smem: Buffer, x: Buffer, norm_w
     factor[0] = 1
     if variant.norm:
         factor[0] = T.rsqrt(_collect(layout, smem, 0, SUM) * (1 / variant.k) + args.eps)
-    row_scale = pin(_collect(layout, smem, 1, MAX) * (1 / _FP8_MAX)) if variant.format == "row" else None
+    row_scale = pin(_collect(layout, smem, 1, MAX) * (1 / FP8_MAX)) if variant.format == "row" else None
 
     # Quantize or round, and store.
     for i in _iterations(layout):
         vector = _vector(layout, i)
         if variant.format == "block":
-            group_scale = pin(warp_reduce(amax[i], MAX, layout.block_k // VECTOR) * (1 / _FP8_MAX))
+            group_scale = pin(warp_reduce(amax[i], MAX, layout.block_k // VECTOR) * (1 / FP8_MAX))
             _quantize(words, values, i, group_scale)
             if vector < vectors and vector % 16 == 0:
                 smem[layout.x_scales_start + vector // 16] = T.reinterpret(group_scale, "uint32")

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from tileops.gemm.kernels.fused_gemv.arguments import ROW_BYTES, TILE_ROWS, Arguments, Layout
 from tileops.gemm.kernels.swap_ab import int4
 from tileops.tiles import Buffer, Expr, T, macro, pin
+from tileops.tiles.mma import PTX_TYPES
 from tileops.tiles.warp import lane_id
 
 PRELUDE = (
@@ -37,7 +38,6 @@ __device__ __forceinline__ unsigned upcast_fp8_pair(unsigned pair) {
 """
 )
 _PANEL_BYTES = 2048  # The int4 values of 64 rows by 64 inputs, of which a tile has a quarter.
-_PTX_TYPES = {"float16": "fp16", "bfloat16": "bf16"}
 
 
 class Tile(NamedTuple):
@@ -191,7 +191,7 @@ def multiply(layout: Layout, smem: Buffer, stage: Expr, tile: Expr, k_block: Exp
     mmas = layout.block_k // 16
     groups = layout.groups if kind == "int4" else 1
     chains = max(groups, 2)  # Independent accumulators, so that MMAs overlap.
-    ptx_type = _PTX_TYPES[layout.variant.operand_dtype]
+    ptx_type = PTX_TYPES[layout.variant.operand_dtype]
     stored = T.alloc_local((layout.weight_words // 32,), "uint32")
     factors = T.alloc_local((2 * groups,), "uint32")
     a = T.alloc_local((4 * mmas,), "uint32")

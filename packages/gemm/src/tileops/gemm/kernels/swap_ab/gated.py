@@ -10,6 +10,7 @@ from tileops.gemm.kernels.swap_ab.arguments import SwapABArgs
 from tileops.gemm.kernels.swap_ab.scheduler import WorkTile
 from tileops.tiles import Buffer, Expr, T, macro, maths, pin
 from tileops.tiles.activations import activate
+from tileops.tiles.maths import FP8_MAX, MIN_AMAX
 from tileops.tiles.reduce import MAX_OR_NAN, warp_reduce
 from tileops.tiles.warp import lane_id
 
@@ -24,8 +25,6 @@ __device__ __forceinline__ unsigned short pack_fp8(float low, float high) {
 """
 )
 
-_FP8_MAX = 448
-_MIN_AMAX = 2.0**-100  # So that even the scale of zeros can be divided by.
 _GROUP_REGISTERS = GROUP // 2
 _WARP_TOKENS = 16
 _ROW_VECTORS = GROUP // 16
@@ -45,7 +44,7 @@ def store(args: SwapABArgs, smem: Buffer, start: int, tile: WorkTile, warp: Expr
 
     # The activation overwrites the gate.
     for half in (0, 1):
-        amax[half] = _MIN_AMAX
+        amax[half] = MIN_AMAX
     for r in T.unroll(_GROUP_REGISTERS):
         acc[r] = activate(activation, acc[r]) * acc[_GROUP_REGISTERS + r]
         amax[r // 2 % 2] = maths.larger(amax[r // 2 % 2], T.abs(acc[r]))
@@ -54,7 +53,7 @@ def store(args: SwapABArgs, smem: Buffer, start: int, tile: WorkTile, warp: Expr
     T.sync_warp()  # Wait until the previous tile has been read.
     for half in (0, 1):
         row = 8 * half + lane // 4
-        scale = pin(warp_reduce(amax[half], MAX_OR_NAN, 4) * (1 / _FP8_MAX))
+        scale = pin(warp_reduce(amax[half], MAX_OR_NAN, 4) * (1 / FP8_MAX))
         reciprocal = pin(maths.cuda("__frcp_rn", scale))
         if lane % 4 == 0:
             _store_scale(args, tile, warp * _WARP_TOKENS + row, scale)
@@ -83,7 +82,7 @@ def store_zeros(args: SwapABArgs, tile: WorkTile, warp: Expr) -> None:
     for v in T.unroll(8):
         zeros[0, v] = 0
     if lane_id() < _WARP_TOKENS:
-        _store_scale(args, tile, warp * _WARP_TOKENS + lane_id(), T.float32(_MIN_AMAX / _FP8_MAX))
+        _store_scale(args, tile, warp * _WARP_TOKENS + lane_id(), T.float32(MIN_AMAX / FP8_MAX))
     for step in T.unroll(_STORES):
         _store_vector(args, tile, warp * _WARP_TOKENS + 4 * step + lane_id() // 8, zeros, 0)
 

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 
 from tileops.linear_attention.kernels.chunk.problem import CHUNK
 from tileops.tiles import Buffer, Expr, T, wgmma
+from tileops.tiles.mma import PTX_TYPES
 from tileops.tiles.tile import OperandTile, SwizzledTile
 
 # In vectors of 16 bytes, as a descriptor counts too: to the next core matrix along a row, and down a column.
 _ACROSS = 8
 _DOWN = CHUNK
-_PTX_TYPES = {"float16": "fp16", "bfloat16": "bf16"}
 
 
 def stored_vector(row: Expr, vector: Expr) -> Expr:
@@ -34,7 +34,7 @@ class StoredTile(SwizzledTile):
         k_stride, n_stride = (_ACROSS, _DOWN) if k_major else (_DOWN, _ACROSS)
         # The descriptor of a K-major tile has a 1 where the stride on K goes.
         start = wgmma.make_descriptor(OperandTile(None, True, CHUNK, CHUNK, self.offset), self.smem)
-        form = ("float32", f"m{CHUNK}n{CHUNK}k16", k_major, _PTX_TYPES[dtype], _PTX_TYPES[dtype], "fp32")
+        form = ("float32", f"m{CHUNK}n{CHUNK}k16", k_major, PTX_TYPES[dtype], PTX_TYPES[dtype], "fp32")
         T.evaluate(T.warpgroup_arrive())
         for k_step in range(CHUNK // 16):
             low_half = T.cast(start + ((k_stride - 1 << 16) + 2 * k_step * k_stride), "uint32")
