@@ -123,7 +123,7 @@ class DequantizeInt4FwdInterface(KernelInterface):
         """Return the weight as ``(outputs, inputs)``. Entries of ``g_idx`` are clamped to the groups."""
 
 
-# Names of release 0.1.0, which backends may import.
+# Compatibility only: the older names, which released backends import.
 LARGEST = QMAX
 LEAST_PEAK = MIN_AMAX
 LEAST_STEP = MIN_INT4_SCALE

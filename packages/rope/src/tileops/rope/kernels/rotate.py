@@ -353,8 +353,8 @@ def _axis_of(variant: RotateVariant, pair: Expr) -> Expr:
     time, height, width = variant.sections
     if not variant.interleaved_sections:
         return T.cast(pair >= time, "int32") + T.cast(pair >= time + height, "int32")
-    turn = pin(T.truncmod(pair, 3))
-    return T.Select(pair < T.Select(turn == 1, 3 * height, 3 * width), turn, 0)
+    axis = pin(T.truncmod(pair, 3))
+    return T.Select(pair < T.Select(axis == 1, 3 * height, 3 * width), axis, 0)
 
 
 def _select_axis(axis: Expr, values: Sequence[Expr]) -> Expr:

@@ -108,10 +108,10 @@ def token_at(gates: GateArguments, by_row: bool, chunk: Chunk, row: Expr, head: 
         document, previous = (gates.documents.load_index((chunk.batch, token - i), follows) for i in (0, 1))
         decay = activate(gates, x, rate_of(gates, head), valid, document != previous)
     sigmoid = pin(QUICK.sigmoid(given))
-    squashed = gates.beta_scale != 0
-    beta = T.Select(gates.beta.present, T.Select(squashed, gates.beta_scale * sigmoid, given), 1.0)
+    has_sigmoid = gates.beta_scale != 0
+    beta = T.Select(gates.beta.present, T.Select(has_sigmoid, gates.beta_scale * sigmoid, given), 1.0)
     beta = pin(T.Select(valid, T.Select(gates.kind == _STEP, decay.step, beta), 0.0))
-    return Token(decay, beta, T.Select(squashed, beta * (1 - sigmoid), 1.0))
+    return Token(decay, beta, T.Select(has_sigmoid, beta * (1 - sigmoid), 1.0))
 
 
 @dataclass(frozen=True)

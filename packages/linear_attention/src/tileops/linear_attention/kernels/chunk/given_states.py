@@ -31,8 +31,8 @@ class GivenStates(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Unrounding:
-    """A CTA's part of them: one key panel of a head."""
+class RoundingCorrection:
+    """The correction for one key panel of a head, which is a CTA's part."""
 
     given: GivenStates
     tiles: Tiles
@@ -42,7 +42,7 @@ class Unrounding:
     panel: Expr
 
     @macro
-    def correct(self, overlaps: Buffer, value_panel: Expr, state: Expr, grad_state: Expr) -> None:
+    def add_to(self, overlaps: Buffer, value_panel: Expr, state: Expr, grad_state: Expr) -> None:
         """Add to ``overlaps`` what rounding took from the product of the stored tiles at these offsets."""
         has_first = pin(T.And(self.given.first.present, self.chunk.is_first))
         has_last = pin(T.And(self.given.grad_last.present, self.chunk.is_last))

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from tileops.core import program
 from tileops.linear_attention.kernels.chunk import gates, record
 from tileops.linear_attention.kernels.chunk.gates import PITCH, RowGates, exp2
-from tileops.linear_attention.kernels.chunk.given_states import GivenStates, Unrounding
+from tileops.linear_attention.kernels.chunk.given_states import GivenStates, RoundingCorrection
 from tileops.linear_attention.kernels.chunk.problem import (
     CHUNK,
     PRELUDE,
@@ -220,8 +220,8 @@ def _differentiate(cta: _Cta, given_states: GivenStates) -> None:
             tiles.gemm(grad_reads, state, tiles.tile(stage + _Z), True)
         tiles.wait(0, *accumulators)
         if variant.by_row and variant.delta:
-            unrounding = Unrounding(given_states, tiles, sizes, cta.chunk, cta.head, cta.panel)
-            unrounding.correct(overlaps, step, stage + _STATE, stage + _GRAD_STATE)
+            correction = RoundingCorrection(given_states, tiles, sizes, cta.chunk, cta.head, cta.panel)
+            correction.add_to(overlaps, step, stage + _STATE, stage + _GRAD_STATE)
         T.sync_threads()  # Wait until all warps have left the stage.
 
     # The pairs of tokens within the chunk, and those that meet through the state.
@@ -290,14 +290,14 @@ def _share_pairs(cta: _Cta, which: int, acc: Buffer) -> None:
         for half in (0, 1):
             tiles.set_float(_DIAGONALS[which], row_of(2 * half), diagonal[half])
     if which == 0 or tiles.variant.delta:
-        words = _weigh_pairs(tiles, which, acc)
+        words = _scale_pairs(tiles, which, acc)
         target = tiles.view("uint32", 4)
         for word in T.unroll(16):
             byte = tiles.tile(_PAIRS[which]).byte(row_of(2 * word), word // 2, lane_id() // 4)
             target[byte >> 4, lane_id() % 4] = words[word]
 
 
-def _weigh_pairs(tiles: Tiles, which: int, acc: Buffer) -> Buffer:
+def _scale_pairs(tiles: Tiles, which: int, acc: Buffer) -> Buffer:
     norms = tiles.columns(_ROWS + (record.KEY_NORM if which else record.QUERY_NORM))
     betas = tiles.columns(_ROWS + record.BETA)
     logs = tiles.columns(_ROWS + record.LOG_DECAY)
@@ -305,11 +305,11 @@ def _weigh_pairs(tiles: Tiles, which: int, acc: Buffer) -> Buffer:
         tiles.rows(_ROWS + row) for row in (record.KEY_NORM, record.BETA, record.LOG_DECAY)
     )
 
-    def weighed(r: Expr) -> Expr:
+    def scaled(r: Expr) -> Expr:
         value = acc[r] * (own_norms[r] * own_betas[r]) * (-norms[r] * betas[r] if which else norms[r])
         return value if tiles.variant.by_row else value * exp2(logs[r] - own_logs[r])
 
-    assign(acc, weighed)  # Inside the mask, each would get a branch.
+    assign(acc, scaled)  # Inside the mask, each would get a branch.
     words = fragment()
     tiles.pack(words, lambda r: T.Select(row_of(r) < column_of(r), acc[r], 0.0))
     return words

@@ -194,7 +194,7 @@ def _run(cta: _Cta, direction: _Direction) -> None:
 
 
 @macro
-def _meet() -> None:
+def _sync_warpgroups() -> None:
     T.sync_threads(_BARRIER, 2 * THREADS)
 
 
@@ -206,7 +206,7 @@ def _produce(cta: _Cta, direction: _Direction) -> None:
         _copy_chunk(cta, direction, step)
     for step in T.unroll(chunks + 1, unroll_factor=1):
         tiles.wait_for_copies(max(cta.stages - 2, 0))
-        _meet()  # Hand this step's stage to the consumer, and wait until it has left the previous one.
+        _sync_warpgroups()  # Hand this step's stage to the consumer, and wait until it has left the previous one.
         if (direction.kind != "states" or tiles.variant.delta) and step > 0:
             chunk = cta.sequence.chunk(cta.chunk_index(direction, step - 1))
             size = cta.problem.sizes.value_size
@@ -216,7 +216,7 @@ def _produce(cta: _Cta, direction: _Direction) -> None:
         _copy_chunk(cta, direction, step + cta.stages - 1)
         if cta.stages == 1:
             tiles.wait_for_copies(0)
-            _meet()  # The only stage has just been filled.
+            _sync_warpgroups()  # The only stage has just been filled.
 
 
 @macro
@@ -296,7 +296,7 @@ def _first_decay(cta: _Cta, state: list[Buffer]) -> None:
 @macro
 def _wait_for_stage(cta: _Cta) -> None:
     for _ in tuple(range(2 if cta.stages == 1 else 1)):
-        _meet()
+        _sync_warpgroups()
 
 
 @macro
