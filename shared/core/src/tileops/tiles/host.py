@@ -7,8 +7,19 @@ from torch import Tensor
 
 from tileops.manifest.functions import dtype_name
 
-__all__ = ["VECTOR_BYTES", "as_rows", "check_count", "dense", "dtype_name", "row_stride", "storage_name"]
+__all__ = [
+    "REGISTERS_PER_SM",
+    "VECTOR_BYTES",
+    "as_rows",
+    "check_count",
+    "dense",
+    "dtype_name",
+    "row_stride",
+    "storage_name",
+]
 
+REGISTERS_PER_SM = 65536
+"""The 32-bit registers that the CTAs of an SM share."""
 VECTOR_BYTES = 16
 """The widest vectorised access of a thread. Its address must be a multiple of this."""
 _MAX_COUNT = 2_000_000_000

@@ -9,6 +9,9 @@ from torch import Tensor
 
 from tileops.core import CallSpec, KernelInterface
 
+L2_EPS = 1e-6
+"""What the L2 norm of a query or a key adds to the sum of squares."""
+
 
 class DecodeForm(NamedTuple):
     """What a decode step is compiled for. The dtype of an input that is not passed is None.

@@ -21,13 +21,12 @@ from tileops.quantization.kernels.call_spec import (
 )
 from tileops.tiles import Buffer, Expr, T, macro, pin, rows
 from tileops.tiles.activations import activate
-from tileops.tiles.host import dtype_name, row_stride
+from tileops.tiles.host import REGISTERS_PER_SM, dtype_name, row_stride
 from tileops.tiles.language import EXPLICIT_PASSES, wait_for_previous
 from tileops.tiles.maths import Precise, larger, upcast
 from tileops.tiles.reduce import MAX_OR_NAN, SUM, cta_reduce, cta_reduce_array, warp_reduce
 from tileops.tiles.rows import RowLayout
 
-_REGISTERS_PER_SM = 65536
 _SPARE_REGISTERS = 24  # What a thread needs beside its part of the row.
 
 
@@ -162,7 +161,7 @@ def _schedule(variant: PerRowVariant, layout: RowLayout, tensors: _Tensors, eps:
     registers = layout.held * (2 if variant.source == "smooth" else 1) + _SPARE_REGISTERS
     ctas = T.ceildiv(row_count, layout.rows)
     with T.Kernel(ctas, threads=threads, name="quantize_rows", prelude=scaling.PRELUDE) as cta:
-        T.annotate_min_blocks_per_sm(max(1, _REGISTERS_PER_SM // (threads * registers)))
+        T.annotate_min_blocks_per_sm(max(1, REGISTERS_PER_SM // (threads * registers)))
         values = T.alloc_local((layout.held,), "float32")
         weights = T.alloc_local((layout.held,), variant.weight_dtype)
         quantized = T.alloc_local((layout.held,), "uint8")

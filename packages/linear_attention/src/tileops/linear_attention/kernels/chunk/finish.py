@@ -10,11 +10,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from tileops.core import program
+from tileops.linear_attention.kernels.call_spec import L2_EPS
 from tileops.linear_attention.kernels.chunk import gates
 from tileops.linear_attention.kernels.chunk.gradients import GRAD_BETA, GRAD_LOG_DECAY, GRAD_SKIP, token_term
 from tileops.linear_attention.kernels.chunk.problem import (
     CHUNK,
-    L2_EPS,
     PRELUDE,
     THREADS,
     Chunk,

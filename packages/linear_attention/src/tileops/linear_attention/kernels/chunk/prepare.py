@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tileops.core import program
+from tileops.linear_attention.kernels.call_spec import L2_EPS
 from tileops.linear_attention.kernels.chunk import gates, record, row_scores, solve
 from tileops.linear_attention.kernels.chunk.gates import RowGates, exp2
 from tileops.linear_attention.kernels.chunk.problem import (
     CHUNK,
-    L2_EPS,
     PRELUDE,
     THREADS,
     TILE_BYTES,

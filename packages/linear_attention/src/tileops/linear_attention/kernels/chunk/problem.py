@@ -16,7 +16,6 @@ CHUNK = 64
 TILE_BYTES = CHUNK * CHUNK * 2
 THREADS = 128
 """The threads that share a tile: one warpgroup."""
-L2_EPS = 1e-6
 
 # Gates, betas, offsets and the like are a small part of the data, so their dtypes are not compiled in.
 _DTYPE_CODES = {torch.float32: 1, torch.float16: 2, torch.bfloat16: 3, torch.int32: 4, torch.int64: 5}

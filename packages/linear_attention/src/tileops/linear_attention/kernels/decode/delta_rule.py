@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from tileops.core import Kernel, program
-from tileops.linear_attention.kernels.call_spec import DecodeCall, DecodeForm, DecodeFwdInterface
+from tileops.linear_attention.kernels.call_spec import L2_EPS, DecodeCall, DecodeForm, DecodeFwdInterface
 from tileops.linear_attention.kernels.decode import state as states
 from tileops.linear_attention.kernels.decode.state import MATHS, VECTOR, Pool, StateLayout, Tile
 from tileops.tiles import Buffer, Expr, T, macro, pin
@@ -19,8 +19,6 @@ from tileops.tiles.arguments import Float32, Int32, flatten, prim_func
 from tileops.tiles.language import EXPLICIT_PASSES
 from tileops.tiles.maths import upcast
 from tileops.tiles.strided import Strided, View, vectorizable
-
-_L2_EPS = 1e-6
 
 
 class DeltaRuleDecodeKernel(Kernel, DecodeFwdInterface):
@@ -193,6 +191,6 @@ def _normalise(layout: StateLayout, q: Buffer, k: Buffer) -> None:
         squares[1] += k[i] * k[i]
     states.sum_over_keys(layout, squares)
     for at, vector in tuple(enumerate((q, k))):
-        factor = pin(T.rsqrt(squares[at] + _L2_EPS))
+        factor = pin(T.rsqrt(squares[at] + L2_EPS))
         for i in T.unroll(layout.held):
             vector[i] *= factor

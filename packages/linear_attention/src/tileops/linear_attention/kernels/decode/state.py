@@ -15,7 +15,7 @@ from torch import Tensor
 
 from tileops.tiles import Buffer, Expr, T, ceil_div, macro, pin
 from tileops.tiles.arguments import Int32, Pointer
-from tileops.tiles.host import check_count, dense
+from tileops.tiles.host import REGISTERS_PER_SM, check_count, dense
 from tileops.tiles.language import vectors_at, wait_for_previous
 from tileops.tiles.maths import Precise, upcast
 from tileops.tiles.strided import Strided, View, vectorizable
@@ -25,7 +25,6 @@ VECTOR = 4
 """The values that a thread holds, and the length of each run of its keys."""
 MATHS = Precise()
 """The state is float32, and an error in its decay builds up over the tokens."""
-_REGISTERS_PER_SM = 65536
 
 
 @dataclass(frozen=True)
@@ -70,7 +69,7 @@ class StateLayout:
     def occupancy(self) -> int:
         """The CTAs that an SM is to hold."""
         registers = min(256, max(80, self.held * 10))
-        return min(16, _REGISTERS_PER_SM // (registers * WARP_SIZE * self.warps))
+        return min(16, REGISTERS_PER_SM // (registers * WARP_SIZE * self.warps))
 
     def key_lane(self) -> Expr:
         """Neighbouring lanes are neighbours along the pool's last axis, so that accesses coalesce."""

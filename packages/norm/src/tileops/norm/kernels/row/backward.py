@@ -20,14 +20,13 @@ from tileops.norm.kernels.call_spec import RowForm, RowNormBwdCall, RowNormBwdIn
 from tileops.norm.kernels.mean_correction import correct_mean
 from tileops.norm.kernels.row.common import RowNormVariant, deviation, weighted
 from tileops.tiles import Buffer, Expr, T, ceil_div, macro, pin, rows
-from tileops.tiles.host import row_stride
+from tileops.tiles.host import REGISTERS_PER_SM, row_stride
 from tileops.tiles.language import EXPLICIT_PASSES
 from tileops.tiles.maths import upcast
 from tileops.tiles.reduce import SUM, cta_reduce_array
 from tileops.tiles.rows import RowLayout
 
 _MAX_WORKSPACE_BYTES = 24 * 2**20
-_REGISTERS_PER_SM = 65536
 # A rough count of a thread's registers: a fixed part, and a part for each element that it holds.
 _BASE_REGISTERS = 32
 _REGISTERS_PER_ELEMENT = 4
@@ -66,7 +65,7 @@ class RowNormBwdKernel(Kernel, RowNormBwdInterface):
         for held_bytes in (32, 16, 64):
             layout = rows.row_layout(call.width, call.dtype.itemsize, held_bytes=held_bytes, most_held=32)
             registers = (_BASE_REGISTERS + layout.held * per_element) * layout.threads * layout.rows
-            occupancy = max(1, _REGISTERS_PER_SM // registers)
+            occupancy = max(1, REGISTERS_PER_SM // registers)
             for ctas_per_sm in (occupancy, max(1, occupancy - 1), occupancy + 1):
                 configs.append(RowNormBwdConfig(layout, min(ctas_per_sm * call.sm_count, max_ctas)))
         return list(dict.fromkeys(configs))

@@ -20,14 +20,13 @@ from tileops.norm.kernels.call_spec import GatedNormBwdInterface, GatedNormCall,
 from tileops.norm.kernels.row.backward import RowNormBwdConfig, store_partials
 from tileops.tiles import Buffer, Expr, T, ceil_div, macro, pin, rows
 from tileops.tiles.arguments import Float32, Int32, Pointer, flatten, prim_func
-from tileops.tiles.host import dense, dtype_name
+from tileops.tiles.host import REGISTERS_PER_SM, dense, dtype_name
 from tileops.tiles.language import EXPLICIT_PASSES, wait_for_previous
 from tileops.tiles.maths import maths_for, upcast
 from tileops.tiles.reduce import SUM, cta_reduce_array
 from tileops.tiles.rows import RowLayout
 from tileops.tiles.strided import Strided, vectorizable
 
-_REGISTERS_PER_SM = 65536
 # A thread's registers for each element that it holds, and the fewest that it needs.
 _FORWARD_REGISTERS = 4
 _BACKWARD_REGISTERS = 10
@@ -119,7 +118,7 @@ class GatedNormBwdKernel(_GatedKernel, GatedNormBwdInterface):
 
 def _occupancy(layout: RowLayout, per_element: int) -> int:
     registers = max(_MIN_REGISTERS, layout.held * per_element)
-    return max(1, _REGISTERS_PER_SM // (registers * layout.threads * layout.rows))
+    return max(1, REGISTERS_PER_SM // (registers * layout.threads * layout.rows))
 
 
 class _Inputs(NamedTuple):
