@@ -135,3 +135,8 @@ def test_autocast_upcasts_as_in_torch(device):
     expected = functional.cross_entropy(x.float(), labels)
     torch.testing.assert_close(loss, expected)
     torch.testing.assert_close(*(torch.autograd.grad(one, x)[0] for one in (loss, expected)))
+
+
+def test_autocast_does_not_narrow_float64():
+    with torch.autocast("cpu"), pytest.raises(TypeError, match="float64"):
+        reduction.nll_loss(normal((2, 3), torch.float64, "cpu"), torch.arange(2))

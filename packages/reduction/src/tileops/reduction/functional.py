@@ -31,6 +31,7 @@ def _autocast(
         and torch._C._is_any_autocast_enabled()
         and isinstance(x, Tensor)
         and x.is_floating_point()
+        and x.dtype != torch.float64
     ):
         return (
             torch.float32 if x.device.type in devices and torch.is_autocast_enabled(x.device.type) else None
