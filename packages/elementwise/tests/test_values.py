@@ -208,3 +208,16 @@ def test_a_bad_call_says_why(call, message):
 def test_a_scalar_that_would_overflow_is_refused_before_a_launch(call):
     with building_for(stated_facts(90), compile=False), pytest.raises(ValueError, match="must fit"):
         call(torch.empty(3, dtype=torch.uint8, device="meta"))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, zero: elementwise.mul(x, zero),
+        lambda x, zero: elementwise.where(x > 0, zero, x),
+        lambda x, zero: elementwise.clamp(x, max=zero),
+        lambda x, zero: elementwise.masked_fill(x, x > 0, zero),
+    ],
+)
+def test_a_zero_keeps_its_sign_after_a_call_with_the_other(call):
+    assert [call(torch.ones(1), zero).signbit().item() for zero in (0.0, -0.0, 0.0)] == [False, True, False]

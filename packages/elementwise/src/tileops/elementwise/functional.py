@@ -1,7 +1,7 @@
 """The family as plain functions, with torch's names and arguments. None takes ``out``."""
 
+import math
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -56,13 +56,20 @@ def _split(operand: Tensor | Scalar | None) -> tuple[Tensor | None, Any]:
     return (operand, None) if isinstance(operand, Tensor) else (None, operand)
 
 
+def _op_for(op_type: type[Op], *params: Any, **named: Any) -> Op:
+    """`shared_op`, but a new op for a scalar of -0.0, which the cache of ops takes for 0.0."""
+    if not torch.compiler.is_compiling():
+        for value in (*params, *named.values()):
+            if isinstance(value, float) and value == 0 and math.copysign(1, value) < 0:
+                return op_type(*params, **named)
+    return shared_op(op_type, *params, **named)
+
+
 def _binary(op_type: type[Op], x: Tensor, other: Tensor | Scalar, *params: Any) -> Tensor:
     tensor, scalar = _split(other)
     if tensor is not None and isinstance(x, Tensor) and (x.is_cpu or tensor.is_cpu):
         x, tensor = _on_one_device(x, tensor)
-    # To the cache of ops, 0.0 and -0.0 are the same key.
-    make: Any = op_type if isinstance(scalar, float) and scalar == 0 else partial(shared_op, op_type)
-    y: Tensor = make(*params, scalar=scalar)(x, tensor)
+    y: Tensor = _op_for(op_type, *params, scalar=scalar)(x, tensor)
     return y
 
 
@@ -338,7 +345,7 @@ def where(condition: Tensor, input: Tensor | Scalar, other: Tensor | Scalar) -> 
     condition, input, other = _on_one_device(condition, input, other)
     first, if_true = _split(input)
     second, if_false = _split(other)
-    y: Tensor = shared_op(ternary.WhereFwdOp, if_true=if_true, if_false=if_false)(condition, first, second)
+    y: Tensor = _op_for(ternary.WhereFwdOp, if_true=if_true, if_false=if_false)(condition, first, second)
     return y
 
 
@@ -346,7 +353,7 @@ def clamp(input: Tensor, min: Tensor | float | None = None, max: Tensor | float 
     input, min, max = _on_one_device(input, min, max)
     low, min_scalar = _split(min)
     high, max_scalar = _split(max)
-    y: Tensor = shared_op(ternary.ClampFwdOp, min_scalar, max_scalar)(input, low, high)
+    y: Tensor = _op_for(ternary.ClampFwdOp, min_scalar, max_scalar)(input, low, high)
     return y
 
 
@@ -366,5 +373,5 @@ def masked_fill(input: Tensor, mask: Tensor, value: Tensor | Scalar) -> Tensor:
             return where(mask, value, input)
         filled: Tensor = shared_op(ternary.MaskedFillTensorFwdOp)(input, mask, value)
         return filled
-    y: Tensor = shared_op(ternary.MaskedFillFwdOp, value)(input, mask)
+    y: Tensor = _op_for(ternary.MaskedFillFwdOp, value)(input, mask)
     return y
