@@ -206,7 +206,8 @@ def _produce(cta: _Cta, direction: _Direction) -> None:
         _copy_chunk(cta, direction, step)
     for step in T.unroll(chunks + 1, unroll_factor=1):
         tiles.wait_for_copies(max(cta.stages - 2, 0))
-        _sync_warpgroups()  # Hand this step's stage to the consumer, and wait until it has left the previous one.
+        # Hand this step's stage to the consumer, and wait until it has left the previous one.
+        _sync_warpgroups()
         if (direction.kind != "states" or tiles.variant.delta) and step > 0:
             chunk = cta.sequence.chunk(cta.chunk_index(direction, step - 1))
             size = cta.problem.sizes.value_size
