@@ -233,6 +233,15 @@ def test_layers_may_be_compiled_one_by_one(tiny):
         assert torch.equal(model(**call, use_cache=False).logits, logits)
 
 
+def test_an_exported_model_takes_any_length(tiny):
+    model, ids = tiny(num_hidden_layers=1), torch.arange(48).view(2, 24)
+    patch(model)
+    shapes = {"input_ids": {1: torch.export.Dim("tokens", max=4096)}, "use_cache": None}
+    exported = torch.export.export(model, (ids,), {"use_cache": False}, dynamic_shapes=shapes).module()
+    found, expected = (one(ids[:, :9], use_cache=False).logits.float() for one in (exported, model))
+    assert (found - expected).norm() < 2**-6 * expected.norm()
+
+
 def test_a_hub_kernel_is_no_obstacle(tiny):
     """The `kernels` package binds one like this, to each module whose ``kernel_condition`` holds."""
     model = tiny()

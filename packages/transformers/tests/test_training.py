@@ -105,9 +105,12 @@ def test_checkpointing_changes_no_bit_and_skips_the_last_gemm(tiny, device, call
     assert calls["GQADenseDropoutBwdOp"] == 2
 
 
-def test_a_second_backward_pass_gives_the_same_gradients(tiny, device):
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_a_second_backward_pass_gives_the_same_gradients(tiny, device, checkpointing):
     model = tiny("qwen3", device, num_hidden_layers=1).train()
     patch(model)
+    if checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
     loss, weights = model(IDS.to(device), labels=IDS.to(device)).loss, list(model.parameters())
     first, second = (torch.autograd.grad(loss, weights, retain_graph=retain) for retain in (True, False))
     assert all(map(torch.equal, first, second))

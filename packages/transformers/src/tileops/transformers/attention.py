@@ -32,7 +32,7 @@ NAMES = (NAME, WITH_DENSE_MASKS)
 
 MOST_HEAD_SIZE = 512
 _MOST_SOFTCAP = 1e4
-_MIN_TOKENS_IN_ANY_ORDER = 2048  # From here on, the backward pass is faster with atomics.
+_MIN_TOKENS_FOR_ATOMICS = 2048  # From here on, the backward pass is faster with atomics.
 HIDDEN = -1e4  # What an additive mask has for a key that is not to be seen is at most this.
 _TORCH_SDPA = torch._C._nn.scaled_dot_product_attention
 _logger = logging.get_logger("transformers.tileops")
@@ -123,7 +123,9 @@ def attend(
         dense = together if dense is None else dense & together
     # The op that returns it is a stage of the one that does not, and takes less host time under autograd.
     params["return_lse"] = True
-    if q.shape[1] >= _MIN_TOKENS_IN_ANY_ORDER and torch.is_grad_enabled():
+    # torch.export would take the comparison for a constraint on a dynamic length.
+    may_use_atomics = torch.is_grad_enabled() and not torch.compiler.is_exporting()
+    if may_use_atomics and q.shape[1] >= _MIN_TOKENS_FOR_ATOMICS:
         params["deterministic"] = torch.are_deterministic_algorithms_enabled() or is_batch_invariant()
     if cu_seqlens is None or dense is not None:
         return dense_attention(q, k, v, dense, kwargs.get("s_aux"), dropout_p=dropout, **params)[0], None
