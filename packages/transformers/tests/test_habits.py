@@ -293,3 +293,4 @@ def test_a_model_that_was_pickled_by_class_name_loads(tiny, kind):
         if hasattr(module, "original") and not hasattr(module, "self_attn"):  # It patched no whole layer.
             stored = f"ctileops.transformers.patching\n{type(module).__name__}\n.".encode()
             assert pickle.loads(stored) is type(module)
+    assert pickle.loads(b"ctileops.transformers.layers\ncausal_loss\n.") is model.loss_function

@@ -14,7 +14,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from tileops.transformers import attention, building, documents, layers, logits, paged, static_steps  # noqa: F401
+from tileops.transformers import attention, building, documents, logits, paged, static_steps  # noqa: F401
+from tileops.transformers.loss import causal_loss
 from tileops.transformers.parts import (
     compressed_attention,
     experts,
@@ -125,7 +126,7 @@ def patch(model: Any) -> PatchReport:
     elif not any(issubclass(kind, _SPARSE) for kind in chosen.values()):
         left["attention"] = obstacle
     for one in filter(_has_causal_loss, models):
-        one.loss_function, replaced["loss"] = layers.causal_loss, "loss"
+        one.loss_function, replaced["loss"] = causal_loss, "loss"
         if isinstance(one.get_output_embeddings(), linear.Linear) and one.base_model is not one:
             logits.add_hooks(one)
     return PatchReport(replaced, dict(_conditions(model, models[0].dtype, obstacle is None)) | left)
@@ -154,7 +155,7 @@ def unpatch(model: Any) -> None:
         building.remove_hook(one)
         if patched and "_cached_continuous_batching_manager" in vars(one):  # It would build no masks.
             one.destroy_cached_continuous_batching_manager()
-        if vars(one).get("_loss_function") is layers.causal_loss:
+        if vars(one).get("_loss_function") is causal_loss:
             del vars(one)["_loss_function"]
     for holder in [module for module in model.modules() if _PREVIOUS in vars(module)]:
         previous = vars(holder).pop(_PREVIOUS)
@@ -226,7 +227,7 @@ def _has_causal_loss(model: Any) -> bool:
         inspect.unwrap(vars(kind)["forward"]) for kind in type(model).__mro__ if "forward" in vars(kind)
     ]
     is_used = any("loss_function" in forward.__code__.co_names for forward in forwards)
-    return is_used and getattr(model, "_loss_function", default) in (ForCausalLMLoss, layers.causal_loss)
+    return is_used and getattr(model, "_loss_function", default) in (ForCausalLMLoss, causal_loss)
 
 
 def _conditions(model: nn.Module, dtype: torch.dtype, has_attention: bool) -> Iterator[tuple[str, str]]:
