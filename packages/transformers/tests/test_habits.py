@@ -234,8 +234,7 @@ def test_layers_may_be_compiled_one_by_one(tiny):
 
 
 def test_an_exported_model_takes_any_length(tiny):
-    model, ids = tiny(num_hidden_layers=1), torch.arange(48).view(2, 24)
-    patch(model)
+    model, ids = patched(tiny(num_hidden_layers=1)), torch.arange(48).view(2, 24)
     shapes = {"input_ids": {1: torch.export.Dim("tokens", max=4096)}, "use_cache": None}
     exported = torch.export.export(model, (ids,), {"use_cache": False}, dynamic_shapes=shapes).module()
     found, expected = (one(ids[:, :9], use_cache=False).logits.float() for one in (exported, model))
@@ -287,9 +286,8 @@ def test_generate_skips_no_hook(tiny, name):
 @pytest.mark.parametrize("kind", ["qwen2", "qwen3_moe"])
 def test_a_model_that_was_pickled_by_class_name_loads(tiny, kind):
     """Version 0.1.0 named the class of a patched module as an attribute of `patching`."""
-    for module in patched(
-        tiny(kind, "meta", **({"mlp_only_layers": [0]} if "moe" in kind else {}))
-    ).modules():
+    model = patched(tiny(kind, "meta", **({"mlp_only_layers": [0]} if "moe" in kind else {})))
+    for module in model.modules():
         if hasattr(module, "original") and not hasattr(module, "self_attn"):  # It patched no whole layer.
             stored = f"ctileops.transformers.patching\n{type(module).__name__}\n.".encode()
             assert pickle.loads(stored) is type(module)

@@ -38,6 +38,10 @@ _TORCH_SDPA = torch._C._nn.scaled_dot_product_attention
 _logger = logging.get_logger("transformers.tileops")
 
 
+def takes_head_size(size: int) -> bool:
+    return size % 8 == 0 and size <= MOST_HEAD_SIZE
+
+
 def obstacle(model: Any) -> str | None:
     """Return why a model cannot take this attention in place of its own, if it cannot."""
     if getattr(model.config, "output_attentions", False):
@@ -123,9 +127,8 @@ def attend(
         dense = together if dense is None else dense & together
     # The op that returns it is a stage of the one that does not, and takes less host time under autograd.
     params["return_lse"] = True
-    # torch.export would take the comparison for a constraint on a dynamic length.
-    may_use_atomics = torch.is_grad_enabled() and not torch.compiler.is_exporting()
-    if may_use_atomics and q.shape[1] >= _MIN_TOKENS_FOR_ATOMICS:
+    # Under torch.export a dynamic length is no int, and the comparison would become a constraint on it.
+    if isinstance(q.shape[1], int) and q.shape[1] >= _MIN_TOKENS_FOR_ATOMICS and torch.is_grad_enabled():
         params["deterministic"] = torch.are_deterministic_algorithms_enabled() or is_batch_invariant()
     if cu_seqlens is None or dense is not None:
         return dense_attention(q, k, v, dense, kwargs.get("s_aux"), dropout_p=dropout, **params)[0], None
@@ -178,7 +181,7 @@ def _refusal(q: Tensor, k: Tensor, v: Tensor, scale: Any, kwargs: dict[str, Any]
     """Return why the kernels do not take a call, if they do not."""
     if not computes_in_half(q.dtype, q.device):
         return "it is not in 16 bits"
-    if any(size % 8 or size > MOST_HEAD_SIZE for size in (q.shape[-1], v.shape[-1])):
+    if not (takes_head_size(q.shape[-1]) and takes_head_size(v.shape[-1])):
         return f"the head size is not a multiple of 8 up to {MOST_HEAD_SIZE}"
     if kwargs.get("position_bias") is not None:
         return "it has a position bias"

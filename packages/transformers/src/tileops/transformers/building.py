@@ -1,6 +1,6 @@
 """Compiling a training step's kernels side by side, before the first step would compile them one by one.
 
-A hook runs the step on a twin of the model on the meta device, once for each power of two of tokens.
+A hook runs the step on a copy of the model on the meta device, once for each power of two of tokens.
 """
 
 import logging
@@ -17,12 +17,12 @@ from torch.utils._pytree import tree_leaves
 from tileops.core import DeviceFacts
 from tileops.core.device import facts_of
 from tileops.core.program import building_together
-from tileops.transformers.parts.probe import MODULE_STATE
+from tileops.transformers import hooks
+from tileops.transformers.parts.probe import with_attributes_of
 from tileops.transformers.support import is_autocast_enabled
 from transformers.utils.logging import tqdm
 
 _built: WeakKeyDictionary[nn.Module, set[int]] = WeakKeyDictionary()
-_HOOKS = "_forward_hooks", "_forward_pre_hooks"
 
 
 class Unpadded(TorchFunctionMode):
@@ -38,13 +38,11 @@ class Unpadded(TorchFunctionMode):
 
 
 def add_hook(model: nn.Module) -> None:
-    if _before_a_step not in model._forward_pre_hooks.values():
-        model.register_forward_pre_hook(_before_a_step, with_kwargs=True)
+    hooks.add_pre_hook(model, _before_a_step)
 
 
 def remove_hook(model: nn.Module) -> None:
-    for key in [key for key, hook in model._forward_pre_hooks.items() if hook is _before_a_step]:
-        del model._forward_pre_hooks[key], model._forward_pre_hooks_with_kwargs[key]
+    hooks.remove(model, _before_a_step)
 
 
 def _before_a_step(model: nn.Module, given: tuple[Any, ...], named: dict[str, Any]) -> None:
@@ -81,34 +79,28 @@ def build_step(
     # Without a compiler, it is for the step to say so: it may need fewer kernels than the dry run.
     with suppress(RuntimeError), building_together(facts, _with_progress):
         try:
-            twin = _twin(model, blank)
+            copy = _meta_copy(model, blank)
             for is_unpadded in (True, False) if named.get("attention_mask") is not None else (True,):
                 with Unpadded(is_unpadded):
-                    outputs = twin(*map(blank, given), **{name: blank(one) for name, one in named.items()})
+                    outputs = copy(*map(blank, given), **{name: blank(one) for name, one in named.items()})
                 first = next(one for one in tree_leaves(outputs) if isinstance(one, Tensor))
                 first.backward(torch.empty_like(first))
         except Exception:  # The model reads a tensor's values. The step itself compiles the rest.
             logging.getLogger(__name__).debug("the dry run of a step has ended early", exc_info=True)
 
 
-def _twin(module: Any, blank: Any) -> Any:
+def _meta_copy(module: Any, blank: Any) -> Any:
     """Return the module with blank tensors, and of its hooks only those that `patch` needs."""
-    twin = object.__new__(type(module))
-    nn.Module.__init__(twin)
-    vars(twin).update({name: value for name, value in vars(module).items() if name not in MODULE_STATE})
-    twin.training = module.training
+    copy = with_attributes_of(module, type(module))
+    copy.training = module.training
     for name, weight in module._parameters.items():
-        twin._parameters[name] = None if weight is None else nn.Parameter(blank(weight), weight.requires_grad)
-    twin._buffers.update({name: blank(buffer) for name, buffer in module._buffers.items()})
-    twin._modules.update(
-        {name: None if one is None else _twin(one, blank) for name, one in module._modules.items()}
+        copy._parameters[name] = None if weight is None else nn.Parameter(blank(weight), weight.requires_grad)
+    copy._buffers.update({name: blank(buffer) for name, buffer in module._buffers.items()})
+    copy._modules.update(
+        {name: None if one is None else _meta_copy(one, blank) for name, one in module._modules.items()}
     )
-    for kind in _HOOKS:
-        for key, hook in getattr(module, kind).items():
-            if getattr(hook, "__module__", "").startswith(f"{__package__}."):
-                getattr(twin, kind)[key] = hook
-                getattr(twin, f"{kind}_with_kwargs")[key] = True
-    return twin
+    hooks.copy(module, copy)
+    return copy
 
 
 def _with_progress(done: Iterator[Any], programs: Collection[Any]) -> Iterable[Any]:

@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-import torch
 from huggingface_hub.errors import StrictDataclassError
 
 from tileops.transformers.models import check_config
@@ -20,8 +19,3 @@ def load_config(name: str) -> Any:
         raise ValueError(f"the config of {name} is not valid: {error}") from None
     check_config(config)
     return config
-
-
-def half_dtype_of(config: Any) -> torch.dtype:
-    """Return the dtype in which the commands run such a model on a GPU."""
-    return torch.float16 if config.dtype == torch.float16 else torch.bfloat16

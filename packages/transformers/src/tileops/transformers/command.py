@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tileops.transformers.checkpoint import half_dtype_of, load_config
+from tileops.transformers.checkpoint import load_config
 from tileops.transformers.fp8 import quantize_fp8
 from tileops.transformers.generation import generate
 from tileops.transformers.quantized import loading
@@ -41,7 +41,7 @@ def main(argv: Sequence[str]) -> int:
     # Most CPUs have no 16-bit arithmetic.
     device, dtype = "cpu", torch.bfloat16 if args.fp8 else torch.float32
     if torch.cuda.is_available():
-        device, dtype = "cuda", half_dtype_of(config)
+        device, dtype = "cuda", loading.half_dtype_of(config)
     if loading.is_quantized(config):
         model = loading.load_quantized(args.model, dtype=dtype, device_map=device)
     else:

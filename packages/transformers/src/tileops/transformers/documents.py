@@ -9,18 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tileops.transformers import hooks
 from tileops.transformers.masks import CU_SEQLENS, can_wait_for, cu_seqlens_of, with_last_document
 from tileops.transformers.parts.base import arguments_of
 
 
 def add_hook(model: nn.Module) -> None:
-    if _add_documents not in model._forward_pre_hooks.values():
-        model.register_forward_pre_hook(_add_documents, with_kwargs=True)
+    hooks.add_pre_hook(model, _add_documents)
 
 
 def remove_hook(model: nn.Module) -> None:
-    for key in [key for key, hook in model._forward_pre_hooks.items() if hook is _add_documents]:
-        del model._forward_pre_hooks[key], model._forward_pre_hooks_with_kwargs[key]
+    hooks.remove(model, _add_documents)
 
 
 def _add_documents(model: nn.Module, given: tuple[Any, ...], named: dict[str, Any]) -> Any:

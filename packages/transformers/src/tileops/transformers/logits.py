@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from tileops import gemm
+from tileops.transformers import hooks
 from tileops.transformers.support import is_autocast_enabled, is_plain_tensor, is_unaltered
 
 HEAD = "_tileops_head"
@@ -142,8 +143,7 @@ def add_hooks(model: Any) -> None:
 
 def remove_hooks(module: nn.Module) -> None:
     vars(module).pop(HEAD, None)
-    for key in [key for key, hook in module._forward_hooks.items() if hook in (_note_keyword, _drop_logits)]:
-        del module._forward_hooks[key], module._forward_hooks_with_kwargs[key]
+    hooks.remove(module, _note_keyword, _drop_logits)
 
 
 def _note_keyword(base: nn.Module, given: Any, named: dict[str, Any], output: Any) -> None:

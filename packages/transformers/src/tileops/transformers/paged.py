@@ -114,7 +114,7 @@ def _is_served(model: Any) -> bool:
     sizes = [
         one.head_dim for one in model.modules() if hasattr(one, "is_causal") and hasattr(one, "head_dim")
     ]
-    fits = all(size % 8 == 0 and size <= attention.MOST_HEAD_SIZE for size in sizes)
+    fits = all(map(attention.takes_head_size, sizes))
     return fits and (model.dtype in HALF_DTYPES or (model.dtype, model.device.type) == (torch.float32, "cpu"))
 
 

@@ -249,11 +249,7 @@ def _conditions(model: nn.Module, dtype: torch.dtype, has_attention: bool) -> It
             yield f"{name}: calls", compressed_attention.CONDITION
     for name, module in model.named_modules() if has_attention else ():
         size = vars(module).get("head_dim")
-        if (
-            hasattr(module, "is_causal")
-            and isinstance(size, int)
-            and (size % 8 or size > attention.MOST_HEAD_SIZE)
-        ):
+        if hasattr(module, "is_causal") and isinstance(size, int) and not attention.takes_head_size(size):
             yield f"{name}: heads", f"attention with a head size of {size} is torch's"
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from tileops.transformers.building import Unpadded
-from tileops.transformers.checkpoint import half_dtype_of, load_config
+from tileops.transformers.checkpoint import load_config
 from tileops.transformers.engine.batches import padded_rows, padded_size
 from tileops.transformers.engine.graphs import Workspace
 from tileops.transformers.engine.loop import layout_for
@@ -31,7 +31,7 @@ def dry_run(
     config = load_config(name)
     if train and loading.is_quantized(config):
         raise ValueError(f"--train needs a model that is not quantized, got {name}")
-    dtype = dtype or half_dtype_of(config)
+    dtype = dtype or loading.half_dtype_of(config)
     meta = torch.device("meta")
     with meta:
         if loading.is_quantized(config):
@@ -84,5 +84,5 @@ def _training_steps(model: Any, ids: torch.Tensor) -> None:
                 loss.backward()
 
 
-# The entry point of an editable install keeps the name that it had when it was installed.
+# Compatibility only: the older name, which the entry point of an editable install may still have.
 rehearse = dry_run

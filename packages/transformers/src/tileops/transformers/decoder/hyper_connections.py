@@ -6,6 +6,10 @@ from torch import Tensor, nn
 
 from tileops.sequence_modeling import mhc_pre
 
+# The counts that the kernels take.
+STREAMS = range(2, 5)
+SINKHORN_ITERS = range(1, 65)
+
 
 class HyperConnection(NamedTuple):
     """The arguments of `tileops.sequence_modeling.mhc_pre`.

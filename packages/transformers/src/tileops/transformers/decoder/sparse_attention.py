@@ -70,10 +70,8 @@ class Indexer(NamedTuple):
     @property
     def cache_shapes(self) -> tuple[tuple[int, ...], ...]:
         """A key and its scale, which are views of pages that have the model's dtype."""
-        size = self.dtype.itemsize
-        return (INDEX_HEAD_SIZE * index_key_dtype(self.dtype).itemsize // size,), (
-            torch.float32.itemsize // size,
-        )
+        sizes = INDEX_HEAD_SIZE * index_key_dtype(self.dtype).itemsize, torch.float32.itemsize
+        return tuple((size // self.dtype.itemsize,) for size in sizes)
 
     def __call__(self, x: Tensor, q_latent: Tensor, inputs: MixerInputs) -> Selection:
         batch = inputs.batch

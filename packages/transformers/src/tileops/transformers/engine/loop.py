@@ -18,9 +18,7 @@ from tileops.transformers.engine.warmup import DryRun
 
 _FIRST_NEW_TOKENS = 256  # The cache starts with room for so many in each request.
 _CACHE_SHARE = 0.8  # Of the free memory. The rest is for activations.
-_STATES_SHARE = (
-    0.5  # Of the free memory, for recurrent states. Fewer sequences run at once if they need more.
-)
+_STATES_SHARE = 0.5  # Of the free memory. Fewer sequences run at once if their states need more.
 
 
 def layout_for(decoder: Decoder, longest: int, rows: int) -> batches.Layout:

@@ -10,7 +10,7 @@ from tileops.sequence_modeling import mhc_post
 from tileops.transformers.decoder import MLP, Decoder, Experts, Hidden, Layer, PositionTables, Router
 from tileops.transformers.decoder.compressed_attention import HEAD_SIZE, CompressedAttention, EntryIndexer
 from tileops.transformers.decoder.compressor import Compressor
-from tileops.transformers.decoder.hyper_connections import HyperConnection
+from tileops.transformers.decoder.hyper_connections import SINKHORN_ITERS, STREAMS, HyperConnection
 from tileops.transformers.decoder.sparse_attention import SIZES
 from tileops.transformers.models import read
 from tileops.transformers.models.deepseek_v32 import check_sizes, index_top_k
@@ -24,8 +24,8 @@ IN_FLOAT32 = ("fn", "scale", "base", "hc_fn", "hc_scale", "hc_base", "sinks", "p
 _SWIGLU_LIMIT = 10
 _SIZES = {name: sizes for name, sizes in SIZES.items() if name != "kv_lora_rank"} | {
     "head_dim": (HEAD_SIZE,),
-    "hc_mult": range(2, 5),
-    "hc_sinkhorn_iters": range(1, 65),
+    "hc_mult": STREAMS,
+    "hc_sinkhorn_iters": SINKHORN_ITERS,
 }
 # A page of 128 tokens has whole windows, and for an indexer a multiple of 16 of them.
 _RATES = (1, 2, 4, 8, 16, 32, 64, 128)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tileops.transformers.attention import MOST_HEAD_SIZE
+from tileops.transformers.attention import MOST_HEAD_SIZE, takes_head_size
 from tileops.transformers.decoder import Attention, Decoder
 from tileops.transformers.models import read
 from tileops.transformers.quantized import QuantizedModule
@@ -60,7 +60,7 @@ def decoder_of(model: Any) -> Decoder:
     if decoder.chunk is not None and any(layer.mixer.states for layer in decoder.layers):
         raise ValueError("generate does not take chunked attention and recurrent layers in one model")
     for size in {mixer.head_size for mixer in mixers if isinstance(mixer, Attention)}:
-        if size % 8 or size > MOST_HEAD_SIZE:
+        if not takes_head_size(size):
             raise ValueError(f"the head size must be a multiple of 8 up to {MOST_HEAD_SIZE}, got {size}")
     return decoder
 

@@ -8,13 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from tileops.sequence_modeling import mhc_post, mhc_pre
+from tileops.transformers.decoder.hyper_connections import SINKHORN_ITERS, STREAMS
 from tileops.transformers.parts import probe
 from tileops.transformers.parts.base import Part, Replacement, arguments_of, form_of
 from tileops.transformers.parts.rotary import CACHE
 from tileops.transformers.support import FLOAT_DTYPES, is_plain_tensor, is_unaltered, original_forward
 
-_STREAMS = range(2, 5)
-_SINKHORN_ITERS = range(1, 65)
 _VECTOR = 8  # Channels.
 _CONNECTIONS = ("attn_hc", "ffn_hc")
 _CHILDREN = {*_CONNECTIONS, "input_layernorm", "self_attn", "post_attention_layernorm", "mlp"}
@@ -104,8 +103,8 @@ def _forms(module: Any) -> list[None]:
     is_alike = (
         module._parameters.keys() == {"fn", "scale", "base"}
         and module._modules.keys() == {"input_norm"}
-        and own.get("hc_mult") in _STREAMS
-        and own.get("hc_sinkhorn_iters") in _SINKHORN_ITERS
+        and own.get("hc_mult") in STREAMS
+        and own.get("hc_sinkhorn_iters") in SINKHORN_ITERS
         and arguments_of(module) == ("hidden_streams",)
     )
     return [None] if is_alike and module.fn.shape[-1] % (own["hc_mult"] * _VECTOR) == 0 else []

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from tileops import elementwise, gemm
+from tileops.transformers.decoder.linear import Gated
 from tileops.transformers.parts import probe
 from tileops.transformers.parts.base import Part, Replacement, arguments_of
 from tileops.transformers.parts.linear import can_fuse
@@ -23,19 +24,13 @@ class GatedMLP(Replacement):
         if activation is None or x.dtype not in FLOAT_DTYPES:
             return original_forward(self)(self, x)
         if "gate_up_proj" in self._modules:
-            return self.down_proj(_act_and_mul(self.gate_up_proj(x), activation))
+            return self.down_proj(Gated(self.gate_up_proj(x), activation).computed())
         gate, up = self.gate_proj, self.up_proj
         if can_fuse(x, gate, up) and gate.bias is None and up.bias is None:
             return self.down_proj(gemm.gated_linear(x, gate.weight, up.weight, activation=activation))
         if activation == "silu":
             return self.down_proj(elementwise.swiglu(gate(x), up(x)))
         return self.down_proj(self._modules[self._form](gate(x)) * up(x))
-
-
-def _act_and_mul(gate_up: Tensor, activation: str) -> Tensor:
-    if activation == "silu":
-        return elementwise.silu_and_mul(gate_up)
-    return elementwise.gelu_and_mul(gate_up, "tanh" if activation == "gelu_tanh" else "none")
 
 
 def _forms(module: Any) -> Iterator[str]:

@@ -19,7 +19,7 @@ TOKENS = 7
 _TOLERANCE = 1e-3
 _RANK = 4
 _MOST_ELEMENTS = 2**20
-MODULE_STATE = {*vars(nn.Module()), "forward", "_compiled_call_impl"}
+_MODULE_STATE = {*vars(nn.Module()), "forward", "_compiled_call_impl"}
 
 
 class _LowRank(nn.Module):
@@ -71,8 +71,8 @@ def agree(
     ):
         try:
             for training in (False, True):
-                twins = (_stand_in(module, kind, count(2)) for kind in (original_class(module), replacement))
-                if not _are_alike(*(trial(twin.train(training), form) for twin in twins)):
+                pair = (_stand_in(module, kind, count(2)) for kind in (original_class(module), replacement))
+                if not _are_alike(*(trial(one.train(training), form) for one in pair)):
                     return False
         except Exception:  # It takes other inputs, or reads what a stand-in lacks.
             return False
@@ -85,7 +85,7 @@ def likeness(module: nn.Module) -> Hashable:
     attributes = [
         (name, repr(value) if isinstance(value, plain) else id(value))
         for name, value in vars(module).items()
-        if name not in MODULE_STATE
+        if name not in _MODULE_STATE
     ]
     return (
         type(module),
@@ -102,27 +102,33 @@ def scalars(owner: Any) -> Hashable:
     return tuple(item for item in values if isinstance(item[1], str | float | int) and item[0] != "layer_idx")
 
 
+def with_attributes_of(module: nn.Module, kind: type[nn.Module]) -> nn.Module:
+    """Return a module of this class with another's attributes, but none of its tensors, children or hooks."""
+    bare = object.__new__(kind)
+    nn.Module.__init__(bare)
+    vars(bare).update({name: value for name, value in vars(module).items() if name not in _MODULE_STATE})
+    return bare
+
+
 def _stand_in(module: Any, kind: type[nn.Module], seeds: Iterator[int]) -> nn.Module:
     """Return a module of this class with the same attributes, no hooks, and random weights."""
-    twin = object.__new__(kind)
-    nn.Module.__init__(twin)
-    vars(twin).update({name: value for name, value in vars(module).items() if name not in MODULE_STATE})
-    if "config" in vars(twin):
-        vars(twin)["config"] = copy.copy(module.config)
+    result = with_attributes_of(module, kind)
+    if "config" in vars(result):
+        vars(result)["config"] = copy.copy(module.config)
     for name, weight in module._parameters.items():
         # A trial on a large parameter makes its own, in sizes that suit it.
         is_small = weight is not None and weight.numel() <= _MOST_ELEMENTS
-        twin._parameters[name] = nn.Parameter(randn(*weight.shape, seed=next(seeds))) if is_small else None
+        result._parameters[name] = nn.Parameter(randn(*weight.shape, seed=next(seeds))) if is_small else None
     for name, buffer in module._buffers.items():
         if buffer is not None:
             buffer = randn(*buffer.shape) if buffer.is_meta else buffer.to("cpu", copy=True)
-        twin._buffers[name] = buffer
+        result._buffers[name] = buffer
     for name, child in module._modules.items():
         if hasattr(child, "in_features") and hasattr(child, "out_features"):
-            twin._modules[name] = _LowRank(child.in_features, child.out_features, next(seeds))
+            result._modules[name] = _LowRank(child.in_features, child.out_features, next(seeds))
         else:
-            twin._modules[name] = None if child is None else _stand_in(child, original_class(child), seeds)
-    return twin
+            result._modules[name] = None if child is None else _stand_in(child, original_class(child), seeds)
+    return result
 
 
 def _are_alike(expected: Any, found: Any) -> bool:

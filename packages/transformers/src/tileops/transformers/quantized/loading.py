@@ -53,7 +53,7 @@ def load_quantized(name: str | os.PathLike[str], auto_class: Any = None, **kwarg
     config, stored = _without_settings(config)
     scheme_of(stored)
     if dtype in (None, "auto"):
-        dtype = torch.float16 if config.dtype == torch.float16 else torch.bfloat16
+        dtype = half_dtype_of(config)
     if (getattr(torch, dtype, None) if isinstance(dtype, str) else dtype) not in FLOAT_DTYPES:
         raise ValueError(f"dtype must be bfloat16, float16 or, on the CPU, float32, got {dtype}")
     settings = Settings(stored, kwargs.get("key_mapping"))
@@ -68,6 +68,11 @@ def auto_class_of(config: Any) -> Any:
     multimodal: Any = AutoModelForImageTextToText
     is_causal = type(config) in causal._model_mapping or causal.__name__ in getattr(config, "auto_map", ())
     return multimodal if not is_causal and type(config) in multimodal._model_mapping else causal
+
+
+def half_dtype_of(config: Any) -> torch.dtype:
+    """Return the 16-bit dtype in which such a model runs by default."""
+    return torch.float16 if config.dtype == torch.float16 else torch.bfloat16
 
 
 def is_quantized(config: Any) -> bool:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tileops import gemm
+from tileops.tiles import ceil_div
 from tileops.transformers.decoder.experts import Projection, Storage
 from tileops.transformers.support import FLOAT_DTYPES, HALF_DTYPES
 from transformers.quantizers.quantizers_utils import should_convert_module
@@ -72,7 +73,7 @@ class FineGrainedFP8(Scheme):
 
     def layout(self, name: str, shape: tuple[int, ...]) -> Tensors:
         *experts, outputs, inputs = shape
-        blocks = -(-outputs // _BLOCK), -(-inputs // _BLOCK)
+        blocks = ceil_div(outputs, _BLOCK), ceil_div(inputs, _BLOCK)
         scales = {"block": blocks, "channel": (outputs, 1), "tensor": (1, 1)}[self.strategy(name)]
         return {"weight": _meta(FP8, *shape), self.scale_name: _meta(torch.float32, *experts, *scales)}
 

@@ -47,7 +47,9 @@ def _tensors(layers: Sequence[Projection]) -> list[Any]:
     return [tensor for layer in layers for tensor in layer[:TENSORS]]
 
 
-def _save(ctx: Any, settings: Settings, own: Sequence[Any], tensors: Sequence[Any], lows: Sequence[Any]) -> None:
+def _save(
+    ctx: Any, settings: Settings, own: Sequence[Any], tensors: Sequence[Any], lows: Sequence[Any]
+) -> None:
     ctx.settings = Settings(*settings[:-1], ctx.needs_input_grad)
     saved = list(own)
     for at, low in enumerate(lows):
@@ -100,7 +102,7 @@ class _FeedForward(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Any:
         x, weight, gate, up, *tensors = ctx.saved_tensors
-        if torch._C._autograd._get_current_graph_task_keep_graph():
+        if torch._C._autograd._get_current_graph_task_keep_graph():  # The pass overwrites them.
             gate, up = gate.clone(), up.clone()
         return passes.feed_forward_backward(ctx.settings, grad, x, weight, gate, up, *tensors)
 

@@ -131,7 +131,7 @@ def feed_forward_backward(
 ) -> tuple[Any, ...]:
     """It overwrites ``gate`` and ``up`` with their gradients."""
     down = settings.gradients(2, tensors, grad)
-    activated = input_gradient([down])
+    activated = input_gradient([down])  # Its gradient, which the next op replaces with its value.
     _through_swiglu(activated, gate, up)
     of_down = down.of_tensors(activated)
     del activated
