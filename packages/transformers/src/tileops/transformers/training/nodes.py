@@ -102,7 +102,7 @@ class _FeedForward(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Any:
         x, weight, gate, up, *tensors = ctx.saved_tensors
-        if torch._C._autograd._get_current_graph_task_keep_graph():
+        if torch._C._autograd._get_current_graph_task_keep_graph():  # The pass overwrites them.
             gate, up = gate.clone(), up.clone()
         return passes.feed_forward_backward(ctx.settings, grad, x, weight, gate, up, *tensors)
 
