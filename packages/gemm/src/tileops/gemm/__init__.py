@@ -30,6 +30,7 @@ from tileops.gemm.functional import (
     w4a8_linear,
 )
 from tileops.gemm.ops.bmm import BmmBwdOp, BmmFwdOp
+from tileops.gemm.ops.coded import BmmFP8FwdOp, GemmFP8FwdOp, GemmINT8FwdOp
 from tileops.gemm.ops.fused_gemv import FusedGemvFP8FwdOp, FusedGemvFwdOp, FusedGemvW4A16FwdOp
 from tileops.gemm.ops.gemm import GemmBwdOp, GemmFwdOp
 from tileops.gemm.ops.grouped import (
@@ -60,7 +61,6 @@ from tileops.gemm.ops.projections import (
     QKVLinearBwdOp,
     QKVLinearFwdOp,
 )
-from tileops.gemm.ops.quantized import BmmFP8FwdOp, GemmFP8FwdOp, GemmINT8FwdOp
 from tileops.manifest.missing import correcting_case
 
 __all__ = [

@@ -12,6 +12,13 @@ from tileops.core.tensors import autocast, needs_cast
 from tileops.gemm.kernels.call_spec import MAX_TERMS
 from tileops.gemm.ops.base import as_matrix, with_axes_of
 from tileops.gemm.ops.bmm import BmmFwdOp
+from tileops.gemm.ops.coded import (
+    BmmFP8FwdOp,
+    EpilogueGranularity,
+    GemmFP8FwdOp,
+    GemmINT8FwdOp,
+    Granularity,
+)
 from tileops.gemm.ops.fused_gemv import Activation, FusedGemvFP8FwdOp, FusedGemvFwdOp, FusedGemvW4A16FwdOp
 from tileops.gemm.ops.gemm import GemmFwdOp
 from tileops.gemm.ops.grouped import (
@@ -30,13 +37,6 @@ from tileops.gemm.ops.linear_sum import LinearSumFwdOp
 from tileops.gemm.ops.logits import LinearCrossEntropyFwdOp, LinearLogProbsFwdOp, SummedCrossEntropy
 from tileops.gemm.ops.lora import LoRALinearFwdOp
 from tileops.gemm.ops.projections import GatedLinearFwdOp, QKVLinearFwdOp
-from tileops.gemm.ops.quantized import (
-    BmmFP8FwdOp,
-    EpilogueGranularity,
-    GemmFP8FwdOp,
-    GemmINT8FwdOp,
-    Granularity,
-)
 
 __all__ = [
     "bmm",

@@ -17,7 +17,7 @@ from tileops.gemm.kernels.call_spec import (
 from tileops.gemm.kernels.grouped.weight_grad import GroupedWeightGradKernel
 from tileops.gemm.kernels.swap_ab.kernel import GatedFP8Kernel
 from tileops.gemm.ops.base import TensorCoreOp
-from tileops.gemm.ops.quantized import SwapABOp
+from tileops.gemm.ops.coded import SwapABOp
 from tileops.tiles.host import check_count
 
 GroupedGranularity = Literal["block", "row"]

@@ -10,7 +10,7 @@ from tileops.core import Kernel, KernelInterface, Op
 from tileops.gemm.kernels.call_spec import GemmW4A8FwdInterface, RepackCall, RepackFwdInterface
 from tileops.gemm.kernels.swap_ab.repack_int4 import RepackInt4Kernel
 from tileops.gemm.kernels.swap_ab.w4a8 import GemmW4A8Kernel
-from tileops.gemm.ops.quantized import SwapABOp
+from tileops.gemm.ops.coded import SwapABOp
 from tileops.tiles.host import check_count
 
 Layout = Literal["gptq", "awq"]

@@ -50,7 +50,7 @@ class _Divisor(NamedTuple):
     shift: Int32
 
 
-class _Side(NamedTuple):
+class _Heads(NamedTuple):
     """The queries, or the keys. ``count`` is of the heads of all tokens."""
 
     grad_out: _Strided
@@ -65,8 +65,8 @@ class _Side(NamedTuple):
 class _Arguments(NamedTuple):
     """In the schedule, each address has become a buffer of vectors."""
 
-    q: _Side
-    k: _Side
+    q: _Heads
+    k: _Heads
     cos: Pointer
     sin: Pointer
     positions: Pointer
@@ -105,7 +105,7 @@ class NormGradKernel(Kernel, NormRotateBwdInterface):
         most = max(prod(x.shape[:-1]) for x in inputs)
         ctas = max(min(ceil_div(most, _THREADS // self._variant.lanes), self._most_ctas), 1)
         q, k = (
-            _Side(
+            _Heads(
                 grad_out=self._strided(grad),
                 x=self._strided(x),
                 weight=weight,
@@ -133,7 +133,7 @@ def _divisor(count: int) -> _Divisor:
 
 @program(EXPLICIT_PASSES, by_address=True)
 def norm_grad(variant: RotateVariant) -> Any:
-    def with_buffers(side: _Side) -> _Side:
+    def with_buffers(side: _Heads) -> _Heads:
         grad_out, x = (
             one._replace(data=vectors_at(one.data, variant.vector, variant.dtype)) for one in side[:2]
         )
@@ -176,7 +176,7 @@ class _Head:
     position: Expr
 
 
-def _locate(variant: RotateVariant, args: _Arguments, side: _Side, index: Expr) -> _Head:
+def _locate(variant: RotateVariant, args: _Arguments, side: _Heads, index: Expr) -> _Head:
     token = T.cast(fast_divide(T.cast(index, variant.index_type), side.heads), "int64")
     sequence = T.cast(fast_divide(T.cast(token, variant.index_type), args.seq_len), "int64")
     head = pin(index - token * side.heads.value)
@@ -191,7 +191,7 @@ def _locate(variant: RotateVariant, args: _Arguments, side: _Side, index: Expr) 
 
 
 @macro
-def _over_heads(variant: RotateVariant, args: _Arguments, side: _Side, cta: Expr) -> Buffer:
+def _over_heads(variant: RotateVariant, args: _Arguments, side: _Heads, cta: Expr) -> Buffer:
     """Store the gradients of this CTA's heads, and return this thread's sums for that of the weight.
 
     With ``g`` the gradient rotated back and times the weight, a head's is ``(g - x_hat * mean(g * x_hat)) *
@@ -250,7 +250,7 @@ def _over_heads(variant: RotateVariant, args: _Arguments, side: _Side, cta: Expr
 def _load(
     variant: RotateVariant,
     args: _Arguments,
-    side: _Side,
+    side: _Heads,
     head: _Head,
     chunk: Expr,
     x: Buffer,
@@ -277,7 +277,7 @@ def _load(
 
 @macro
 def _store_partials(
-    variant: RotateVariant, side: _Side, grad_weight: Buffer, sums: Buffer, cta: Expr
+    variant: RotateVariant, side: _Heads, grad_weight: Buffer, sums: Buffer, cta: Expr
 ) -> None:
     """Add up the sums of the threads that have the same columns, into this CTA's row of the workspace."""
     vector, lanes = variant.vector, variant.lanes

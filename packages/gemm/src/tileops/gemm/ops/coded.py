@@ -1,4 +1,4 @@
-"""GEMMs in FP8 and int8, with their scales and bias applied before the one rounding."""
+"""GEMMs in FP8 and int8, with their scales and bias applied before the one rounding. Pickles of these ops name this module."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
