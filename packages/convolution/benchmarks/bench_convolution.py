@@ -5,6 +5,8 @@ So its ratio is against cuDNN in the format best for it. One in channels first h
 In float32 both sides have full precision, or both TF32.
 """
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from torch.nn import functional
@@ -155,14 +157,14 @@ IN_TF32 = [InTF32(case, IMAGES) for case in FORWARD if case.binding.indices["T"]
 
 
 @pytest.mark.parametrize("case", [*FORWARD, *(ChannelsLast(c, IMAGES) for c in FORWARD), *IN_TF32], ids=str)
-def test_forward(case, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "tf32" if case in IN_TF32 else "ieee")
+def test_forward(case):
     peers = {"cudnn": cudnn_forward(case), "compiled": case.compiled(cudnn_forward(case))}
     if isinstance(case, ChannelsLast):
         peers["cudnn-channels-first"] = on_copies(cudnn_forward(case), channels_first)
     if case.arguments["activation"] == "relu":
         peers["cudnn-fused"] = cudnn_fused_relu(case)
-    bench.Runner(case.op_type(**case.arguments), case).compare(peers)
+    with nullcontext() if case in IN_TF32 else accuracy.without_tf32():
+        bench.Runner(case.op_type(**case.arguments), case).compare(peers)
 
 
 @pytest.mark.parametrize("case", [ChannelsLast(case, ("weight",)) for case in IN_MEMORY], ids=str)

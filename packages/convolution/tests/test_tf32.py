@@ -8,8 +8,8 @@ from tileops.core import accuracy, dispatch
 
 
 @pytest.fixture(autouse=True)
-def _with_tf32(_in_full_precision, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "tf32")
+def _with_tf32(_in_full_precision):
+    torch.backends.cudnn.conv.fp32_precision = "tf32"  # As that fixture leaves it.
 
 
 def test_the_kernel_follows_the_setting():

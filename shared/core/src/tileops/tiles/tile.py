@@ -1,8 +1,8 @@
 """Tiles in shared memory, in the 128-byte swizzle that TMA writes and tensor cores read.
 
 A tile is stored as panels, one after another. A panel is a column of swizzle atoms: all rows of the tile, by
-64 elements of 16 bits. A tile's extent may be a run-time value, which a TileLang buffer's cannot, so all tiles of a
-kernel lie at byte offsets in one ``uint8`` buffer, called ``smem``.
+64 elements of 16 bits. A tile's extent may be a run-time value, which a TileLang buffer's cannot, so all
+tiles of a kernel lie at byte offsets in one ``uint8`` buffer, called ``smem``.
 """
 
 from dataclasses import dataclass

@@ -1,4 +1,7 @@
-"""GEMMs in FP8 and int8, with their scales and bias applied before the one rounding. Pickles of these ops name this module."""
+"""GEMMs in FP8 and int8, with their scales and bias applied before the one rounding.
+
+Pickles of these ops name this module, so it keeps its name.
+"""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal

@@ -65,7 +65,7 @@ class GemmTF32Kernel(GemmKernel):
         if call.trans_a or call.k == 0 or call.k % _VECTOR:
             return "needs a stored as (M, K), with K a multiple of 4"
         if not call.trans_b and call.m < min(_MIN_ROWS_TO_TRANSPOSE, _ROWS_FOR_A_COLUMN * call.n):
-            return f"transposes b only for {_MIN_ROWS_TO_TRANSPOSE} rows, or {_ROWS_FOR_A_COLUMN} for each column"
+            return f"transposes b only for {_MIN_ROWS_TO_TRANSPOSE} rows or {_ROWS_FOR_A_COLUMN} a column"
         if not call.trans_b and (copied := 4 * call.batch * call.n * call.k) > MAX_SCRATCH_BYTES:
             return f"would copy {copied} bytes, and may take {MAX_SCRATCH_BYTES}"
         tiles = call.batch * ceil_div(call.m, BLOCK_M) * ceil_div(call.n, _BLOCK_NS[0])
