@@ -44,9 +44,9 @@ def only(*words):
 def calls(monkeypatch):
     counts, call = Counter(), Op.__call__
 
-    def counting(op, *inputs):
+    def counting(op, *inputs, **named):
         counts[op.spec.name] += not inputs[0].is_meta  # A first step on a GPU has a dry run.
-        return call(op, *inputs)
+        return call(op, *inputs, **named)
 
     monkeypatch.setattr(Op, "__call__", counting)
     monkeypatch.setattr(Planned, "__call__", lambda planned, *given: planned._function(*given))

@@ -163,7 +163,7 @@ def scaled_linear_fwd(x: Tensor, weight: Tensor, *, scale: float) -> Tensor:
 
 
 def linear_sum_fwd(*inputs: Tensor | None) -> Tensor:
-    *operands, bias, residual = *inputs, *[None] * (10 - len(inputs))
+    *operands, bias, residual = (*inputs, *[None] * 10)[:10]
     x, weight = (torch.cat([one for one in operands[at::2] if one is not None], -1) for at in (0, 1))
     return linear_fwd(x, weight, bias, residual, activation=None)
 

@@ -204,7 +204,7 @@ MoEGemvFwdOp:
     forall: {M: Dim, K: Dim, E: Dim, H: Dim, I: Dim, T: *half}
     params: *experts
     let: *projections
-    shape_rules: [M <= 64, *paired, *numbered, *held, *sized, *unbiased]
+    shape_rules: [M <= 64, F * I * H <= 16 * 10**9, *paired, *numbered, *held, *sized, *unbiased]
     inputs:
       x: *x
       weights: *weights
@@ -227,7 +227,7 @@ MoEGemvFP8FwdOp:
     forall: {M: Dim, K: Dim, E: Dim, P: Dim, Q: Dim, T: *half}
     params: *experts
     let: {<<: *projections, H: 128 * P, I: 128 * Q}
-    shape_rules: [M <= 64, *paired, *numbered, *held, P > 0 and Q > 0, *unbiased]
+    shape_rules: [M <= 64, F * I * H <= 16 * 10**9, *paired, *numbered, *held, P > 0 and Q > 0, *unbiased]
     inputs:
       x: {dtype: T, shape: "[M, 128 * P]"}
       weights: *weights
@@ -252,7 +252,7 @@ MoEGemvMXFP4FwdOp:
     forall: {M: Dim, K: Dim, E: Dim, P: Dim, Q: Dim, T: *half}
     params: *experts
     let: *panels
-    shape_rules: [M <= 64, *paired, *numbered, *held, P > 0 and Q > 0, *unbiased]
+    shape_rules: [M <= 64, F * I * H <= 16 * 10**9, *paired, *numbered, *held, P > 0 and Q > 0, *unbiased]
     inputs:
       x: *x_in_panels
       weights: *weights

@@ -7,6 +7,8 @@ def benchmark_calls(package: Package) -> Faults:
     if not package.family:
         return  # It has no ops to time.
     for path, tree in package.trees(package.root / "benchmarks", "bench_*.py"):
+        if calls_of(tree, "report") and calls_of(tree, "compare"):
+            continue  # It times a whole model, and makes its own rows.
         source = "survey" if calls_of(tree, "survey") else "cases"  # A survey has sizes of its own.
         for name in (source, "Runner", "compare"):
             if not calls_of(tree, name):

@@ -1,7 +1,7 @@
 """Linear layers whose outputs are added, in one kernel."""
 
 from collections.abc import Mapping
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from torch import Tensor
 
@@ -43,6 +43,6 @@ class LinearSumFwdOp(TensorCoreOp):
         first = terms[0][0]
         # The kernel takes all weights in one layout, which is that of the first.
         operands = [(a, b if call.trans_b == first.trans_b else b.T.contiguous()) for call, a, b in terms]
-        total_k = sum(call.k for call, _, _ in terms)
-        kernel = self.kernel_for("sum", GemmSumCall(**vars(first) | {"k": total_k, "terms": len(terms)}))
+        fields: dict[str, Any] = vars(first) | {"k": sum(call.k for call, _, _ in terms)}
+        kernel = self.kernel_for("sum", GemmSumCall(**fields, terms=len(terms)))
         return with_axes_of(x0, kernel(operands, bias, residual))

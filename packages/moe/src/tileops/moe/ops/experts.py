@@ -107,7 +107,6 @@ class _GemvOp(Op):
         hidden = x.shape[1]
         rows = gate_up.weight.shape[1]
         check_count(self.spec.name, "tiles of four weight rows", ids.numel() * max(rows, hidden) // 4)
-        check_count(self.spec.name, "vectors in an expert", rows * hidden // 8)
         call = GemvCall(
             hidden=hidden,
             inner=rows // projections(self.activation),
