@@ -308,7 +308,7 @@ def _read(operand: _Operand, smem: Buffer, stage: Expr, group: Expr, quad: Expr,
 def _multiply(acc: Buffer, a: _Operand, b: _Operand, smem: Buffer, stage: Expr, side: int) -> None:
     """Add a stage to ``acc`` on the CUDA cores."""
     rows, columns = side // a.groups, side // b.groups
-    for quad in T.unroll(_BLOCK_K // _VECTOR, unroll_factor=1):
+    for quad in T.unroll(_BLOCK_K // _VECTOR):
         a_values = _read(a, smem, stage, lane_id() // 4, quad, rows)
         b_values = _read(b, smem, stage, lane_id() % 4, quad, columns)
         for k in T.unroll(_VECTOR):

@@ -30,7 +30,7 @@ from tileops.tiles.strided import View
 from tileops.tiles.warp import WARP_SIZE, lane_id, warp_id
 
 _THREADS = 256
-_MERGE_THREADS = 512
+_MERGE_THREADS = 128
 _CTAS_PER_SM = 6  # Over all waves.
 
 Pass = Literal["moments", "normalise", "sums", "gradient"]
@@ -360,24 +360,17 @@ def _merge(name: Pass, weight_dtype: str | None, pdl: bool, args: _Arguments) ->
     with T.Kernel(args.batch * args.groups, threads=_MERGE_THREADS, name=f"merge_{name}") as group:
         thread = T.get_thread_binding()
         state = _new_state(name, 1)
-        found = T.alloc_local((UNROLL, len(state.words)), "float32")
         sample = pin(T.truncdiv(group, args.groups))
         first_channel = pin((group - sample * args.groups) * args.group_size)
         wait_for_previous(pdl)  # Wait for the partial results.
-        items = pin(args.chunks * args.group_size)
-        for iteration in T.serial(ceil_div(items, UNROLL * _MERGE_THREADS)):
-            # All loads come before the first merge. Past the end they repeat the last, and count for nothing.
-            for step in T.unroll(UNROLL):
-                unclamped = pin((iteration * UNROLL + step) * _MERGE_THREADS + thread)
-                item = pin(T.min(unclamped, items - 1))
-                chunk = pin(T.truncdiv(item, args.group_size))
-                channel = pin(first_channel + item - chunk * args.group_size)
-                factor = 1 if weight is None else upcast(weight[channel, 0])
-                for matrix in state.words:
-                    loaded = pin(partials[matrix, sample * args.chunks + chunk, channel] * factor)
-                    found[step, matrix] = T.Select(unclamped < items, loaded, T.float32(0))
-            for step in T.unroll(UNROLL):
-                state.set(state.merge(state.get(), [found[step, matrix] for matrix in state.words]))
+        for iteration in T.serial(ceil_div(T.max(args.chunks * args.group_size - thread, 0), _MERGE_THREADS)):
+            item = pin(iteration * _MERGE_THREADS + thread)
+            chunk = pin(T.truncdiv(item, args.group_size))
+            channel = pin(first_channel + item - chunk * args.group_size)
+            factor = 1 if weight is None else upcast(weight[channel, 0])
+            row = sample * args.chunks + chunk
+            found = [pin(partials[matrix, row, channel] * factor) for matrix in state.words]
+            state.set(state.merge(state.get(), found))
         cta_merge(state, _MERGE_THREADS, _MERGE_THREADS.bit_length() - 1)
         merged = state.get()
         if thread == 0:
