@@ -217,6 +217,7 @@ def test_a_scalar_that_would_overflow_is_refused_before_a_launch(call):
         lambda x, zero: elementwise.where(x > 0, zero, x),
         lambda x, zero: elementwise.clamp(x, max=zero),
         lambda x, zero: elementwise.masked_fill(x, x > 0, zero),
+        lambda x, zero: elementwise.nan_to_num(x * torch.nan, zero),
     ],
 )
 def test_a_zero_keeps_its_sign_after_a_call_with_the_other(call):

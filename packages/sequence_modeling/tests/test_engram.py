@@ -4,8 +4,14 @@ import pytest
 import torch
 from torch.nn import functional
 
+from tileops import bench
 from tileops.core import accuracy
-from tileops.sequence_modeling import EngramGateConvBwdOp, EngramGateConvFwdOp, engram_gate_conv
+from tileops.sequence_modeling import (
+    EngramDecodeFwdOp,
+    EngramGateConvBwdOp,
+    EngramGateConvFwdOp,
+    engram_gate_conv,
+)
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -114,3 +120,10 @@ def test_lengths_around_the_ends_of_runs():
 def test_bad_input_is_refused(changed, error, message):
     with pytest.raises(error, match=message):
         engram_gate_conv(**(inputs_of(1, 2) | changed))
+
+
+def test_the_projections_of_a_decode_step_are_priced_on_the_tensor_cores():
+    case = bench.cases(EngramDecodeFwdOp)[0]
+    op = EngramDecodeFwdOp(**case.arguments)
+    op(*case.inputs("meta"))
+    assert op.roof_key() == "tensor_core_bfloat16"

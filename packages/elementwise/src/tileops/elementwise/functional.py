@@ -15,7 +15,7 @@ from tileops.tiles import philox
 
 
 def _call(op_type: type[Op], x: Tensor, *params: Any) -> Tensor:
-    y: Tensor = shared_op(op_type, *params)(x)
+    y: Tensor = (_op_for(op_type, *params) if params else shared_op(op_type))(x)
     return y
 
 

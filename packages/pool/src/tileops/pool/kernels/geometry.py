@@ -8,6 +8,7 @@ from typing import NamedTuple
 from tileops.pool.kernels.arguments import AxisSizes, Divisor, Variant
 from tileops.pool.kernels.call_spec import Packed, Sliding
 from tileops.tiles import Buffer, Expr, T, ceil_div, macro, pin
+from tileops.tiles.indexing import narrow_to_last, ravel
 from tileops.tiles.maths import fast_divide, upcast
 
 
@@ -93,20 +94,8 @@ def _last_at_most(ascending: Buffer, value: Expr, lowest: Expr, highest: Expr) -
     bounds = T.alloc_local((2,), lowest.dtype)
     bounds[0] = lowest
     bounds[1] = highest
-    while bounds[0] < bounds[1]:
-        middle = pin((bounds[0] + bounds[1] + 1) >> 1)
-        is_reached = pin(ascending[middle, 0] <= value)
-        bounds[0] = T.Select(is_reached, middle, bounds[0])
-        bounds[1] = T.Select(is_reached, bounds[1], middle - 1)
+    narrow_to_last(bounds, lambda index: ascending[index, 0] <= value)
     return bounds[0]
-
-
-def flat_position(coordinates: list[Expr], sizes: list[Expr], outer: Expr = 0) -> Expr:
-    """Return the row-major position of ``coordinates``, in that slice of an outer axis."""
-    position = outer
-    for coordinate, size in zip(coordinates, sizes, strict=True):
-        position = position * size + coordinate
-    return position
 
 
 @dataclass(frozen=True)
@@ -119,7 +108,7 @@ class Place:
     @cached_property
     def position(self) -> Expr:
         """Of an input: the index that a maximum has there."""
-        return pin(flat_position(self.coordinates, self.geometry.inputs))
+        return pin(ravel(self.coordinates, self.geometry.inputs))
 
     @cached_property
     def first_position(self) -> Expr:

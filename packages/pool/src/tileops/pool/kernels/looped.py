@@ -32,7 +32,7 @@ from tileops.pool.kernels.call_spec import (
     Sliding,
 )
 from tileops.pool.kernels.chunks import find_chunk_starts
-from tileops.pool.kernels.geometry import Geometry, Place, Range, flat_position
+from tileops.pool.kernels.geometry import Geometry, Place, Range
 from tileops.pool.kernels.reducers import (
     accumulate_vector,
     alloc_vectors,
@@ -43,6 +43,7 @@ from tileops.pool.kernels.reducers import (
 )
 from tileops.tiles import Expr, T, ceil_div, macro, maths, pin
 from tileops.tiles.arguments import Int32, Pointer, flatten, prim_func
+from tileops.tiles.indexing import ravel
 from tileops.tiles.language import EXPLICIT_PASSES, vectors_at, wait_for_previous
 from tileops.tiles.reduce import LOG_WARP_SIZE, State, cta_merge, cta_merge_strided
 
@@ -113,7 +114,7 @@ class _Gatherer:
         store_if(valid, self._targets, self._offset(tile, target, self._sizes[1]), results)
 
     def _offset(self, tile: Tile, place: Place, sizes: list[Expr]) -> Expr:
-        return flat_position(place.coordinates, sizes, tile.outer) * self._inner + tile.inner
+        return ravel(place.coordinates, sizes, tile.outer) * self._inner + tile.inner
 
 
 @macro

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, cast
 from tileops.core import Kernel, program
 from tileops.pool.kernels.arguments import THREADS, Arguments, Tile, Variant, as_vectors, locate_tile
 from tileops.pool.kernels.call_spec import Extents, Operands, PoolCall, PoolFwdInterface, Sliding
-from tileops.pool.kernels.geometry import Geometry, Place, flat_position
+from tileops.pool.kernels.geometry import Geometry, Place
 from tileops.pool.kernels.reducers import (
     accumulate_vector,
     alloc_vectors,
@@ -27,6 +27,7 @@ from tileops.pool.kernels.reducers import (
 )
 from tileops.tiles import Buffer, Expr, T, ceil_div, macro, maths, pin
 from tileops.tiles.arguments import Int32, flatten, prim_func
+from tileops.tiles.indexing import ravel
 from tileops.tiles.language import EXPLICIT_PASSES, wait_for_previous
 
 _MAX_TAPS = 32
@@ -94,9 +95,7 @@ class _Patch:
         # Offsets in memory count vectors.
         self._shift = columns.bit_length() - 1
         self._inner = inner
-        self._start = pin(
-            (flat_position(self._corner, sizes, tile.outer) >> self._shift) * inner + tile.inner
-        )
+        self._start = pin((ravel(self._corner, sizes, tile.outer) >> self._shift) * inner + tile.inner)
         self._widths = [*sizes[:-1], pin(sizes[-1] >> self._shift)]
 
     def place(self, offsets: Offsets) -> Place:
@@ -114,7 +113,7 @@ class _Patch:
 
     def address(self, vector: Offsets) -> Expr:
         steps = [*vector[:-1], vector[-1] >> self._shift]
-        return self._start + flat_position(steps, self._widths) * self._inner
+        return self._start + ravel(steps, self._widths) * self._inner
 
 
 class _Launch(NamedTuple):

@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from typing import ClassVar
 
+import torch
 from torch import Tensor
 
-from tileops.core import Kernel, KernelInterface, Op
+from tileops.core import Kernel, KernelInterface, Op, tensor_core_roof
 from tileops.gemm import GemmFwdOp
 from tileops.sequence_modeling.kernels.call_spec import (
     EngramBwdInterface,
@@ -128,6 +129,10 @@ class EngramDecodeFwdOp(_EngramOp):
     def __post_init__(self) -> None:
         self._project = GemmFwdOp(target=self.target)
         self._gate_conv = EngramGateConvUpdateFwdOp(**self.params, target=self.target)
+
+    def roof_key(self) -> str:
+        dtype = self.last_call.indices["T"]
+        return "fp32" if dtype == torch.float32 else tensor_core_roof(dtype)
 
     def forward(
         self,

@@ -18,7 +18,7 @@ from tileops.tiles import Buffer, Expr, T, pin
 from tileops.tiles.arguments import Int32, Pointer
 from tileops.tiles.host import dtype_name
 from tileops.tiles.language import vectors_at
-from tileops.tiles.maths import Divisor, fast_divide, fast_divisor
+from tileops.tiles.maths import Divisor, fast_divide
 from tileops.tiles.tile import SwizzledTile, tile_bytes
 
 THREADS = 128
@@ -67,8 +67,8 @@ class PatternArguments(NamedTuple):
             counts=blocks.counts,
             has_counts=int(blocks.counts is not None),
             list_length=0 if blocks.indices is None else blocks.indices.shape[-1],
-            block_size=Divisor(*fast_divisor(blocks.size)),
-            group=Divisor(*fast_divisor(group)),
+            block_size=Divisor.of(blocks.size),
+            group=Divisor.of(group),
         )
 
 

@@ -11,12 +11,13 @@ from typing import NamedTuple
 from torch import Tensor
 
 from tileops.convolution.kernels.call_spec import ConvCall, Epilogue, Fused
-from tileops.convolution.kernels.common.geometry import Geometry, Phase, Windows, inside, ravel
+from tileops.convolution.kernels.common.geometry import Geometry, Phase, Windows, inside
 from tileops.convolution.kernels.common.pack import vector_of
 from tileops.tiles import Buffer, Expr, T, macro, pin, wgmma
 from tileops.tiles.activations import activate, backpropagate
 from tileops.tiles.arguments import Int64, Pointer
 from tileops.tiles.host import dtype_name
+from tileops.tiles.indexing import ravel
 from tileops.tiles.language import EXPLICIT_PASSES, vectors_at
 from tileops.tiles.maths import maths_for, upcast
 from tileops.tiles.ptxas import once_if

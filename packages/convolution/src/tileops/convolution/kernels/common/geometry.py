@@ -10,6 +10,7 @@ from torch import Tensor
 from tileops.convolution.kernels.call_spec import Window
 from tileops.tiles import Expr, T, ceil_div, pin
 from tileops.tiles.arguments import Int32
+from tileops.tiles.indexing import ravel
 from tileops.tiles.maths import Divisor, fast_divide
 
 Windows = tuple[Window, ...]
@@ -137,13 +138,6 @@ def digits(index: Expr, sizes: Sequence[int]) -> list[Expr]:
         0 if size == 1 else pin(T.truncmod(T.truncdiv(index, stride), size))
         for size, stride in zip(sizes, strides, strict=True)
     ]
-
-
-def ravel(coords: Sequence[Expr], sizes: Sequence[Expr], outer: Expr = 0) -> Expr:
-    """Undo `unravel`."""
-    for coord, size in zip(coords, sizes, strict=True):
-        outer = outer * size + coord
-    return outer
 
 
 def inside(coords: Sequence[Expr], sizes: Sequence[Expr]) -> Expr:

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tileops.convolution.kernels.call_spec import ConvCall, Window
-from tileops.convolution.kernels.common.geometry import inside, ravel
+from tileops.convolution.kernels.common.geometry import inside
 from tileops.tiles import Buffer, Expr, T, macro, pin
+from tileops.tiles.indexing import ravel
 from tileops.tiles.strided import View
 
 TILE_PIXELS = 4

@@ -23,7 +23,6 @@ from tileops.convolution.kernels.common.geometry import (
     filter_tap,
     inside,
     phases_of,
-    ravel,
     source_coords,
     unravel,
 )
@@ -41,6 +40,7 @@ from tileops.core import program
 from tileops.tiles import Buffer, Expr, T, ceil_div, macro, pin, wgmma
 from tileops.tiles.arguments import Int32, flatten, prim_func
 from tileops.tiles.host import check_count
+from tileops.tiles.indexing import ravel
 from tileops.tiles.language import vectors_at, wait_for_previous
 from tileops.tiles.maths import Divisor
 from tileops.tiles.ptxas import once_if, warp_index

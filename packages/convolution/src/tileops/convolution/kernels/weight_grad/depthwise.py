@@ -22,7 +22,6 @@ from tileops.convolution.kernels.common.geometry import (
     digits,
     inside,
     phases_of,
-    ravel,
     source_coords,
     unravel,
 )
@@ -39,6 +38,7 @@ from tileops.core import program
 from tileops.core.common_programs import column_sum
 from tileops.tiles import Buffer, Expr, T, ceil_div, macro, pin
 from tileops.tiles.arguments import Int32, Pointer, flatten, prim_func
+from tileops.tiles.indexing import ravel
 from tileops.tiles.language import EXPLICIT_PASSES, vectors_at, wait_for_previous
 from tileops.tiles.maths import Divisor, upcast
 from tileops.tiles.strided import View

@@ -16,7 +16,6 @@ from tileops.convolution.kernels.common.geometry import (
     digits,
     inside,
     phases_of,
-    ravel,
     source_coords,
     unravel,
 )
@@ -39,6 +38,7 @@ from tileops.convolution.kernels.weight_grad.base import (
 from tileops.core import program
 from tileops.tiles import Buffer, Expr, T, ceil_div, macro, pin, wgmma
 from tileops.tiles.arguments import flatten, prim_func
+from tileops.tiles.indexing import ravel
 from tileops.tiles.language import EXPLICIT_PASSES, vectors_at, wait_for_previous
 from tileops.tiles.ptxas import warp_index
 from tileops.tiles.tile import SwizzledTile

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tileops.tiles import Expr, T, ceil_div, macro, maths, mma, pin
 from tileops.tiles.arguments import Float32, Int32, Pointer
+from tileops.tiles.indexing import narrow_to_last
 from tileops.tiles.language import vectors_at
 from tileops.tiles.strided import Strided, View
 
@@ -220,11 +221,7 @@ def chunk_at(sizes: Sizes, slot: Expr) -> Chunk:
     bounds = T.alloc_local((2,), "int32")
     bounds[0] = T.Select(sizes.offsets.present, 0, T.truncdiv(slot, T.max(ceil_div(sizes.tokens, CHUNK), 1)))
     bounds[1] = T.Select(sizes.offsets.present, sizes.sequences, bounds[0])
-    while bounds[0] < bounds[1]:  # Bisect for the last sequence that starts at or before the slot.
-        middle = pin((bounds[0] + bounds[1] + 1) >> 1)
-        reached = pin(first_slot(_offset(sizes, middle, True), middle) <= slot)
-        bounds[0] = T.Select(reached, middle, bounds[0])
-        bounds[1] = T.Select(reached, bounds[1], middle - 1)
+    narrow_to_last(bounds, lambda index: first_slot(_offset(sizes, index, True), index) <= slot)
     sequence = sequence_at(sizes, pin(bounds[0]))
     return sequence.chunk(pin(T.max(slot - sequence.first_slot, 0)))
 
