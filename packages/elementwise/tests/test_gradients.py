@@ -180,6 +180,12 @@ def test_prelu_has_a_slope_for_each_channel_of_axis_1(shape, slopes, device):
     assert_gradients_agree("prelu", x.to(device), weight.to(device))
 
 
+def test_prelu_follows_autocast():
+    x, weight = torch.randn(2, 3, 5).bfloat16(), torch.randn(3)
+    with torch.autocast("cpu", torch.bfloat16):
+        torch.testing.assert_close(elementwise.prelu(x, weight), torch.nn.functional.prelu(x, weight))
+
+
 @pytest.mark.parametrize("shape", [(3,), (3, 2), (2, 4, 3)], ids=str)
 def test_prelu_refuses_slopes_for_another_axis(shape):
     with pytest.raises(ValueError, match="PReLUFwdOp"):

@@ -5,7 +5,7 @@ import inspect
 
 import pytest
 import torch
-from transformers import DynamicCache
+from transformers import AutoModel, DynamicCache
 from transformers.models.deepseek_v4 import modeling_deepseek_v4 as v4
 
 from tileops.core import building_for, dispatch, stated_facts
@@ -161,3 +161,14 @@ def test_the_kernels_take_every_call(build):
             with torch.no_grad(), dispatch.recording() as choices:
                 model(piece, past_key_values=cache)
             assert {choice.op for choice in choices} >= always
+
+
+def test_a_model_runs_in_the_dtypes_that_transformers_loads(build, tmp_path):
+    model = build(dtype=torch.bfloat16, index_topk=64)
+    model.save_pretrained(tmp_path)
+    loaded = AutoModel.from_pretrained(tmp_path, dtype=torch.bfloat16)
+    assert loaded.norm.weight.dtype == torch.float32
+    assert patch(loaded) == patch(loaded)
+    truth = training_step(copy.deepcopy(model).float())
+    for found, unpatched, true in zip(training_step(loaded), training_step(model), truth, strict=True):
+        assert error(found, true) <= 2 * error(unpatched, true) + 0.02

@@ -111,6 +111,8 @@ def test_copies_skip_them_and_unpatch_leaves_no_hook(tiny):
         lambda z: z.tanh().tanh(),
         lambda z: z / torch.tensor(2.0) + 1,
         lambda z: torch.cat([z, z]),
+        lambda z: (z == z[0]) ^ (z != 1) ^ (z >= 0) ^ (z <= 1),
+        lambda z: 2 / z,
         lambda z: (z.float() / 3).logsumexp(-1),
     ],
 )
@@ -125,3 +127,21 @@ def test_logits_are_not_computed_from_a_later_weight():
     weight += 1
     with pytest.raises(RuntimeError, match="skip_logits"):
         logits.argmax(-1)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_logits_have_gradients_as_where_they_were_skipped(mode):
+    x, weight = torch.randn(2, 8, 16).bfloat16().requires_grad_()
+    student = LazyLogits(x, weight)
+    with mode():
+        teacher, scaled = LazyLogits(x, weight), LazyLogits(x, weight) * 2
+        student.argmax(-1)
+    assert [one.sum().requires_grad for one in (student, teacher, scaled)] == [True, False, False]
+
+
+def test_the_keyword_does_not_reach_the_head_of_another_model(tiny):
+    model, other = tiny(), tiny()
+    patch(model)
+    patch(other)
+    hidden = model.model(IDS, skip_logits=True).last_hidden_state
+    assert type(other.lm_head(hidden)) is torch.Tensor

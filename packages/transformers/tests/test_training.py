@@ -171,9 +171,30 @@ def test_a_module_with_a_hook_is_called(tiny, name):
     assert len(seen) == 1
 
 
-@pytest.mark.parametrize("kind", ["qwen3", "qwen3_moe"])
-def test_a_dry_run_asks_for_the_kernels_of_a_step_and_leaves_no_trace(tiny, kind, monkeypatch):
-    model, asked = tiny(kind).train(), set()
+def test_float32_biases_under_autocast(tiny):
+    model = tiny("qwen2")
+    for name, weight in model.named_parameters():
+        if name.endswith("bias"):
+            weight.data = weight.data.float()
+    model.forward = torch.autocast("cpu", torch.bfloat16)(model.forward)
+    expected = gradients(model)
+    patch(model)
+    for name, found in gradients(model).items():
+        assert (found - expected[name]).norm() <= 0.05 * expected[name].norm() + 1e-4, name
+
+
+def with_reentrant_lora(model):
+    model.gradient_checkpointing_enable({"use_reentrant": True})
+    return with_lora(model, autocast_adapter_dtype=False)
+
+
+@pytest.mark.parametrize(
+    ("kind", "prepare"), [("qwen3", only("")), ("qwen3_moe", only("")), ("qwen3", with_reentrant_lora)]
+)
+def test_a_dry_run_asks_for_the_kernels_of_a_step_and_leaves_no_trace(tiny, kind, prepare, monkeypatch):
+    model, asked, saved = tiny(kind), set(), []
+    prepare(model)
+    model.train()
     patch(model)
     model.model.layers[0].register_forward_hook(lambda *_: pytest.fail("a user's hook has seen the dry run"))
 
@@ -185,7 +206,9 @@ def test_a_dry_run_asks_for_the_kernels_of_a_step_and_leaves_no_trace(tiny, kind
 
     monkeypatch.setattr(building, "building_together", noting)
     named = {"labels": IDS, "attention_mask": torch.ones_like(IDS), "skip_logits": True}
-    building.build_step(model, (IDS,), named, stated_facts(90), None)
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+        building.build_step(model, (IDS,), named, stated_facts(90), None)
+    assert not saved
     assert asked >= {"backward_wgmma", "norm_grad", "row_norm_bwd", "logit_rows"}
     assert all(weight.grad is None for weight in model.parameters())
 

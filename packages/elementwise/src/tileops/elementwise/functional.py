@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tileops.core import Op, shared_op
+from tileops.core.tensors import autocast
 from tileops.elementwise.ops import binary, gated, ternary, unary
 from tileops.elementwise.ops.dropout import DropoutFwdOp
 from tileops.elementwise.ops.pointwise import Scalar
@@ -116,7 +117,7 @@ def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = Fals
 def prelu(input: Tensor, weight: Tensor) -> Tensor:
     if isinstance(weight, Tensor) and weight.dim() == 0:
         weight = weight.unsqueeze(0)
-    y: Tensor = shared_op(binary.PReLUFwdOp)(input, weight)
+    y: Tensor = shared_op(binary.PReLUFwdOp)(*autocast(input, weight))
     return y
 
 

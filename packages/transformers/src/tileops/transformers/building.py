@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
@@ -81,16 +82,18 @@ def build_step(
         try:
             copy = _meta_copy(model, blank)
             for is_unpadded in (True, False) if named.get("attention_mask") is not None else (True,):
-                with Unpadded(is_unpadded):
-                    outputs = copy(*map(blank, given), **{name: blank(one) for name, one in named.items()})
-                first = next(one for one in tree_leaves(outputs) if isinstance(one, Tensor))
-                first.backward(torch.empty_like(first))
+                # The caller's hooks, such as those of a checkpoint around the model, are not to see it.
+                with saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+                    with Unpadded(is_unpadded):
+                        outputs = copy(*map(blank, given), **{key: blank(one) for key, one in named.items()})
+                    first = next(one for one in tree_leaves(outputs) if isinstance(one, Tensor))
+                    first.backward(torch.empty_like(first))
         except Exception:  # The model reads a tensor's values. The step itself compiles the rest.
             logging.getLogger(__name__).debug("the dry run of a step has ended early", exc_info=True)
 
 
 def _meta_copy(module: Any, blank: Any) -> Any:
-    """Return the module with blank tensors, and of its hooks only those that `patch` needs."""
+    """Return the module with blank tensors, and of its hooks only those that a step needs."""
     copy = with_attributes_of(module, type(module))
     copy.training = module.training
     for name, weight in module._parameters.items():

@@ -20,12 +20,15 @@ def remove(module: nn.Module, *hooks: Hook) -> None:
 
 
 def copy(source: nn.Module, target: nn.Module) -> None:
-    """Give ``target`` the hooks that `patch` has given to ``source``, and no others."""
+    """Give ``target`` the hooks of ``source`` that are `patch`'s, or make embeddings require gradients."""
     for (given, _), (own, with_kwargs) in zip(_tables(source), _tables(target), strict=True):
         for key, hook in given.items():
-            if getattr(hook, "__module__", "").startswith(f"{__package__}."):
+            origin = getattr(hook, "__module__", "")
+            if origin.startswith(f"{__package__}."):
                 own[key] = hook
                 with_kwargs[key] = True
+            elif origin == "transformers.modeling_utils":
+                own[key] = hook
 
 
 def _tables(module: nn.Module) -> list[tuple[dict[int, Hook], dict[int, bool]]]:

@@ -19,7 +19,7 @@ from tileops.transformers import hooks
 from tileops.transformers.support import is_autocast_enabled, is_plain_tensor, is_unaltered
 
 HEAD = "_tileops_head"
-"""The attribute that marks the last linear layer of a model with the hooks."""
+"""The attribute that marks the last linear layer of a model with the hooks, and its base model alike."""
 _call = threading.local()
 # A chunk of logits is freed before the backward pass allocates the gradients, so it may be large.
 _CHUNK_BYTES = 1280 * 2**20
@@ -35,6 +35,7 @@ class LazyLogits:
         self._scale = 1.0
         self._after_tanh: float | None = None
         self._tensor: Tensor | None = None
+        self._with_gradients = torch.is_grad_enabled()
         self.has_loss = False
 
     def loss(self, labels: Tensor, classes: int, ignore_index: int, reduction: Any) -> Tensor | None:
@@ -60,9 +61,11 @@ class LazyLogits:
             # FSDP frees the weight after the pass.
             if _version_of(self._weight) != self._version or not self._weight.untyped_storage().size():
                 raise RuntimeError("the logits were skipped with skip_logits, and the head has since changed")
-            logits = gemm.linear(self._x, self._weight)
-            for step in self._steps:
-                logits = step(logits)
+            # As where they were skipped, and not as where they are first used.
+            with torch.inference_mode(False), torch.set_grad_enabled(self._with_gradients):
+                logits = gemm.linear(self._x, self._weight)
+                for step in self._steps:
+                    logits = step(logits)
             self._tensor = logits
         return self._tensor
 
@@ -71,6 +74,7 @@ class LazyLogits:
             return step(self.tensor())
         result = LazyLogits(self._x, self._weight)
         vars(result).update(vars(self), _steps=(*self._steps, step))
+        result._with_gradients &= torch.is_grad_enabled()
         if self._after_tanh is None:
             result._scale *= factor
         else:
@@ -112,7 +116,8 @@ def _of_the_tensor(name: str) -> Callable[..., Any]:
     return lambda self, *given: getattr(self.tensor(), name)(*given)
 
 
-for _name in "getitem", "setitem", "len", "neg", "pow", "add", "radd", "sub", "rsub", "lt", "gt":
+_ARITHMETIC = "neg", "abs", "pow", "rpow", "add", "radd", "sub", "rsub", "rtruediv", "matmul"
+for _name in "getitem", "setitem", "len", "eq", "ne", "lt", "le", "gt", "ge", *_ARITHMETIC:
     setattr(LazyLogits, f"__{_name}__", _of_the_tensor(f"__{_name}__"))
 
 
@@ -122,7 +127,7 @@ def _version_of(weight: Tensor) -> int | None:
 
 def skipped(head: Any, x: Tensor) -> LazyLogits | None:
     """Return what a head gives in place of logits, if they are not wanted and the fused loss can serve."""
-    if torch.compiler.is_compiling() or not vars(_call).pop("skips_logits", False):
+    if torch.compiler.is_compiling() or vars(_call).pop("skipped_head", None) is not vars(head)[HEAD]:
         return None
     weight = head.weight
     is_plain = head.bias is None and is_unaltered(head) and is_plain_tensor(x) and is_plain_tensor(weight)
@@ -135,7 +140,7 @@ def skipped(head: Any, x: Tensor) -> LazyLogits | None:
 
 
 def add_hooks(model: Any) -> None:
-    vars(model.get_output_embeddings())[HEAD] = True
+    vars(model.get_output_embeddings())[HEAD] = vars(model.base_model).setdefault(HEAD, object())
     for module, hook in (model.base_model, _note_keyword), (model, _drop_logits):
         if hook not in module._forward_hooks.values():
             module.register_forward_hook(hook, with_kwargs=True, prepend=True)
@@ -148,7 +153,8 @@ def remove_hooks(module: nn.Module) -> None:
 
 def _note_keyword(base: nn.Module, given: Any, named: dict[str, Any], output: Any) -> None:
     if not torch.compiler.is_compiling():
-        _call.skips_logits = bool(named.get("skip_logits"))
+        # In older pickles only the head has the mark, which is True.
+        _call.skipped_head = vars(base).get(HEAD, True) if named.get("skip_logits") else None
 
 
 def _drop_logits(model: nn.Module, given: Any, named: dict[str, Any], output: Any) -> Any:

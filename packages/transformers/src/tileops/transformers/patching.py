@@ -99,6 +99,9 @@ def patch(model: Any) -> PatchReport:
     obstacle = next(filter(None, map(attention.obstacle, models)), None)
     parts = [part for part in PARTS if obstacle is None or part not in _NEED_ATTENTION]
     chosen, left = _choose(model, parts)
+    if any(issubclass(kind, compressed_attention.CompressedAttention) for kind in chosen.values()):
+        # Transformers loads DeepSeek V4's norms in float32, and its 16-bit layers then refuse their results.
+        chosen = {name: norm.keeping_dtype(kind) for name, kind in chosen.items()}
     replaced = {name: kind.__name__ for name, kind in chosen.items()}
     by_interface = experts.all_have_interface(model)
     for name, kind in chosen.items():

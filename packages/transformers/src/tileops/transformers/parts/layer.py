@@ -148,7 +148,10 @@ def _weights(module: nn.Module, x: Tensor, *names: str) -> list[DenseWeights] | 
         weight = layer._parameters.get("weight")
         if weight is None or not is_plain_tensor(weight) or weight.dtype != x.dtype:
             return None
-        found.append(DenseWeights(weight, layer._parameters.get("bias")))
+        bias = layer._parameters.get("bias")
+        if bias is not None and bias.dtype != x.dtype:
+            return None
+        found.append(DenseWeights(weight, bias))
     return found
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from tileops import norm
 from tileops.transformers import decoder
 from tileops.transformers.parts import probe
-from tileops.transformers.parts.base import Part, Replacement, arguments_of, form_of
+from tileops.transformers.parts.base import Part, Replacement, arguments_of, form_of, subclass
 from tileops.transformers.support import (
     FLOAT_DTYPES,
     HALF_DTYPES,
@@ -21,11 +21,18 @@ from tileops.transformers.support import (
 
 
 class NormForm(NamedTuple):
-    """``eps_name`` is the attribute that holds the epsilon. A unit offset scales by ``1 + weight``."""
+    """How a norm is computed.
+
+    Attributes:
+        eps_name: The attribute that holds the epsilon.
+        unit_offset: It scales by ``1 + weight``.
+        keeps_dtype: Outside autocast the result has the input's dtype, whatever the module's own would have.
+    """
 
     eps_name: str
     centered: bool = False
     unit_offset: bool = False
+    keeps_dtype: bool = False
 
 
 class Norm(Replacement):
@@ -34,13 +41,23 @@ class Norm(Replacement):
         weight = getattr(self, "weight", None)
         if x.dtype not in FLOAT_DTYPES or (weight is not None and weight.shape != x.shape[-1:]):
             return original_forward(self)(self, x)
-        if (weight is not None and weight.dtype != x.dtype) or (
-            x.dtype in HALF_DTYPES and is_autocast_enabled(x.device)
-        ):
+        is_mixed = weight is not None and weight.dtype != x.dtype
+        if is_autocast_enabled(x.device):
+            may_differ = is_mixed or x.dtype in HALF_DTYPES
+        else:
+            may_differ = is_mixed and not form_of(type(self)).keeps_dtype
+        if may_differ:
             # Norms differ in the dtype that they return here, so the module is asked, with no rows.
             dtype = original_forward(self)(self, x.new_empty(0, x.shape[-1])).dtype
             return normalize(self, x).to(dtype)
         return normalize(self, x)
+
+
+def keeping_dtype(kind: Any) -> Any:
+    """Return a `Norm`'s class with ``keeps_dtype``, and any other class as it is."""
+    if vars(kind).get("original") is None or not issubclass(kind, Norm):
+        return kind
+    return subclass(Norm, kind.original, form_of(kind)._replace(keeps_dtype=True))
 
 
 def normalize(module: Any, x: Tensor) -> Tensor:
