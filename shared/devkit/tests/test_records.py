@@ -5,10 +5,12 @@ import sys
 import pytest
 import torch
 
+from tileops import cli
 from tileops.bench import read_results
 from tileops.core import building_for, stated_facts
+from tileops.core.program import Program, program
 from tileops.records import capture, command, plugin, sources
-from tileops.records.ir import script_digest
+from tileops.records.ir import program_digest, script_digest
 from tileops.testing import host
 
 TESTS = """
@@ -92,6 +94,21 @@ def test_a_run_keeps_the_calls_that_were_made_and_not_their_stages(family):
         'ScaleFwdOp{"factor":3.0} float32[3,8]:16,1+1 @any',
     )
     assert runs["tests/test_gpu.py::test_stages"].calls == ("ScaleBwdOp float32[2,2]",)
+
+
+@program()
+def toy_program(size): ...
+
+
+def test_clearing_the_kernels_removes_their_fingerprints(tmp_path, monkeypatch):
+    cache = tmp_path / "cache"
+    monkeypatch.setenv("TILEOPS_CACHE_DIR", str(cache))
+    monkeypatch.setattr(Program, "script", lambda self: SCRIPT)
+    program_digest(toy_program(8))
+    assert list(cache.glob("ir/*.json"))
+    (cache / "ir/notes.json").write_text("")
+    assert cli.main(["cache", "--clear", "kernels"]) == 0
+    assert [path.name for path in cache.glob("ir/*")] == ["notes.json"]
 
 
 def test_stale_only_goes_on_from_a_run_that_was_cut_short(family, capsys):

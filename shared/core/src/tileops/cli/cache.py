@@ -12,7 +12,12 @@ from tileops.core.cache import cache_dir, header_of
 # Only files that are named as ours are ever removed, so a folder given by mistake loses nothing.
 _KERNEL, _DIGEST = "kernels/*-sm[0-9]*-", "[0-9a-f]" * 24
 _FILES = {
-    "kernels": (f"{_KERNEL}{_DIGEST}.so", f"{_KERNEL}{_DIGEST}.lock", f"{_KERNEL}{_DIGEST}.so.*.partial"),
+    "kernels": (
+        f"{_KERNEL}{_DIGEST}.so",
+        f"{_KERNEL}{_DIGEST}.lock",
+        f"{_KERNEL}{_DIGEST}.so.*.partial",
+        f"ir/*-{_DIGEST}-??????.json",  # The fingerprints that `tileops records` keeps of programs.
+    ),
     "tuning": (f"tuning/*/*/{_DIGEST}.json", f"tuning/*/*/.{_DIGEST}.json.*.partial"),
 }
 
