@@ -111,6 +111,18 @@ class Divisor(NamedTuple):
         return cls(*fast_divisor(value))
 
 
+class WideDivisor(NamedTuple):
+    """A `Divisor` that may pass 2**31. A size that nothing is divided by needs only ``value``."""
+
+    value: Int64 = 1
+    multiplier: Int64 = 0
+    shift: Int32 = 0
+
+    @classmethod
+    def of(cls, value: int) -> "WideDivisor":
+        return cls(*fast_divisor(value))
+
+
 def fast_divisor(divisor: int) -> tuple[int, int, int]:
     """On the host, return a divisor of at least 1 with its magic multiplier and shift, for `fast_divide`."""
     shift = (divisor - 1).bit_length()

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from tileops.pool.kernels.call_spec import Extents, Operands, PoolCall, Reduction, Windows
 from tileops.tiles import Buffer, Expr, T, pin
-from tileops.tiles.arguments import Int32, Int64, Pointer
+from tileops.tiles.arguments import Int64, Pointer
 from tileops.tiles.host import VECTOR_BYTES, dtype_name
 from tileops.tiles.language import vectors_at
-from tileops.tiles.maths import fast_divide, fast_divisor
+from tileops.tiles.maths import WideDivisor, fast_divide
 from tileops.tiles.strided import View
 
 LOG_THREADS = 8
@@ -64,24 +64,12 @@ class Variant(NamedTuple):
         return T.cast(value, self.index_dtype)
 
 
-class Divisor(NamedTuple):
-    """A size with its `fast_divisor`. One that nothing is divided by needs only the size."""
-
-    size: Int64 = 1
-    multiplier: Int64 = 0
-    shift: Int32 = 0
-
-    @classmethod
-    def of(cls, size: int) -> "Divisor":
-        return cls(*fast_divisor(size))
-
-
 class AxisSizes(NamedTuple):
     """A pooled axis. ``tiles`` counts the threads' parts of a target along it."""
 
-    inputs: Divisor = Divisor()
-    outputs: Divisor = Divisor()
-    tiles: Divisor = Divisor()
+    inputs: WideDivisor = WideDivisor()
+    outputs: WideDivisor = WideDivisor()
+    tiles: WideDivisor = WideDivisor()
 
 
 class Arguments(NamedTuple):
@@ -96,7 +84,7 @@ class Arguments(NamedTuple):
     target: Pointer
     indices: Pointer
     tiles: Int64
-    inner: Divisor
+    inner: WideDivisor
     axis0: AxisSizes = AxisSizes()
     axis1: AxisSizes = AxisSizes()
     axis2: AxisSizes = AxisSizes()
@@ -107,10 +95,10 @@ class Arguments(NamedTuple):
         inner = extents.inner // variant.vector
         axes = []
         for axis, *sizes, count in zip(variant.windows.axes, *extents[1:3], tiles, strict=True):
-            inputs, outputs = map(Divisor.of if axis == "adaptive" else Divisor, sizes)
-            axes.append(AxisSizes(inputs, outputs, Divisor.of(count)))
+            inputs, outputs = map(WideDivisor.of if axis == "adaptive" else WideDivisor, sizes)
+            axes.append(AxisSizes(inputs, outputs, WideDivisor.of(count)))
         total = extents.outer * prod(tiles) * inner
-        return cls(operands.source, operands.target, operands.indices, total, Divisor.of(inner), *axes)
+        return cls(operands.source, operands.target, operands.indices, total, WideDivisor.of(inner), *axes)
 
     def axes(self, variant: Variant) -> tuple[AxisSizes, ...]:
         return (self.axis0, self.axis1, self.axis2)[: len(variant.windows.axes)]
@@ -145,6 +133,6 @@ def locate_tile(variant: Variant, arguments: Arguments, number: Expr) -> Tile:
     found = [0] if variant.planar else []
     for divisor in reversed(divisors if variant.planar else [*divisors, arguments.inner]):
         quotient = fast_divide(rest, divisor)
-        found.insert(0, pin(rest - quotient * variant.as_index(divisor.size)))
+        found.insert(0, pin(rest - quotient * variant.as_index(divisor.value)))
         rest = quotient
     return Tile(rest, found[:-1], found[-1], pin(number < total))

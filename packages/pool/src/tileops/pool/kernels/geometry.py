@@ -5,11 +5,11 @@ from functools import cached_property
 from math import prod
 from typing import NamedTuple
 
-from tileops.pool.kernels.arguments import AxisSizes, Divisor, Variant
+from tileops.pool.kernels.arguments import AxisSizes, Variant
 from tileops.pool.kernels.call_spec import Packed, Sliding
 from tileops.tiles import Buffer, Expr, T, ceil_div, macro, pin
 from tileops.tiles.indexing import narrow_to_last, ravel
-from tileops.tiles.maths import fast_divide, upcast
+from tileops.tiles.maths import WideDivisor, fast_divide, upcast
 
 
 class Range(NamedTuple):
@@ -30,11 +30,11 @@ class Geometry:
 
     @property
     def inputs(self) -> list[Expr]:
-        return [self.variant.as_index(axis.inputs.size) for axis in self.axes]
+        return [self.variant.as_index(axis.inputs.value) for axis in self.axes]
 
     @property
     def outputs(self) -> list[Expr]:
-        return [self.variant.as_index(axis.outputs.size) for axis in self.axes]
+        return [self.variant.as_index(axis.outputs.value) for axis in self.axes]
 
     def window(self, axis: int, output: Expr) -> Range:
         """Return the inputs that an output is reduced from."""
@@ -81,10 +81,10 @@ class Geometry:
         return self.window(axis, output).count
 
 
-def _scaled(index: Expr, length: Expr, parts: Divisor) -> Range:
+def _scaled(index: Expr, length: Expr, parts: WideDivisor) -> Range:
     """Return what one of ``parts`` equal parts of ``length`` touches."""
     first = fast_divide(pin(index * length), parts)
-    end = fast_divide(pin((index + 1) * length + T.cast(parts.size, index.dtype) - 1), parts)
+    end = fast_divide(pin((index + 1) * length + T.cast(parts.value, index.dtype) - 1), parts)
     return Range(first, pin(end - first))
 
 

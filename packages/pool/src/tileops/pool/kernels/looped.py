@@ -72,7 +72,7 @@ class _Gatherer:
         self.reducer = reducer_for(variant)
         chunk_starts = vectors_at(launch.chunk_starts, 1, "int64")
         self.geometry = Geometry(variant, launch.pool.axes(variant), chunk_starts)
-        self._inner = 1 if variant.planar else variant.as_index(launch.pool.inner.size)
+        self._inner = 1 if variant.planar else variant.as_index(launch.pool.inner.value)
         self._sources, self._targets = (
             as_vectors(some, variant.vector) for some in launch.pool.tensors(variant)
         )

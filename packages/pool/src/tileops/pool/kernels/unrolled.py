@@ -148,7 +148,7 @@ def _reduce_tile(
     targets = as_vectors(tensors[1], variant.vector * tiling.target_columns)
     geometry = Geometry(variant, arguments.axes(variant))
     reducer = reducer_for(variant)
-    inner = 1 if variant.planar else variant.as_index(arguments.inner.size)
+    inner = 1 if variant.planar else variant.as_index(arguments.inner.value)
     source_sizes, target_sizes = variant.directed(geometry.inputs, geometry.outputs)
     reading = _Patch(geometry, tile, inner, source_sizes, tiling.sources, tiling.source_columns)
     writing = _Patch(geometry, tile, inner, target_sizes, tiling.targets, tiling.target_columns)

@@ -26,7 +26,7 @@ from tileops.rope.kernels.chunks import (
 from tileops.tiles import Buffer, Expr, T, ceil_div, macro, pin
 from tileops.tiles.arguments import Float32, Int32, Int64, Pointer, flatten, prim_func
 from tileops.tiles.language import EXPLICIT_PASSES, vectors_at, wait_for_previous
-from tileops.tiles.maths import fast_divide, fast_divisor, upcast
+from tileops.tiles.maths import WideDivisor, fast_divide, upcast
 from tileops.tiles.reduce import SUM, warp_reduce_array
 
 _THREADS = 256
@@ -42,14 +42,6 @@ class _Strided(NamedTuple):
     head_stride: Int64
 
 
-class _Divisor(NamedTuple):
-    """A `fast_divisor`."""
-
-    value: Int64
-    multiplier: Int64
-    shift: Int32
-
-
 class _Heads(NamedTuple):
     """The queries, or the keys. ``count`` is of the heads of all tokens."""
 
@@ -59,7 +51,7 @@ class _Heads(NamedTuple):
     grad_x: Pointer
     partials: Pointer
     count: Int64
-    heads: _Divisor
+    heads: WideDivisor
 
 
 class _Arguments(NamedTuple):
@@ -71,7 +63,7 @@ class _Arguments(NamedTuple):
     sin: Pointer
     positions: Pointer
     table_rows: Int64
-    seq_len: _Divisor
+    seq_len: WideDivisor
     eps: Float32
     ctas: Int32
 
@@ -127,8 +119,8 @@ class NormGradKernel(Kernel, NormRotateBwdInterface):
         return _Strided(heads, *[stride // self._variant.vector for stride in strides])
 
 
-def _divisor(count: int) -> _Divisor:
-    return _Divisor(*fast_divisor(max(count, 1)))
+def _divisor(count: int) -> WideDivisor:
+    return WideDivisor.of(max(count, 1))
 
 
 @program(EXPLICIT_PASSES, by_address=True)
