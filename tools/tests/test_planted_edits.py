@@ -47,7 +47,7 @@ def package(tmp_path_factory):
     [
         pytest.param(
             [
-                ("tiles/wgmma.py", "    ptx_type = ", "    # A comment.\n    ptx_type = "),
+                ("tiles/wgmma.py", "    ptx_type, depth = ", "    # A comment.\n    ptx_type, depth = "),
                 (PREFILL, "has_more", "goes_on"),
                 (PREFILL, "_wait_for_pv", "_await_output"),
                 (
