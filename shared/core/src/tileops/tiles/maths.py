@@ -32,6 +32,17 @@ __device__ __forceinline__ float exp2_flushed(float a) {
 }
 """
 
+# Pass in its place in a program that calls `flushing_maths_for`.
+FLUSHING_PRELUDE = (
+    PRELUDE
+    + r"""
+__device__ __forceinline__ float reciprocal_flushed(float a) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(a));
+  return a;
+}
+"""
+)
+
 _SMALL = 2**-5  # Below this, three terms of a series are better than a difference from 1.
 # log2(erfc(a)) / a, as a minimax fit. Its product with a falls all the way to -inf, so it needs no clamp.
 _ERFC = (-1.62792784, -0.91780272, -0.151263286, 0.033070839, -4.92374682e-3, 4.34106526e-4, -1.68359773e-5)
@@ -250,6 +261,16 @@ QUICK = Quick()
 def maths_for(dtype: str) -> Precise:
     """Return the functions that are good enough for a result of ``dtype``."""
     return QUICK if dtype in ("float16", "bfloat16") else Precise()
+
+
+class _Flushing(Quick):
+    def sigmoid(self, x: Expr) -> Expr:
+        return cuda("reciprocal_flushed", 1 + exp_flushed(-x))
+
+
+def flushing_maths_for(dtype: str) -> Precise:
+    """`maths_for`, with a 16-bit sigmoid of four instructions, which flushes denormal results to zero."""
+    return Precise() if dtype == "float32" else _Flushing()
 
 
 # Compatibility only: the older names, which released kernels import.

@@ -9,6 +9,7 @@ from torch import Tensor
 from tileops.tiles import Buffer, Expr, T, macro, pin
 from tileops.tiles.arguments import Int32, Pointer
 from tileops.tiles.host import check_count
+from tileops.tiles.indexing import narrow_to_last
 from tileops.tiles.language import vectors_at
 
 
@@ -74,13 +75,8 @@ class Sequences:
 @macro
 def last_sequence(sequences: Sequences, key: Callable[[Expr], Expr], bound: Expr) -> Expr:
     """Return the last sequence of a packed row whose rising ``key`` is at most ``bound``, by bisection."""
-    ends = T.alloc_local((2,), "int32")
-    ends[0] = 0
-    ends[1] = sequences.count
-    while ends[0] < ends[1]:
-        middle = pin(ends[1] - ((ends[1] - ends[0]) >> 1))
-        if key(middle) <= bound:
-            ends[0] = middle
-        else:
-            ends[1] = middle - 1
-    return ends[0]
+    bounds = T.alloc_local((2,), "uint32")  # Their sum may pass 2**31.
+    bounds[0] = 0
+    bounds[1] = sequences.count
+    narrow_to_last(bounds, lambda sequence: key(pin(T.cast(sequence, "int32"))) <= bound)
+    return T.cast(bounds[0], "int32")

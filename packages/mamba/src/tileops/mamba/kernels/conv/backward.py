@@ -16,7 +16,6 @@ from torch import Tensor
 
 from tileops.core import Kernel, program
 from tileops.core.common_programs import column_sum
-from tileops.mamba.kernels import maths
 from tileops.mamba.kernels.call_spec import ConvBwdInterface, ConvCall, ConvForm, ConvInputs
 from tileops.mamba.kernels.conv import common
 from tileops.mamba.kernels.conv.common import THREADS, Conv, Operands, Window
@@ -26,7 +25,7 @@ from tileops.tiles.activations import backpropagate
 from tileops.tiles.arguments import Int32, flatten, prim_func
 from tileops.tiles.host import check_count
 from tileops.tiles.language import EXPLICIT_PASSES
-from tileops.tiles.maths import upcast
+from tileops.tiles.maths import FLUSHING_PRELUDE, flushing_maths_for, upcast
 from tileops.tiles.strided import Strided, View, vectorizable
 
 _CTAS_PER_SM = 4
@@ -125,7 +124,7 @@ def _kernel(form: ConvForm, vector: int, step: int, pdl: bool, args: _Arguments)
     weight_partials = args.weight_partials.vectors("float32", 2, vector)
     bias_partials = args.bias_partials.vectors("float32", 2, vector)
     grid = operands.blocks, T.ceildiv(args.tokens, args.share)
-    with T.Kernel(*grid, threads=THREADS, name="conv_bwd", prelude=maths.PRELUDE) as (block, share):
+    with T.Kernel(*grid, threads=THREADS, name="conv_bwd", prelude=FLUSHING_PRELUDE) as (block, share):
         T.annotate_min_blocks_per_sm(_CTAS_PER_SM)
         grad_weights = T.alloc_local((form.taps * vector,), "float32")
         grad_biases = T.alloc_local((vector,), "float32")
@@ -246,7 +245,7 @@ def _through_activation(window: Window, channel: Expr, grad: Expr) -> Expr:
     form = window.conv.form
     if not form.silu:
         return grad
-    return backpropagate("silu", window.convolved(channel), grad, maths.maths_for(form.dtype))
+    return backpropagate("silu", window.convolved(channel), grad, flushing_maths_for(form.dtype))
 
 
 @macro

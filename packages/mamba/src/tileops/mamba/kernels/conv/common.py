@@ -4,14 +4,13 @@ from dataclasses import dataclass
 from math import gcd
 from typing import NamedTuple
 
-from tileops.mamba.kernels import maths
 from tileops.mamba.kernels.call_spec import ConvCall, ConvForm, ConvInputs
 from tileops.mamba.kernels.sequences import Batch, Sequences, Span
 from tileops.tiles import Buffer, Expr, T, ceil_div, macro, pin
 from tileops.tiles.activations import activate
 from tileops.tiles.arguments import Int32, Pointer
 from tileops.tiles.language import vectors_at
-from tileops.tiles.maths import upcast
+from tileops.tiles.maths import flushing_maths_for, upcast
 from tileops.tiles.strided import Strided, View, vectorizable
 
 THREADS = 128
@@ -194,7 +193,7 @@ def store_output(window: Window, y: View, row: Expr, token: Expr) -> None:
     results = T.alloc_local((window.conv.vector,), form.dtype)
     for channel in T.unroll(window.conv.vector):
         total = window.convolved(channel)
-        result = activate("silu", total, maths.maths_for(form.dtype)) if form.silu else total
+        result = activate("silu", total, flushing_maths_for(form.dtype)) if form.silu else total
         results[channel] = T.cast(window.unless_padding(result), form.dtype)
     y.store((row, token, window.column), results)
 

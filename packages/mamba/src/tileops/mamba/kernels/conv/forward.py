@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from tileops.core import Kernel, program
-from tileops.mamba.kernels import maths
 from tileops.mamba.kernels.call_spec import ConvCall, ConvForm, ConvFwdInterface, ConvInputs
 from tileops.mamba.kernels.conv import common
 from tileops.mamba.kernels.conv.common import THREADS, Conv, Operands, Window
@@ -24,6 +23,7 @@ from tileops.tiles import Expr, T, ceil_div, macro, pin
 from tileops.tiles.arguments import Int32, flatten, prim_func
 from tileops.tiles.host import check_count
 from tileops.tiles.language import EXPLICIT_PASSES, wait_for_previous
+from tileops.tiles.maths import FLUSHING_PRELUDE
 from tileops.tiles.strided import Strided, View
 
 
@@ -94,7 +94,7 @@ def _kernel(form: ConvForm, config: ConvConfig, pdl: bool, args: _Arguments) -> 
     conv = Conv.of(form, config.vector, operands)
     states = None if form.state is None else States.of(conv, form.state, args.pool)
     y = args.y.vectors(form.dtype, 3, config.vector)
-    with T.Kernel(args.ctas, threads=THREADS, name="conv_fwd", prelude=maths.PRELUDE) as block:
+    with T.Kernel(args.ctas, threads=THREADS, name="conv_fwd", prelude=FLUSHING_PRELUDE) as block:
         T.annotate_min_blocks_per_sm(4 if config.run > 1 else 6)
         run = pin(T.truncdiv(block, operands.blocks))
         column = pin((block - run * operands.blocks) * THREADS + T.get_thread_binding())

@@ -14,7 +14,6 @@ from torch import Tensor
 
 from tileops.core import Kernel, program
 from tileops.core.common_programs import column_sum
-from tileops.mamba.kernels import maths
 from tileops.mamba.kernels.call_spec import ScanBwdInterface, ScanCall, ScanForm, ScanInputs
 from tileops.mamba.kernels.scan import common
 from tileops.mamba.kernels.scan.common import (
@@ -33,6 +32,7 @@ from tileops.tiles.activations import activate, backpropagate
 from tileops.tiles.arguments import flatten, prim_func
 from tileops.tiles.host import check_count
 from tileops.tiles.language import EXPLICIT_PASSES
+from tileops.tiles.maths import FLUSHING_PRELUDE
 from tileops.tiles.strided import Strided, View
 from tileops.tiles.warp import WARP_SIZE, lane_id, warp_id
 
@@ -161,7 +161,7 @@ def _kernel(form: ScanForm, pdl: bool, args: _Arguments) -> None:
     grad_B, grad_C = [tensor.elements("float32", 4) for tensor in (grads.B, grads.C)]
     grad_D, grad_bias = [tensor.elements("float32", 2) for tensor in (grads.D, grads.delta_bias)]
     threads = scan.warps * WARP_SIZE
-    with T.Kernel(args.operands.ctas, threads=threads, name="scan_bwd", prelude=maths.PRELUDE) as cta:
+    with T.Kernel(args.operands.ctas, threads=threads, name="scan_bwd", prelude=FLUSHING_PRELUDE) as cta:
         shared = _Shared(
             T.alloc_shared((scan.tokens, WARP_SIZE), "float32", scope="shared"),
             *[common.new_partials(scan, "shared.dyn") for _ in range(3)],

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from tileops.core import Kernel, program
-from tileops.mamba.kernels import maths
 from tileops.mamba.kernels.call_spec import ScanCall, ScanForm, ScanFwdInterface, ScanInputs
 from tileops.mamba.kernels.scan import common
 from tileops.mamba.kernels.scan.common import CHECKPOINT_TOKENS, HELD, Operands, Scan
@@ -15,6 +14,7 @@ from tileops.tiles import T, macro, pin
 from tileops.tiles.activations import activate
 from tileops.tiles.arguments import flatten, prim_func
 from tileops.tiles.language import EXPLICIT_PASSES, wait_for_previous
+from tileops.tiles.maths import FLUSHING_PRELUDE, flushing_maths_for
 from tileops.tiles.strided import Strided
 from tileops.tiles.warp import WARP_SIZE, lane_id, warp_id
 
@@ -63,7 +63,7 @@ def _kernel(form: ScanForm, checkpoints: bool, pdl: bool, args: ForwardArguments
     y = args.y.elements(form.dtype, 3)
     states = args.states.vectors("float32", 2, HELD) if checkpoints else args.states.elements("float32", 3)
     threads = scan.warps * WARP_SIZE
-    with T.Kernel(args.operands.ctas, threads=threads, name="scan_fwd", prelude=maths.PRELUDE) as cta:
+    with T.Kernel(args.operands.ctas, threads=threads, name="scan_fwd", prelude=FLUSHING_PRELUDE) as cta:
         T.annotate_min_blocks_per_sm(_WARPS_PER_SM // scan.warps)
         partials = common.new_partials(scan)
         inputs, gates = [T.alloc_local((scan.staged,), "float32") for _ in range(2)]
@@ -88,7 +88,7 @@ def _kernel(form: ScanForm, checkpoints: bool, pdl: bool, args: ForwardArguments
             for i in T.unroll(scan.staged):
                 inputs[i] = tile.fetched(0, i)
                 if form.gated:
-                    gates[i] = activate("silu", tile.fetched(2, i), maths.maths_for(form.dtype))
+                    gates[i] = activate("silu", tile.fetched(2, i), flushing_maths_for(form.dtype))
             common.fetch(scan, place, tile, first + scan.tokens)
             if checkpoints:
                 states.store(place.checkpoint(scan, iteration), state)

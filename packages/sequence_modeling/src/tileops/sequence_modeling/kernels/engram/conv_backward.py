@@ -19,12 +19,12 @@ from tileops.sequence_modeling.kernels.engram.gate import (
     InputPointers,
     InputViews,
 )
-from tileops.sequence_modeling.kernels.engram.window import Filter, Runs, load_filter, silu_maths
+from tileops.sequence_modeling.kernels.engram.window import Filter, Runs, load_filter
 from tileops.tiles import Buffer, Expr, T, ceil_div, macro, pin
 from tileops.tiles.activations import backpropagate
 from tileops.tiles.arguments import Int32, Pointer, prim_func
 from tileops.tiles.language import EXPLICIT_PASSES, wait_for_previous
-from tileops.tiles.maths import PRELUDE, upcast
+from tileops.tiles.maths import FLUSHING_PRELUDE, flushing_maths_for, upcast
 from tileops.tiles.reduce import SUM, warp_reduce_array
 from tileops.tiles.warp import WARP_SIZE, lane_id, warp_id
 
@@ -109,7 +109,7 @@ def _conv_backward(variant: EngramVariant, args: ConvBwdArguments) -> None:
     tensors = _Tensors(variant, args)
     runs = runs_of(variant, args.batch, args.length)
     grid = args.groups * tensors.blocks
-    with T.Kernel(grid, threads=count * WARP_SIZE, prelude=PRELUDE, name="engram_conv_bwd") as cta:
+    with T.Kernel(grid, threads=count * WARP_SIZE, prelude=FLUSHING_PRELUDE, name="engram_conv_bwd") as cta:
         T.annotate_min_blocks_per_sm(WARPS_PER_SM // count)
         shares = T.alloc_shared((2, _BATCH, count, BLOCK_CHANNELS), "float32")
         walk = _Walk(variant)
@@ -192,7 +192,9 @@ def _convolved_gradient(variant: EngramVariant, own: Filter, walk: _Walk, at: in
     for v in T.unroll(_VECTOR):
         window = [walk.normed[(at + lag) * _VECTOR + v] for lag in reversed(range(taps))]
         incoming = upcast(walk.grad_y[at * _VECTOR + v])
-        grad = backpropagate("silu", pin(own.apply(v, window)), incoming, silu_maths(variant.streams.dtype))
+        grad = backpropagate(
+            "silu", pin(own.apply(v, window)), incoming, flushing_maths_for(variant.streams.dtype)
+        )
         for tap in T.unroll(taps - 1):
             walk.grad_convolved[tap, v] = walk.grad_convolved[tap + 1, v]
         walk.grad_convolved[taps - 1, v] = T.Select(exists, grad, T.float32(0))

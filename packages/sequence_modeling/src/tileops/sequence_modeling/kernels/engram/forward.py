@@ -32,12 +32,12 @@ from tileops.sequence_modeling.kernels.engram.gate import (
     InputPointers,
     InputViews,
 )
-from tileops.sequence_modeling.kernels.engram.window import Filter, Runs, load_filter, silu_maths
+from tileops.sequence_modeling.kernels.engram.window import Filter, Runs, load_filter
 from tileops.tiles import Buffer, Expr, T, macro, pin
 from tileops.tiles.activations import activate
 from tileops.tiles.arguments import Int32, Pointer, flatten, prim_func
 from tileops.tiles.language import EXPLICIT_PASSES, wait_for_previous
-from tileops.tiles.maths import PRELUDE, upcast
+from tileops.tiles.maths import FLUSHING_PRELUDE, flushing_maths_for, upcast
 
 _THREADS = 128
 _CTAS_PER_SM = 4
@@ -123,7 +123,7 @@ def _load_token(tensors: _Tensors, own: Filter, token: Expr, values: Buffer, gat
 
 
 def _result(variant: EngramVariant, gated: Expr, convolved: Expr) -> Expr:
-    return gated + activate("silu", pin(convolved), silu_maths(variant.streams.dtype))
+    return gated + activate("silu", pin(convolved), flushing_maths_for(variant.streams.dtype))
 
 
 @macro
@@ -135,7 +135,7 @@ def _conv(variant: EngramVariant, args: _Arguments) -> None:
     vector = tensors.vector
     runs = Runs(args.batch, args.length, dilation, _RUN)
     grid = ctas_for(runs.count, tensors.vectors, _THREADS)
-    with T.Kernel(grid, threads=_THREADS, prelude=PRELUDE, name="engram_conv") as cta:
+    with T.Kernel(grid, threads=_THREADS, prelude=FLUSHING_PRELUDE, name="engram_conv") as cta:
         T.annotate_min_blocks_per_sm(_CTAS_PER_SM)
         values = T.alloc_local((_BATCH * vector,), dtype)
         gates = T.alloc_local((_BATCH * 2,), "float32")
@@ -185,7 +185,7 @@ def _conv_state(variant: EngramVariant, args: _Arguments) -> None:
     vector = tensors.vector
     conv_state = matrix(args.conv_state, vector * kept, dtype, vector)
     grid = ctas_for(args.batch, tensors.vectors, _STATE_THREADS)
-    with T.Kernel(grid, threads=_STATE_THREADS, prelude=PRELUDE, name="engram_conv_state") as cta:
+    with T.Kernel(grid, threads=_STATE_THREADS, prelude=FLUSHING_PRELUDE, name="engram_conv_state") as cta:
         stored = T.alloc_local((vector * kept,), dtype)
         state = T.alloc_local((vector * kept,), "float32")
         values = T.alloc_local((vector,), dtype)

@@ -4,17 +4,7 @@ from dataclasses import dataclass
 
 from tileops.sequence_modeling.kernels.engram.gate import EngramVariant, InputViews
 from tileops.tiles import Buffer, Expr, T, ceil_div, macro, pin
-from tileops.tiles.maths import Precise, Quick, exp_flushed, upcast
-
-
-class _Flushing(Quick):
-    def exp(self, x: Expr) -> Expr:
-        return exp_flushed(x)
-
-
-def silu_maths(dtype: str) -> Precise:
-    """Return the functions for SiLU, whose ``1 + exp`` has no use for denormals. Pass `maths.PRELUDE`."""
-    return Precise() if dtype == "float32" else _Flushing()
+from tileops.tiles.maths import upcast
 
 
 @dataclass(frozen=True)
