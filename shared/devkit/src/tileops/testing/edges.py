@@ -23,6 +23,8 @@ _PAST_A_GRID = (70001, 70016, 70144)
 _GRID_ELEMENTS, _GRID_FLOPS = 2**27, 2**35  # what a naive reference can afford
 _HUGE_BYTES = 24 * 2**30
 _END = 16
+# Collecting the tests asks this for each kernel of an op, and an answer takes several runs of the reference.
+_separable: dict[tuple[type[Op], str, str], bool] = {}
 
 
 def odd_sizes(subject: Subject, profile: str, turn: int) -> None:
@@ -142,12 +144,11 @@ def check_ends(op: Op, call: Call, axes: dict[str, int], before: Inputs, result:
         )
 
 
-def separable(subject: Subject) -> list[str]:
+def separable(subject: Subject) -> Iterator[str]:
     """The sizes along which a slice of the outputs follows from the same slice of the inputs.
 
     The reference shows which they are, on a small case. Only along those can a huge call be checked.
     """
-    names = []
     # At any sizes, but with the params that the kernel takes: an axis that is scanned is not separable.
     params = {name: value for name, value in subject.call().params.items() if name not in subject.sizes.names}
     small = replace(subject, key=None).call("sevens")
@@ -158,22 +159,27 @@ def separable(subject: Subject) -> list[str]:
         options = (small.resized(**{name: size}) for size in (3 * _END, 4 * _END, 8 * _END))
         if (call := next((option for option in options if option.admitted), None)) is None:
             continue
-        axes = axes_of(call, name)
-        written = {*call.binding.outputs, *call.binding.mutated}
-        if not written & axes.keys() or not axes.keys() >= set(call.binding.mutated):
-            continue
-        op, before = subject.op(call), call.inputs("cpu")
-        for at in spoilable(call):  # A result that goes by the largest value would else be nearly the same.
-            tensor, axis = before[at], axes.get(call.spec.inputs[at].name)
-            if tensor is not None and axis is not None and tensor.itemsize > 1:
-                tensor.narrow(axis, _END, _END).mul_(4)
-        after = copies(before)
-        try:
-            check_ends(op, call, axes, before, op.reference(*after), after)
-        except (AssertionError, RuntimeError, ValueError, IndexError):
-            continue
-        names.append(name)
-    return names
+        if (key := (subject.op_type, str(call), name)) not in _separable:
+            _separable[key] = _is_separable(subject.op(call), call, axes_of(call, name))
+        if _separable[key]:
+            yield name
+
+
+def _is_separable(op: Op, call: Call, axes: dict[str, int]) -> bool:
+    written = {*call.binding.outputs, *call.binding.mutated}
+    if not written & axes.keys() or not axes.keys() >= set(call.binding.mutated):
+        return False
+    before = call.inputs("cpu")
+    for at in spoilable(call):  # A result that goes by the largest value would else be nearly the same.
+        tensor, axis = before[at], axes.get(call.spec.inputs[at].name)
+        if tensor is not None and axis is not None and tensor.itemsize > 1:
+            tensor.narrow(axis, _END, _END).mul_(4)
+    after = copies(before)
+    try:
+        check_ends(op, call, axes, before, op.reference(*after), after)
+    except (AssertionError, RuntimeError, ValueError, IndexError):
+        return False
+    return True
 
 
 def _footprint(call: Call) -> int:
