@@ -28,7 +28,7 @@ GAPS = {
     "dilation": (1, 2, 2),
 }
 PATCHES = {"image": (3, 1, 17, 26), "filter": (1, 8, 8), "stride": (1, 8, 8)}
-TILING = {"image": (3, 4, 30, 42), "filter": (2, 14, 14), "stride": (2, 14, 14)}  # Its width is folded.
+TILING = {"image": (3, 4, 30, 42), "filter": (2, 14, 14), "stride": (2, 14, 14)}
 
 
 def case(kernel, cin, cout, window, **more):
@@ -53,6 +53,9 @@ class TestForward(TestBase):
         case("conv_gather_wgmma", 3, 72, TILING),
         case("conv_gather_wgmma", 3, 72, TILING, **FIRST),
         case("conv_gather_wgmma", 3, 72, PATCHES),
+        case("conv_gather_wgmma", 2, 8, EVEN | {"dilation": (1, 1, 3)}, **FIRST),
+        case("conv_gather_wgmma", 3, 64, STEM | {"padding": (0, 4, 4)}),  # Too much padding to unfold.
+        case("conv_gather_wgmma", 20, 24, STEM, **FIRST),  # Its pixels are packed in runs.
         case("conv_gather", 20, 72, EVEN, **FUSED),
         case("conv_gather", 20, 72, SAME, **FLOAT, **FUSED),
         case("conv_gather", 4, 8, STRIDED, groups=4, **FLOAT, **FIRST),
@@ -71,6 +74,7 @@ class TestBackward(TestBase):
         case("weight_grad_tma", 72, 136, STRIDED, needs_bias=True, **FIRST),
         case("weight_grad_tma", 40, 64, GAPS),
         case("weight_grad_gather_wgmma", 3, 72, PATCHES, needs_bias=True),
+        case("weight_grad_gather_wgmma", 3, 64, STEM, **FIRST),
         case("weight_grad_gather_wgmma", 12, 18, GAPS, groups=3, **FIRST),
         case("weight_grad_gather", 20, 72, EVEN | {"image": (3, 4, 9, 12)}),
         case("weight_grad_gather", 20, 72, STRIDED, needs_bias=True, **FLOAT),

@@ -19,13 +19,18 @@ from tileops.convolution.kernels.call_spec import (
     Window,
 )
 from tileops.convolution.kernels.common.pack import pack_image, vector_of
+from tileops.convolution.kernels.common.unfold import (
+    fold_weight,
+    gains_by_unfolding,
+    unfold_image,
+    unfold_weight,
+)
 from tileops.convolution.kernels.forward.depthwise import ConvDepthwiseKernel
 from tileops.convolution.kernels.forward.gather import ConvGatherKernel, ConvGatherWgmmaKernel
 from tileops.convolution.kernels.forward.persistent import ConvTMAKernel
 from tileops.convolution.kernels.weight_grad.depthwise import BiasGradKernel, WeightGradDepthwiseKernel
 from tileops.convolution.kernels.weight_grad.gather import WeightGradGatherKernel, WeightGradGatherWgmmaKernel
 from tileops.convolution.kernels.weight_grad.split_k import WeightGradTMAKernel
-from tileops.convolution.ops.patches import fold_width, is_row_of_patches
 from tileops.convolution.window import paddings
 from tileops.core import Kernel, KernelInterface, Op, tensor_core_roof
 from tileops.core.symbolic import setting
@@ -91,20 +96,24 @@ class _InMemoryOp(ConvolutionOp):
             device=source.device,
         )
 
+    def _operand(self, x: Tensor, weight: Tensor, y: Tensor) -> tuple[Tensor, tuple[Window, ...], Padding]:
+        """Return the image that a GEMM is to read, with its windows and padding: ``x``, or that unfolded."""
+        *windows, last = self._windows(weight)
+        *padding, before = self._zeros_before(weight)
+        if self.groups == 1 and x.shape[1] * y.shape[1] > 1 and gains_by_unfolding(x, last, before):
+            return unfold_image(x, last, before, y.shape[4]), (*windows, Window(1, 1, 1)), (*padding, 0)
+        return x, (*windows, last), (*padding, before)
+
     def _convolve(self, x: Tensor, weight: Tensor, fused: Fused, shape: Sequence[int]) -> Tensor:
         """Return the result or, given its gradient, that of the activation's input."""
         x = self._channels_second(x)
-        padding = self._zeros_before(weight)
         y = x.new_empty(shape)
         target = self._channels_second(y)
         has_bias, has_residual, has_grad = (tensor is not None for tensor in fused)
         epilogue = Epilogue(has_bias, has_residual, self.activation, derivative=has_grad)
-        windows = self._windows(weight)
-        if self.groups == 1 and padding[2] == 0 and is_row_of_patches(x, windows[2]):
-            x, weight = fold_width(x, windows[2].size), fold_width(weight, windows[2].size)
-            windows = (*windows[:2], Window(1, 1, 1))
-        kernel = self.kernel_for("conv", self._describe(x, target, windows, epilogue))
-        kernel(x, weight, target, padding, fused)
+        source, windows, padding = self._operand(x, weight, target)
+        kernel = self.kernel_for("conv", self._describe(source, target, windows, epilogue))
+        kernel(source, weight if source is x else unfold_weight(weight), target, padding, fused)
         return y
 
 
@@ -173,7 +182,6 @@ class ConvBwdOp(_InMemoryOp):
         )
         grad = self._channels_second(grad_y if grad_z is None else grad_z)
         x = self._channels_second(x)
-        padding = self._zeros_before(weight)
         call = self._describe(x, grad, self._windows(weight), Epilogue())
         if not call.is_depthwise and call.target_channels % vector_of(grad.dtype) == 0:
             grad = pack_image(grad, 1).permute(0, 4, 1, 2, 3)  # Once, for all three kernels.
@@ -181,10 +189,16 @@ class ConvBwdOp(_InMemoryOp):
             target = self._channels_second(grad_x)
             windows = self._windows(weight, transposed=True)
             kernel = self.kernel_for("conv", self._describe(grad, target, windows, Epilogue()))
-            kernel(grad, weight, target, padding, Fused())
+            kernel(grad, weight, target, self._zeros_before(weight), Fused())
         return (
             grad_x,
-            self.kernel_for("weight_grad", call)(grad, x, padding) if self.needs_weight else None,
+            self._weight_grad(grad, x, weight) if self.needs_weight else None,
             self.kernel_for("bias_grad", call)(grad) if self.needs_bias else None,
             grad_z,
         )
+
+    def _weight_grad(self, grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+        source, windows, padding = self._operand(x, weight, grad)
+        kernel = self.kernel_for("weight_grad", self._describe(source, grad, windows, Epilogue()))
+        found: Tensor = kernel(grad, source, padding)
+        return found if source is x else fold_weight(found, weight.shape[1], weight.shape[4])

@@ -1,7 +1,8 @@
 """Copies into the layout that the GEMMs read: channels last, each group's padded with zeros to 16 bytes.
 
-A thread gathers one vector of channels. A warp takes 16 pixels by two vectors, so that it reads and writes
-whole 32-byte sectors without shared memory.
+A thread gathers one vector of channels, for a run of four pixels where those are adjacent and aligned, and
+else for one. A warp takes 16 runs by two vectors, so that it reads and writes whole 32-byte sectors without
+shared memory.
 """
 
 from math import prod
@@ -12,23 +13,27 @@ from torch import Tensor
 
 from tileops.convolution.kernels.common.geometry import unravel
 from tileops.core import program
-from tileops.tiles import T, ceil_div, macro, pin, round_up
+from tileops.tiles import Expr, T, ceil_div, macro, pin, round_up
 from tileops.tiles.arguments import Int32, Pointer, flatten, prim_func
 from tileops.tiles.host import VECTOR_BYTES, check_count, dense, dtype_name
 from tileops.tiles.language import EXPLICIT_PASSES, vectors_at
 from tileops.tiles.maths import Divisor
 from tileops.tiles.strided import Strided, View
 
-_PIXELS = 16
+_RUN = 4
+_RUNS = 16  # Of half a warp.
 _THREADS = 256
 
 
 class _Arguments(NamedTuple):
+    """All images have ``runs`` of ``run`` pixels."""
+
     source: Strided
     packed: Pointer
     channels: Int32
-    pixels: Int32
-    image_pixels: Divisor
+    run: Int32
+    runs: Int32
+    image_runs: Divisor
     groups: Divisor
     vectors: Divisor
     ctas: Int32
@@ -70,21 +75,27 @@ def pack(source: Tensor) -> Tensor:
     images, groups, channels, pixels = source.shape
     vector = vector_of(source.dtype)
     vectors = ceil_div(channels, vector)
-    half_warps = ceil_div(images * pixels, _PIXELS) * groups * vectors
+    run = _RUN if _has_runs(source) else 1
+    half_warps = ceil_div(images * (pixels // run), _RUNS) * groups * vectors
     check_count("a convolution's operand", "blocks of 256 bytes with its padding", half_warps)
     packed = source.new_empty(images, pixels, groups, round_up(channels, vector))
     arguments = _Arguments(
         Strided.of(source),
         packed,
         channels,
-        pixels=images * pixels,
-        image_pixels=Divisor.of(pixels),
+        run,
+        runs=images * (pixels // run),
+        image_runs=Divisor.of(pixels // run),
         groups=Divisor.of(groups),
         vectors=Divisor.of(vectors),
-        ctas=ceil_div(half_warps, _THREADS // _PIXELS),
+        ctas=ceil_div(half_warps, _THREADS // _RUNS),
     )
     conv_pack(dtype_name(source.dtype), vector).on(source)(*flatten(arguments))
     return packed
+
+
+def _has_runs(source: Tensor) -> bool:
+    return source.is_contiguous() and source.shape[3] % _RUN == 0 and source.data_ptr() % VECTOR_BYTES == 0
 
 
 @program(EXPLICIT_PASSES, by_address=True)
@@ -94,23 +105,39 @@ def conv_pack(dtype: str, vector: int) -> Any:
 
 @macro
 def _schedule(args: _Arguments, dtype: str, vector: int) -> None:
-    source = args.source.elements(dtype, 4)
+    elements = args.source.elements(dtype, 4)
+    in_runs = T.view(elements.vectors, (elements.vectors.shape[0] // _RUN, _RUN))
+    runs = View(in_runs, (*[stride // _RUN for stride in elements.strides[:3]], 1))
     packed = View(
         vectors_at(args.packed, vector, dtype),
         (args.groups.value * args.vectors.value, args.vectors.value, 1),
     )
     with T.Kernel(args.ctas, threads=_THREADS, name="conv_pack") as cta:
-        values = T.alloc_local((vector,), dtype)
-        thread = T.get_thread_binding()
-        block, group, at = unravel(
-            cta * (_THREADS // _PIXELS) + thread // _PIXELS, (args.groups, args.vectors)
-        )
-        pixel = pin(block * _PIXELS + thread % _PIXELS)
-        image, in_image = unravel(pixel, (args.image_pixels,))
-        if pixel < args.pixels:
-            for i in T.unroll(vector):
-                channel = at * vector + i
-                values[i] = T.if_then_else(
-                    channel < args.channels, source[image, group, channel, in_image], T.cast(0, dtype)
-                )
-            packed.store((pixel, group, at), values)
+        if args.run == 1:
+            _copy_run(args, elements, packed, cta)
+        else:
+            _copy_run(args, runs, packed, cta)
+
+
+@macro
+def _copy_run(args: _Arguments, source: View, packed: View, cta: Expr) -> None:
+    run = int(source.vectors.shape[1])
+    vector = int(packed.vectors.shape[1])
+    dtype = str(packed.vectors.dtype)
+    by_channel = T.alloc_local((vector * run,), dtype)
+    values = T.alloc_local((vector,), dtype)
+    thread = T.get_thread_binding()
+    block, group, at = unravel(cta * (_THREADS // _RUNS) + thread // _RUNS, (args.groups, args.vectors))
+    number = pin(block * _RUNS + thread % _RUNS)
+    image, in_image = unravel(T.min(number, args.runs - 1), (args.image_runs,))
+
+    # Issue every load. Channels past the last repeat it, and are replaced by zeros.
+    for i in T.unroll(vector):
+        channel = pin(T.min(at * vector + i, args.channels - 1))
+        source.load((image, group, channel, in_image), by_channel, i * run)
+    for pixel in T.unroll(run):
+        for i in T.unroll(vector):
+            element = by_channel[i * run + pixel]
+            values[i] = T.Select(at * vector + i < args.channels, element, T.cast(0, dtype))
+        if number < args.runs:
+            packed.store((number * run + pixel, group, at), values)
