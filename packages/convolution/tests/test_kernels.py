@@ -48,6 +48,7 @@ class TestForward(TestBase):
         case("conv_tma", 40, 64, GAPS),
         case("conv_tma", 40, 64, EVEN),
         case("conv_gather_wgmma", 3, 64, STEM, T=torch.float16, some=("bias",), activation="relu"),
+        case("conv_gather_wgmma", 3, 56, STEM | {"image": (21, 1, 225, 224)}, **FUSED),  # The widest tile.
         case("conv_gather_wgmma", 8, 136, SAME | {"image": (1, 1, 95, 90)}, **FUSED),  # The largest tile.
         case("conv_gather_wgmma", 12, 18, GAPS, groups=3, **FIRST, **FUSED),
         case("conv_gather_wgmma", 3, 72, TILING),

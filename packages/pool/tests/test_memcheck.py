@@ -14,6 +14,7 @@ for shape in ((3, 5, 13, 11), (1, 6, 37, 40)):
             pool.max_pool2d(x, 3, 2, 1),
             pool.avg_pool2d(x, 7, 3, 3, ceil_mode=True),
             pool.adaptive_max_pool2d(x, (2, 1)),
+            pool.adaptive_max_pool2d(x, 1),
         ):
             y.sum().backward()
 x = torch.randn(1, 150, 3, 8).cuda().requires_grad_()

@@ -102,6 +102,7 @@ SLIDING = {
     "volume": ([(4, 2, 1, 1, 1), (5, 1, 2, 0, 1), (8, 2, 2, 0, 1)], False, torch.float32),
     "large": ([(13, 7, 3, 3, 1), (21, 9, 4, 2, 1)], True, torch.float32),
     "large-volume": ([(5, 3, 2, 1, 1), (6, 4, 2, 2, 1), (9, 5, 3, 0, 1)], True, torch.float16),
+    "whole-plane": ([(5, 5, 1, 0, 1), (7, 7, 2, 0, 1)], False, torch.bfloat16),
     "longer-than-a-cta": ([(2500, 1100, 700, 300, 1)], False, torch.float32),
 }
 DILATED = {
@@ -183,6 +184,17 @@ def test_adaptive_pool(sizes, outputs, channels_last, device):
         device,
         channels_last,
     )
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("sizes", [(1, 7), (1, 8), (3, 3), (5, 9)], ids=str)
+def test_the_gradient_of_planes_that_end_inside_a_vector(sizes, device):
+    windows = [adaptive(size, 1) for size in sizes]
+    shape = (3, 19, *sizes)
+    maximum = partial(pool.adaptive_max_pool2d, output_size=1)
+    check_maximum(maximum, windows, shape, torch.float16, device, False)
+    mean = partial(pool.adaptive_avg_pool2d, output_size=1)
+    check(mean, lambda x: x.mean((2, 3), keepdim=True), normal(shape, torch.float16), device, False)
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -41,6 +41,7 @@ from tileops.pool.kernels.reducers import (
     reducer_for,
     store_if,
 )
+from tileops.pool.kernels.spread import spread_planes, spreads
 from tileops.tiles import Expr, T, ceil_div, macro, maths, pin
 from tileops.tiles.arguments import Int32, Pointer, flatten, prim_func
 from tileops.tiles.indexing import ravel
@@ -48,7 +49,6 @@ from tileops.tiles.language import EXPLICIT_PASSES, vectors_at, wait_for_previou
 from tileops.tiles.reduce import LOG_WARP_SIZE, State, cta_merge, cta_merge_strided
 
 _BACKWARD_TILES = 4  # For each thread.
-_THREADS_PER_SM = 1024  # With their loads in flight, enough to saturate memory.
 
 
 class _Launch(NamedTuple):
@@ -61,7 +61,16 @@ class _Launch(NamedTuple):
 
 
 def _loads_in_flight(variant: Variant) -> int:
-    return 1 if variant.is_backward else 8 if variant.vector < 4 else 4
+    """Windows of one axis have long rows. On the short rows of others, more loads would be predicated off."""
+    if variant.is_backward:
+        return 1
+    loads = 8 if variant.vector < 4 else 4
+    return 2 * loads if len(variant.windows.axes) == 1 else loads
+
+
+def _threads_per_sm(variant: Variant) -> int:
+    """Return how many saturate memory. More would only narrow what neighbours read of a pixel's channels."""
+    return 448 if len(variant.windows.axes) == 1 else 1024
 
 
 class _Gatherer:
@@ -226,13 +235,16 @@ class LoopedPoolKernel(Kernel, PoolFwdInterface):
             )
         tiles = variant.directed(extents.inputs, extents.outputs)[1]
         arguments = Arguments.of(variant, operands, extents, tiles)
+        if spreads(variant, extents):
+            spread_planes(variant).on(operands.target)(*flatten(arguments))
+            return
         group = () if variant.is_backward else self._group(extents, arguments.tiles)
         self.kernel.on(operands.target)(*flatten(_Launch(arguments, chunk_starts, *group)))
 
     def _group(self, extents: Extents, tiles: int) -> tuple[int, int]:
         variant = self._variant
         *_, rows, columns = 1, *map(_typical_taps, variant.windows.axes, extents.inputs, extents.outputs)
-        filling = at_launch(_log_lanes, self._sm_count * _THREADS_PER_SM, tiles, LOG_THREADS)
+        filling = at_launch(_log_lanes, self._sm_count * _threads_per_sm(variant), tiles, LOG_THREADS)
         # With the channels first, up to a warp reads a row together, or several rows that are adjacent.
         in_a_row = LOG_WARP_SIZE if variant.planar else 0
         in_rows = in_a_row if extents.outputs[-1] == 1 else 0

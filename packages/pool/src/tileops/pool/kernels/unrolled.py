@@ -30,7 +30,7 @@ from tileops.tiles.arguments import Int32, flatten, prim_func
 from tileops.tiles.indexing import ravel
 from tileops.tiles.language import EXPLICIT_PASSES, wait_for_previous
 
-_MAX_TAPS = 32
+MAX_TAPS = 32
 _FEW_TAPS = 9
 _ROW_VECTOR = 4  # Elements. With 8, rows of 28 would have no vectors.
 
@@ -64,7 +64,9 @@ def tilings(variant: Variant) -> list[Tiling]:
         return [of_windows(1, 1)]
     rows = 2 if _taps(axes) <= _FEW_TAPS else 1
     run = _ROW_VECTOR // gcd(axes[-1].stride, _ROW_VECTOR)
-    narrow = of_windows(2 * rows, 1) if len(axes) > 1 else of_windows(1, rows)
+    # With two windows a thread, each store of int64 indices would fill half of its sectors.
+    in_a_row = 1 if variant.reduction == "argmax" else rows
+    narrow = of_windows(2 * rows, 1) if len(axes) > 1 else of_windows(1, in_a_row)
     wide = of_windows(rows, run) if len(axes) > 1 else of_windows(1, rows * run)
     return [narrow, Tiling(*wide[:2], *(gcd(extents[-1], _ROW_VECTOR) for extents in wide[:2]))]
 
@@ -189,8 +191,8 @@ class UnrolledPoolKernel(Kernel, PoolFwdInterface):
         sliding = [axis for axis in call.windows.axes if isinstance(axis, Sliding)]
         if len(sliding) < len(call.windows.axes):
             return "takes only windows at a fixed stride"
-        if (taps := _taps(sliding)) > _MAX_TAPS:
-            return f"takes windows and strides of at most {_MAX_TAPS} elements, got {taps}"
+        if (taps := _taps(sliding)) > MAX_TAPS:
+            return f"takes windows and strides of at most {MAX_TAPS} elements, got {taps}"
         return None
 
     @classmethod

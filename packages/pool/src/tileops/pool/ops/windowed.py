@@ -10,6 +10,7 @@ from torch import Tensor
 from tileops.core import Kernel, KernelInterface, Op
 from tileops.manifest import TensorMeta
 from tileops.pool.kernels.call_spec import (
+    Axis,
     Extents,
     Operands,
     PoolCall,
@@ -19,7 +20,7 @@ from tileops.pool.kernels.call_spec import (
     Windows,
 )
 from tileops.pool.kernels.looped import LoopedPoolKernel
-from tileops.pool.kernels.unrolled import UnrolledPoolKernel
+from tileops.pool.kernels.unrolled import MAX_TAPS, UnrolledPoolKernel
 from tileops.tiles.host import dense
 
 Wanted = Mapping[str, TensorMeta]
@@ -35,7 +36,7 @@ class WindowedOp(Op):
     strided_inputs: ClassVar[tuple[str, ...]] = ("x",)
 
     def _gather(self, reduction: Reduction, windows: Windows, extents: Extents, operands: Operands) -> None:
-        windows, extents = _simplified(windows, extents)
+        windows, extents = _simplified(windows, extents, reduction.endswith("_bwd"))
         offsets = [operands.source.numel(), operands.target.numel()]
         if "adaptive" in windows.axes:
             offsets += [(one + 1) * (other + 1) for one, other in zip(*extents[1:3], strict=True)]
@@ -95,12 +96,19 @@ def _extents(x: Tensor, y: Tensor, rank: int, channels_last: bool) -> Extents:
     return Extents(prod(x.shape[: end - rank]), inputs, outputs, prod(x.shape[end:]))
 
 
-def _simplified(windows: Windows, extents: Extents) -> tuple[Windows, Extents]:
+def _simplified(windows: Windows, extents: Extents, is_backward: bool) -> tuple[Windows, Extents]:
     """Return the same pool over as few axes as it takes."""
     axes = windows.axes
-    if "adaptive" in axes and prod(extents.outputs) == 1:
-        return Windows(("whole",)), extents._replace(inputs=(prod(extents.inputs),), outputs=(1,))
+    if ("adaptive" in axes and prod(extents.outputs) == 1) or (is_backward and _is_one_window(axes, extents)):
+        whole = Windows(("whole",), windows.divisor)
+        return whole, extents._replace(inputs=(prod(extents.inputs),), outputs=(1,))
     while len(axes) > 1 and axes[0] == Sliding(1, 1) and extents.inputs[0] == 1:
         axes = axes[1:]
         extents = extents._replace(inputs=extents.inputs[1:], outputs=extents.outputs[1:])
     return windows._replace(axes=axes), extents
+
+
+def _is_one_window(axes: Sequence[Axis], extents: Extents) -> bool:
+    """Return whether a window that is too large to unroll is exactly a channels-first plane."""
+    sizes = [a.kernel for a in axes if isinstance(a, Sliding) and (a.padding, a.dilation) == (0, 1)]
+    return extents.inner == 1 and prod(sizes) > MAX_TAPS and tuple(sizes) == extents.inputs

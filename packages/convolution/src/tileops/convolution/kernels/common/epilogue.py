@@ -13,7 +13,7 @@ from torch import Tensor
 from tileops.convolution.kernels.call_spec import ConvCall, Epilogue, Fused
 from tileops.convolution.kernels.common.geometry import Geometry, Phase, Windows, inside
 from tileops.convolution.kernels.common.pack import vector_of
-from tileops.tiles import Buffer, Expr, T, macro, pin, wgmma
+from tileops.tiles import Buffer, Expr, T, ceil_div, macro, pin, wgmma
 from tileops.tiles.activations import activate, backpropagate
 from tileops.tiles.arguments import Int64, Pointer
 from tileops.tiles.host import dtype_name
@@ -123,6 +123,28 @@ class Target:
         elif epilogue.activation:
             value = activate(epilogue.activation, value, maths)
         return T.cast(value, self.variant.dtype)
+
+
+@macro
+def prefetch_tile(
+    image: View, channels: tuple[Expr, Expr], columns: Expr, locate: Callable[[Expr], Pixel]
+) -> None:
+    """Bring into L2 what `store_tile` will read of an image, given the same arguments."""
+    vector = int(image.vectors.shape[1])
+    first_channel, rows = channels
+    thread = T.get_thread_binding() % WARPGROUP
+    if vector > 1:
+        # A line for each pixel.
+        for part in T.serial(ceil_div(columns, WARPGROUP)):
+            exists, offset = locate(T.min(part * WARPGROUP + thread, columns - 1))
+            if exists:
+                T.prefetch_l2(image.vectors[offset + first_channel // vector, 0])
+    else:
+        # Every 16th pixel of each channel.
+        exists, offset = locate(T.min(thread % 16 * 16, columns - 1))
+        for row in T.serial(thread // 16, T.min(rows, wgmma.M), WARPGROUP // 16):
+            if exists:
+                T.prefetch_l2(image.vectors[image.offset((offset, first_channel + row)), 0])
 
 
 @macro

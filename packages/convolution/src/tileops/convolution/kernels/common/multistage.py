@@ -19,7 +19,6 @@ from tileops.tiles.tile import SWIZZLE_BYTES, OperandTile, SwizzledTile
 from tileops.tiles.warp import lane_id
 
 ROW_VECTORS = 8
-_STAGES = 3
 
 
 @dataclass(frozen=True)
@@ -34,6 +33,7 @@ class GatherConfig:
     block_n: int
     instruction: str
     vector: int
+    stages: int = 3
 
     @classmethod
     def of(cls, call: ConvCall, block_m: int, block_n: int, use_wgmma: bool) -> "GatherConfig":
@@ -60,7 +60,7 @@ class GatherConfig:
 
     @property
     def smem_bytes(self) -> int:
-        return _STAGES * self.stage_bytes
+        return self.stages * self.stage_bytes
 
     @property
     def ctas_per_sm(self) -> int:
@@ -142,21 +142,21 @@ def gemm(
     # Prologue.
     for r in T.unroll(acc.shape[0]):
         acc[r] = 0
-    for step in T.unroll(_STAGES - 1, unroll_factor=1):
+    for step in T.unroll(config.stages - 1, unroll_factor=1):
         for _ in once_if(step < k_steps):
             load(step, *_tiles(config, k_major, smem, step))
         T.ptx_commit_group()
 
     # Mainloop.
     for step in T.unroll(k_steps, unroll_factor=1):
-        T.ptx_wait_group(_STAGES - 2)  # Wait for this thread's copies of this step.
+        T.ptx_wait_group(config.stages - 2)  # Wait for this thread's copies of this step.
         if config.instruction == "wgmma":
             T.fence_proxy_async()
         T.sync_threads()  # Wait for the others' copies, and until they have multiplied the step before.
         if config.instruction == "wgmma":
             T.warpgroup_fence_operand(acc, num_regs=acc.shape[0])
-            wgmma.issue_stage(acc, a, b, descriptors, pin(T.truncmod(step, _STAGES)), 1)
-        ahead = step + (_STAGES - 1)
+            wgmma.issue_stage(acc, a, b, descriptors, pin(T.truncmod(step, config.stages)), 1)
+        ahead = step + (config.stages - 1)
         for _ in once_if(ahead < k_steps):
             load(ahead, *_tiles(config, k_major, smem, ahead))
         T.ptx_commit_group()
@@ -172,7 +172,7 @@ def gemm(
 def _tiles(
     config: GatherConfig, k_major: bool, smem: Buffer, step: Expr
 ) -> tuple[SwizzledTile, SwizzledTile]:
-    offset = pin(T.truncmod(step, _STAGES)) * config.stage_bytes
+    offset = pin(T.truncmod(step, config.stages)) * config.stage_bytes
     a_rows, b_rows = (config.block_m, config.block_n) if k_major else (config.block_k, config.block_k)
     return SwizzledTile(smem, offset, a_rows), SwizzledTile(
         smem, offset + config.block_m * SWIZZLE_BYTES, b_rows

@@ -9,7 +9,6 @@ from tileops.tiles import Buffer, Expr, T, macro, pin
 from tileops.tiles.indexing import ravel
 from tileops.tiles.strided import View
 
-TILE_PIXELS = 4
 _MAX_SPAN = 7
 
 
@@ -20,14 +19,15 @@ def depthwise_refusal(call: ConvCall) -> str | None:
 
 
 class ThreadTile(NamedTuple):
-    """A tile along ``axis``, whose filter is ``window``."""
+    """A tile of ``pixels`` along ``axis``, whose filter is ``window``."""
 
     axis: int
     window: Window
+    pixels: int = 4
 
     @property
     def box(self) -> tuple[int, ...]:
-        return tuple(TILE_PIXELS if axis == self.axis else 1 for axis in range(3))
+        return tuple(self.pixels if axis == self.axis else 1 for axis in range(3))
 
     @property
     def span(self) -> int:
@@ -38,7 +38,7 @@ class ThreadTile(NamedTuple):
     def offsets(self) -> tuple[int, ...]:
         """Where on the axis the tile reads for one span, each place once."""
         return tuple(
-            sorted({self._offset(pixel, tap) for pixel in range(TILE_PIXELS) for tap in range(self.span)})
+            sorted({self._offset(pixel, tap) for pixel in range(self.pixels) for tap in range(self.span)})
         )
 
     def slot(self, pixel: int, tap: int) -> int:

@@ -20,6 +20,7 @@ from tileops.tiles.maths import Divisor
 from tileops.tiles.strided import Strided, View
 
 _THREADS = 256
+_MAX_VECTORS = 16
 _MAX_OVERLAPPING_VECTORS = 8  # Windows that overlap take more scratch memory than the image.
 
 
@@ -28,16 +29,13 @@ class _Arguments(NamedTuple):
 
     source: Strided
     packed: Pointer
-    channels: Int32
     width: Int32
-    taps: Divisor
     stride: Int32
     dilation: Int32
     padding: Int32
     pixels: Int32
     rows: Divisor
     windows: Divisor
-    vectors: Divisor
 
 
 def gains_by_unfolding(image: Tensor, window: Window, padding: int) -> bool:
@@ -46,7 +44,8 @@ def gains_by_unfolding(image: Tensor, window: Window, padding: int) -> bool:
     if image.shape[1] >= vector or 2 * padding > window.dilation * (window.size - 1):
         return False
     vectors = ceil_div(image.shape[1] * window.size, vector)
-    return vectors < window.size and vectors <= max(_MAX_OVERLAPPING_VECTORS, window.stride)
+    most = _MAX_VECTORS if window.stride >= window.size else _MAX_OVERLAPPING_VECTORS
+    return vectors < window.size and vectors <= most
 
 
 def unfold_image(image: Tensor, window: Window, padding: int, windows: int) -> Tensor:
@@ -60,18 +59,15 @@ def unfold_image(image: Tensor, window: Window, padding: int, windows: int) -> T
     arguments = _Arguments(
         Strided.of(image.view(batch, channels, depth * height, width)),
         packed,
-        channels,
         width,
-        taps=Divisor.of(window.size),
         stride=window.stride,
         dilation=window.dilation,
         padding=padding,
         pixels=batch * depth * height * windows,
         rows=Divisor.of(depth * height),
         windows=Divisor.of(windows),
-        vectors=Divisor.of(vectors),
     )
-    conv_unfold(dtype_name(image.dtype), vector).on(image)(*flatten(arguments))
+    conv_unfold(dtype_name(image.dtype), vector, channels, window.size).on(image)(*flatten(arguments))
     return packed.permute(0, 4, 1, 2, 3)
 
 
@@ -87,27 +83,27 @@ def fold_weight(unfolded: Tensor, channels: int, taps: int) -> Tensor:
 
 
 @program(EXPLICIT_PASSES, by_address=True)
-def conv_unfold(dtype: str, vector: int) -> Any:
-    return prim_func(_Arguments, lambda args: _schedule(args, dtype, vector))
+def conv_unfold(dtype: str, vector: int, channels: int, taps: int) -> Any:
+    return prim_func(_Arguments, lambda args: _schedule(args, dtype, vector, channels, taps))
 
 
 @macro
-def _schedule(args: _Arguments, dtype: str, vector: int) -> None:
-    """A CTA takes as many pixels as it has threads. Neighbouring threads write neighbouring vectors."""
+def _schedule(args: _Arguments, dtype: str, vector: int, channels: int, taps: int) -> None:
+    """A thread copies one window."""
+    vectors = ceil_div(channels * taps, vector)
     source = args.source.elements(dtype, 4)
-    packed = View(vectors_at(args.packed, vector, dtype), (args.vectors.value, 1))
+    packed = View(vectors_at(args.packed, vector, dtype), (vectors, 1))
     with T.Kernel(ceil_div(args.pixels, _THREADS), threads=_THREADS, name="conv_unfold") as cta:
-        values = T.alloc_local((vector,), dtype)
-        for iteration in T.serial(args.vectors.value):
-            in_cta, at = unravel(iteration * _THREADS + T.get_thread_binding(), (args.vectors,))
-            pixel = pin(cta * _THREADS + in_cta)
-            image, row, window = unravel(pixel, (args.rows, args.windows))
-            start = pin(source.offset((image, 0, row, 0)))
-            for i in T.unroll(vector):
-                channel, tap = unravel(at * vector + i, (args.taps,))
-                column = pin(window * args.stride + tap * args.dilation - args.padding)
-                exists = inside((pixel, channel, column), (args.pixels, args.channels, args.width))
-                offset = start + source.offset((0, channel, 0, column))
-                values[i] = T.if_then_else(exists, source.vectors[offset, 0], T.cast(0, dtype))
-            if pixel < args.pixels:
-                packed.store((pixel, at), values)
+        values = T.alloc_local((vectors * vector,), dtype)
+        pixel = pin(cta * _THREADS + T.get_thread_binding())
+        image, row, window = unravel(T.min(pixel, args.pixels - 1), (args.rows, args.windows))
+        for i in T.unroll(vectors * vector):
+            values[i] = 0
+        for tap in T.unroll(taps):
+            column = pin(window * args.stride + tap * args.dilation - args.padding)
+            if inside((column,), (args.width,)):
+                for channel in T.unroll(channels):
+                    values[channel * taps + tap] = source[image, channel, row, column]
+        if pixel < args.pixels:
+            for at in T.unroll(vectors):
+                packed.store((pixel, at), values, at * vector)

@@ -24,7 +24,6 @@ from tileops.convolution.kernels.common.geometry import (
 from tileops.convolution.kernels.common.kernel import ConvKernel
 from tileops.convolution.kernels.common.pack import pack
 from tileops.convolution.kernels.common.thread_tile import (
-    TILE_PIXELS,
     ThreadTile,
     depthwise_refusal,
     load_tile,
@@ -73,7 +72,10 @@ class ConvDepthwiseKernel(ConvKernel, ConvFwdInterface):
     @classmethod
     def config_for(cls, call: ConvCall) -> DepthwiseConfig:
         axis = 2 if call.channels_last or call.windows[1].max_taps == 1 else 1
-        return DepthwiseConfig(call.channels_last, ThreadTile(axis, call.windows[axis]))
+        window = call.windows[axis]
+        # Only where neighbouring pixels share nearly all their loads do the registers hold a long tile.
+        pixels = 8 if window.source_stride == abs(window.source_step) == 1 else 4
+        return DepthwiseConfig(call.channels_last, ThreadTile(axis, window, pixels))
 
     def forward(self, source: Tensor, weight: Tensor, target: Tensor, padding: Padding, fused: Fused) -> None:
         variant = self.variant
@@ -135,7 +137,7 @@ def _schedule(args: _Arguments, variant: ConvVariant, config: DepthwiseConfig, i
     ctas = T.cast(ceil_div(args.threads, _THREADS) * phase_count, "int32")
     with T.Kernel(ctas, threads=_THREADS, name="conv_depthwise") as cta:
         T.annotate_min_blocks_per_sm(3)
-        acc = T.alloc_local((TILE_PIXELS, vector), "float32")
+        acc = T.alloc_local((tile.pixels, vector), "float32")
         filters = T.alloc_local((vector,), variant.dtype)
 
         # Prologue.
@@ -146,7 +148,7 @@ def _schedule(args: _Arguments, variant: ConvVariant, config: DepthwiseConfig, i
         for _ in once_if(index < args.threads):
             for v in T.unroll(vector):
                 bias = target.bias(channel * vector + v)
-                for pixel in T.unroll(TILE_PIXELS):
+                for pixel in T.unroll(tile.pixels):
                     acc[pixel, v] = bias
 
             # Mainloop: over the rows of taps, and the spans of each.
@@ -161,13 +163,13 @@ def _schedule(args: _Arguments, variant: ConvVariant, config: DepthwiseConfig, i
                         for tap in tuple(range(tile.span)):
                             for _ in once_if(first_tap + tap < along.taps):
                                 weight.load((filter_tap(phases, tile.moved(taps, tap)), channel), filters)
-                                for pixel in tuple(range(TILE_PIXELS)):
+                                for pixel in tuple(range(tile.pixels)):
                                     for v in T.unroll(vector):
                                         value = values[tile.slot(pixel, tap) * vector + v]
                                         acc[pixel, v] += upcast(value) * upcast(filters[v])
 
             # Epilogue.
-            for pixel in T.unroll(TILE_PIXELS):
+            for pixel in T.unroll(tile.pixels):
                 exists, offset = target.pixel(phases, image, tile.moved(coords, pixel))
                 for _ in once_if(exists):
                     _store(target, (offset, channel), acc, pixel)

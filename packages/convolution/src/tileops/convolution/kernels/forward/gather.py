@@ -7,6 +7,7 @@ epilogue overlaps another's mainloop.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from math import prod
 from typing import Any, NamedTuple
@@ -37,7 +38,7 @@ from tileops.convolution.kernels.common.multistage import (
 )
 from tileops.convolution.kernels.forward.base import ImplicitGemmKernel, Operands
 from tileops.core import program
-from tileops.tiles import Buffer, Expr, T, ceil_div, macro, pin, wgmma
+from tileops.tiles import Buffer, Expr, T, ceil_div, macro, pin, round_up, wgmma
 from tileops.tiles.arguments import Int32, flatten, prim_func
 from tileops.tiles.host import check_count
 from tileops.tiles.indexing import ravel
@@ -47,6 +48,8 @@ from tileops.tiles.ptxas import once_if, warp_index
 from tileops.tiles.tile import SwizzledTile
 
 _TILES = ((128, 128), (64, 128), (64, 64))
+_STEM_K_STEPS = 4
+_STEM_WAVES = 4
 
 
 class _Arguments(NamedTuple):
@@ -86,6 +89,16 @@ class ConvGatherKernel(GatherKernel, ImplicitGemmKernel):
 
 class ConvGatherWgmmaKernel(WgmmaGatherKernel, ConvGatherKernel):
     """The schedule for 16 bits on Hopper."""
+
+    @classmethod
+    def config_for(cls, call: ConvCall) -> GatherConfig:
+        """A stem has so few K steps that a CTA's prologue and epilogue bound it. Fewer, wider tiles help."""
+        config = super().config_for(call)
+        k_steps = ceil_div(call.taps * round_up(call.source_channels, config.vector), config.block_k)
+        fills_gpu = call.pixels >= _STEM_WAVES * call.sm_count * wgmma.MAX_N
+        if call.target_channels <= wgmma.M and k_steps <= _STEM_K_STEPS and fills_gpu:
+            return replace(config, block_n=wgmma.MAX_N, stages=2)
+        return config
 
 
 @program(STORING_PASSES, by_address=True)

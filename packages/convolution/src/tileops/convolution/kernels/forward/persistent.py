@@ -19,10 +19,10 @@ from tileops.convolution.kernels.call_spec import ConvCall, Padding
 from tileops.convolution.kernels.common.epilogue import (
     STAGING_BYTES,
     STORING_PASSES,
-    WARPGROUP,
     ConvVariant,
     Pixel,
     Target,
+    prefetch_tile,
     store_tile,
 )
 from tileops.convolution.kernels.common.geometry import (
@@ -294,14 +294,8 @@ def _consume(
         channel = pin(tile.group * operands.rows + tile.row + first_row)
         columns = pin(prod(args.box.sides))
         locate = partial(_pixel_of, args, target, tile)
-        if target.residual is not None and target.variant.store_vector > 1:
-            # Bring the residual into L2 during the mainloop, a line for each pixel.
-            for part in T.serial(ceil_div(columns, WARPGROUP)):
-                exists, offset = locate(
-                    T.min(part * WARPGROUP + T.get_thread_binding() % WARPGROUP, columns - 1)
-                )
-                if exists:
-                    T.prefetch_l2(target.residual.vectors[offset + channel // target.variant.store_vector, 0])
+        if target.residual is not None:
+            prefetch_tile(target.residual, (channel, rows), columns, locate)
         mainloop.mma(k_steps, acc, _BLOCK_NS)
         store_tile(target, acc, mainloop.smem, staging, mainloop.warp, (channel, rows), columns, locate)
 

@@ -28,7 +28,6 @@ from tileops.convolution.kernels.common.geometry import (
 from tileops.convolution.kernels.common.kernel import ConvKernel
 from tileops.convolution.kernels.common.pack import pack_image, vector_of
 from tileops.convolution.kernels.common.thread_tile import (
-    TILE_PIXELS,
     ThreadTile,
     depthwise_refusal,
     load_tile,
@@ -163,13 +162,13 @@ def _schedule(args: _Arguments, variant: WeightGradVariant, vector: int, has_sou
         # Mainloop.
         for step in T.serial(ceil_div(geometry.batch * geometry.tiles - first, args.slices * _TILES)):
             image, depth, height, box = geometry.locate(first + step * args.slices * _TILES)
-            coords = depth, height, box * TILE_PIXELS
+            coords = depth, height, box * tile.pixels
             grads = load_tile(ThreadTile(2, _POINT), grad, geometry.target_sizes, image, coords, channel)
             if has_source:
                 corner = source_coords(phases, coords, taps)
                 values = load_tile(tile, source, geometry.source_sizes, image, corner, channel)
             for tap in tuple(range(tile.span)):
-                for pixel in tuple(range(TILE_PIXELS)):
+                for pixel in tuple(range(tile.pixels)):
                     for v in T.unroll(vector):
                         factor = upcast(values[tile.slot(pixel, tap) * vector + v]) if has_source else 1
                         acc[tap, v] += upcast(grads[pixel * vector + v]) * factor

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from math import gcd
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,14 +24,12 @@ from tileops.tiles.activations import activate, backpropagate
 from tileops.tiles.arguments import Float32, Int32, Pointer, flatten, prim_func
 from tileops.tiles.host import VECTOR_BYTES, check_count
 from tileops.tiles.language import EXPLICIT_PASSES, vectors_at, wait_for_previous
-from tileops.tiles.maths import cuda, maths_for, upcast
+from tileops.tiles.maths import FLUSHING_PRELUDE, cuda, flushing_maths_for, upcast
 from tileops.tiles.reduce import State, Values, alloc_state, cta_merge, cta_merge_strided, warp_merge
 from tileops.tiles.strided import View
 from tileops.tiles.warp import WARP_SIZE, lane_id, warp_id
 
 _THREADS = 256
-_MERGE_THREADS = 128
-_CTAS_PER_SM = 6  # Over all waves.
 
 Pass = Literal["moments", "normalise", "sums", "gradient"]
 
@@ -53,6 +51,11 @@ class StreamingConfig:
     def rows(self) -> int:
         """The threads of a column."""
         return _THREADS // self.columns
+
+    @property
+    def merge_threads(self) -> int:
+        """With channels last, a group has partial results from more chunks."""
+        return 256 if self.channels_last else 128
 
 
 class _Arguments(NamedTuple):
@@ -84,6 +87,7 @@ class _Arguments(NamedTuple):
 
 class _StreamingKernel(Kernel):
     replayable = True
+    _ctas_per_sm: ClassVar[int]  # Over all waves.
 
     def __init__(
         self, variant: ChannelNormVariant, config: StreamingConfig, groups: int, sm_count: int, eps: float
@@ -91,7 +95,7 @@ class _StreamingKernel(Kernel):
         self.init_config(config)
         self._variant = variant
         self._groups = groups
-        self._ctas = _CTAS_PER_SM * sm_count
+        self._ctas = self._ctas_per_sm * sm_count
         self._eps = eps
 
     @classmethod
@@ -115,11 +119,12 @@ class _StreamingKernel(Kernel):
         columns = channels // config.held
         length = x.numel() // (batch * columns * config.vector)
         step = config.rows * UNROLL
-        wanted_chunks = ceil_div(self._ctas, batch * ceil_div(columns, config.columns))
+        blocks = batch * ceil_div(columns, config.columns)
+        wanted_chunks = max(self._ctas // blocks, 1) if config.channels_last else ceil_div(self._ctas, blocks)
         chunk = ceil_div(ceil_div(length, wanted_chunks), step) * step
         chunks = ceil_div(length, chunk)
         check_count("a group norm", "channels", channels)
-        check_count("a group norm", "CTAs", batch * chunks * ceil_div(columns, config.columns))
+        check_count("a group norm", "CTAs", chunks * blocks)
         return _Arguments(
             x=x,
             grad_y=grad_y,
@@ -148,13 +153,15 @@ class _StreamingKernel(Kernel):
             group_norm_pass(variant, self.config, name).on(arguments.x)(*flatten(arguments))
             if name in ("moments", "sums"):
                 weight_dtype = variant.param_dtype if variant.weight else None
-                group_norm_merge(name, weight_dtype, variant.pdl).on(arguments.x)(*flatten(arguments))
+                merge = group_norm_merge(name, weight_dtype, self.config.merge_threads, variant.pdl)
+                merge.on(arguments.x)(*flatten(arguments))
 
 
 class StreamingGroupNormKernel(_StreamingKernel, FusedGroupNormFwdInterface):
     """The forward pass, which reads ``x`` twice."""
 
     general = True
+    _ctas_per_sm = 3
 
     def forward(self, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
         arguments = self._arguments(x, None, weight, bias)
@@ -165,6 +172,8 @@ class StreamingGroupNormKernel(_StreamingKernel, FusedGroupNormFwdInterface):
 
 class GroupNormBwdKernel(_StreamingKernel, GroupNormBwdInterface):
     """The backward pass, which reads ``x`` three times and ``grad_y`` twice."""
+
+    _ctas_per_sm = 6
 
     def forward(
         self, grad_y: Tensor, x: Tensor, weight: Tensor | None, bias: Tensor | None
@@ -189,8 +198,8 @@ def group_norm_pass(variant: ChannelNormVariant, config: StreamingConfig, name: 
 
 
 @program(EXPLICIT_PASSES, by_address=True)
-def group_norm_merge(name: Pass, weight_dtype: str | None, pdl: bool) -> Any:
-    return prim_func(_Arguments, partial(_merge, name, weight_dtype, pdl))
+def group_norm_merge(name: Pass, weight_dtype: str | None, threads: int, pdl: bool) -> Any:
+    return prim_func(_Arguments, partial(_merge, name, weight_dtype, threads, pdl))
 
 
 def _partials(args: _Arguments) -> View:
@@ -226,13 +235,13 @@ class _Channels:
 
     def output(self, x_hat: Expr, at: Expr) -> Expr:
         y = pin(x_hat * self.weights[at] + self.biases[at])
-        return activate("silu", y, maths_for(self.variant.dtype)) if self.variant.silu else y
+        return activate("silu", y, flushing_maths_for(self.variant.dtype)) if self.variant.silu else y
 
     def through_activation(self, grad: Expr, x_hat: Expr, at: Expr) -> Expr:
         if not self.variant.silu:
             return upcast(grad)
         y = pin(x_hat * self.weights[at] + self.biases[at])
-        return pin(backpropagate("silu", y, upcast(grad), maths_for(self.variant.dtype)))
+        return pin(backpropagate("silu", y, upcast(grad), flushing_maths_for(self.variant.dtype)))
 
     def gradient(self, grad: Expr, x_hat: Expr, at: Expr) -> Expr:
         # Rounded as in the sums, so that a group of one element gets exactly 0.
@@ -254,7 +263,8 @@ def _pass(variant: ChannelNormVariant, config: StreamingConfig, name: Pass, args
     partials = _partials(args)
     blocks = T.ceildiv(args.columns, config.columns)
     ctas = args.batch * args.chunks * blocks
-    with T.Kernel(ctas, threads=_THREADS, name=f"group_norm_{name}") as cta:
+    prelude = FLUSHING_PRELUDE if variant.silu else None
+    with T.Kernel(ctas, threads=_THREADS, name=f"group_norm_{name}", prelude=prelude) as cta:
         T.annotate_min_blocks_per_sm(2 if is_backward and held > 4 else 3)
         values, grads = [T.alloc_local((UNROLL * vector,), variant.dtype) for _ in range(2)]
         channels = _Channels(variant, *[T.alloc_local((held * count,), "float32") for count in (4, 1, 1)])
@@ -352,26 +362,26 @@ def _add_if(condition: Expr, sums: Buffer, at: Expr, *terms: Expr) -> None:
 
 
 @macro
-def _merge(name: Pass, weight_dtype: str | None, pdl: bool, args: _Arguments) -> None:
+def _merge(name: Pass, weight_dtype: str | None, threads: int, pdl: bool, args: _Arguments) -> None:
     """A CTA turns the partial results of one group of one sample into two of its statistics."""
     partials = _partials(args)
     statistics = vectors_at(args.statistics, 4, "float32")
     weight = None if weight_dtype is None else vectors_at(args.weight, 1, weight_dtype)
-    with T.Kernel(args.batch * args.groups, threads=_MERGE_THREADS, name=f"merge_{name}") as group:
+    with T.Kernel(args.batch * args.groups, threads=threads, name=f"merge_{name}") as group:
         thread = T.get_thread_binding()
         state = _new_state(name, 1)
         sample = pin(T.truncdiv(group, args.groups))
         first_channel = pin((group - sample * args.groups) * args.group_size)
         wait_for_previous(pdl)  # Wait for the partial results.
-        for iteration in T.serial(ceil_div(T.max(args.chunks * args.group_size - thread, 0), _MERGE_THREADS)):
-            item = pin(iteration * _MERGE_THREADS + thread)
+        for iteration in T.serial(ceil_div(T.max(args.chunks * args.group_size - thread, 0), threads)):
+            item = pin(iteration * threads + thread)
             chunk = pin(T.truncdiv(item, args.group_size))
             channel = pin(first_channel + item - chunk * args.group_size)
             factor = 1 if weight is None else upcast(weight[channel, 0])
             row = sample * args.chunks + chunk
             found = [pin(partials[matrix, row, channel] * factor) for matrix in state.words]
             state.set(state.merge(state.get(), found))
-        cta_merge(state, _MERGE_THREADS, _MERGE_THREADS.bit_length() - 1)
+        cta_merge(state, threads, threads.bit_length() - 1)
         merged = state.get()
         if thread == 0:
             if name == "moments":
