@@ -27,6 +27,7 @@ Function = Callable[..., Any]
 _L2_MULTIPLE = 10
 _MAX_CALLS = 256
 _GRAPH_US = 1000
+_MAX_ROTATION_US = 50_000  # Else a whole model, with its small input and output, would take minutes.
 _HOST_CALLS = 40
 
 
@@ -124,6 +125,8 @@ def _replay_times(
         written = max(_size(as_tuple(function(*inputs))) for function in functions.values())
         l2 = torch.cuda.get_device_properties(stream.device).L2_cache_size
         count = max(1, min(_MAX_CALLS, math.ceil(_L2_MULTIPLE * l2 / max(_size(inputs) + written, 1))))
+        slowest = max(_elapsed_us(_enqueue(partial(function, *inputs), 1)) for function in functions.values())
+        count = min(count, max(2, int(_MAX_ROTATION_US / slowest)))
         sets = [inputs, *(replicas(inputs) for _ in range(count - 1))]
         graphs = {}
         for name, function in functions.items():
