@@ -8,7 +8,8 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from tileops.core import Op, Program, stated_facts
+from tileops.core import Op, Program, plan, stated_facts
+from tileops.core.memo import Memo
 from tileops.core.planned import Planned
 from tileops.core.program import programs_for
 from tileops.transformers import building, patch
@@ -119,6 +120,7 @@ def test_a_second_backward_pass_gives_the_same_gradients(tiny, device, checkpoin
 @pytest.mark.gpu
 @pytest.mark.parametrize("has_adapters", [False, True])
 def test_later_steps_run_from_plans_with_the_same_bits(tiny, has_adapters, monkeypatch):
+    monkeypatch.setattr(plan, "_history", Memo())  # Each plan of an earlier test would delay the next one.
     model = tiny("qwen3", "cuda")
     model = with_lora(model, autocast_adapter_dtype=False) if has_adapters else model
     patch(model)

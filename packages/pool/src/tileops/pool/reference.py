@@ -33,6 +33,15 @@ def _summable(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.is_cpu and tensor.itemsize < 4 else tensor
 
 
+def _differentiable(tensor: Tensor, padding: Any) -> Tensor:
+    """On a GPU with the channels last, torch's gradient of an average over two axes overlooks the padding."""
+    return tensor.contiguous() if padding not in (0, (0,), (0, 0)) else tensor
+
+
+def _avg_pool2d(x: Tensor, **params: Any) -> Tensor:
+    return functional.avg_pool2d(_differentiable(x, params["padding"]) if x.requires_grad else x, **params)
+
+
 def _avg_pool3d(x: Tensor, **params: Any) -> Tensor:
     return functional.avg_pool3d(_summable(x), **params).to(x.dtype)
 
@@ -43,7 +52,7 @@ def _max_pool3d_with_indices(x: Tensor, **params: Any) -> Any:
 
 
 avg_pool1d_fwd = _reference(functional.avg_pool1d, 1)
-avg_pool2d_fwd = _reference(functional.avg_pool2d, 2)
+avg_pool2d_fwd = _reference(_avg_pool2d, 2)
 avg_pool3d_fwd = _reference(_avg_pool3d, 3)
 max_pool1d_fwd = _reference(functional.max_pool1d, 1)
 max_pool2d_fwd = _reference(functional.max_pool2d, 2)
@@ -94,6 +103,7 @@ def pool_bwd(
         flat = like.shape[-3] == kernel_size[0] == 1
         tensors = [_summable(tensor.squeeze(-3) if flat else tensor) for tensor in (grad, like)]
         window = [ints[1:] if flat else ints for ints in (kernel_size, stride, padding)]
+        tensors = [_differentiable(tensor, window[2]) if flat else tensor for tensor in tensors]
         backward = aten.avg_pool2d_backward if flat else aten.avg_pool3d_backward
         found: Tensor = backward(*tensors, *window, ceil_mode, count_include_pad, divisor_override)
         return (found.unsqueeze(-3) if flat else found).to(grad.dtype)
