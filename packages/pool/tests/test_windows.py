@@ -159,6 +159,20 @@ def test_avg_pool(name, divisor, channels_last, device):
     )
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("op_type", [pool.AvgPool1dFwdOp, pool.AvgPool2dFwdOp])
+def test_the_references_gradient_counts_the_padding_with_the_channels_last(op_type):
+    rank = 1 if op_type is pool.AvgPool1dFwdOp else 2
+    op, windows = op_type(3, 2, 1), [sliding(7, 3, 2, 1)] * rank
+    x = normal((2, 8, *[7] * rank), torch.float64)
+    given = placed(x, "cuda", channels_last=True)
+    truth = walk(x.requires_grad_(), windows, DIVISORS["padded"][1])
+    found, expected = (
+        torch.autograd.grad(y.sum(), of)[0] for y, of in ((op.reference(given), given), (truth, x))
+    )
+    torch.testing.assert_close(found.cpu(), expected)
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @FORMATS
 @pytest.mark.parametrize(

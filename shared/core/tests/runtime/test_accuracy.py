@@ -232,3 +232,14 @@ def test_complex_numbers_may_differ_by_rounding_and_no_more(dtype):
     result[3, 5] += 100j * torch.finfo(dtype).eps * result.abs().mean()
     with pytest.raises(AccuracyError, match=r"1 of 128000 elements are wrong; the worst, at \(3, 11\)"):
         expectation.check(result)
+
+
+def test_float64_keeps_its_slack_for_torchs_error_at_any_size(monkeypatch):
+    monkeypatch.setattr("tileops.core.accuracy._MOST_SAMPLED", 16)
+    x = torch.randn(64, 4096, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    expected = expect(lambda x: x.cumsum(-1), [x])
+    in_blocks = x.view(64, 64, 64).cumsum(-1)
+    before = in_blocks[..., -1].cumsum(-1) - in_blocks[..., -1]
+    expected.check((in_blocks + before[..., None]).view_as(x))
+    with pytest.raises(AccuracyError):
+        expected.check(x.cumsum(-1) * (1 + 1e-12))

@@ -34,12 +34,12 @@ def _summable(tensor: Tensor) -> Tensor:
 
 
 def _differentiable(tensor: Tensor, padding: Any) -> Tensor:
-    """On a GPU with the channels last, torch's gradient of an average over two axes overlooks the padding."""
-    return tensor.contiguous() if padding not in (0, (0,), (0, 0)) else tensor
+    """On a GPU with the channels last, torch's gradient of a 1D or 2D average overlooks the padding."""
+    return tensor.contiguous() if tensor.is_cuda and padding not in (0, (0,), (0, 0)) else tensor
 
 
-def _avg_pool2d(x: Tensor, **params: Any) -> Tensor:
-    return functional.avg_pool2d(_differentiable(x, params["padding"]) if x.requires_grad else x, **params)
+def _avg_pool(function: Callable[..., Tensor], x: Tensor, **params: Any) -> Tensor:
+    return function(_differentiable(x, params["padding"]) if x.requires_grad else x, **params)
 
 
 def _avg_pool3d(x: Tensor, **params: Any) -> Tensor:
@@ -51,8 +51,8 @@ def _max_pool3d_with_indices(x: Tensor, **params: Any) -> Any:
     return functional.max_pool3d_with_indices(x.contiguous() if x.is_cpu else x, **params)
 
 
-avg_pool1d_fwd = _reference(functional.avg_pool1d, 1)
-avg_pool2d_fwd = _reference(_avg_pool2d, 2)
+avg_pool1d_fwd = _reference(partial(_avg_pool, functional.avg_pool1d), 1)
+avg_pool2d_fwd = _reference(partial(_avg_pool, functional.avg_pool2d), 2)
 avg_pool3d_fwd = _reference(_avg_pool3d, 3)
 max_pool1d_fwd = _reference(functional.max_pool1d, 1)
 max_pool2d_fwd = _reference(functional.max_pool2d, 2)

@@ -179,7 +179,8 @@ def expect(reference: Callable[..., Any], inputs: Inputs, mutated: Sequence[int]
                 return [results(lambda t: t.double())] if narrow else []
             return []
 
-        affordable = all(t is None or t.numel() <= _MOST_SAMPLED for t in (*inputs, *truths))
+        # In fp64 the samples are the only measure of torch's error, so they are taken at any size.
+        affordable = widest or all(t is None or t.numel() <= _MOST_SAMPLED for t in (*inputs, *truths))
 
         def sampled(at: int) -> list[torch.Tensor]:
             if truths[at].numel() < _FEW:
