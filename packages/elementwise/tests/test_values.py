@@ -222,3 +222,10 @@ def test_a_scalar_that_would_overflow_is_refused_before_a_launch(call):
 )
 def test_a_zero_keeps_its_sign_after_a_call_with_the_other(call):
     assert [call(torch.ones(1), zero).signbit().item() for zero in (0.0, -0.0, 0.0)] == [False, True, False]
+
+
+def test_where_rounds_a_scalar_past_float16s_range():
+    x = torch.ones(2, dtype=torch.float16)
+    y = elementwise.where(torch.tensor([True, False]), x, -1e9)
+    assert y.dtype == torch.float16
+    assert y.tolist() == [1, -math.inf]

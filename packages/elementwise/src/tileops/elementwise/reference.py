@@ -118,7 +118,15 @@ bitwise_xor_fwd = _binary(torch.bitwise_xor)
 def where_fwd(
     condition: Tensor, x: Any = None, other: Any = None, *, if_true: Scalar | None, if_false: Scalar | None
 ) -> Tensor:
-    return torch.where(condition, if_true if x is None else x, if_false if other is None else other)  # type: ignore[arg-type]
+    chosen = _beside(other, if_true) if x is None else x
+    return torch.where(condition, chosen, _beside(x, if_false) if other is None else other)
+
+
+def _beside(tensor: Tensor | None, scalar: Any) -> Any:
+    """Torch rounds a scalar past float16's range on the CPU, and refuses it on a GPU."""
+    if tensor is None or tensor.dtype != torch.float16 or abs(scalar) <= torch.finfo(torch.float16).max:
+        return scalar
+    return tensor.new_full((), scalar, dtype=torch.float64).half()
 
 
 def clamp_fwd(

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tileops.core.accuracy import accumulated
+
 Dims = int | tuple[int, ...] | None
 
 
@@ -101,7 +103,7 @@ def reduce_bwd(
 
 
 def cumprod_bwd(grad_y: Tensor, x: Tensor, y: Tensor, *, dim: int) -> Tensor:
-    exact = torch.promote_types(x.dtype, torch.float32)
+    exact = accumulated(x).dtype
     sums, factors, products = (torch.atleast_1d(t).movedim(dim, 0).to(exact) for t in (grad_y, x, y))
     sums = sums.clone()
     for i in reversed(range(len(sums) - 1)):
