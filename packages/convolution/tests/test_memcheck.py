@@ -12,7 +12,7 @@ from tileops.convolution import conv2d
 cin, cout, groups = map(int, sys.argv[1:4])
 new = lambda *shape: torch.ones(shape, dtype=getattr(torch, sys.argv[4]), device="cuda")
 for layout in torch.contiguous_format, torch.channels_last:
-    shapes = (3, cin, 14, 18), (cout, cin // groups, 3, 3), (3, cout, 7, 9)
+    shapes = (3, cin, 13, 20), (cout, cin // groups, 3, 3), (3, cout, 7, 10)
     x, weight, residual = (new(*shape).contiguous(memory_format=layout).requires_grad_() for shape in shapes)
     y = conv2d(x, weight, new(cout).requires_grad_(), 2, 1, 1, groups, residual=residual, activation="relu")
     y.backward(torch.ones_like(y))

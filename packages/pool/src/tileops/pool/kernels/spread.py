@@ -1,6 +1,6 @@
-"""The gradient of a pool over whole planes, with the channels first: each plane has one source.
+"""The gradient of global pooling with the channels first: a broadcast of one source over each plane.
 
-A thread writes one vector, which may reach into the next plane, so planes of any size take 16-byte stores.
+A thread writes one vector, which may reach into the next plane, so unaligned planes take 16-byte stores.
 """
 
 from functools import partial

@@ -1,4 +1,4 @@
-"""An image of a few channels would be mostly padding. So the taps along its width count as channels too.
+"""Im2col along the width alone, for an image whose few channels would be mostly padding.
 
 A pixel of the unfolded image holds one window of a row, by channel and then by tap, with zeros up to 16
 bytes. The weight is unfolded likewise, and the filter is then one pixel wide.
