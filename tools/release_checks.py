@@ -82,7 +82,10 @@ def _lack_of_a_pass(package: Member) -> str | None:
     if done.returncode == 1 and done.stdout:
         *stale, summary = done.stdout.splitlines()
         return "\n  ".join([f"{summary.partition(': ')[2]}, such as", *stale[:_STALE_SHOWN]])
-    return done.stderr.strip() if done.returncode else None
+    if done.returncode:
+        return done.stderr.strip()
+    print(done.stderr, end="", file=sys.stderr)  # Its warnings.
+    return None
 
 
 def _specs(member: Member) -> Iterator[str]:

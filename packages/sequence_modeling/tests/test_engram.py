@@ -127,3 +127,20 @@ def test_the_projections_of_a_decode_step_are_priced_on_the_tensor_cores():
     op = EngramDecodeFwdOp(**case.arguments)
     op(*case.inputs("meta"))
     assert op.roof_key() == "tensor_core_bfloat16"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("unit_offset", [False, True])
+def test_the_gradient_of_the_root_of_a_score_that_cancels(unit_offset):
+    """Of many tokens, these have the scores nearest to 0. A float32 sum is too coarse for them."""
+    inputs = {name: tensor.half() for name, tensor in inputs_of(1, 2**19, 1, 72, device="cuda").items()}
+    query, key, *norms = (inputs[name].double() for name in ("streams", "key", "query_norm", "key_norm"))
+    dots = (query * key * (norms[0] + unit_offset) * (norms[1] + unit_offset)).sum(-1)[0].abs()
+    nearest = dots.masked_fill(dots < 3e-5, torch.inf).topk(32, largest=False).indices
+    inputs |= {name: inputs[name][:, nearest] for name in ("streams", "key", "value")}
+    grad_y = torch.randn(1, 32, 1, 72, generator=torch.Generator().manual_seed(0)).half().cuda()
+    shapes = grad_y.shape, grad_y.shape, (1, 32, 72), (1, 72), (1, 72), (1, 72), (1, 72, 4)
+    given = [grad_y, *(tensor.view(shape) for tensor, shape in zip(inputs.values(), shapes, strict=True))]
+    op = EngramGateConvBwdOp(signed_sqrt=True, unit_offset=unit_offset)
+    found, truth = op(*given)[0], op.reference(*(tensor.double() for tensor in given))[0]
+    assert ((found - truth).norm(dim=-1) / truth.norm(dim=-1)).max() < 1e-3

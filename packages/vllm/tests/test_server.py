@@ -32,6 +32,7 @@ SMALL = {
 }
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3, "prompt_lookup_min": 1}
 FLASH_ATTENTION_3 = '{"flash_attn_version": 3}'  # For stock vLLM, which would need the CuTe DSL.
+BY_SOCKETS = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "VLLM_ALLREDUCE_USE_SYMM_MEM": "0"}
 FEATURES = {
     "default": ("qwen3", ()),
     "eager": ("qwen3", ("--enforce-eager",)),
@@ -205,13 +206,55 @@ def compare(serve, prompts, differences):
     return check
 
 
-@pytest.mark.parametrize("feature", FEATURES)
+@pytest.mark.parametrize(
+    "feature",
+    [pytest.param(name, marks=[pytest.mark.multi_gpu] * name.endswith("parallel")) for name in FEATURES],
+)
 def test_feature(feature, servable, compare):
     kind, flags = FEATURES[feature]
     if feature.endswith("parallel") and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
     model = servable(kind)
     compare(model.folder, model, *flags)
+
+
+@pytest.fixture
+def second_node(environ, caches):
+    """Starts rank 1 on this GPU for a ``with`` block, and gives the flags with which rank 0 finds it."""
+
+    @contextmanager
+    def start(folder, flag, is_on):
+        with socket.create_server((HOST, 0)) as probe:
+            flags = [f"--master-addr={HOST}", f"--master-port={probe.getsockname()[1]}", "--nnodes=2"]
+        flags += [f"{flag}=2", "--disable-custom-all-reduce"]
+        command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(folder), "--headless"]
+        command += ["--node-rank=1", "--dtype=bfloat16", *(f"--{k}={v}" for k, v in SMALL.items()), *flags]
+        own = {
+            "NCCL_HOSTID": "second",  # NCCL refuses two ranks of one host on one GPU.
+            "TILEOPS_VLLM": str(int(is_on)),
+            "TILEOPS_CACHE_DIR": str(caches / "tileops"),
+            "VLLM_CACHE_ROOT": str(caches / "vllm"),
+        }
+        with subprocess.Popen(command, env=environ | BY_SOCKETS | own) as process:
+            try:
+                yield flags
+            finally:
+                process.terminate()
+
+    return start
+
+
+@pytest.mark.parametrize("flag", ["--tensor-parallel-size", "--pipeline-parallel-size"])
+def test_two_ranks_on_one_gpu(flag, servable, serve, second_node, prompts, differences):
+    model, errors = servable("qwen3"), {}
+    for is_on in True, False:
+        with (
+            second_node(model.folder, flag, is_on) as flags,
+            serve(model.folder, *flags, is_on=is_on, **BY_SOCKETS) as server,
+        ):
+            outputs = [*server.streams(prompts(*LENGTHS)), server.stream(*prompts(5))]
+        errors[is_on] = differences(outputs, model).square().mean().sqrt()
+    assert errors[True] < 1.25 * errors[False]
 
 
 @pytest.mark.parametrize(("form", "kind"), [("gptq", "qwen3"), ("block", "qwen3_moe")])

@@ -229,3 +229,16 @@ def test_a_helper_in_a_module_beside_the_test_counts(tmp_path):
         return sources.definition_digest(folder / "test_a.py", "test_a")
 
     assert digest("a", 1, 1) == digest("b", 1, 2) != digest("c", 2, 1)
+
+
+def test_a_test_for_several_gpus_counts_only_once_it_has_run(family, capsys):
+    family.edit("def test_stages(pytestconfig):", "def test_stages(pytestconfig):\n    pytest.skip()")
+    family.run()
+    assert family.stale(capsys) == ["test_stages: skipped (some-card.json)"]
+    family.edit("def test_stages", "@pytest.mark.multi_gpu\ndef test_stages")
+    family.restart()
+    assert command.main([str(family.root)]) == 0
+    assert "test_stages needs several GPUs, and has never run" in capsys.readouterr().err
+    family.edit("pytest.skip()", "assert False")
+    family.run()
+    assert family.stale(capsys) == ["test_stages: failed (some-card.json)"]

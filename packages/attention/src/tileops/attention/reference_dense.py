@@ -31,6 +31,10 @@ def row_slices(queries: int, scores_each: int) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, max(queries, 1), step))
 
 
+def _scale(q: Tensor, sm_scale: float | None) -> float:
+    return sm_scale or float(q.shape[-1] ** -0.5)
+
+
 def _scores(
     q: Tensor,
     k: Tensor,
@@ -44,13 +48,13 @@ def _scores(
     softcap: float | None,
     deterministic: bool = True,
 ) -> tuple[Tensor, Tensor | float]:
-    """Return some rows of the scores, and their slope against the plain products. Both go `_by_head`."""
+    """Return some rows of the scores, and the softcap's derivative there. Both go `_by_head`."""
     queries, keys = q.shape[-2], k.shape[-2]
-    slope: Tensor | float = sm_scale or q.shape[-1] ** -0.5
-    scores = torch.einsum("bgrqd,bgkd->bgrqk", q[..., rows, :], k[:, :, 0]) * slope
+    scores = torch.einsum("bgrqd,bgkd->bgrqk", q[..., rows, :], k[:, :, 0]) * _scale(q, sm_scale)
+    slope: Tensor | float = 1.0
     if softcap is not None:
         capped = torch.tanh(scores / softcap)
-        scores, slope = softcap * capped, slope * (1 - capped.square())
+        scores, slope = softcap * capped, 1 - capped.square()
     own = torch.arange(queries, device=q.device)[rows, None] + keys - queries
     ahead = torch.arange(keys, device=q.device) - own
     right = 0 if is_causal else window_size_right
@@ -175,7 +179,9 @@ def gqa_dense_bwd(
         weights = (scores - shifts[..., rows, :]).exp().to(scores.dtype)
         of_weights = torch.einsum("bgrqd,bgkd->bgrqk", grads[..., rows, :], values[:, :, 0])
         of_weights = _dropped(of_weights, rows, dropout)
+        # Rounded before the scale, as in a flash kernel: a row of dK that cancels is mostly this error.
         of_scores = upcast((weights * (of_weights - means[..., rows, :]) * slope).to(q.dtype))
+        of_scores = of_scores * _scale(q, params["sm_scale"])
         grad_q.append(torch.einsum("bgrqk,bgkd->bgrqd", of_scores, keys[:, :, 0]))
         grad_k[:, :, 0] += torch.einsum("bgrqk,bgrqd->bgkd", of_scores, queries[..., rows, :])
         grad_v[:, :, 0] += torch.einsum(

@@ -56,7 +56,13 @@ def _stale(project: Project, items: Sequence[pytest.Item]) -> Iterator[str]:
     files = {path.name: read_results(path) for path in sorted(project.results.glob("*.json"))}
     for item in items:
         name = record_id(item, project)
-        reasons = {file: staleness(item, project, one) for file, one in files.items() if name in one.runs}
+        ran = {file: one for file, one in files.items() if name in one.runs}
+        if item.get_closest_marker("multi_gpu") and all(
+            r.runs[name].outcome == "skipped" for r in ran.values()
+        ):
+            print(f"Warning: {name} needs several GPUs, and has never run.", file=sys.stderr)
+            continue
+        reasons = {file: staleness(item, project, one) for file, one in ran.items()}
         faults = [f"{reason} ({file})" for file, reason in reasons.items() if reason]
         excused = None in reasons.values() and "failed" not in reasons.values()
         if not reasons:

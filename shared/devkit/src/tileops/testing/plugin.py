@@ -17,6 +17,7 @@ TIERS = ("smoke", "full", "nightly")
 
 _MARKERS = {
     "gpu": "needs a CUDA GPU; skipped, and counted, without one",
+    "multi_gpu": "skips itself on one GPU; `tileops records` asks for its pass only once it has run",
     "nvcc": "compiles a kernel; skipped, and counted, on a machine with neither nvcc nor a GPU",
     "smoke": "runs at every tier, as a test with no tier does",
     "full": "runs at --tier full (the default) and nightly",

@@ -61,7 +61,7 @@ class EngramBwdKernel(Kernel, EngramBwdInterface):
     def __init__(self, call: EngramCall) -> None:
         count, channels, dtype = call.streams
         self._variant = EngramVariant.of(call)
-        self._gates = Gates(call)
+        self._gates = Gates(call, for_gradients=True)
         self._conv = engram_conv_bwd(self._variant)
         self._scores = engram_score_bwd(self._variant)
         self._inputs = engram_inputs_bwd(self._variant)

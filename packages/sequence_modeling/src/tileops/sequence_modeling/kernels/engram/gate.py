@@ -93,8 +93,11 @@ class InputViews:
 class Gates:
     """The program, with its launch."""
 
-    def __init__(self, call: EngramCall) -> None:
-        self._program = engram_gate(EngramVariant.of(call))
+    def __init__(self, call: EngramCall, *, for_gradients: bool = False) -> None:
+        variant = EngramVariant.of(call)
+        # The root's derivative grows without bound as a score cancels, and magnifies a float32 sum's error.
+        wide_dot = for_gradients and variant.form.signed_sqrt and variant.sum_dtype == "float32"
+        self._program = engram_gate(variant, wide_dot)
         self._eps = call.eps
 
     def __call__(self, inputs: EngramInputs) -> Tensor:
@@ -114,12 +117,13 @@ class _Arguments(NamedTuple):
 
 
 @program(EXPLICIT_PASSES, by_address=True)
-def engram_gate(variant: EngramVariant) -> Any:
-    return prim_func(_Arguments, partial(_gate, variant))
+def engram_gate(variant: EngramVariant, wide_dot: bool) -> Any:
+    """With ``wide_dot``, the dot product is summed apart from the squares, in float64."""
+    return prim_func(_Arguments, partial(_gate, variant, wide_dot))
 
 
 @macro
-def _gate(variant: EngramVariant, args: _Arguments) -> None:
+def _gate(variant: EngramVariant, wide_dot: bool, args: _Arguments) -> None:
     count, channels, dtype = variant.streams
     layout = row_layout(channels, itemsize(dtype), held_bytes=64, most_held=32, block=128)
     vector = layout.vector
@@ -130,6 +134,7 @@ def _gate(variant: EngramVariant, args: _Arguments) -> None:
     with T.Kernel(grid, threads=layout.threads * layout.rows, name="engram_gate") as cta:
         query, key, value, for_query, for_key = [T.alloc_local((layout.held,), dtype) for _ in range(5)]
         sums = T.alloc_local((4,), sum_dtype)  # The dot product; the squares of the query, key and value.
+        dot = T.alloc_local((1,), "float64") if wide_dot else sums
         results = T.alloc_local((STATISTICS,), "float32")
 
         # Threads past the last row repeat it and store nothing, so that all of them reach the barrier.
@@ -140,6 +145,8 @@ def _gate(variant: EngramVariant, args: _Arguments) -> None:
         wait_for_previous(variant.pdl)
         kept = variant.is_kept(inputs.mask, token)
         T.clear(sums)
+        if wide_dot:
+            T.clear(dot)
         for segment in T.serial(layout.segments):
             for chunk in T.unroll(layout.chunks):
                 column = layout.column(segment, chunk) // vector
@@ -151,18 +158,20 @@ def _gate(variant: EngramVariant, args: _Arguments) -> None:
                 load_if(holds, inputs.key_norm, (stream, column), for_key, chunk * vector)
             for i in T.unroll(layout.held):
                 q, k, v = [T.cast(upcast(held[i]), sum_dtype) for held in (query, key, value)]
-                weights = [variant.norm_weight(held[i], sum_dtype) for held in (for_query, for_key)]
-                sums[0] += q * k * (weights[0] * weights[1])
+                weights = [variant.norm_weight(held[i], dot.dtype) for held in (for_query, for_key)]
+                dot[0] += T.cast(q * k, dot.dtype) * (weights[0] * weights[1])
                 sums[1] += q * q
                 sums[2] += k * k
                 sums[3] += v * v
         cta_reduce_array(sums, SUM, layout.threads, layout.rows)
+        if wide_dot:
+            cta_reduce_array(dot, SUM, layout.threads, layout.rows)
 
         # Epilogue, in one thread of the row.
         if T.And(unclamped < args.rows, T.get_thread_binding() % layout.threads == 0):
             results[QUERY_RSTD] = T.rsqrt(upcast(sums[1]) * (1 / channels) + args.eps)
             results[KEY_RSTD] = T.rsqrt(upcast(sums[2]) * (1 / channels) + args.eps)
-            results[SCORE] = upcast(sums[0]) * results[QUERY_RSTD] * results[KEY_RSTD] * channels**-0.5
+            results[SCORE] = upcast(dot[0]) * results[QUERY_RSTD] * results[KEY_RSTD] * channels**-0.5
             logit = _signed_sqrt(results[SCORE]) if variant.form.signed_sqrt else results[SCORE]
             results[GATE] = Precise().sigmoid(logit)
             mean_square = results[GATE] * results[GATE] * (upcast(sums[3]) * (1 / channels))
