@@ -15,8 +15,8 @@ TestContracts = contract_tests(
     },
     # Those of torch.compile also run on a GPU, at the full tier.
     nightly=[
-        r"(compile\w+|opcheck|new_lengths)"
-        r"\[(NSA|KVCompress|DSADenseBwd|IndexerKCache|FP8LightningIndexerPaged).*-(cpu|all|sm80)\]"
+        r"(compile\w+|opcheck)"
+        r"\[(NSA|KVCompress|DSADenseBwd|IndexerKCache|FP8LightningIndexerPaged).*-(cpu|sm80)\]"
     ],
     inert={
         "SDPAFwdOp.enable_gqa": "As in torch, it only permits fewer KV heads than query heads.",

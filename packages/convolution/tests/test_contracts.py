@@ -15,7 +15,6 @@ TestContracts = contract_tests(
     nightly=(
         r"compiles\[.*(?<!conv_gather)-sm80\]",
         r"compiles\[.*(conv_gather|weight_grad_gather|bias_grad)-sm90\]",
-        r"new_lengths\[.*-all\]",
-        r"(compile_equal_blocks|compile_cold|gradients_(compiled|of_every_variant))\[Conv(Bwd|2dFwd)Op-",
+        r"(compile_equal_blocks|compile_cold|gradients_(compiled|of_a_variant))\[Conv(Bwd|2dFwd)Op-",
     ),
 )

@@ -21,5 +21,4 @@ TestContracts = contract_tests(
         **dict.fromkeys(("LinearCrossEntropyFwdOp", "LinearLogProbsFwdOp", "LinearLogProbsBwdOp"), LOGITS),
     },
     inert={"LinearCrossEntropyFwdOp.chunk_size": "it changes only how the weight's gradient rounds"},
-    nightly=[r"new_lengths\[(BmmFP8|GemmW4A8).*-all"],
 )

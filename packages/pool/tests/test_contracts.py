@@ -14,5 +14,5 @@ TestContracts = contract_tests(
         "MeanPoolingFwdOp",
     ),
     # Sixteen ops take minutes over these. The other files vary each param, and count programs.
-    nightly=("params_change_the_output", "gradients_of_every_variant", "new_lengths"),
+    nightly=("params_change_the_output", "gradients_of_a_variant"),
 )

@@ -6,5 +6,5 @@ TestContracts = contract_tests(
     "rope",
     lengths=("B", "S"),
     at_most={"C": 40, "Z": 8},
-    nightly=[r"(compile_equal_blocks|new_lengths)\[(Alibi|Sinusoidal)", r"(alibi|sinusoidal)-sm80"],
+    nightly=[r"compile_equal_blocks\[(Alibi|Sinusoidal)", r"(alibi|sinusoidal)-sm80"],
 )

@@ -8,5 +8,5 @@ TestContracts = contract_tests(
     at_most={"B": 2},
     scratch={"MHCPreBwdOp": 40 * 2**20, "EngramGateConvBwdOp": 160 * 2**20},
     # Each op builds up to five programs, and the references unroll into large graphs.
-    nightly=(r"-(sm80|all)\]", r"(compile\w+|opcheck|every_variant)\[(Engram|MHCPre)\w+-cpu\]"),
+    nightly=(r"-sm80\]", r"(compile\w+|opcheck)\[(Engram|MHCPre)\w+-cpu\]"),
 )

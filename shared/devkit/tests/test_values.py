@@ -128,12 +128,12 @@ def test_an_ignored_param_is_caught(serving, subject, sound, ignored):
 
 def test_a_param_that_the_reference_ignores_has_to_be_named(monkeypatch):
     subject = narrow("LeakyReluFwdOp", **ELEMENTWISE)
-    inert = ["LeakyReluFwdOp.negative_slope"]
+    excused = replace(subject, inert=frozenset(["LeakyReluFwdOp.negative_slope"]))
     values.params_change_the_output(subject)
     with pytest.raises(AssertionError, match="named as inert, but"):
-        values.params_change_the_output(subject, inert)
+        values.params_change_the_output(excused)
     monkeypatch.setattr(subject.op_type, "reference", lambda op, x: x.relu())
-    values.params_change_the_output(subject, inert)
+    values.params_change_the_output(excused)
     with pytest.raises(AssertionError, match=r"no value of LeakyReluFwdOp\.negative_slope"):
         values.params_change_the_output(subject)
     with pytest.raises(ValueError, match=r"inert names LeakyReluFwdOp\.slope"):

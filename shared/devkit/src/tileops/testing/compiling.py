@@ -54,11 +54,15 @@ def registered(specs: Collection[OpSpec]) -> None:
 
 
 def _check(function: Callable[..., Any], op: Op, inputs: Inputs) -> None:
-    names = [declared.name for declared in op.spec.inputs]
-    mutated = bind(op.spec, op.params, dict(zip(names, inputs, strict=False))).mutated
     given = copies(inputs)
     result = function(*given)
-    accuracy.expect(op.reference, inputs, [names.index(name) for name in mutated]).check(result, given)
+    _expect(op, inputs).check(result, given)
+
+
+def _expect(op: Op, inputs: Inputs) -> accuracy.Expectation:
+    names = [declared.name for declared in op.spec.inputs]
+    mutated = bind(op.spec, op.params, dict(zip(names, inputs, strict=False))).mutated
+    return accuracy.expect(op.reference, inputs, [names.index(name) for name in mutated])
 
 
 class _CountingBackend:
@@ -109,9 +113,11 @@ def compile_equal_blocks(subject: Subject) -> None:
     """The layers of a model, compiled one by one, share a graph."""
     call, backend = subject.call("small"), _CountingBackend()
     inputs = call.inputs(subject.device)
+    expected = _expect(subject.op(call), inputs)
     for _ in range(_BLOCKS):
-        block = _Block(subject.op(call))
-        _check(torch.compile(block, fullgraph=True, backend=backend), block.op, inputs)
+        given = copies(inputs)
+        result = torch.compile(_Block(subject.op(call)), fullgraph=True, backend=backend)(*given)
+        expected.check(result, given)
         require(backend.graphs == 1, f"an equal block of {call} was compiled again")
 
 

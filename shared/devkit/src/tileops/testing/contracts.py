@@ -114,9 +114,11 @@ def contract_tests(
                 raise ValueError(f"{spec.where}: {spec.name} needs a workload row to derive tests from")
             subject = Subject(getattr(module, spec.name), host.facts(), Sizes(spec, lengths, axes, at_most))
             subject = replace(subject, unrepeatable_keys=frozenset(keys.intersection(unrepeatable)))
-            subjects.append(replace(subject, repeatable=spec.name not in unrepeatable))
+            subjects.append(
+                replace(subject, repeatable=spec.name not in unrepeatable, inert=frozenset(inert or ()))
+            )
     brief = set() if in_full is None else specs.keys() - set(in_full)
-    contracts = contracts_of(subjects, list(specs.values()), scratch or {}, brief, inert or ())
+    contracts = contracts_of(subjects, list(specs.values()), scratch or {}, brief)
     exempt = {(edges.non_finite.__name__, name) for name in spreading or ()}
     kept = (one for one in contracts if (one.kind, one.id.partition("-")[0]) not in exempt)
     return _as_class([_postponed(one, nightly) for one in kept])
@@ -134,7 +136,6 @@ def contracts_of(
     specs: Sequence[OpSpec],
     scratch: Mapping[str, int],
     brief: Collection[str] = (),
-    inert: Collection[str] = (),
 ) -> Iterator[Contract]:
     """Every contract of these ops, which are the implemented ones among ``specs``."""
     yield Contract(
@@ -149,7 +150,7 @@ def contracts_of(
             compiling.register_default(subject)
         if op_type.spec.splits:
             yield _contract(subject, splitting.splits, "", "smoke")
-        yield from _of_values(subject, inert)
+        yield from _of_values(subject)
         if op_type.spec.name in brief:
             yield from _in_brief(subject, allowance, _served(op_type, own))
             continue
@@ -203,10 +204,10 @@ def workload(subject: Subject, at: int) -> None:
     subject.verify(subject.sizes.rows[at])
 
 
-def _of_values(subject: Subject, inert: Collection[str]) -> Iterator[Contract]:
+def _of_values(subject: Subject) -> Iterator[Contract]:
     op_type = subject.op_type
     if op_type.spec.params:
-        yield _contract(subject, values.params_change_the_output, "", "smoke", inert)
+        yield _contract(subject, values.params_change_the_output, "", "smoke")
     if op_type.kernel_types or op_type.spec.composition:
         if any(map(changeable, subject.sizes.rows)):
             yield _contract(subject, values.magnitudes_and_params, "", "gpu full")
@@ -242,11 +243,11 @@ def _of_the_op(subject: Subject, device: str) -> Iterator[Contract]:
     if spec.backward is not None:
         yield _contract(subject, gradients.gradients_partial_and_summed, device, f"{gpu} smoke")
         yield _contract(subject, gradients.gradients_compiled, device, f"{gpu} full")
-        yield _contract(
-            subject, gradients.gradients_of_every_variant, device, f"{gpu} {'nightly' if gpu else 'full'}"
-        )
-        for turn in range(subject.sizes.covering if gpu else 0):
-            yield _contract(subject, gradients.gradients_of_a_variant, f"{device}-{turn}", "gpu full", turn)
+        yield _contract(subject, gradients.gradients_of_every_variant, device, f"{gpu} nightly")
+        for turn in range(subject.sizes.covering):
+            yield _contract(
+                subject, gradients.gradients_of_a_variant, f"{device}-{turn}", f"{gpu} full", turn
+            )
 
 
 def _of_selection(subject: Subject, archs: Collection[int]) -> Iterator[Contract]:
@@ -255,8 +256,8 @@ def _of_selection(subject: Subject, archs: Collection[int]) -> Iterator[Contract
     yield _contract(subject, selection.sweep, "", "smoke", archs)
     yield _contract(subject, planning.plans, "", "smoke")
     if subject.sizes.lengths:
-        tier = "nightly" if spec.composition else "full"
-        yield _contract(subject, selection.new_lengths, "all", tier, selection.EVERY_LENGTH)
+        yield _contract(subject, selection.new_lengths, "sampled", "full", selection.SOME_LENGTHS)
+        yield _contract(subject, selection.new_lengths, "all", "nightly", selection.EVERY_LENGTH)
     if edges.ranked(subject.call("small")):
         yield _contract(subject, edges.ranks, "", "gpu full")
     for at, row in enumerate(spec.workloads):

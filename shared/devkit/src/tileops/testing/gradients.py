@@ -10,7 +10,7 @@ from tileops.core.tensors import as_tuple
 from tileops.testing.calls import Call
 from tileops.testing.subject import Subject, about, require, same_bits
 
-_VARIANTS_ON_CPU = 64
+_MOST_VARIANTS = 64
 
 
 def _gradient_names(op: Op, call: Call) -> set[str]:
@@ -47,7 +47,7 @@ def gradients_of_a_variant(subject: Subject, turn: int) -> None:
 
 
 def gradients_of_every_variant(subject: Subject) -> None:
-    for turn in range(min(len(subject.sizes.variants), _VARIANTS_ON_CPU)):
+    for turn in range(min(len(subject.sizes.variants), _MOST_VARIANTS)):
         gradients_of_a_variant(subject, turn)
 
 

@@ -45,6 +45,7 @@ class Subject:
         turn: Where among the op's variants to start, so that its kernels do not all try the same ones.
         repeatable: Whether equal inputs have to give equal bits.
         unrepeatable_keys: The kernels for which they do not have to, even so.
+        inert: The params, as ``"Op.param"``, that are said not to change the output.
     """
 
     op_type: type[Op]
@@ -55,6 +56,7 @@ class Subject:
     turn: int = 0
     repeatable: bool = True
     unrepeatable_keys: frozenset[str] = frozenset()
+    inert: frozenset[str] = frozenset()
 
     def op(self, call: Call) -> Op:
         return self.op_type(**call.params)

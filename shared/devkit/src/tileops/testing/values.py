@@ -1,7 +1,7 @@
 """The contracts on values: each op is right on small and large inputs, and each param changes its output."""
 
 import itertools
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,6 +21,7 @@ _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _MOST_ELEMENTS = 2**22  # in a call's largest tensor
 _LENGTHS = (257, 264, 64, 16, 1)  # to which a workload row is cut, in order of preference
 _MOST_VARIANTS = 12  # in which a param is tried
+_MOST_CALLS_IF_INERT = 4  # A search that finds nothing would take minutes.
 
 
 @dataclass(frozen=True)
@@ -55,14 +56,16 @@ def magnitudes_and_params(subject: Subject) -> None:
     _verify_all(subject, cases)
 
 
-def params_change_the_output(subject: Subject, inert: Collection[str] = ()) -> None:
+def params_change_the_output(subject: Subject) -> None:
     """Each param has a `Witness`, or shapes the inputs, or else is named as inert. This takes no GPU."""
     for param in subject.op_type.spec.params:
-        name = f"{subject.op_type.spec.name}.{param.name}"
+        name = _full_name(subject, param)
         matters = _shapes_the_inputs(subject, param) or witness(subject, param) is not None
-        require(not (matters and name in inert), f"{name} is named as inert, but it changes the output")
         require(
-            matters or name in inert,
+            not (matters and name in subject.inert), f"{name} is named as inert, but it changes the output"
+        )
+        require(
+            matters or name in subject.inert,
             f"found no value of {name} that changes the output; add a workload row in which it does, "
             "or give `contract_tests` the reason in `inert`",
         )
@@ -79,11 +82,16 @@ def params_are_honoured(subject: Subject) -> None:
 
 def witness(subject: Subject, param: Param) -> Witness | None:
     """Search on the CPU for two values of ``param`` that give other results on the same inputs."""
-    for call in _calls_in_turn(subject, param):
+    most = _MOST_CALLS_IF_INERT if _full_name(subject, param) in subject.inert else None
+    for call in itertools.islice(_calls_in_turn(subject, param), most):
         others = _on_the_same_inputs(subject, call, param)
         if found := _witness_among(subject, _sampler(subject, call, "cpu"), others):
             return found
     return None
+
+
+def _full_name(subject: Subject, param: Param) -> str:
+    return f"{subject.op_type.spec.name}.{param.name}"
 
 
 def _sampler(subject: Subject, call: Call, device: str) -> Sampler:
