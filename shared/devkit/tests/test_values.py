@@ -201,3 +201,9 @@ def test_nightly_postpones_only_what_it_names_and_needs_no_gpu():
     on_the_cpu = set() if torch.cuda.is_available() else {"HadamardTransformFwdOp-cpu"}
     assert postponed(tests.test_opcheck) == on_the_cpu
     assert not postponed(tests.test_workload)
+
+
+def test_a_nan_is_no_witness_among_inputs_on_which_the_other_value_diverges():
+    subject = subject_of("SelectiveScanFwdOp", lengths=("Batch", "S"), at_most={"G": 3, "Q": 9})
+    found = values.witness(subject, subject.op_type.spec.params[0])
+    assert all(tensor is None or tensor.isfinite().all() for tensor in found.draw.inputs)

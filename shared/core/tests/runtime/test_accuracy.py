@@ -243,3 +243,16 @@ def test_float64_keeps_its_slack_for_torchs_error_at_any_size(monkeypatch):
     expected.check((in_blocks + before[..., None]).view_as(x))
     with pytest.raises(AccuracyError):
         expected.check(x.cumsum(-1) * (1 + 1e-12))
+
+
+def test_a_float32_sum_of_16_bit_terms_may_take_another_order_and_no_more():
+    x = torch.randn(4096, 520, generator=torch.Generator().manual_seed(0)).half()
+
+    def in_order(terms):
+        return sum(terms.to(torch.promote_types(terms.dtype, torch.float32)).square().sub(1).unbind(1))
+
+    expected = expect(in_order, [x])
+    expected.check(in_order(x.double()).float())
+    expected.check(in_order(x.flip(1)))
+    with pytest.raises(AccuracyError):
+        expected.check(in_order(x) + 2**-10)

@@ -1,7 +1,7 @@
 """Whether each element of a result is as close to the truth as torch would get in the same dtype.
 
-The truth is the reference on inputs widened to fp32, or to fp64 if they are fp32 already. An element may be
-off by the sum of:
+The truth is the reference on inputs widened to fp32, or to fp64 if they or the output are fp32 already. An
+element may be off by the sum of:
 
 - one step of its dtype at its own size, for the rounding of the output;
 - half a step at the mean size of the output, for another order of summation where terms cancel;
@@ -189,9 +189,17 @@ def expect(reference: Callable[..., Any], inputs: Inputs, mutated: Sequence[int]
             found = (sample[at] for sample in (*samples(), *finer())) if affordable else ()
             return [one for one in found if one.shape == truths[at].shape]
 
+        def truth_of(at: int) -> Any:
+            """An fp32 truth has as much error as an fp32 output has, and would hide torch's."""
+            truth = truths[at]
+            is_coarse = truth.dtype == owns[at].dtype == torch.float32 and not vars(truth)
+            if is_coarse and affordable and finer() and (exact := finer()[0][at]).shape == truth.shape:
+                return torch.where(truth.isfinite() & exact.isfinite(), exact, truth)
+            return truth
+
         expected = [
-            None if truth is None else _expected(truth, own, partial(sampled, at), by_rows, widest)
-            for at, (truth, own) in enumerate(zip(truths, owns, strict=True))
+            None if own is None else _expected(truth_of(at), own, partial(sampled, at), by_rows, widest)
+            for at, own in enumerate(owns)
         ]
     count = len(expected) - len(mutated)
     return Expectation(expected[:count], dict(zip(mutated, expected[count:], strict=True)))

@@ -243,7 +243,8 @@ def _told_apart(
     for other, same_checks in zip(others, itertools.tee(checks, len(others)), strict=True):
         rival = _sampler(subject, other, sampler.device)
         for draw, expected in same_checks:
-            if _fails(rival, draw, expected) and rival.meets(draw.inputs) and rival.bears(draw):
+            finite = sampler.ordinary if draw.distribution in NON_FINITE else draw
+            if _fails(rival, draw, expected) and rival.meets(draw.inputs) and rival.bears(finite):
                 return Witness((call, other), draw)
     return None
 

@@ -133,18 +133,23 @@ def prefetch_tile(
     vector = int(image.vectors.shape[1])
     first_channel, rows = channels
     thread = T.get_thread_binding() % WARPGROUP
+    # `STORING_PASSES` would take the element of a 32-bit tensor for a load, which then has no address.
+    is_wide = image.vectors.dtype.bytes == 4
+    vectors = (
+        T.view(image.vectors, (image.vectors.shape[0], 2 * vector), "uint16") if is_wide else image.vectors
+    )
     if vector > 1:
         # A line for each pixel.
         for part in T.serial(ceil_div(columns, WARPGROUP)):
             exists, offset = locate(T.min(part * WARPGROUP + thread, columns - 1))
             if exists:
-                T.prefetch_l2(image.vectors[offset + first_channel // vector, 0])
+                T.prefetch_l2(vectors[offset + first_channel // vector, 0])
     else:
         # Every 16th pixel of each channel.
         exists, offset = locate(T.min(thread % 16 * 16, columns - 1))
         for row in T.serial(thread // 16, T.min(rows, wgmma.M), WARPGROUP // 16):
             if exists:
-                T.prefetch_l2(image.vectors[image.offset((offset, first_channel + row)), 0])
+                T.prefetch_l2(vectors[image.offset((offset, first_channel + row)), 0])
 
 
 @macro
