@@ -160,6 +160,8 @@ def test_it_compiles_into_one_graph():
     torch.testing.assert_close(with_gradients(compiled, x, weight), with_gradients(loss, x, weight))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)  # The reference has no chunks.
 @pytest.mark.usefixtures("small_chunks")
 def test_labels_that_cancel_across_chunks_leave_the_small_terms(device):
     x, weight, _ = inputs_of(device, 384, 4296, 2056)
