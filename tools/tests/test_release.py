@@ -93,7 +93,9 @@ def repository(tmp_path, passes):
     return made
 
 
-def test_a_dry_run_changes_nothing_and_a_release_one_package(repository):
+def test_a_dry_run_changes_nothing_and_a_release_one_package(repository, monkeypatch):
+    # Each release runs the nightly tests, of which these take minutes.
+    monkeypatch.setenv("PYTEST_ADDOPTS", "-k 'not new_lengths and not (every_variant and cpu)'")
     repository.commit((f"{ROPE}/CHANGELOG.md", "# Changelog\n", "# Changelog\n\n## Unreleased\n\nFaster.\n"))
     repository.commit((API, "tileops.rope:rope_tables(", "# tileops.rope:rope_tables("))
     before = repository.state()
