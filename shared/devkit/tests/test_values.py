@@ -132,8 +132,11 @@ def test_a_param_that_the_reference_ignores_has_to_be_named(monkeypatch):
     values.params_change_the_output(subject)
     with pytest.raises(AssertionError, match="named as inert, but"):
         values.params_change_the_output(excused)
+    with pytest.raises(AssertionError, match="named as inert, but"):
+        values.inert_params_change_nothing(excused)
     monkeypatch.setattr(subject.op_type, "reference", lambda op, x: x.relu())
     values.params_change_the_output(excused)
+    values.inert_params_change_nothing(excused)
     with pytest.raises(AssertionError, match=r"no value of LeakyReluFwdOp\.negative_slope"):
         values.params_change_the_output(subject)
     with pytest.raises(ValueError, match=r"inert names LeakyReluFwdOp\.slope"):

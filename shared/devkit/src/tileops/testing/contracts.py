@@ -208,6 +208,8 @@ def _of_values(subject: Subject) -> Iterator[Contract]:
     op_type = subject.op_type
     if op_type.spec.params:
         yield _contract(subject, values.params_change_the_output, "", "smoke")
+    if any(name.startswith(f"{op_type.spec.name}.") for name in subject.inert):
+        yield _contract(subject, values.inert_params_change_nothing, "", "nightly")
     if op_type.kernel_types or op_type.spec.composition:
         if any(map(changeable, subject.sizes.rows)):
             yield _contract(subject, values.magnitudes_and_params, "", "gpu full")

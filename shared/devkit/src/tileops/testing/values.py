@@ -21,7 +21,7 @@ _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _MOST_ELEMENTS = 2**22  # in a call's largest tensor
 _LENGTHS = (257, 264, 64, 16, 1)  # to which a workload row is cut, in order of preference
 _MOST_VARIANTS = 12  # in which a param is tried
-_MOST_CALLS_IF_INERT = 4  # A search that finds nothing would take minutes.
+_MOST_CALLS_IF_INERT = 4  # The whole search takes minutes, and is left to `inert_params_change_nothing`.
 
 
 @dataclass(frozen=True)
@@ -69,6 +69,14 @@ def params_change_the_output(subject: Subject) -> None:
             f"found no value of {name} that changes the output; add a workload row in which it does, "
             "or give `contract_tests` the reason in `inert`",
         )
+
+
+def inert_params_change_nothing(subject: Subject) -> None:
+    """No call at all is a `Witness` of a param that is named as inert."""
+    for param in subject.op_type.spec.params:
+        if (name := _full_name(subject, param)) in subject.inert:
+            found = witness(replace(subject, inert=frozenset()), param)
+            require(found is None, f"{name} is named as inert, but it changes the output")
 
 
 def params_are_honoured(subject: Subject) -> None:
